@@ -1,0 +1,33 @@
+"""Time any dataloader, split it across devices, or replace its processes with threads."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.loaders.split import split_dataloader
+    from harness.loaders.threaded import ThreadedDataLoader
+    from harness.timing.benchmark import benchmark
+    from harness.timing.diagnose import diagnose
+    from harness.timing.stages import stage
+
+__all__ = ["ThreadedDataLoader", "benchmark", "diagnose", "split_dataloader", "stage"]
+
+# Imported on first use, so that `import harness` does not import torch.
+_HOMES = {
+    "ThreadedDataLoader": "harness.loaders.threaded",
+    "benchmark": "harness.timing.benchmark",
+    "diagnose": "harness.timing.diagnose",
+    "split_dataloader": "harness.loaders.split",
+    "stage": "harness.timing.stages",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

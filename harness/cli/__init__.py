@@ -1,0 +1,63 @@
+"""The `loaderbench` command. Each command parses, calls and renders, and imports what it needs
+only when it runs, so that `--help` is quick and works with the base install."""
+
+import signal
+import sys
+from importlib import import_module, metadata
+from typing import Annotated
+
+import typer
+
+from harness.errors import UserError
+
+# Each is a function in the module of the same name.
+COMMANDS: list[str] = []
+SUITE_MODULES = {"asv", "asv_runner", "av", "gprof2dot", "jinja2", "scipy", "virtualenv"}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"loaderbench {metadata.version('loaderbench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Benchmark experanto across its history, or time any dataloader."""
+
+
+for _name in COMMANDS:
+    app.command()(getattr(import_module(f"harness.cli.{_name}"), _name))
+
+
+def main() -> None:
+    # Unwinding on SIGTERM lets every command end the processes that it started.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(prog_name="loaderbench")
+        return
+    except UserError as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if error.name not in SUITE_MODULES:
+            raise
+        message = (
+            f"this command needs {error.name}, from the extra 'suite'. "
+            'In a checkout of loaderbench, run: pip install ".[suite]"'
+        )
+    except OSError as error:
+        message = f"{error}. Check the path, its permissions and the free space."
+    typer.echo(f"error: {message}", err=True)
+    sys.exit(2)

@@ -1,0 +1,43 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a system program. Without it the test is skipped, except in CI, where it fails."""
+
+    def find(*names):
+        for name in names:
+            if path := shutil.which(name):
+                return path
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{names[0]} is not installed")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def loaderbench():
+    """Runs the command as a user does, and holds it to never showing a traceback."""
+
+    def run(*args, cwd=None, env=None, timeout=600):
+        done = subprocess.run(
+            [sys.executable, "-m", "harness", *map(str, args)],
+            cwd=cwd,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert "Traceback (most recent call last)" not in done.stderr, done.stderr
+        return done
+
+    return run
