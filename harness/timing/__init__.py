@@ -1,0 +1,1 @@
+"""Time any dataloader and say where the time goes. Nothing here knows a particular library."""
