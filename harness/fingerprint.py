@@ -1,4 +1,4 @@
-"""A digest of what code does, blind to comments, docstrings, annotations, layout and local names.
+"""A digest of what code does, blind to comments, annotations, messages, layout and local names.
 
 It follows the names that the code uses, so an edit to a helper or a constant counts as well.
 """
@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 # The code that decides what is measured. How the library is reached (harness.library) does not.
-FOLLOWED = ("benchmarks", "harness.workloads", "harness.synthetic", "harness.loaders")
+FOLLOWED = ("harness.workloads", "harness.synthetic", "harness.loaders")
+# These only find, store or refuse things. The size in use is part of a version by its values.
+NOT_FOLLOWED = {"cached", "chosen_size", "require_room"}
 COSMETIC_FIELDS = {"annotation", "returns", "type_comment", "kind", "ctx"}
 
 Definition = ast.FunctionDef | ast.ClassDef | ast.Assign | ast.AnnAssign
@@ -39,7 +41,7 @@ def fingerprint(*definitions: Any) -> str:
 @cache
 def _read(module: str, name: str) -> tuple[str, list[tuple[str, str]]]:
     node = _definitions(module).get(name)
-    if node is None:
+    if node is None or name in NOT_FOLLOWED:
         return "", []
     local_names: dict[str, int] = {}
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -81,8 +83,12 @@ def _words(
         yield repr(node)
     elif isinstance(node, ast.Name) and node.id in local_names:
         yield f"local{local_names[node.id]}"
+    elif isinstance(node, ast.Raise):
+        yield "raise"
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
         used += _homes(node, module)
+        if isinstance(node, ast.AnnAssign):  # a field's type brings its methods along
+            used += _homes(node.annotation, module)
         yield f"{type(node).__name__}("
         for field, value in ast.iter_fields(node):
             if field not in COSMETIC_FIELDS and value is not None:

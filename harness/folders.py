@@ -1,4 +1,4 @@
-"""Folders that appear whole or not at all, and the cache that holds them."""
+"""Where things are kept, and how they are written so that they appear whole or not at all."""
 
 import os
 import shutil
@@ -6,6 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
+
+HARNESS = Path(__file__).resolve().parent
+# Holds benchmarks/, reference/ and asv.conf.json. A wheel carries them inside the package.
+IN_CHECKOUT = not (HARNESS / "_suite").exists()
+SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
+
+
+def home() -> Path:
+    """The folder for the choice of library, `results` and `.asv`."""
+    default = SUITE if IN_CHECKOUT else Path.cwd()
+    return Path(os.environ.get("LOADERBENCH_HOME") or default).expanduser().absolute()
 
 
 def cache_root() -> Path:
@@ -35,3 +46,30 @@ def build_in(partial: Path, folder: Path, build: Callable[[Path], object]) -> No
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def view(recording: Path, destination: Path) -> Path:
+    """Mirror a recording in symbolic links, so that what a library writes into it lands here.
+
+    experanto saves `combined_meta.json` in a screen's folder and never refreshes it.
+    """
+    destination.mkdir(parents=True)
+    for entry in recording.absolute().iterdir():
+        if entry.name == "combined_meta.json" or entry.name.startswith("."):
+            continue
+        if (entry / "meta.yml").exists():
+            view(entry, destination / entry.name)
+        else:
+            (destination / entry.name).symlink_to(entry)
+    return destination
+
+
+def write_atomically(file: Path, text: str) -> None:
+    """A kill or a full disk leaves the file as it was."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,150 @@
+"""The only code that knows the measured library's API and how it changed over time.
+
+Eras are told by probing the code, never by hash, so that forks work. A feature that a commit lacks
+raises Skip; one that it has but breaks raises the library's own error.
+"""
+
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from harness.errors import Skip
+from harness.folders import SUITE
+
+MODULES = ("interpolators", "experiment", "datasets", "dataloaders", "utils", "configs")
+
+
+@dataclass(frozen=True)
+class Library:
+    """experanto, or a package with its calls, as it is found on `sys.path`."""
+
+    package: str
+
+    def module(self, name: str) -> ModuleType:
+        try:
+            return import_module(f"{self.package}.{name}")
+        except ModuleNotFoundError as error:
+            if error.name == f"{self.package}.{name}":
+                raise Skip(f"this commit has no {error.name}") from None
+            missing = (error.name or self.package).partition(".")[0]
+            if missing == self.package:
+                raise
+            raise ModuleNotFoundError(
+                f"this commit needs the package {missing}. "
+                f"Add it with: loaderbench use PATH --with {missing}",
+                name=missing,
+            ) from None
+
+    def feature(self, module: str, name: str) -> Any:
+        if not hasattr(self.module(module), name):
+            raise Skip(f"this commit has no {module}.{name}")
+        return getattr(self.module(module), name)
+
+    @property
+    def checkout(self) -> Path:
+        """The folder that holds the package."""
+        return Path(str(self.module("interpolators").__file__)).parents[1]
+
+    def require(self, kind: str) -> None:
+        """Skip unless the commit reads this kind of data."""
+        classes = {
+            "time_interval": "TimeIntervalInterpolator",
+            "spikes": "SpikeInterpolator",
+            "encoded": "EncodedVideoTrial",
+        }
+        self.feature("interpolators", classes.get(kind, "Interpolator"))
+
+    def interpolator(self, folder: Path, **options: Any) -> Any:
+        """Open one device. Options that every era takes as its default are left out."""
+        create = self.feature("interpolators", "Interpolator").create
+        options = {
+            name: value
+            for name, value in options.items()
+            if value and (name, value) != ("interpolation_mode", "nearest_neighbor")
+        }
+        self._caching(options.get("cache_data", False))
+        if options and len(inspect.signature(create).parameters) == 1:
+            raise Skip(f"this commit's interpolators have no option {next(iter(options))}")
+        return create(str(folder), **options)
+
+    def experiment(self, folder: Path, devices: Mapping[str, Any], cache_data: bool = False) -> Any:
+        experiment = self.feature("experiment", "Experiment")
+        caching = self._caching(cache_data)
+        if len(inspect.signature(experiment).parameters) == 1:
+            return experiment(str(folder))
+        return experiment(str(folder), self.config(devices), **caching)
+
+    def config(self, content: Mapping[str, Any]) -> Any:
+        """A configuration as the library wants it: experanto takes only OmegaConf objects."""
+        if self.package.endswith("refanto"):
+            return content
+        self.module("experiment")  # skips or names the missing package where OmegaConf would fail
+        return import_module("omegaconf").OmegaConf.create(content)
+
+    def default_config(self) -> Any:
+        return self.feature("configs", "DEFAULT_CONFIG")
+
+    def dataset(self, folder: Path | str, config: Any) -> Any:
+        """A ChunkDataset. Here and below, `config` comes from `config` or `default_config`."""
+        chunk_dataset = self.feature("datasets", "ChunkDataset")
+        self._caching(config["dataset"].get("cache_data", False))
+        return chunk_dataset(str(folder), **config["dataset"])
+
+    def loader(self, kind: str, folders: list[Path], config: Any) -> Any:
+        """A "multi_epoch" loader of the first session, or a "multisession" or "concat" loader."""
+        self._caching(config["dataset"].get("cache_data", False))
+        paths = [str(folder) for folder in folders]
+        if kind == "multi_epoch":
+            multi_epoch = self.feature("utils", "MultiEpochsDataLoader")
+            dataset = self.dataset(paths[0], config)
+            return multi_epoch(dataset, **{**config["dataloader"], "shuffle_each_epoch": False})
+        if kind == "multisession":
+            build = self.feature("dataloaders", "get_multisession_dataloader")
+            # It defaults to true in one era, and true raises in the next.
+            arguments = {**config["dataloader"], "shuffle_each_epoch": False}
+            return build(paths, self.config({**config, "dataloader": arguments}))
+        loader = self.feature("dataloaders", "get_multisession_concat_dataloader")(paths, config)
+        if loader is None:
+            self.dataset(paths[0], config)  # raises what the loader turned into a warning
+            raise RuntimeError("the concat loader opened no session")
+        return loader
+
+    def _caching(self, cache_data: bool) -> dict[str, bool]:
+        if not cache_data:
+            return {}
+        create = self.feature("interpolators", "Interpolator").create
+        if "cache_data" not in inspect.signature(create).parameters:
+            raise Skip("this commit has no cache_data, or ignores it")
+        return {"cache_data": True}
+
+
+def values(result: Any) -> Any:
+    """The values in what `interpolate` returned: older eras add the valid positions."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def tensors(batch: Any) -> Any:
+    """A batch without the session key that multi-session loaders put before it."""
+    return batch[1] if isinstance(batch, tuple | list) else batch
+
+
+def measured() -> Library:
+    """The library that LOADERBENCH_PACKAGE names, or else an installed one, or else the bundled."""
+    package = os.environ.get("LOADERBENCH_PACKAGE")
+    if not package:
+        package = "experanto" if find_spec("experanto") else "refanto"
+        if not find_spec(package):
+            sys.path.append(str(SUITE / "reference"))
+    return Library(package)
+
+
+# The oracle for output and the floor for speed. Its name differs from the bundled library's as
+# measured (refanto), so that a commit of the example history can be loaded beside it.
+REFERENCE = Library("reference.refanto")

@@ -1,0 +1,71 @@
+"""The measured library beside the reference library: is it right, and how far from the floor?"""
+
+import numpy as np
+
+from harness.errors import Skip
+from harness.library import REFERENCE, Library, measured
+from harness.workloads import dataloaders, interpolators
+from harness.workloads.operation import Operation, arrays
+
+ROUNDING = 1e-3  # the data lie in 0..4 and 0..255; float32 resizing differs by up to 3e-5
+TURNS = 10
+
+
+def _operation(name: str, library: Library, start: float = 0.0) -> Operation:
+    kind, _, variant = name.partition(" ")
+    match kind:
+        case "sequence" | "phase_shifted":
+            mode = interpolators.MODES[variant]
+            return interpolators.query(kind, library, start=start, interpolation_mode=mode)
+        case "screen":
+            return interpolators.screen(variant or "none", False, library)
+        case "experiment":
+            return interpolators.experiment(False, library)
+        case "item":
+            return dataloaders.item(False, library)
+        case "batch":
+            return dataloaders.steady("multisession", 0, library=library)
+    return interpolators.query(kind, library)
+
+
+def difference(output: object, expected: object) -> float:
+    """The largest absolute difference, or 0 within rounding. Axes of length 1 do not count."""
+    ours, theirs = arrays(output), arrays(expected)
+    if ours.keys() != theirs.keys():
+        raise ValueError(f"the output has {sorted(ours)}, and the reference {sorted(theirs)}")
+    largest = 0.0
+    for place, right in theirs.items():
+        left, right = ours[place].squeeze().astype(float), right.squeeze().astype(float)
+        if left.shape != right.shape:
+            raise ValueError(f"{place} has the shape {left.shape}, not {right.shape}")
+        if (np.isfinite(left) != np.isfinite(right)).any():
+            raise ValueError(f"{place} has NaN or infinity in other places than the reference")
+        largest = max(largest, np.abs(left - right)[np.isfinite(right)].max(initial=0))
+    return float(largest) if largest > ROUNDING else 0.0
+
+
+def _error(ours: Operation, reference: Operation) -> float:
+    assert ours.output and reference.output
+    return difference(ours.output(), reference.output())
+
+
+def error(name: str) -> float:
+    """On sequences that start at 10 s: a start at 0 hides a forgotten `start_time`."""
+    return _error(*(_operation(name, library, start=10.0) for library in (measured(), REFERENCE)))
+
+
+def headroom(name: str) -> list[float]:
+    """The library's time over the reference's, from turns in alternating order."""
+    sides = [_operation(name, library) for library in (measured(), REFERENCE)]
+    try:
+        same = _error(*sides) == 0
+    except ValueError:
+        same = False
+    if not same:
+        raise Skip("the output differs from the reference's, so the times cannot be compared")
+    calls = [side.warm_up(0.005) for side in sides]
+    ratios = []
+    for turn in range(TURNS):
+        seconds = {side: sides[side].time(calls[side]) for side in (turn % 2, 1 - turn % 2)}
+        ratios.append(seconds[0] / seconds[1])
+    return ratios

@@ -1,0 +1,241 @@
+"""The library's dataset and loaders, and our own loaders over its dataset."""
+
+import gc
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import harness
+from harness import synthetic
+from harness.library import Library, measured, tensors
+from harness.timing.memory import tree_pss
+from harness.workloads import configs, process
+from harness.workloads.operation import Operation, over
+from harness.workloads.process import require_room, scratch_view
+
+EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
+
+
+def _open(sessions: int, config: Any) -> list[Path]:
+    """Views of the sessions, once it is clear that loading them with `config` fits."""
+    size, loading = synthetic.chosen_size(), config["dataloader"]
+    batch = loading["batch_size"] * 4 * (configs.FRAMES * size.height * size.width)
+    cache = sessions * synthetic.Session(size).nbytes * config["dataset"].get("cache_data", False)
+    require_room(
+        memory=cache + batch * (2 + sessions * loading["num_workers"]),
+        shm=batch * (_depth(sessions, config) + bool(loading["num_workers"])),
+    )
+    return [scratch_view(folder) for folder in synthetic.sessions(sessions)]
+
+
+def _depth(sessions: int, config: Any) -> int:
+    """How many batches the workers make before anyone asks."""
+    loading = config["dataloader"]
+    return sessions * loading["num_workers"] * (loading.get("prefetch_factor") or configs.PREFETCH)
+
+
+def builder(
+    kind: str, sessions: int = 2, library: Library | None = None, **settings: Any
+) -> Callable[..., Any]:
+    """A function that makes a new loader. Its keywords override the settings."""
+    import torch
+
+    chosen = library or measured()
+    chosen.module("datasets")
+    folders = _open(1 if kind == "multi_epoch" else sessions, configs.training(**settings))
+
+    def build(**changes: Any) -> Any:
+        torch.manual_seed(0)
+        return chosen.loader(kind, folders, chosen.config(configs.training(**settings | changes)))
+
+    return build
+
+
+def _epochs(loader: Any) -> Iterator[Any]:
+    """Batches without end. It never asks for one more than an epoch has: some commits raise."""
+    if not len(loader):
+        raise RuntimeError("the loader has no batches")
+    while True:
+        yield from itertools.islice(loader, len(loader))
+
+
+def _steady(build: Callable[..., Any], depth: int, burst: int) -> Operation:
+    """One batch of a consumer that never pauses, once the prefetched ones are used up."""
+    batches = _epochs(build())
+    for _ in range(depth):
+        next(batches)
+    return Operation(
+        call=lambda: next(batches),
+        output=lambda: tensors(next(iter(build(shuffle=False)))),
+        burst=burst,  # parallel workers deliver in bursts
+        loader=build,
+    )
+
+
+def steady(
+    kind: str, workers: int, sessions: int = 2, library: Library | None = None, **settings: Any
+) -> Operation:
+    sessions = 1 if kind == "multi_epoch" else sessions
+    build = builder(kind, sessions, library, workers=workers, **settings)
+    depth = _depth(sessions, configs.training(workers=workers))
+    return _steady(build, depth, burst=max(1, sessions * workers))
+
+
+def batch_size(size: int) -> Operation:
+    return steady("multisession", workers=0, batch_size=size)
+
+
+def sessions(count: int) -> Operation:
+    return steady("multisession", workers=1, sessions=count)
+
+
+def cached(workers: int) -> Operation:
+    return steady("multisession", workers, cache_data=True)
+
+
+def _dataset(library: Library, cache_data: bool = False) -> Callable[[], Any]:
+    library.module("datasets")
+    config = library.config(configs.training(cache_data=cache_data))
+    [folder] = _open(1, config)
+    return lambda: library.dataset(folder, config)
+
+
+def opening(cache_data: bool) -> Operation:
+    build = _dataset(measured(), cache_data)
+    return Operation(build, output=lambda: len(build()))
+
+
+def _items(dataset: Any) -> Operation:
+    indices = np.random.default_rng(0).integers(len(dataset), size=64).tolist()
+    return over(indices, dataset.__getitem__, burst=4)
+
+
+def item(cache_data: bool, library: Library | None = None) -> Operation:
+    return _items(_dataset(library or measured(), cache_data)())
+
+
+def default_config(unit: str) -> Operation:
+    """An item or a batch under the configuration that the commit itself ships."""
+    library = measured()
+    config = library.default_config()
+    folders = _open(1, config)
+    if unit == "item":
+        return _items(library.dataset(folders[0], config))
+
+    def build(**changes: Any) -> Any:
+        arguments = {**config["dataloader"], **changes}
+        changed = library.config({**config, "dataloader": arguments})
+        return library.loader("multisession", folders, changed)
+
+    return _steady(build, _depth(1, config), burst=max(1, config["dataloader"]["num_workers"]))
+
+
+def first_batch(kind: str, workers: int) -> Operation:
+    """From nothing to the first batch: opening the sessions and starting the workers."""
+    build = builder(kind, workers=workers)
+    running: list[Any] = []
+
+    def call() -> Any:
+        running.append(iter(build()))
+        return next(running[0])
+
+    def stop_workers() -> None:
+        running.clear()
+        gc.collect()
+
+    return Operation(call, prepare=stop_workers)
+
+
+def _short_epoch(kind: str, workers: int) -> Any:
+    starts = len(_dataset(measured())())
+    return builder(kind, workers=workers, stride=starts // EPOCH_ITEMS)()
+
+
+def epoch(kind: str) -> Operation:
+    """Epochs back to back, so that what is prefetched between them is paid for in the next."""
+    loader = _short_epoch(kind, workers=2)
+
+    def call() -> int:
+        return sum(1 for _ in itertools.islice(loader, len(loader)))
+
+    def whole() -> None:
+        # This loader resumes an epoch that was not run to its very end.
+        if sum(1 for _ in loader) != len(loader):
+            raise RuntimeError("the epoch did not have len(loader) batches")
+
+    run = whole if kind == "concat" else call
+    run()
+    return Operation(run, output=lambda: len(loader))
+
+
+def epoch_end(kind: str) -> int:
+    """0 if a plain loop ends after `len(loader)` batches; 1 if it raises there or goes on."""
+    loader = _short_epoch(kind, workers=0)
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        next(batches)
+    try:
+        next(batches)
+    except StopIteration:
+        return 0
+    except Exception:
+        return 1
+    return 1
+
+
+def _peak_memory(start: Callable[[], Operation]) -> int:
+    """The highest PSS of this process, its workers and the process that holds their imports."""
+    done, readings = threading.Event(), []
+
+    def watch() -> None:
+        while not done.wait(0.1):
+            readings.append(tree_pss(process.FIRST_PID))
+
+    operation = start()  # forks, so before the thread
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        operation.time(8)
+    finally:
+        done.set()
+        watcher.join()
+    return max([*readings, tree_pss(process.FIRST_PID)])
+
+
+def memory(kind: str, cache_data: bool) -> int:
+    return _peak_memory(lambda: steady(kind, workers=2, cache_data=cache_data))
+
+
+def _own_loader(make: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
+    import torch
+
+    dataset = _dataset(measured())()
+
+    def build(shuffle: bool = True) -> Any:
+        torch.manual_seed(0)
+        return make(dataset, batch_size=4, shuffle=shuffle, drop_last=True, **arguments)
+
+    return build
+
+
+def threaded(threads: int) -> Operation:
+    build = _own_loader(harness.ThreadedDataLoader, num_workers=threads)
+    return _steady(build, threads * configs.PREFETCH + 1, burst=2)
+
+
+def threaded_memory() -> int:
+    return _peak_memory(lambda: threaded(2))
+
+
+def split(shards: int) -> Operation:
+    """One batch, taken from each shard in turn."""
+    import torch
+
+    build = _own_loader(torch.utils.data.DataLoader)
+    loaders = harness.split_dataloader(build(), ["cpu"] * shards, remainder="drop")
+    turns = itertools.cycle([_epochs(loader) for loader in loaders])
+    return Operation(lambda: next(next(turns)))

@@ -1,0 +1,95 @@
+"""The state of a process that measures: imports, threads, scratch files, children and room."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+
+from harness import library, synthetic
+from harness.errors import Skip
+from harness.folders import view
+from harness.timing.memory import available_memory, available_shm
+
+THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "OPENCV_FOR_THREADS")
+THIRD_PARTY = (
+    *("numpy", "yaml", "av", "cv2", "scipy.ndimage", "numba", "hydra", "omegaconf"),
+    *("torch", "torchvision", "torchcodec.decoders"),
+)
+# Cases are forked from this process, and share its pages.
+FIRST_PID = os.getpid()
+
+
+def thread_limits() -> dict[str, str]:
+    """Environment variables for one thread in every pool. They must be set before the imports."""
+    # numba's default threading layer kills a process that is forked after its first kernel.
+    return {f"{pool}_NUM_THREADS": "1" for pool in THREAD_COUNTS} | {
+        "NUMBA_THREADING_LAYER": "workqueue"
+    }
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def preload() -> None:
+    """Import the third-party packages once, for every case that is forked from this process."""
+    os.environ.update(thread_limits())
+    # On a time-out asv kills only its own child, which would leave the loader's workers behind.
+    _die_with_parent()
+    os.register_at_fork(after_in_child=_die_with_parent)
+    warnings.simplefilter("ignore")
+    for name in THIRD_PARTY:
+        with contextlib.suppress(Exception):  # the cases that need it say why it is missing
+            import_module(name)
+    gc.freeze()  # or the first collection in each fork copies every page
+
+
+def preload_library(compile_kernels: bool) -> None:
+    """Import the measured library too. What goes wrong here is left for the cases to report."""
+    measured = library.measured()
+    with contextlib.suppress(BaseException), _time_limit(60):
+        for name in library.MODULES:
+            with contextlib.suppress(Exception):
+                measured.module(name)
+        if compile_kernels:  # a spike query compiles for seconds, anew in each process
+            measured.require("spikes")
+            spikes = measured.interpolator(synthetic.cached(synthetic.Spikes(4, 4)))
+            spikes.interpolate(import_module("numpy").arange(1.0, 3.0))
+    gc.freeze()
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: int) -> Iterator[None]:
+    previous = signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def scratch_view(recording: Path) -> Path:
+    """A view of the recording, under its own name, that the library may write into."""
+    return view(recording, Path(tempfile.mkdtemp()) / recording.name)
+
+
+def require_room(memory: int, shm: int = 0) -> None:
+    """Skip a case that needs more bytes than there are. Shared memory counts as memory too."""
+    for place, needed, free in (
+        ("memory", memory + shm, available_memory()),
+        ("/dev/shm", shm, available_shm()),
+    ):
+        if needed > free:
+            raise Skip(
+                f"it needs about {needed / 1e6:,.0f} MB of {place}, and {free / 1e6:,.0f} MB are "
+                "free. Raise the limit (in docker --memory, --shm-size) or use a smaller size"
+            )
