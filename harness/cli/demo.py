@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for results and html. [default: .asv/demo]")
+    ] = None,
+) -> None:
+    """Measure the bundled library's example history with asv, and publish its dashboard.
+
+    It takes about five minutes after the installs, and carries on where it was interrupted.
+
+    \b
+    Examples:
+      loaderbench demo
+      loaderbench demo --out /tmp/demo
+    """
+    import shlex
+
+    from harness.folders import home
+    from harness.history.demo import run_demo
+
+    html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo)
+    typer.echo(
+        f"\nThe dashboard is in {html}. To open it, run\n\n"
+        f"    python3 -m http.server 8080 --bind 127.0.0.1 --directory {shlex.quote(str(html))}\n\n"
+        "and go to http://127.0.0.1:8080"
+    )

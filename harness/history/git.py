@@ -1,0 +1,46 @@
+"""Reading a git repository. Nothing here changes one."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from harness.errors import UserError
+
+
+def git(clone: Path, *args: str, check: bool = True) -> str:
+    """Git's output in `clone` itself, never in a repository around it. On an error without
+    `check`, the empty string."""
+    hooks = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when a git hook calls us
+    environment = {name: value for name, value in os.environ.items() if name not in hooks} | {
+        "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
+        "GIT_OPTIONAL_LOCKS": "0",
+    }
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(clone), *args],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except FileNotFoundError:
+        raise UserError("git is not installed. Install it, and try again.") from None
+    if done.returncode and check:
+        raise UserError(f"git {args[0]} failed in {clone}: {done.stderr.strip()}")
+    return "" if done.returncode else done.stdout.rstrip("\n")
+
+
+def branch(clone: Path) -> str:
+    """The branch that is checked out, or HEAD when none is."""
+    return git(clone, "symbolic-ref", "--short", "-q", "HEAD", check=False) or "HEAD"
+
+
+def resolve(clone: Path, revision: str) -> str:
+    """The full hash of a commit."""
+    arguments = "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"
+    if commit := git(clone, "rev-parse", *arguments, check=False):
+        return commit
+    raise UserError(
+        f"there is no commit {revision!r} in {clone}. Check the spelling, fetch it, or choose "
+        "another clone with: loaderbench use PATH"
+    )
