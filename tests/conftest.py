@@ -41,3 +41,36 @@ def loaderbench():
         return done
 
     return run
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A folder of its own for the choice of library and the results, at the smoke size."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    monkeypatch.setenv("LOADERBENCH_HOME", str(folder))
+    monkeypatch.setenv("LOADERBENCH_SIZE", "smoke")
+    return folder
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """A user's clone: the example history, in a path with a space."""
+    from harness.history.choice import Choice
+
+    folder = tmp_path / "my clone"
+    subprocess.run(["git", "clone", "-q", Choice().clone, folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def commit():
+    """Commits all changes in a clone, and returns the hash."""
+
+    def run(clone, subject="Change"):
+        git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        subprocess.run([*git, "add", "-A"], check=True)
+        subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", subject], check=True)
+        return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+    return run
