@@ -66,7 +66,7 @@ def setup() -> None:
         link.unlink(missing_ok=True)
         link.symlink_to(os.path.relpath(results.resolve(), link.parent.resolve()))
     if command in MEASURING_COMMANDS:
-        _save_machine()
+        _save_machine(getattr(args, "machine", None))
     log.info(f"Library: {_choice().description}")
 
 
@@ -80,16 +80,16 @@ def _lock() -> None:
         ) from None
 
 
-def _save_machine() -> None:
+def _save_machine(name: str | None) -> None:
     """Describe this machine, so that asv never prompts."""
-    description = machine.describe()
+    description = machine.describe(name)
+    # asv rewrites ~/.asv-machine.json in place on every run, so a kill, or two shards that share
+    # a home folder, would leave it unreadable. A file of our own is under our lock.
+    file = Path(".asv/machine.json").absolute()
+    file.unlink(missing_ok=True)
+    MachineCollection.get_machine_file_path = lambda: str(file)
+    MachineCollection.save(description["machine"], description)
     Machine.hardcoded_machine_name = description["machine"]
-    try:
-        MachineCollection.save(description["machine"], description)
-    except util.UserError:  # asv rewrites the file on every run, and a kill can cut it short
-        file = Path(MachineCollection.get_machine_file_path())
-        log.warning(f"Set aside as damaged: {file.replace(file.with_suffix('.damaged'))}")
-        MachineCollection.save(description["machine"], description)
 
 
 class ChosenRepository(Git):
