@@ -1,0 +1,162 @@
+"""Stage timers inside a torch DataLoader. This file holds all that we use of torch's internals.
+
+Each batch is made in a parcel, which carries the worker's spans to the consumer's process and
+times its own way there. The iterator opens it, so no code of the user's ever sees one.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+import torch.utils.data
+from torch.utils.data import DataLoader, _utils
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+
+from harness.timing import probes, stages
+from harness.timing.stages import Ledger, Row, now, stage
+
+# `since`: when this thread was last ready to receive a batch. One that lies in the queue
+# until then is not being handed over.
+_ready = threading.local()
+
+
+def instrument(twin: DataLoader, undo: ExitStack) -> bool:
+    """Make our own copy of a loader report its stages. Says whether the original was running."""
+    own = vars(twin)
+    running = [name for name, held in own.items() if isinstance(held, _BaseDataLoaderIter)]
+    own["_get_iterator"] = partial(_start, twin, undo)
+    undo.callback(own.clear)  # which breaks that cycle
+    for name in running:
+        # torch starts persistent workers when it needs them; a subclass expects its own running.
+        own[name] = None if name == "_iterator" else twin._get_iterator()
+    return bool(running) and twin.num_workers > 0
+
+
+def _start(twin: DataLoader, undo: ExitStack) -> "_Opener":
+    init = twin.worker_init_fn
+    twin.worker_init_fn = partial(_start_worker, init)
+    try:
+        iterator: Any = type(twin)._get_iterator(twin)
+    finally:
+        twin.worker_init_fn = init
+    if hasattr(iterator, "_dataset_fetcher"):  # it has no workers
+        iterator._dataset_fetcher = _Fetcher(iterator._dataset_fetcher, None)
+    else:
+        undo.callback(_stop, weakref.ref(iterator))
+    return _Opener(iterator)
+
+
+def _stop(reference: Callable[[], Any]) -> None:
+    if hasattr(iterator := reference(), "_shutdown_workers"):
+        iterator._shutdown_workers()
+
+
+def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
+    """Nothing here is undone: the process is our copy's, and ends with it."""
+    if init is not None:
+        init(number)
+    info: Any = torch.utils.data.get_worker_info()
+    record = stages.Recording(f"worker {number}")
+    stages.activate(record)
+    probes.attach(info.dataset, ExitStack())
+    create = _DatasetKind.create_fetcher
+
+    def create_fetcher(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        fetcher = create(kind, dataset, *args, **kwargs)
+        return _Fetcher(fetcher, record) if dataset is info.dataset else fetcher
+
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[assignment,method-assign]
+
+
+class _Fetcher:
+    """torch's fetcher, with fetching and collating taken apart."""
+
+    def __init__(self, inner: Any, in_worker: stages.Recording | None) -> None:
+        self._inner, self._in_worker = inner, in_worker
+        self._collate, inner.collate_fn = inner.collate_fn, lambda items: items
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def fetch(self, indices: Any) -> "_Parcel":
+        with stage("prefetch"):
+            with stage("fetch"):
+                items = self._inner.fetch(indices)
+            with stage("batchify"):
+                batch = self._collate(items)
+                del items
+        if self._in_worker is None:
+            return _Parcel(batch, Ledger())
+        pid, name, _ = self._in_worker.thread.row
+        return _Parcel(batch, self._in_worker.take(), (pid, name, "sender"))
+
+
+class _Parcel:
+    def __init__(self, batch: Any, ledger: Ledger, sender: Row | None = None) -> None:
+        self.batch, self.ledger, self._sender = batch, ledger, sender
+
+    def __reduce__(self) -> Any:
+        # Arguments are pickled and unpickled in order, so the stamps time both for the batch.
+        return _arrive, (_Stamp(), self.batch, self.ledger, self._sender, _Stamp())
+
+    def pin_memory(self, *device: Any) -> Self:
+        """torch calls this on what it does not know how to pin."""
+        start = now()
+        self.batch = _utils.pin_memory.pin_memory(self.batch, *device)
+        self.note("pin", start)
+        return self
+
+    def note(self, name: str, start: int) -> None:
+        _ready.since = now()
+        if record := stages.active():
+            path = (*record.thread.open[-1][1], name)
+            self.ledger.add(path, start, _ready.since, record.thread.row)
+
+
+class _Stamp:
+    """Unpickles as the times at which it was pickled and unpickled."""
+
+    def __reduce__(self) -> Any:
+        return _stamped, (now(),)
+
+
+def _stamped(pickled: int) -> tuple[int, int]:
+    return pickled, now()
+
+
+def _arrive(
+    before: tuple[int, int], batch: Any, ledger: Ledger, sender: Row, after: tuple[int, int]
+) -> _Parcel:
+    sent = after[0]
+    ledger.add(("handover",), before[0], sent, sender)
+    parcel = _Parcel(batch, ledger)
+    parcel.note("handover", max(sent, getattr(_ready, "since", 0)))
+    return parcel
+
+
+class _Opener:
+    """torch's iterator, with the parcels opened."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __next__(self) -> Any:
+        _ready.since = now()
+        parcel = next(self._inner)
+        if type(parcel) is not _Parcel:  # a subclass with a worker loop of its own
+            return parcel
+        if record := stages.active():
+            record.merge(parcel.ledger)
+        return parcel.batch
