@@ -53,7 +53,7 @@ class Commit:
 SIGNAL_BY_SIGNAL = (
     Edit(
         "refanto/interpolators.py",
-        "BLOCK = 16384  # values handled at once, so that the temporaries stay in the "
+        "BLOCK = 32768  # values handled at once, so that the temporaries stay in the "
         "processor's cache",
         "BLOCK = 2**24  # values handled at once",
     ),
@@ -83,8 +83,14 @@ WRONG_WEIGHTS = (
 FRAME_BY_FRAME = (
     Edit(
         "refanto/trials.py",
-        "return _select(self._map(), frames)",
-        "return np.stack([self._map()[frame].copy() for frame in frames])",
+        """\
+        return _select(np.asarray(stored).reshape(-1, *self.size), frames)
+""",
+        """\
+        offsets = stored.offset + frames * (stored.nbytes // self.length)
+        path, dtype = str(self.path), stored.dtype
+        return np.stack([np.memmap(path, dtype, "r", at, self.size).copy() for at in offsets])
+""",
     ),
 )
 USAGE = (

@@ -123,9 +123,8 @@ def _admits(config: Mapping[str, Any], meta: dict[str, Any]) -> bool:
     conditions = [wanted] if isinstance(wanted, Mapping) else list(wanted)
     if config.get("include_blanks"):
         conditions.append({"tier": "blank"})
-    trial = {**meta, "valid_trial": meta["modality"] != "invalid"}
     return any(
-        all(trial.get(key, "blank") == value for key, value in condition.items())
+        all(meta.get(key, "blank") == value for key, value in condition.items())
         for condition in conditions
     )
 

@@ -155,7 +155,7 @@ class SequenceInterpolator(Interpolator):
 class PhaseShiftedSequenceInterpolator(SequenceInterpolator):
     """Signals that were each sampled with a delay of their own."""
 
-    BLOCK = 16384  # values handled at once, so that the temporaries stay in the processor's cache
+    BLOCK = 32768  # values handled at once, so that the temporaries stay in the processor's cache
 
     def __init__(self, folder: Path, meta: Meta, cache_data: bool, **options: Any) -> None:
         super().__init__(folder, meta, cache_data, **options)

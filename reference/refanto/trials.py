@@ -26,10 +26,8 @@ class Trial:
 
     def _load(self, frames: np.ndarray) -> np.ndarray:
         # Mapped for one read only: a screen can have more trials than a process may have files.
-        return _select(self._map(), frames)
-
-    def _map(self) -> np.ndarray:
-        return np.asarray(np.load(self.path, mmap_mode="r")).reshape(-1, *self.size)
+        stored = np.load(self.path, mmap_mode="r")
+        return _select(np.asarray(stored).reshape(-1, *self.size), frames)
 
 
 class BlankTrial(Trial):

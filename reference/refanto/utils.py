@@ -6,13 +6,9 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from torch.utils.data import ConcatDataset, Dataset
 
-
-def loader_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """DataLoader arguments, less those that torch refuses when there are no workers."""
-    unusable = () if options.get("num_workers") else ("prefetch_factor", "persistent_workers")
-    return {key: value for key, value in options.items() if key not in unusable}
+from .batches import ChunkLoader
 
 
 class _Repeat:
@@ -29,13 +25,13 @@ class _Repeat:
             yield from self.sampler
 
 
-class MultiEpochsDataLoader(DataLoader):
+class MultiEpochsDataLoader(ChunkLoader):
     """Workers start at construction and prefetch across epochs. Each loop gives `len` batches."""
 
     def __init__(self, dataset: Dataset, shuffle_each_epoch: bool = False, **kwargs: Any) -> None:
         if shuffle_each_epoch:
             kwargs["shuffle"] = True
-        super().__init__(dataset, **loader_options(kwargs))
+        super().__init__(dataset, **kwargs)
         name = "sampler" if self.batch_sampler is None else "batch_sampler"
         object.__setattr__(self, name, _Repeat(getattr(self, name)))  # DataLoader forbids setattr
         self.iterator = super().__iter__()
@@ -73,8 +69,8 @@ class FastSessionDataLoader:
         self.session_dataloaders = {}
         for key, dataset in datasets.items():
             generator = torch.Generator().manual_seed(self._random.getrandbits(63))
-            options = {"generator": generator, **loader_options(kwargs)}
-            self.session_dataloaders[key] = DataLoader(dataset, **options)
+            options = {"generator": generator, **kwargs}
+            self.session_dataloaders[key] = ChunkLoader(dataset, **options)
 
     def __len__(self) -> int:
         return sum(map(len, self.session_dataloaders.values()))
