@@ -10,6 +10,10 @@ from harness.errors import UserError
 def git(clone: Path, *args: str, check: bool = True) -> str:
     """Git's output in `clone` itself, never in a repository around it. On an error without
     `check`, the empty string."""
+    return git_bytes(clone, *args, check=check).decode(errors="replace").rstrip("\n")
+
+
+def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -> bytes:
     hooks = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when a git hook calls us
     environment = {name: value for name, value in os.environ.items() if name not in hooks} | {
         "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
@@ -20,14 +24,14 @@ def git(clone: Path, *args: str, check: bool = True) -> str:
             ["git", "-C", str(clone), *args],
             env=environment,
             capture_output=True,
-            text=True,
-            errors="replace",
+            input=stdin,
         )
     except FileNotFoundError:
         raise UserError("git is not installed. Install it, and try again.") from None
     if done.returncode and check:
-        raise UserError(f"git {args[0]} failed in {clone}: {done.stderr.strip()}")
-    return "" if done.returncode else done.stdout.rstrip("\n")
+        cause = done.stderr.decode(errors="replace").strip()
+        raise UserError(f"git {args[0]} failed in {clone}: {cause}")
+    return b"" if done.returncode else done.stdout
 
 
 def branch(clone: Path) -> str:
