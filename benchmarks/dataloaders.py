@@ -3,7 +3,7 @@
 Classes that start workers take their ten samples in one round.
 """
 
-from harness.workloads import dataloaders
+from harness.workloads import dataloaders, training
 from harness.workloads.cases import Timed, Tracked
 
 LOADERS = ["multi_epoch", "multisession", "concat"]
@@ -136,6 +136,20 @@ class Memory(Tracked):
     workload = dataloaders.memory
 
     def track_peak(self, loader: str, cache_data: bool) -> object:
+        return self.value
+
+
+class Stages(Tracked):
+    """Each stage of a batch from one worker, while a model trains. fetch is the rest of an item."""
+
+    params = (
+        ["read", "transform", "fetch", "batchify", "handover", "wait", "forward", "backward"],
+    )
+    param_names = ["stage"]
+    unit = "seconds"
+    workload = training.stage
+
+    def track_stage(self, stage: str) -> object:
         return self.value
 
 

@@ -1,0 +1,65 @@
+"""Each stage of the library's loader, while it feeds a small real model."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import harness
+from harness import synthetic
+from harness.errors import Skip
+from harness.library import tensors
+from harness.workloads import configs, dataloaders
+
+# asv runs each stage's case in a process of its own. Those forked from one server share this file,
+# so that all stages come from the same batches.
+_SHARED = tempfile.TemporaryFile("w+")  # noqa: SIM115
+
+
+def training_step() -> Callable[[Any], None]:
+    """One update of a small convolutional model that predicts the responses from the screen."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    size = synthetic.chosen_size()
+    model = nn.Sequential(
+        nn.Conv2d(configs.FRAMES, 8, kernel_size=4, stride=4),
+        nn.ELU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32, size.neurons),
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step(batch: Any) -> None:
+        batch = tensors(batch)
+        # The channel axis lies before or after the frames, depending on the era.
+        frames = batch["screen"].float().reshape(-1, configs.FRAMES, size.height, size.width)
+        loss = nn.functional.mse_loss(model(frames), batch["responses"].float().mean(dim=1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def _diagnose() -> dict[str, list[float]]:
+    loader = dataloaders.builder("multisession", sessions=1, workers=1)()
+    stages = harness.diagnose(loader, training_step(), n_batches=10, n_warmup=3).stages
+    samples = {name: stage.samples for name, stage in stages.items()}
+    for name, stage in stages.items():
+        if stage.parent == "fetch":  # so that the stages add up
+            samples["fetch"] = [a - b for a, b in zip(samples["fetch"], samples[name], strict=True)]
+    return samples
+
+
+def stage(name: str) -> list[float]:
+    """Seconds in each of ten batches."""
+    if not _SHARED.seek(0, 2):
+        json.dump(_diagnose(), _SHARED)
+    _SHARED.seek(0)
+    samples = json.load(_SHARED)
+    if name not in samples:
+        raise Skip(f"no stage {name} can be seen in this commit's loader")
+    return samples[name]
