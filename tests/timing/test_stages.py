@@ -1,0 +1,100 @@
+import threading
+import time
+import tracemalloc
+
+import pytest
+
+from harness import stage
+from harness.timing.stages import MAX_BATCHES, MAX_SPANS, for_batch, recording
+
+
+def test_stages_nest_as_blocks_and_as_decorators():
+    @stage("inner")
+    def double(x):
+        time.sleep(0.002)
+        return 2 * x
+
+    with recording() as record, stage("outer"):
+        assert [double(1), double(2)] == [2, 4]
+    totals = record.take().totals
+    assert set(totals) == {("outer",), ("outer", "inner")}
+    assert totals["outer",] >= totals["outer", "inner"] >= 4e6
+    assert double.__name__ == "double"
+
+
+def test_a_stage_that_raises_is_closed_and_the_error_comes_through():
+    with recording() as record:
+        with pytest.raises(KeyError), stage("fails"):
+            raise KeyError
+        with stage("next"):
+            pass
+    assert set(record.take().totals) == {("fails",), ("next",)}
+
+
+def test_a_decorated_generator_is_timed_while_it_works():
+    @stage("read")
+    def items():
+        for item in range(3):
+            time.sleep(0.002)
+            yield item
+
+    with recording() as record:
+        for _ in items():
+            with stage("use"):
+                pass
+    totals = record.take().totals
+    assert set(totals) == {("read",), ("use",)}
+    assert totals["read",] >= 6e6
+
+
+def test_threads_share_one_timer_and_keep_their_own_batches():
+    shared, together = stage("work"), threading.Barrier(4)
+
+    def work(key):
+        with for_batch(key):
+            for _ in range(key + 1):
+                with shared:
+                    pass
+            together.wait()
+
+    with recording() as record:
+        threads = [threading.Thread(target=work, args=(key,)) for key in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [len(record.take(key).spans) for key in range(4)] == [1, 2, 3, 4]
+    assert not record.take().totals
+
+
+def test_a_stage_that_is_older_than_the_recording_is_left_out():
+    early = stage("early")
+    early.__enter__()
+    with recording() as record, stage("kept"):
+        early.__exit__(None, None, None)
+    with stage("late"):
+        pass
+    assert set(record.take().totals) == {("kept",)}
+
+
+def test_memory_does_not_grow_with_spans_names_or_batches():
+    def record_some(numbers):
+        for number in numbers:
+            with for_batch(number), stage(f"item {number}"), stage("same"):
+                pass
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        with recording() as record:
+            early, late = record_some(range(3000)), record_some(range(3000, 15000))
+    finally:
+        tracemalloc.stop()
+    assert late - early < 100_000
+    assert len(record.waiting()) == MAX_BATCHES
+    assert len(record.take().spans) == MAX_SPANS
+
+
+def test_a_decorator_without_a_name_is_refused():
+    with pytest.raises(TypeError, match="needs a name"):
+        stage(len)
