@@ -8,6 +8,7 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(help="The folder for results and html. [default: .asv/demo]")
     ] = None,
+    bench: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Measure the bundled library's example history with asv, and publish its dashboard.
 
@@ -23,7 +24,7 @@ def demo(
     from harness.folders import home
     from harness.history.demo import run_demo
 
-    html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo)
+    html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo, bench)
     typer.echo(
         f"\nThe dashboard is in {html}. To open it, run\n\n"
         f"    python3 -m http.server 8080 --bind 127.0.0.1 --directory {shlex.quote(str(html))}\n\n"

@@ -23,7 +23,7 @@ BENCHMARKS = [
 MARK = ".loaderbench-demo"
 
 
-def run_demo(out: Path, say: Callable[[str], object]) -> Path:
+def run_demo(out: Path, say: Callable[[str], object], patterns: list[str] | None = None) -> Path:
     """Measure and publish into `out`, and return the site's folder."""
     # asv empties the html folder, and we replace asv.conf.json.
     if out.exists() and not (out / MARK).exists() and any(out.iterdir()):
@@ -36,7 +36,7 @@ def run_demo(out: Path, say: Callable[[str], object]) -> Path:
     say(f"Library: {choice.description}")
     packages.installed(choice.pins)
     commits = git(choice.clone, "log", "--reverse", "--format=%h %s").splitlines()
-    selection = [f"--bench={pattern}" for pattern in BENCHMARKS]
+    selection = [f"--bench={pattern}" for pattern in patterns or BENCHMARKS]
     started = time.monotonic()
     with (out / "asv.log").open("w") as log:
         for number, commit in enumerate(commits, 1):
