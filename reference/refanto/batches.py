@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,23 +21,37 @@ class ChunkLoader(DataLoader):
             kwargs |= {"prefetch_factor": None, "persistent_workers": False}
         super().__init__(dataset, **kwargs)
 
-    def __iter__(self) -> Any:
+    def _get_iterator(self) -> Any:
+        iterator: Any = super()._get_iterator()
         plain = self.collate_fn is default_collate and isinstance(self.dataset, ChunkDataset)
-        if self.num_workers or self.pin_memory or self.batch_sampler is None or not plain:
-            return super().__iter__()
-        return map(partial(_read_batch, self.dataset), self.batch_sampler)
+        if plain and not self.num_workers and self.batch_sampler is not None:
+            # Only the fetcher is told: other loaders must find a dataset of ordinary items.
+            fetcher = iterator._dataset_fetcher
+            fetcher.dataset, fetcher.collate_fn = _Stacker(self.dataset), _collate
+        return iterator
 
 
-def _read_batch(dataset: Dataset, indices: list[int]) -> dict[str, Any]:
-    screens, rest = None, []
-    for row, index in enumerate(indices):
-        item = dataset[index]
-        if "screen" in item and item["screen"].dtype == torch.float32:
-            if screens is None:
-                screens = _allocate((len(indices), *item["screen"].shape))
-            # Dropping the chunk now lets the next one have its memory.
-            screens[row], item["screen"] = item["screen"].numpy(), 0
-        rest.append(item)
+class _Stacker:
+    """Reads a batch as its stacked screens and the rest of its items."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def __getitems__(self, indices: list[int]) -> tuple[np.ndarray | None, list[Any]]:
+        screens, rest = None, []
+        for row, index in enumerate(indices):
+            item = self.dataset[index]
+            if "screen" in item and item["screen"].dtype == torch.float32:
+                if screens is None:
+                    screens = _allocate((len(indices), *item["screen"].shape))
+                # Dropping the chunk now lets the next one have its memory.
+                screens[row], item["screen"] = item["screen"].numpy(), 0
+            rest.append(item)
+        return screens, rest
+
+
+def _collate(read: tuple[np.ndarray | None, list[Any]]) -> dict[str, Any]:
+    screens, rest = read
     batch = default_collate(rest)
     return batch if screens is None else batch | {"screen": torch.from_numpy(screens)}
 

@@ -1,5 +1,7 @@
 """Resizing frames by the mean over each new pixel's area."""
 
+from functools import reduce
+
 import numpy as np
 
 
@@ -14,13 +16,11 @@ def resize(frames: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def _block_means(frames: np.ndarray, down: int, across: int) -> np.ndarray:
     fits = frames.dtype == np.uint8 and down * across <= 256
-    rows = frames[:, ::down].astype(np.uint16 if fits else np.float32)
+    rows: np.ndarray = frames[:, ::down].astype(np.uint16 if fits else np.float32)
     for offset in range(1, down):
         rows += frames[:, offset::down]
-    sums = rows[:, :, ::across].copy()
-    for offset in range(1, across):
-        sums += rows[:, :, offset::across]
-    return sums / np.float32(down * across)
+    sums = reduce(np.add, rows.reshape(-1, across).T)  # long strided runs; sum(axis=1) is slower
+    return sums.reshape(*rows.shape[:2], -1) / np.float32(down * across)
 
 
 def _overlaps(old: int, new: int) -> np.ndarray:
