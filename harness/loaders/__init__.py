@@ -1,0 +1,7 @@
+"""Splitting a loader across devices, and a loader whose workers are threads."""
+
+from harness.errors import UserError
+
+
+class LoaderError(UserError, ValueError):
+    """A loader that cannot be built or split as asked. A ValueError, as torch's are."""

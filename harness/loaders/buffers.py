@@ -1,0 +1,100 @@
+"""Building a batch in place: each thread copies its item straight into recycled memory.
+
+`default_collate` keeps every item until the last arrives, then stacks them on one thread into
+fresh pages. For large items, those page faults cost more than the copy.
+"""
+
+import math
+import threading
+import weakref
+from collections import defaultdict, deque
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from harness.loaders.nested import map_leaves
+
+_LARGE = 16_384  # elements; stacking anything smaller is cheaper than placing it
+_ALIGNMENT = 64  # bytes, as torch's own allocator gives
+_SPARES = 2
+
+
+class Buffers:
+    """Memory for batches. A block is used again only once no tensor or array refers to it."""
+
+    def __init__(self, pin: bool) -> None:
+        self._pin = pin
+        self._free: dict[int, deque[np.ndarray]] = defaultdict(lambda: deque(maxlen=_SPARES))
+
+    def take(self, field: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self._pin:
+            # torch recycles pinned memory itself, and only it knows of transfers in flight.
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
+        size, free = math.prod(shape) * dtype.itemsize, self._free[field]
+        try:
+            block = free.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) < size + _ALIGNMENT:
+            block = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % _ALIGNMENT
+        # The tensor's storage owns the lease, and every view of the tensor owns the storage.
+        lease = block[start : start + size]
+        weakref.finalize(lease, free.append, block).atexit = False
+        return torch.frombuffer(lease, dtype=dtype).view(shape).detach()
+
+    def clear(self) -> None:
+        self._free.clear()
+
+
+class Assembly:
+    """One batch, equal to `default_collate`'s, filled by several threads."""
+
+    def __init__(self, buffers: Buffers, size: int) -> None:
+        self._buffers, self._size = buffers, size
+        self._lock = threading.Lock()
+        self._fields: dict[int, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
+
+    def place(self, position: int, item: Any) -> Any:
+        """Copy the item's large arrays to their rows, and return it with the rows in their stead."""
+        fields = count()
+
+        def move(leaf: Any) -> Any:
+            if (tensor := _large_tensor(leaf)) is None:
+                return leaf
+            row = self._rows(next(fields), tensor)[position]
+            if row.shape != tensor.shape or row.dtype != tensor.dtype:
+                return leaf  # torch promotes it, or says what is wrong
+            return row.copy_(tensor)
+
+        return map_leaves(move, item)
+
+    def _rows(self, field: int, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with self._lock:
+            if field not in self._fields:
+                whole = self._buffers.take(field, (self._size, *like.shape), like.dtype)
+                self._fields[field] = whole, whole.unbind()
+            return self._fields[field][1]
+
+    def finish(self, items: list[Any]) -> Any:
+        stackers = {**default_collate_fn_map, torch.Tensor: self._stack}
+        return collate(items, collate_fn_map=stackers)
+
+    def _stack(self, column: Any, *, collate_fn_map: Any) -> torch.Tensor:
+        for whole, rows in self._fields.values():
+            if all(leaf is row for leaf, row in zip(column, rows, strict=True)):
+                return whole
+        column = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in column]
+        return default_collate_fn_map[torch.Tensor](column, collate_fn_map=collate_fn_map)
+
+
+def _large_tensor(leaf: Any) -> torch.Tensor | None:
+    if isinstance(leaf, np.ndarray) and leaf.size >= _LARGE and leaf.dtype.kind in "biufc":
+        return torch.as_tensor(leaf)
+    if type(leaf) is not torch.Tensor or leaf.numel() < _LARGE:
+        return None
+    special = leaf.requires_grad or leaf.is_nested or leaf.is_quantized
+    return leaf if leaf.is_cpu and leaf.layout == torch.strided and not special else None
