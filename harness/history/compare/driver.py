@@ -1,0 +1,250 @@
+"""Comparing two revisions: which case gets the next block, and what the blocks add up to."""
+
+import math
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from harness import synthetic
+from harness.errors import UserError
+from harness.folders import cache_root
+from harness.history.checkouts import exported
+from harness.history.choice import Choice
+from harness.history.compare import outputs, statistics
+from harness.history.compare.results import CaseResult, Comparison
+from harness.history.compare.server import Ask, server
+from harness.history.git import resolve
+from harness.timing.profiles import Change, changes
+
+THRESHOLD = 0.02
+SECONDS_A_CASE = 6
+LEAST_BUDGET = 30
+TIMEOUT = 60  # seconds for one step of one side, as in asv
+
+Progress = Callable[[str], object]
+
+
+def compare(
+    choice: Choice,
+    base: str,
+    head: str | None,
+    patterns: Sequence[str] = (),
+    *,
+    budget: float | None = None,
+    threshold: float = THRESHOLD,
+    controls: bool = False,
+    progress: Progress | None = None,
+) -> Comparison:
+    """Compare two revisions, or `base` and the working tree, on the cases that match a pattern.
+
+    `budget` is seconds of measuring, by default 6 a case. `progress` is given lines of status.
+    """
+    check(patterns, budget, threshold)
+    base, head = resolve(choice.clone, base), None if head is None else resolve(choice.clone, head)
+    with bench(choice, progress) as opened:
+        return opened.compare(base, head, opened.cases(patterns, controls), budget, threshold)
+
+
+def check(patterns: Sequence[str], budget: float | None, threshold: float) -> None:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UserError(
+                f"{pattern!r} is not a regular expression ({error}). Put \\ before ( and )."
+            ) from None
+    if budget is not None and not 0 < budget < math.inf:
+        raise UserError(f"the budget is {budget:g}. Give a number of seconds above 0.")
+    if not 0 < threshold < math.inf:
+        raise UserError("the threshold must be a number above 0. The default is 2 %.")
+
+
+@contextmanager
+def bench(choice: Choice, progress: Progress | None = None) -> Iterator["Bench"]:
+    """One measuring process for any number of comparisons: starting it takes seconds."""
+    tell = progress or (lambda _: None)
+    tell("Starting the measuring process")
+    with server(choice) as ask:
+        yield Bench(choice, ask, tell)
+
+
+@dataclass(frozen=True)
+class Bench:
+    choice: Choice
+    ask: Ask
+    progress: Progress
+
+    def cases(self, patterns: Sequence[str], controls: bool = False) -> list[str]:
+        found = self.ask("cases", list(patterns))
+        if names := [name for name in found if controls or ".Control" not in name]:
+            return names
+        shown = " or ".join(map(repr, patterns))
+        if found:
+            raise UserError(
+                f"{shown} matches only controls, which never call the library. "
+                "To compare them all the same, add --controls."
+            )
+        classes = dict.fromkeys(name.partition(".time_")[0] for name in self.cases([]))
+        raise UserError(f"no timed case matches {shown}. Try one of: {', '.join(classes)}")
+
+    def compare(
+        self,
+        base: str,
+        head: str | None,
+        names: Sequence[str],
+        budget: float | None = None,
+        threshold: float = THRESHOLD,
+        *,
+        explain: bool = True,
+        slowdowns: Mapping[str, float] | None = None,
+    ) -> Comparison:
+        """`slowdowns` are added to head, by case, for calibration."""
+        error = statistics.error_rate(len(names))
+        trials = [Trial(name, error, threshold) for name in names]
+        budget = budget or max(LEAST_BUDGET, SECONDS_A_CASE * len(names))
+        with exported(self.choice, base) as old, exported(self.choice, head) as new:
+            checkouts, spent = [str(old), str(new)], 0.0
+            while trial := next_trial(trials, budget - spent):
+                settled = sum(not trial.open for trial in trials)
+                self.progress(
+                    f"{base[:8]} to {(head or 'the working tree')[: 8 if head else None]}: {settled} of "
+                    f"{len(trials)} settled, {spent:.0f} of {budget:.0f} s. {trial.name}"
+                )
+                self._measure(trial, checkouts, (slowdowns or {}).get(trial.name))
+                spent = sum(sum(trial.costs) for trial in trials)
+            cases = [trial.result() for trial in trials]
+            if explain:
+                cases = [self._explained(case, checkouts) for case in cases]
+        return Comparison(base, head, threshold, 1 - error, spent, tuple(cases))
+
+    def _measure(self, trial: "Trial", checkouts: list[str], slowdown: float | None) -> None:
+        began, recordings = time.perf_counter(), _recordings()
+        with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
+            files = [] if trial.blocks else [f"{folder}/{side}.npz" for side in ("base", "head")]
+            block = self.ask("block", trial.name, checkouts, _timeout(), files, slowdown)
+            if files and all(Path(file).exists() for file in files):
+                with np.load(files[0]) as old, np.load(files[1]) as new:
+                    trial.difference = outputs.difference(old, new)
+        # Generating a recording, on first use, is not what the budget is for.
+        trial.add(block, (time.perf_counter() - began) * (_recordings() == recordings))
+
+    def _explained(self, case: CaseResult, checkouts: list[str]) -> CaseResult:
+        if case.verdict != "slower":
+            return case
+        self.progress(f"Profiling {case.name}")
+        found = self.ask("explain", case.name, checkouts, _timeout())
+        stages, functions = (_grown(*found.get(key, ({}, {}))) for key in ("stages", "functions"))
+        return replace(case, stage=stages[0] if stages else None, functions=functions)
+
+
+def _timeout() -> float:
+    return TIMEOUT * (20 if synthetic.chosen_size().name == "large" else 1)
+
+
+def _recordings() -> int:
+    folder = cache_root() / "data"
+    return folder.stat().st_mtime_ns if folder.exists() else 0
+
+
+def _grown(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:
+    """Up to five, and none that grew by less than a tenth of the first."""
+    every = changes(before, after, limit=len(before) + len(after))
+    grown = [change for change in every if change.after > change.before][:5]
+    growth = [change.after - change.before for change in grown]
+    return tuple(grown[: sum(amount >= growth[0] / 10 for amount in growth)])
+
+
+@dataclass
+class Trial:
+    """The blocks of one case so far."""
+
+    name: str
+    error: float
+    threshold: float
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)  # seconds for each block
+    estimate: statistics.Estimate = statistics.Estimate(1.0)
+    trouble: list[tuple[str, str] | None] | None = None
+    difference: str = ""
+
+    def add(self, block: dict[str, Any], cost: float) -> None:
+        self.costs.append(cost)
+        self.trouble = block.get("trouble")
+        if not self.trouble:
+            self.blocks.append(block)
+            self.estimate = statistics.estimate(self._logs, self.error)
+
+    @property
+    def _logs(self) -> list[float]:
+        return [math.log(block["ratio"]) for block in self.blocks]
+
+    @property
+    def open(self) -> bool:
+        return not self.trouble and self.estimate.verdict(self.threshold) == "inconclusive"
+
+    def result(self) -> CaseResult:
+        if self.trouble:
+            return _not_measured(self.name, *self.trouble)
+        if not self.blocks:
+            return CaseResult(self.name, "inconclusive", reason=self._remedy())
+
+        def typical(key: str) -> tuple[float, float]:
+            base, head = zip(*(block[key] for block in self.blocks), strict=True)
+            return median(base), median(head)
+
+        return CaseResult(
+            self.name,
+            self.estimate.verdict(self.threshold),
+            **vars(self.estimate),
+            output_changed=bool(self.difference),
+            output_difference=self.difference,
+            reason=self._remedy() if self.open else "",
+            blocks=len(self.blocks),
+            seconds=typical("seconds"),
+            faults=typical("faults"),
+            memory=tuple(self.blocks[0]["memory"]),
+        )
+
+    def _remedy(self) -> str:
+        if len(self.blocks) < statistics.LEAST_BLOCKS:
+            return "the budget ran out first. Raise --budget, or choose fewer cases with --bench"
+        needed = statistics.blocks_needed(self._logs, self.error, self.threshold)
+        seconds = 10 * math.ceil(needed * median(self.costs) / 10)
+        return (
+            f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "
+            "or stop other programs"
+        )
+
+
+def next_trial(trials: Sequence[Trial], seconds: float) -> Trial | None:
+    """The open case that has had least time, among those whose next block fits in `seconds`."""
+
+    def share(trial: Trial) -> float:
+        suspect = abs(math.log(trial.estimate.ratio)) > math.log1p(trial.threshold)
+        return sum(trial.costs) / (3 if suspect else 1)
+
+    fitting = [trial for trial in trials if trial.open and median(trial.costs or [0]) < seconds]
+    return min(fitting, key=share, default=None)
+
+
+def _not_measured(
+    name: str, base: tuple[str, str] | None, head: tuple[str, str] | None
+) -> CaseResult:
+    (was, old_reason), (now, reason) = base or ("ok", ""), head or ("ok", "")
+    if now == "failed":
+        new = was != "failed"
+        reason = reason if new else f"base fails too. On head: {reason}"
+        return CaseResult(name, "failed", newly_failed=new, reason=reason)
+    if now == "skipped":
+        return CaseResult(name, "skipped", reason=reason if was == now else f"on head: {reason}")
+    return CaseResult(
+        name, "fixed" if was == "failed" else "skipped", reason=f"on base: {old_reason}"
+    )

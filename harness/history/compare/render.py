@@ -1,0 +1,129 @@
+"""Comparisons and bisections for the terminal and for a pull request."""
+
+import re
+from collections import Counter, defaultdict
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from harness.history.compare.results import Bisection, CaseResult, Comparison
+from harness.timing.profiles import Change
+
+_STYLES = {
+    **{"slower": "bold red", "failed": "bold red", "faster": "green", "fixed": "green"},
+    **{"inconclusive": "yellow", "same": "", "skipped": "dim"},
+}
+_COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
+
+
+def terminal(result: Comparison) -> Group:
+    table = Table(box=None, pad_edge=False)
+    for column in _COLUMNS:
+        table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
+    for case in _ordered(result):
+        style = "bold red" if case.output_changed else _STYLES[case.verdict]
+        name, verdict, *figures = _row(case)
+        table.add_row(Text(name), Text(verdict.replace(", ", ",\n"), style), *map(Text, figures))
+    notes = [
+        "\n".join(["", *names, *(f"  {line}" for line in lines)])
+        for lines, names in _notes(result).items()
+    ]
+    return Group(Text(_heading(result) + "\n"), table, *map(Text, notes), Text("\n" + _sum(result)))
+
+
+def markdown(result: Comparison) -> str:
+    lines = [f"**{_sum(result)}**", "", _heading(result), ""]
+    lines += [f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|"]
+    for case in _ordered(result):
+        name, *rest = _row(case)
+        lines.append(f"| {' | '.join([_code(name).replace('|', '&#124;'), *rest])} |")
+    for notes, names in _notes(result).items():
+        lines += ["", ", ".join(map(_code, names)), *(f"- {_code(note)}" for note in notes)]
+    return "\n".join(lines) + "\n"
+
+
+def bisection(result: Bisection) -> str:
+    lines = [result.message]
+    for step in result.steps:
+        lines += ["", f"After {step.before[:8]}: {_row(step.case)[1]}, {_ratio(step.case)}"]
+        for commit, subject in zip(step.candidates, step.subjects, strict=True):
+            lines.append(f"  {commit[:8]} {subject}{' (broken)' * (commit in result.broken)}")
+    if followed := next((case for case in result.ends.cases if case.name == result.case), None):
+        lines += ["", f"From end to end: {_row(followed)[1]}, {_ratio(followed)}"]
+    if result.broken:
+        lines.append(f"Stepped over: {', '.join(commit[:8] for commit in result.broken)}")
+    return "\n".join(lines)
+
+
+def _heading(result: Comparison) -> str:
+    head = result.head[:8] if result.head else "the working tree"
+    return (
+        f"The time of {head} over that of {result.base[:8]}, with {result.confidence * 100:.4g} % "
+        f"intervals. Changes under {result.threshold * 100:g} % do not count."
+    )
+
+
+def _sum(result: Comparison) -> str:
+    counts: Counter[str] = Counter(case.verdict for case in _ordered(result))
+    counts["with changed output"] = sum(case.output_changed for case in result.cases)
+    words = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return f"{words}, in {result.seconds:.0f} s."
+
+
+def _ordered(result: Comparison) -> list[CaseResult]:
+    return sorted(result.cases, key=lambda c: (not c.output_changed, [*_STYLES].index(c.verdict)))
+
+
+def _row(case: CaseResult) -> list[str]:
+    return [
+        case.name,
+        case.verdict + ", output changed" * case.output_changed,
+        f"{case.ratio:.3f}" if case.ratio else "",
+        _interval(case),
+        _times(*case.seconds) if case.seconds else "",
+        " → ".join(f"{count:,.0f}" for count in case.faults or ()),
+        " → ".join(f"{size / 1e6:,.0f}" for size in case.memory or ()),
+    ]
+
+
+def _interval(case: CaseResult) -> str:
+    return f"{case.low:.3f} to {case.high:.3f}" if case.low and case.high else ""
+
+
+def _ratio(case: CaseResult) -> str:
+    if not case.ratio:
+        return case.reason
+    return f"{case.ratio:.3f} times the time ({_interval(case) or 'no interval'})"
+
+
+def _times(before: float, after: float) -> str:
+    larger = max(before, after)
+    scale, unit = (
+        (1, "s") if larger >= 0.9995 else (1e3, "ms") if larger >= 9.995e-4 else (1e6, "µs")
+    )
+    return f"{before * scale:.3g} → {after * scale:.3g} {unit}"
+
+
+def _notes(result: Comparison) -> dict[tuple[str, ...], list[str]]:
+    """What there is to say beside the table, with the cases of which it is true."""
+
+    def grew(kind: str, change: Change) -> str:
+        return f"{kind} {change.function}: {_times(change.before, change.after)}"
+
+    notes = defaultdict(list)
+    for case in _ordered(result):
+        lines = [f"{case.verdict}: {case.reason}"] if case.reason else []
+        lines += [f"changed {case.output_difference}"] if case.output_changed else []
+        lines += [grew("stage", case.stage)] if case.stage else []
+        lines += [grew("function", change) for change in case.functions]
+        if lines:
+            notes[tuple(lines)].append(case.name)
+    return notes
+
+
+def _code(text: str) -> str:
+    """A code span, in which the library's words can be neither markup nor a mention."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * (len(fence) > 1)
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"

@@ -1,0 +1,132 @@
+"""One side of a comparison: a fork that sets a case up on its checkout and runs it when asked."""
+
+import contextlib
+import ctypes
+import os
+import random
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+import harness
+from harness import notes
+from harness.errors import Skip
+from harness.timing.profiles import Profiler
+from harness.workloads.operation import Operation, arrays
+
+EXPLAIN_SECONDS = 0.5
+
+
+class Side:
+    """Each public method is a request that the parent can make."""
+
+    operation: Operation
+
+    def __init__(self, build: Callable[[], Operation], checkout: str, scratch: str) -> None:
+        self._padding = _pad_heap()
+        self._build = build
+        sys.path.append(checkout)
+        tempfile.tempdir = scratch
+        os.chdir(scratch)
+
+    def serve(self, link: Connection) -> None:
+        while True:
+            method, arguments = link.recv()
+            try:
+                link.send(("ok", getattr(self, method)(*arguments)))
+            except BaseException as error:  # a library may call sys.exit
+                link.send(
+                    ("skipped" if isinstance(error, Skip) else "failed", notes.explain(error))
+                )
+
+    def start(self, seed: int) -> int:
+        """Set the case up. Both sides get one seed, so that they draw the same items."""
+        for generator in random.seed, np.random.seed, torch.default_generator.manual_seed:
+            generator(seed)
+        self.operation = self._build()
+        return self.operation.burst
+
+    def turn(self, calls: int) -> float:
+        return self.operation.time(calls)
+
+    def first_turn(self) -> tuple[float, bool]:
+        """The seconds of a call, and whether other threads or processes take part."""
+
+        def elsewhere() -> float:
+            return time.process_time() - time.thread_time() + sum(os.times()[2:4])
+
+        before, seconds = elsewhere(), self.turn(self.operation.burst)
+        helped = elsewhere() - before > 1e-4
+        return seconds, helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
+
+    def slow_down(self, share: float) -> None:
+        """For calibration: after each call, spin for a share of its time, with workers stopped."""
+        call = self.operation.call
+        workers = psutil.Process().children() if share and _has_children() else []
+
+        def tell_workers(signal: Callable[[psutil.Process], None]) -> None:
+            for worker in workers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    signal(worker)
+
+        def slowed() -> None:
+            start = time.perf_counter()
+            call()
+            tell_workers(psutil.Process.suspend)
+            end = start + (time.perf_counter() - start) * (1 + share)
+            while time.perf_counter() < end:
+                pass
+            tell_workers(psutil.Process.resume)
+
+        self.operation = replace(self.operation, call=slowed)
+
+    def save_output(self, file: str) -> None:
+        if self.operation.output:
+            found: dict[str, Any] = arrays(self.operation.output())
+            for place, array in found.items():
+                if array.dtype.hasobject:  # the driver cannot import the library's classes
+                    found[place] = np.asarray(re.sub(r" at 0x\w+", "", repr(array.tolist())))
+            np.savez(file, **found)
+
+    def stages(self) -> dict[str, float]:
+        """Seconds a batch in each stage itself, for a case that has a loader."""
+        if not self.operation.loader:
+            return {}
+        report = harness.diagnose(self.operation.loader(), n_batches=16, n_warmup=4)
+        # Waiting for a worker is the effect of its stages.
+        return {name: stage.own for name, stage in report.stages.items() if name != "wait"}
+
+    def functions(self, seed: int) -> dict[str, float]:
+        """Set the case up under the profiler, and return each function's seconds a call."""
+        with Profiler() as profiler:
+            self.turn(2 * self.start(seed))
+            case = self.operation
+            return profiler.run(case.call, EXPLAIN_SECONDS, case.prepare, case.burst).own_times()
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _pad_heap() -> object:
+    """Give this fork a memory layout of its own. An inherited one can favour a side by 10 %."""
+    chance = random.Random()
+    malloc = ctypes.CDLL(None).malloc
+    # Each below glibc's mmap threshold, and never freed, so the allocator's settings stay put.
+    for _ in range(chance.randrange(256)):
+        malloc(int(2 ** chance.uniform(4, 16.9)))
+    return [bytes(chance.randrange(480)) for _ in range(chance.randrange(2048))]
