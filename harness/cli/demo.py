@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -19,13 +20,15 @@ def demo(
       loaderbench demo
       loaderbench demo --out /tmp/demo
     """
-    import shlex
-
     from harness.folders import home
     from harness.history.demo import run_demo
 
     html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo, bench)
-    typer.echo(
+    typer.echo(how_to_open(html))
+
+
+def how_to_open(html: Path) -> str:
+    return (
         f"\nThe dashboard is in {html}. To open it, run\n\n"
         f"    python3 -m http.server 8080 --bind 127.0.0.1 --directory {shlex.quote(str(html))}\n\n"
         "and go to http://127.0.0.1:8080"

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from asv import commands, util
 from asv.config import Config
@@ -20,13 +19,13 @@ from asv.console import log
 from asv.machine import Machine, MachineCollection
 from asv.plugins.git import Git
 from asv.plugins.virtualenv import Virtualenv
-from asv.publishing import OutputPublisher
 from filelock import FileLock, Timeout
 
 from harness import notes
 from harness.errors import UserError
-from harness.history import git, machine, offline, packages
+from harness.history import git, machine, packages
 from harness.history.choice import Choice, chosen
+from harness.history.dashboard.site import Overview  # noqa: F401 (asv finds it as a subclass)
 
 RESULTS_LINK = ".asv/results"
 MEASURING_COMMANDS = {"Run", "Continuous", "Find", "Profile", "Check", "Setup"}
@@ -99,6 +98,7 @@ class ChosenRepository(Git):
     def __init__(self, url: str, mirror_path: str) -> None:
         super().__init__(str(_choice().clone), mirror_path)
         self._default_branch = git.branch(_choice().clone)
+        self.choice = _choice()  # for the overview
 
 
 class PinnedEnvironment(Virtualenv):
@@ -159,19 +159,3 @@ class PinnedEnvironment(Virtualenv):
             which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
             log.warning(f"{commit[:8]} {outcome} {which}: {reason}")
         log.flush()
-
-
-class OfflineDashboard(OutputPublisher):
-    name = "offline"
-    button_label = description = ""
-    order = 0
-
-    @classmethod
-    @_as_asv_errors()
-    def publish(cls, conf: Config, *_: Any) -> None:
-        conf.project, conf.show_commit_url = _choice().title, _choice().commit_url
-        conf.project_url = conf.show_commit_url.removesuffix("/commit/")
-        try:
-            offline.localize(Path(conf.html_dir))
-        except UserError as error:
-            log.warning(f"The dashboard keeps asv's links and needs the internet: {error}")

@@ -1,0 +1,117 @@
+"""Where a case got slower or faster. asv's own detection needs more commits than a young
+history has, and knows nothing of controls, of commits that change no code, or of paired runs."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from statistics import median
+
+from harness.history.dashboard.series import Case, History, Series, Setup, numbers
+
+LEAST = math.log(1.25)  # separate runs of the same code differ by nearly this much
+LEAST_ALONE = math.log(2)  # for a level that only one commit has
+STAGES = "dataloaders.Stages"
+
+
+@dataclass(frozen=True)
+class Step:
+    case: Case
+    base: int  # places in the list of commits
+    head: int
+    ratio: float
+    setup: Setup | None = None  # where the stored results show it
+    before: float = math.nan
+    verdict: str = ""  # of a paired comparison, if there was one
+
+    @property
+    def slower(self) -> bool:
+        return self.ratio > 1
+
+    @property
+    def confirmed(self) -> bool:
+        return self.verdict == ("slower" if self.slower else "faster")
+
+
+def drift(history: History) -> dict[Setup, dict[int, float]]:
+    """How slow each machine was while it measured each commit: 1 is its controls' usual time."""
+    ratios: dict[Setup, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (setup, case), series in history.series.items():
+        timed = history.benchmarks[case.benchmark]["unit"] == "seconds"
+        if case.is_control and timed and (points := numbers(series)):
+            usual = median(point.value for point in points.values())
+            for place, point in points.items():
+                ratios[setup][place].append(point.value / usual)
+    return {
+        setup: {place: median(places[place]) for place in sorted(places)}
+        for setup, places in ratios.items()
+    }
+
+
+def _jumps(
+    series: Series, code: list[int], slowness: dict[int, float]
+) -> Iterator[tuple[int, ...]]:
+    """For each jump: a commit typical of the old level, the last on it, and the first after it."""
+    places = list(series)
+    logs = {place: math.log(series[place].value) for place in places}
+    noise = [abs(logs[b] - logs[a]) for a, b in itertools.pairwise(places)]
+    least = max(LEAST, 4 * median(noise)) if len(noise) >= 12 else LEAST
+    level = places[:1]
+    for place, following in zip(places[1:], [*places[2:], None], strict=False):
+        recent = sorted(level[-5:], key=logs.__getitem__)
+        usual = recent[len(recent) // 2]
+        change = logs[place] - logs[usual]
+        sign = math.copysign(1, change)
+        machine = slowness[place] / slowness[usual] if {place, usual} <= slowness.keys() else 1
+        size = min(abs(change), sign * (change - math.log(machine)))
+        apart = series[place].low > series[usual].high or series[place].high < series[usual].low
+        lasts = following is None or sign * (logs[following] - logs[usual]) > least
+        if size <= least or not apart:
+            level.append(place)
+        elif code[place] == code[level[-1]]:  # the same code: whatever changed, no commit did it
+            level = [place] if lasts else level
+        elif lasts or size > max(LEAST_ALONE, 2 * least):
+            yield usual, level[-1], place
+            level = [place]
+
+
+def find(history: History) -> list[Step]:
+    """The steps in the stored results, and those that paired comparisons found."""
+    # Commits with the same number here have the same code.
+    code = list(itertools.accumulate(int(not commit.passed_over) for commit in history.commits))
+    slowness = drift(history)
+    stored: dict[Case, list[Step]] = defaultdict(list)
+    for (setup, case), series in history.series.items():
+        unit = history.benchmarks[case.benchmark]["unit"]
+        if unit in ("seconds", "bytes") and not case.is_control and case.group != STAGES:
+            machine = slowness.get(setup, {}) if unit == "seconds" else {}
+            for usual, base, head in _jumps(numbers(series), code, machine):
+                before = series[usual].value
+                stored[case].append(
+                    Step(case, base, head, series[head].value / before, setup, before)
+                )
+
+    cases = {case.name: case for case in history.merged if not case.is_control}
+    paired: dict[Case, dict[tuple[int, int], Step]] = defaultdict(dict)
+    for run in history.confirmations:
+        first, last = history.places.get(run.base), history.places.get(run.head)
+        if run.case in cases and run.ratio and first is not None and last and first < last:
+            step = Step(cases[run.case], first, last, run.ratio, verdict=run.verdict)
+            paired[step.case][code[first], code[last]] = step
+
+    def within(inner: Step, outer: Step) -> bool:
+        inside = code[outer.base] <= code[inner.base] and code[inner.head] <= code[outer.head]
+        return inside and inner.slower == outer.slower
+
+    steps = []
+    for case in cases.values():
+        confirmed = [step for step in paired[case].values() if step.confirmed]
+        for step in confirmed:
+            if not any(within(other, step) for other in confirmed if other is not step):
+                steps.append(step)
+        for step in stored[case]:
+            if not any(within(other, step) for other in confirmed):
+                run_on_it = paired[case].get((code[step.base], code[step.head]))
+                steps.append(replace(step, verdict=run_on_it.verdict if run_on_it else ""))
+    return steps
