@@ -1,5 +1,6 @@
 """Running asv from our own commands, with a configuration of its own in a folder of its own."""
 
+import ctypes
 import json
 import os
 import signal
@@ -14,6 +15,12 @@ from asv import util
 from harness.folders import SUITE, home, write_atomically
 from harness.history import packages
 from harness.history.choice import Choice
+
+
+def _die_with_parent() -> None:
+    """If we are killed, asv must not go on measuring and hold its lock against the next run."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,7 @@ class Workspace:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
+            preexec_fn=_die_with_parent,
         ) as asv:
             try:
                 return asv.wait()
