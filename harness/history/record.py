@@ -1,4 +1,4 @@
-"""Our own files in a results folder: the commits, the paired confirmations and the alarms.
+"""Our own files in a results folder: commits, paired confirmations, alarms and marks.
 
 They hold one JSON object a line and end in .jsonl, since asv takes every .json for a result.
 Dates are in seconds since 1970, hashes are whole, and cases have asv's names.
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from harness.errors import UserError
 from harness.folders import write_atomically
@@ -70,8 +70,19 @@ class Alarm:
     date: int
 
 
-Entry = TypeVar("Entry", Origin, Commit, Confirmation, Alarm)
-KINDS = (Origin, Commit, Confirmation, Alarm)
+@dataclass(frozen=True)
+class Mark:
+    """The commit up to which a case has been checked: the base of its next comparison."""
+
+    FILE: ClassVar = "marks.jsonl"
+    case: str
+    commit: str
+    value: float | int | None  # None if it gave no number there
+    date: float
+
+
+Entry = TypeVar("Entry", Origin, Commit, Confirmation, Alarm, Mark)
+KINDS: tuple[Any, ...] = (Origin, Commit, Confirmation, Alarm, Mark)
 
 
 def _parse(kind: type[Entry], line: str, file: Path) -> Entry | None:
