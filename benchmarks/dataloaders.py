@@ -44,7 +44,7 @@ class DefaultConfig(Timed):
 
 
 class FirstBatch(Timed):
-    """Making a loader and waiting for its first batch."""
+    """Making a loader of one session, and waiting for its first batch."""
 
     rounds = 1
     params = (LOADERS, [0, 2])

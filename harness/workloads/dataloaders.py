@@ -11,7 +11,9 @@ import numpy as np
 
 import harness
 from harness import synthetic
+from harness.errors import Skip
 from harness.library import Library, measured, tensors
+from harness.recordings import lab
 from harness.timing.memory import tree_pss
 from harness.workloads import configs, process
 from harness.workloads.operation import Operation, over
@@ -20,16 +22,12 @@ from harness.workloads.process import require_room, scratch_view
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
 
 
-def _open(sessions: int, config: Any) -> list[Path]:
+def _open(sessions: int, config: Any, size: str | None = None) -> list[Path]:
     """Views of the sessions, once it is clear that loading them with `config` fits."""
-    size, loading = synthetic.chosen_size(), config["dataloader"]
-    batch = loading["batch_size"] * 4 * (configs.FRAMES * size.height * size.width)
-    cache = sessions * synthetic.Session(size).nbytes * config["dataset"].get("cache_data", False)
-    require_room(
-        memory=cache + batch * (2 + sessions * loading["num_workers"]),
-        shm=batch * (_depth(sessions, config) + bool(loading["num_workers"])),
-    )
-    return [scratch_view(folder) for folder in synthetic.sessions(sessions)]
+    own = lab.given()
+    folders = own.views[:sessions] if own and not size else synthetic.sessions(sessions, size)
+    require_room(*lab.need(folders, config))
+    return [scratch_view(folder) for folder in folders]
 
 
 def _depth(sessions: int, config: Any) -> int:
@@ -39,14 +37,18 @@ def _depth(sessions: int, config: Any) -> int:
 
 
 def builder(
-    kind: str, sessions: int = 2, library: Library | None = None, **settings: Any
+    kind: str,
+    sessions: int = 2,
+    library: Library | None = None,
+    size: str | None = None,
+    **settings: Any,
 ) -> Callable[..., Any]:
     """A function that makes a new loader. Its keywords override the settings."""
     import torch
 
     chosen = library or measured()
     chosen.module("datasets")
-    folders = _open(1 if kind == "multi_epoch" else sessions, configs.training(**settings))
+    folders = _open(1 if kind == "multi_epoch" else sessions, configs.training(**settings), size)
 
     def build(**changes: Any) -> Any:
         torch.manual_seed(0)
@@ -90,6 +92,8 @@ def batch_size(size: int) -> Operation:
 
 
 def sessions(count: int) -> Operation:
+    if (own := lab.given()) and len(own.views) < count:
+        raise Skip(f"it needs {count} sessions, and you gave {len(own.views)}")
     return steady("multisession", workers=1, sessions=count)
 
 
@@ -109,13 +113,13 @@ def opening(cache_data: bool) -> Operation:
     return Operation(build, output=lambda: len(build()))
 
 
-def _items(dataset: Any) -> Operation:
+def items(dataset: Any) -> Operation:
     indices = np.random.default_rng(0).integers(len(dataset), size=64).tolist()
     return over(indices, dataset.__getitem__, burst=4)
 
 
 def item(cache_data: bool, library: Library | None = None) -> Operation:
-    return _items(_dataset(library or measured(), cache_data)())
+    return items(_dataset(library or measured(), cache_data)())
 
 
 def default_config(unit: str) -> Operation:
@@ -124,7 +128,7 @@ def default_config(unit: str) -> Operation:
     config = library.default_config()
     folders = _open(1, config)
     if unit == "item":
-        return _items(library.dataset(folders[0], config))
+        return items(library.dataset(folders[0], config))
 
     def build(**changes: Any) -> Any:
         arguments = {**config["dataloader"], **changes}
@@ -134,9 +138,9 @@ def default_config(unit: str) -> Operation:
     return _steady(build, _depth(1, config), burst=max(1, config["dataloader"]["num_workers"]))
 
 
-def first_batch(kind: str, workers: int) -> Operation:
-    """From nothing to the first batch: opening the sessions and starting the workers."""
-    build = builder(kind, workers=workers)
+def first_batch(kind: str, workers: int, sessions: int = 2, size: str | None = None) -> Operation:
+    """From nothing to the first batch: opening a session and starting the workers."""
+    build = builder(kind, sessions, size=size, workers=workers)
     running: list[Any] = []
 
     def call() -> Any:
@@ -152,7 +156,7 @@ def first_batch(kind: str, workers: int) -> Operation:
 
 def _short_epoch(kind: str, workers: int) -> Any:
     starts = len(_dataset(measured())())
-    return builder(kind, workers=workers, stride=starts // EPOCH_ITEMS)()
+    return builder(kind, workers=workers, stride=max(1, starts // EPOCH_ITEMS))()
 
 
 def epoch(kind: str) -> Operation:
@@ -187,7 +191,7 @@ def epoch_end(kind: str) -> int:
     return 1
 
 
-def _peak_memory(start: Callable[[], Operation]) -> int:
+def peak_memory(start: Callable[[], Operation]) -> int:
     """The highest PSS of this process, its workers and the process that holds their imports."""
     done, readings = threading.Event(), []
 
@@ -207,7 +211,7 @@ def _peak_memory(start: Callable[[], Operation]) -> int:
 
 
 def memory(kind: str, cache_data: bool) -> int:
-    return _peak_memory(lambda: steady(kind, workers=2, cache_data=cache_data))
+    return peak_memory(lambda: steady(kind, workers=2, cache_data=cache_data))
 
 
 def _own_loader(make: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
@@ -228,7 +232,7 @@ def threaded(threads: int) -> Operation:
 
 
 def threaded_memory() -> int:
-    return _peak_memory(lambda: threaded(2))
+    return peak_memory(lambda: threaded(2))
 
 
 def split(shards: int) -> Operation:
