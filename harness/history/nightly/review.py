@@ -1,0 +1,178 @@
+"""What the stored numbers and confirmations say, and which comparisons are still wanted.
+
+Nothing here measures or writes, so a run that starts again comes to the same conclusions.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from harness.history.nightly.stored import Case, Values
+from harness.history.record import Alarm, Commit, Confirmation, Mark
+
+STEP = 1.2  # stored neighbours that differ by more are compared in turns
+ATTEMPTS = 2  # for one question
+OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
+
+
+class Question(NamedTuple):
+    base: str
+    head: str
+    case: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    base: str
+    head: str
+    case: str
+    kind: str
+    ratio: float | None = None
+    reason: str = ""
+
+
+def worse(answer: Confirmation | None) -> list[str]:
+    if not answer:
+        return []
+    return ["slower"] * (answer.verdict == "slower") + ["output changed"] * answer.output_changed
+
+
+class Review:
+    def __init__(
+        self,
+        line: Sequence[Commit],
+        values: Values,
+        confirmations: Iterable[Confirmation],
+        available: Callable[[str], bool],
+    ) -> None:
+        self.line, self.values, self.available = line, values, available
+        self.position = {commit.hash: index for index, commit in enumerate(line)}
+        self._changes = list(accumulate(not commit.passed_over for commit in line))
+        self.attempts: dict[Question, list[Confirmation]] = defaultdict(list)
+        for each in confirmations:
+            self.attempts[Question(each.base, each.head, each.case)].append(each)
+        self.wanted: list[Question] = []  # the most urgent first
+        self.undecided: list[Question] = []  # tried as often as we will
+        self.findings: list[Finding] = []
+        self.steps: dict[Question, Confirmation | None] = {}
+        self.checked: list[str] = []  # the cases whose mark can move up to the head
+
+    def check(self, head: str, cases: Sequence[Case], marks: dict[str, Mark]) -> None:
+        """Find what is worse at `head` than at each case's mark."""
+        newest = self._changes[self.position[head]] == self._changes[-1]
+        found = []
+        # The case that has waited longest goes first.
+        for case in sorted((c for c in cases if c.name in marks), key=lambda c: marks[c.name].date):
+            mark = marks[case.name]
+            if mark.commit in self.position:
+                behind = self.position[mark.commit] <= self.position[head]
+            else:  # force-pushed away
+                behind = newest
+            if not behind or case.name not in self.values.get(head, {}):
+                continue
+            value = self.values[head][case.name]
+            if value is None:  # the mark stays where it last worked, to judge the repair by
+                if mark.value is not None:
+                    self._from_stored(mark, head, "stopped", lambda value: value is not None)
+                continue
+            if case.unit in ("error", "errors") and mark.value == 0 and value > 0:
+                self._from_stored(mark, head, "wrong", lambda value: value == 0)
+            if case.timed and mark.value is not None and self._differ(mark.commit, head):
+                question = Question(mark.commit, head, case.name)
+                if not (answer := self._ask(question)):
+                    continue
+                found += [(question, kind) for kind in worse(answer)]
+            self.checked.append(case.name)
+        for question, kind in found:
+            self._narrow(question, kind)
+
+    def confirm_steps(self, commits: set[str], cases: Sequence[Case]) -> None:
+        """Ask about each step between neighbouring stored times, up to one of `commits`."""
+        found = []
+        for name in (case.name for case in cases if case.timed):
+            base, before = "", 0.0
+            for commit in self.line:
+                values = self.values.get(commit.hash, {})
+                if value := values.get(name):
+                    stepped = before and max(value / before, before / value) > STEP
+                    if stepped and commit.hash in commits and self._differ(base, commit.hash):
+                        found.append(Question(base, commit.hash, name))
+                    base, before = commit.hash, value
+                elif name not in values and commit.hash in commits and not commit.passed_over:
+                    before = 0.0  # the neighbour is yet to be measured
+        for question in sorted(found, key=lambda question: -self.position[question.head]):
+            if self.available(question.base):
+                self.steps[question] = self._ask(question)
+
+    def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
+        """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
+        for alarm in alarms:
+            kind = "stopped" if alarm.kind == "failed" else alarm.kind
+            if (alarm.case, kind) != (finding.case, finding.kind):
+                continue
+            if alarm.head == finding.head:
+                return True
+            if alarm.head in self.position:
+                start = max(self.position.get(each.base, -1) for each in (alarm, finding))
+                on_line = finding.base in self.position
+                if on_line and start < min(self.position[e.head] for e in (alarm, finding)):
+                    return True
+            elif alarm.base == finding.base and (finding.ratio or 1) <= (alarm.ratio or 1) * STEP:
+                return True
+        return False
+
+    def _differ(self, base: str, head: str) -> bool:
+        if base not in self.position:
+            return True
+        return self._changes[self.position[base]] != self._changes[self.position[head]]
+
+    def _ask(self, question: Question) -> Confirmation | None:
+        attempts = self.attempts[question]
+        if attempts and (attempts[-1].verdict not in OPEN or attempts[-1].output_changed):
+            return attempts[-1]
+        pending = self.wanted if len(attempts) < ATTEMPTS else self.undecided
+        if question not in pending:
+            pending.append(question)
+        return None
+
+    def _between(self, base: str, head: str) -> Sequence[Commit]:
+        return self.line[self.position.get(base, len(self.line)) + 1 : self.position[head]]
+
+    def _from_stored(
+        self, mark: Mark, head: str, kind: str, good: Callable[[float | None], bool]
+    ) -> None:
+        """No time is involved, so the stored values say where it began."""
+        base = mark.commit
+        for commit in reversed(self._between(base, head)):
+            if mark.case in (values := self.values.get(commit.hash, {})):
+                if good(values[mark.case]):
+                    base = commit.hash
+                    break
+                head = commit.hash
+        self.findings.append(Finding(base, head, mark.case, kind))
+
+    def _narrow(self, question: Question, kind: str) -> None:
+        """Halve the range for as long as a half shows the change. Both may."""
+        base, head, case = question
+        inner = [
+            commit.hash
+            for commit in self._between(base, head)
+            if not commit.passed_over
+            and self.values.get(commit.hash, {}).get(case, True) is not None
+            and self.available(commit.hash)
+        ]
+        whole, guilty = self.attempts[question][-1], []
+        if inner:
+            middle = inner[len(inner) // 2]
+            for half in Question(base, middle, case), Question(middle, head, case):
+                answer = self._ask(half)
+                if answer and kind in worse(answer):
+                    guilty.append(half)
+                    if kind == "slower" and (answer.high or 0) >= (whole.low or 0):
+                        break  # it accounts for all of it
+        for half in guilty:
+            self._narrow(half, kind)
+        if not guilty:
+            self.findings.append(Finding(*question, kind, whole.ratio))
