@@ -11,6 +11,8 @@ HARNESS = Path(__file__).resolve().parent
 # Holds benchmarks/, reference/ and asv.conf.json. A wheel carries them inside the package.
 IN_CHECKOUT = not (HARNESS / "_suite").exists()
 SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
+# The variable through which `--data` hands a lab's sessions to the workloads.
+LAB_DATA = "LOADERBENCH_DATA"
 
 
 def home() -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.folders import HARNESS, SUITE, build_once, cache_root
+from harness.folders import HARNESS, LAB_DATA, SUITE, build_once, cache_root
 from harness.history.choice import Choice
 
 
@@ -49,9 +49,9 @@ def suite_path() -> Path:
 
 
 def clean_environment() -> dict[str, str]:
-    """This process's environment, without what would change which code runs."""
+    """This process's environment, without what would change which code runs, or on what."""
     # With a prefix, bytecode outlives the checkout and one commit silently runs another's code.
-    dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
+    dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH", LAB_DATA)
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {"LOADERBENCH_CACHE": str(cache_root())}
 
@@ -63,4 +63,5 @@ def interpreter(choice: Choice) -> tuple[str, dict[str, str]]:
     """
     python = str(installed(choice.pins) / "bin/python")
     added = {"PYTHONPATH": str(suite_path()), "LOADERBENCH_PACKAGE": choice.package}
+    added |= {LAB_DATA: os.environ.get(LAB_DATA, "")}  # unlike asv, this records nothing
     return python, clean_environment() | added | {"PYTHONSAFEPATH": "1"}

@@ -100,7 +100,8 @@ class Sessions:
             Session.write(session, folder / session.name)
 
 
-def sessions(count: int, size: str | None = None) -> list[Path]:
+def sessions(count: int, size: Size | str | None = None) -> list[Path]:
     """The folders of `count` different sessions, from the cache."""
-    specs = [Session(chosen_size(size), seed) for seed in range(count)]
+    size = size if isinstance(size, Size) else chosen_size(size)
+    specs = [Session(size, seed) for seed in range(count)]
     return [cached(Sessions((spec,))) / spec.name for spec in specs]

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -14,6 +15,28 @@ _CGROUP_FILES = [
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 ]
+
+
+class Need(NamedTuple):
+    """Bytes that a loader is expected to take."""
+
+    memory: int  # beside the shared memory
+    shm: int
+
+    def shortfall(self, limit: float | None = None) -> str | None:
+        """What does not fit, with the numbers. `limit` is for memory and shared memory together."""
+        for place, needed, room, source in (
+            ("memory", self.memory + self.shm, limit, "the limit is {}"),
+            ("memory", self.memory + self.shm, available_memory(), "{} are free"),
+            ("/dev/shm", self.shm, available_shm() if psutil.LINUX else None, "{} are free"),
+        ):
+            if room is not None and needed > room:
+                return f"about {amount(needed)} of {place}, and {source.format(amount(room))}"
+        return None
+
+
+def amount(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.0f} MB"
 
 
 def tree_pss(pid: int | None = None) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness import synthetic
 from harness.library import Library, measured, values
+from harness.recordings import lab
 from harness.workloads import configs
 from harness.workloads.operation import Operation, over
 from harness.workloads.process import require_room, scratch_view
@@ -26,7 +27,19 @@ def queries(screen: synthetic.Screen) -> list[np.ndarray]:
     return [start + np.arange(configs.FRAMES) / 30 for start in starts]
 
 
-def _device(kind: str, memmap: bool = True, start: float = 0.0) -> synthetic.Spec:
+def _chunks() -> list[np.ndarray]:
+    return own.queries() if (own := lab.given()) else queries(synthetic.chosen_size().screen())
+
+
+def _recording(kind: str, memmap: bool | None = None, start: float = 0.0) -> tuple[Path, int]:
+    """A device's folder and its bytes."""
+    if own := lab.given():
+        return own.device(kind, memmap)
+    spec = _device(kind, memmap is not False, start)
+    return synthetic.cached(spec), spec.nbytes
+
+
+def _device(kind: str, memmap: bool, start: float) -> synthetic.Spec:
     size = synthetic.chosen_size()
     match kind:
         case "screen" | "encoded":
@@ -50,10 +63,10 @@ def query(
 ) -> Operation:
     library = library or measured()
     library.require(kind)
-    spec = _device(kind, memmap, start)
-    require_room(2 * spec.nbytes if options.get("cache_data") or not memmap else 0)
-    device = library.interpolator(scratch_view(synthetic.cached(spec)), **options)
-    chunks = [start + times for times in queries(synthetic.chosen_size().screen())]
+    folder, nbytes = _recording(kind, memmap, start)
+    require_room(2 * nbytes if options.get("cache_data") or not memmap else 0)
+    device = library.interpolator(scratch_view(folder), **options)
+    chunks = [start + times for times in _chunks()]
     return over(chunks, lambda times: values(device.interpolate(times)))
 
 
@@ -68,7 +81,8 @@ def phase_shifted(mode: str, storage: str) -> Operation:
 def screen(rescale: str, cache_data: bool, library: Library | None = None) -> Operation:
     size = synthetic.chosen_size()
     factor = {"none": 0, "same_size": 1, "quarter": 4}[rescale]
-    shape = factor and [size.height // factor, size.width // factor]
+    frame = own.frame if (own := lab.given()) else (size.height, size.width)
+    shape = factor and [side // factor for side in frame]
     return query("screen", library, cache_data=cache_data, rescale=bool(factor), rescale_size=shape)
 
 
@@ -80,15 +94,16 @@ def spikes() -> Operation:
     return query("spikes")
 
 
-def _session() -> Path:
-    return scratch_view(synthetic.sessions(1)[0])
+def _session(cache_data: bool = False) -> Path:
+    [folder] = own.views[:1] if (own := lab.given()) else synthetic.sessions(1)
+    require_room(*lab.need([folder], configs.training(batch_size=1, cache_data=cache_data)))
+    return scratch_view(folder)
 
 
 def experiment(cache_data: bool, library: Library | None = None) -> Operation:
-    size = synthetic.chosen_size()
-    require_room(2 * synthetic.Session(size).nbytes * cache_data)
-    opened = (library or measured()).experiment(_session(), configs.devices(), cache_data)
-    return over(queries(size.screen()), lambda times: values(opened.interpolate(times)))
+    session = _session(cache_data)
+    opened = (library or measured()).experiment(session, configs.devices(), cache_data)
+    return over(_chunks(), lambda times: values(opened.interpolate(times)))
 
 
 def opening(kind: str) -> Operation:
@@ -99,7 +114,7 @@ def opening(kind: str) -> Operation:
         return Operation(lambda: library.experiment(session, devices))
     library.require(kind)
     create = library.feature("interpolators", "Interpolator").create
-    folder = scratch_view(synthetic.cached(_device(kind.removeprefix("new_"))))
+    folder = scratch_view(_recording(kind.removeprefix("new_"))[0])
     original = set(folder.iterdir())
 
     def forget() -> None:

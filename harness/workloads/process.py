@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import library, synthetic
 from harness.errors import Skip
 from harness.folders import view
-from harness.timing.memory import available_memory, available_shm
+from harness.timing.memory import Need
 
 THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "OPENCV_FOR_THREADS")
 THIRD_PARTY = (
@@ -84,12 +84,8 @@ def scratch_view(recording: Path) -> Path:
 
 def require_room(memory: int, shm: int = 0) -> None:
     """Skip a case that needs more bytes than there are. Shared memory counts as memory too."""
-    for place, needed, free in (
-        ("memory", memory + shm, available_memory()),
-        ("/dev/shm", shm, available_shm()),
-    ):
-        if needed > free:
-            raise Skip(
-                f"it needs about {needed / 1e6:,.0f} MB of {place}, and {free / 1e6:,.0f} MB are "
-                "free. Raise the limit (in docker --memory, --shm-size) or use a smaller size"
-            )
+    if shortfall := Need(memory, shm).shortfall():
+        raise Skip(
+            f"it needs {shortfall}. Raise the limit (in docker --memory, --shm-size) or use a "
+            "smaller size"
+        )

@@ -1,0 +1,1 @@
+"""A lab's own recordings and configuration: checked, sized up, and opened read-only."""
