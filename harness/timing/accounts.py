@@ -13,11 +13,13 @@ from harness.timing.stages import MAX_STAGES, Ledger, StagePath
 
 ORDER = (
     *("prefetch", "fetch", "read", "decode", "transform", "batchify", "handover", "pin"),
-    *("transfer", "wait", "unexplained", "step", "forward", "backward"),
+    *("transfer", "release", "wait", "unexplained", "step", "forward", "backward"),
 )
+# From this share of the loop on, waiting for data is worth acting on.
+STARVED = 0.1
 _CONSUMER = "wait", "step"
 _PARTS_OF_FETCH = "read", "decode", "transform"
-_OUTSIDE_PREFETCH = "prefetch", "handover", "pin", "transfer"
+_OUTSIDE_PREFETCH = "prefetch", "handover", "pin", "transfer", "release"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Stage(Record):
     p50: float
     p95: float
     own: float  # the mean, less the stages inside it
-    cost: float  # the part of `own` by which the consumer's loop was longer
+    cost: float  # how much of the consumer's loop `own` is to blame for
     parent: str | None
     samples: list[float]  # one for each timed batch
 
@@ -65,8 +67,8 @@ def summarize(accounts: list[Account]) -> dict[str, Stage]:
     parents: dict[str, str | None] = {}
     own: dict[str, float] = defaultdict(float)
     cost: dict[str, float] = defaultdict(float)
+    here, elsewhere = _blame(accounts)
     for index, batch in enumerate(accounts):
-        elsewhere = sum(time for path, time in batch.own.items() if path[0] not in _CONSUMER)
         for path, time in batch.own.items():
             names = _shown_as(path)
             if len(parents) >= MAX_STAGES:  # further names count for the stage around them
@@ -76,12 +78,11 @@ def summarize(accounts: list[Account]) -> dict[str, Stage]:
                 parents.setdefault(name, names[depth - 1] if depth else None)
                 samples[name][index] += time / 1e9
             own[names[-1]] += time
-            # Work done elsewhere costs the consumer only the time for which it was blocked.
-            share = 1 if path[0] in _CONSUMER else batch.blocked / max(elsewhere, 1)
-            cost[names[-1]] += time * share
+            cost[names[-1]] += time * (here if path[0] in _CONSUMER else elsewhere)
         samples["wait"][index] = batch.wait / 1e9
         samples["unexplained"][index] = batch.unexplained / 1e9
-        own["unexplained"] = cost["unexplained"] = cost["unexplained"] + batch.unexplained
+        own["unexplained"] += batch.unexplained
+        cost["unexplained"] += batch.unexplained * here
         parents.update(wait=None, unexplained="wait")
 
     def stage(name: str) -> Stage:
@@ -91,6 +92,17 @@ def summarize(accounts: list[Account]) -> dict[str, Stage]:
         return Stage(*spread, own[name] / scale, cost[name] / scale, parents[name], samples[name])
 
     return {name: stage(name) for name in _in_order(parents, None)}
+
+
+def _blame(accounts: list[Account]) -> tuple[float, float]:
+    """What a second of work costs the loop: in the consumer's thread, and anywhere else."""
+    times = [(path[0], time) for batch in accounts for path, time in batch.own.items()]
+    step = sum(time for top, time in times if top == "step")
+    elsewhere = max(1, sum(time for top, time in times if top not in _CONSUMER))
+    wait, blocked = sum(a.wait for a in accounts), sum(a.blocked for a in accounts)
+    if blocked > STARVED * (wait + step):
+        return 0, wait / elsewhere  # the workers set the pace: a faster consumer would only wait
+    return 1, blocked / elsewhere
 
 
 @lru_cache(maxsize=4 * MAX_STAGES)

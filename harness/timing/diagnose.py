@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from harness.timing import memory, render, verdict
+from harness.timing import memory, render
 from harness.timing.accounts import Account, Stage, account, summarize
 from harness.timing.benchmark import Timing, timing_of
 from harness.timing.feed import BadArgument, Feed, Wait, check
@@ -21,6 +21,7 @@ from harness.timing.record import Record
 from harness.timing.stages import Ledger, Recording, Span, recording
 from harness.timing.step import timed_step
 from harness.timing.trace import chrome_trace
+from harness.timing.verdict import verdict
 
 MAX_TRACE = 200_000
 
@@ -111,10 +112,10 @@ def diagnose(
     timing = timing_of(feed, busy)
     worst, stall, words = None, float("nan"), "There is nothing to diagnose."
     if timed:
-        worst = verdict.bottleneck(stages, sum(a.blocked for a in timed) / len(timed) / 1e9)
+        worst = max(stages, key=lambda name: stages[name].cost)
         stall = sum(timing.batch_times) / (sum(timing.batch_times) + busy)
         workers = sum(setting(member, "num_workers") for member in members(loader))
-        words = verdict.verdict(stages, worst, workers, _cores())
+        words = verdict(stages, worst, workers, _cores())
     notes = [_REBUILT] * rebuilt + [_CONSUMER_ONLY] * (bool(timed) and "fetch" not in stages)
     warnings = timing.warnings + [_CACHED] * bool(usage and usage.from_cache)
     return Report(stages, worst, stall, words, timing, usage, rebuilt, notes, warnings, list(spans))

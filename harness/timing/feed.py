@@ -140,7 +140,7 @@ class Feed:
 
     def _advance(self, iterator: Iterator[Any]) -> bool:
         try:
-            self.batch = next(iterator)  # which frees the last one, as in a training loop
+            batch = next(iterator)
         except StopIteration:
             return False
         except Exception as error:
@@ -153,6 +153,8 @@ class Feed:
             if note not in self.notes:
                 self.notes.append(note)
             return False
+        with stage("release"):  # a training loop, too, frees a batch when the next one comes
+            self.batch = batch
         self._position += 1
         return True
 

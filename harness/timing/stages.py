@@ -83,11 +83,12 @@ class Recording:
         with self.lock:
             return [key for key in self.ledgers if key is not None]
 
-    def _start_ledger(self, key: Hashable) -> Ledger:
-        if len(self.ledgers) > MAX_BATCHES:
-            self.merge(self.take(next(old for old in self.ledgers if old is not None)))
-        ledger = self.ledgers[key] = Ledger()
-        return ledger
+    def _ledger(self, key: Hashable) -> Ledger:
+        if key not in self.ledgers:
+            if len(self.ledgers) > MAX_BATCHES:
+                self.merge(self.take(next(old for old in self.ledgers if old is not None)))
+            self.ledgers[key] = Ledger()
+        return self.ledgers[key]
 
 
 _active: Recording | None = None
@@ -154,8 +155,12 @@ class stage:
         if entry is not None:
             _, path, key, start = entry
             with record.lock:
-                ledger = record.ledgers.get(key) or record._start_ledger(key)
-                ledger.add(path, start, end, thread.row)
+                try:  # Ledger.add, spelled out for the usual case: a call is a tenth of a span
+                    ledger = record.ledgers[key]
+                    ledger.totals[path] += end - start
+                    ledger.spans.append((path, start, end, thread.row))
+                except KeyError:
+                    record._ledger(key).add(path, start, end, thread.row)
 
     def __call__(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,6 @@
-"""Which stage to blame, and what to say about it."""
+"""A diagnosis in plain words, with what to try."""
 
-from harness.timing.accounts import Stage
-
-# From this share of the loop on, waiting for data is worth acting on.
-STARVED = 0.1
+from harness.timing.accounts import STARVED, Stage
 
 _ADVICE = {
     "fetch": 'Put harness.stage("name") around the parts of __getitem__ to see which it is.',
@@ -17,17 +14,11 @@ _ADVICE = {
     "harness.ThreadedDataLoader, which hands nothing over.",
     "pin": "Send fewer bytes, or try pin_memory=False.",
     "transfer": "Pin the batches and send a small dtype, to convert on the device.",
-    "unexplained": "It is in the sampler, in freeing the last batch, or in code with no timer: "
+    "release": "Batches are so large that freeing them is slow: keep them in a smaller dtype, or "
+    "use harness.ThreadedDataLoader, which reuses their memory.",
+    "unexplained": "It is in the sampler or in code with no timer: "
     'put harness.stage("name") around the suspects.',
 }
-
-
-def bottleneck(stages: dict[str, Stage], blocked: float) -> str:
-    """The stage that lengthens the loop most. `blocked`: seconds a batch waiting for workers."""
-    names = list(stages)
-    if blocked > STARVED * _loop(stages):  # the workers set the pace, so a faster step is no help
-        names = [name for name in names if not _in_step(stages, name)]
-    return max(names, key=lambda name: stages[name].cost)
 
 
 def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> str:
@@ -41,7 +32,7 @@ def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> s
         words.append(f"With free loading, the loop would be {_gain(loop, wait)}.")
     else:
         words.insert(0, "With no step, all of the time is spent waiting for data.")
-        words.append(f"Without it, loading would be about {_gain(loop, stage.cost)}.")
+        words.append(f"Without it, loading would at best be {_gain(loop, stage.cost)}.")
 
     if wait < STARVED * loop:
         return " ".join([*words, "The loader keeps up: look at the step."])
@@ -51,7 +42,7 @@ def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> s
         known = next((name for name in _outwards(stages, worst) if name in _ADVICE), "fetch")
         own_name = known == "fetch" and worst not in ("fetch", "prefetch")
         words.append(f"Make {worst} cheaper, or cache it." if own_name else _ADVICE[known])
-    if "fetch" in stages and worst not in ("handover", "pin", "transfer", "unexplained"):
+    if "fetch" in stages and "prefetch" in _outwards(stages, worst):
         if workers < cores:
             words.append(f"Try more workers: there are {workers}, on {cores} cores.")
         else:

@@ -176,7 +176,7 @@ def test_running_workers_are_left_alone_and_a_copy_is_measured():
 
 def test_what_cannot_be_rebuilt_gives_the_consumers_side():
     report = diagnose(iter(loader_of(Items(), num_workers=1)), Pause(0.002), 9)
-    assert set(report.stages) == {"wait", "unexplained", "step"}
+    assert set(report.stages) == {"release", "wait", "unexplained", "step"}
     assert "consumer's side" in report.notes[0]
 
 
@@ -244,6 +244,14 @@ def test_work_that_the_workers_hide_is_not_blamed():
     report = diagnose(loader_of(Items("read"), num_workers=2), Pause(0.9 * COST), 8, 3)
     assert report.bottleneck == "step" and report.stall < 0.3
     assert report.stages["read"].mean >= COST > 4 * report.stages["read"].cost
+
+
+def test_the_consumer_is_not_blamed_while_the_workers_set_the_pace():
+    items = Items("read")
+    items.transform = items.other = items.collate = Pause(0.6 * COST)
+    report = diagnose(loader_of(items, num_workers=1), Pause(1.2 * COST), 4, 1)
+    assert report.bottleneck == "read"
+    assert "Read less" in report.verdict and f"{report.stall:.0%} of the time" in report.verdict
 
 
 def test_the_report_saves_as_json_and_as_a_trace_with_a_row_for_each_worker(tmp_path):
