@@ -4,6 +4,8 @@ import gc
 import itertools
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +116,11 @@ def opening(cache_data: bool) -> Operation:
 
 
 def items(dataset: Any) -> Operation:
+    import torch
+
     indices = np.random.default_rng(0).integers(len(dataset), size=64).tolist()
-    return over(indices, dataset.__getitem__, burst=4)
+    loader = partial(torch.utils.data.DataLoader, dataset, batch_size=None, sampler=indices)
+    return replace(over(indices, dataset.__getitem__, burst=4), loader=loader)
 
 
 def item(cache_data: bool, library: Library | None = None) -> Operation:
