@@ -11,7 +11,19 @@ import typer
 from harness.errors import UserError
 
 # Each is a function in the module of the same name.
-COMMANDS = ["demo", "use", "data", "loader", "publish", "profile", "nightly", "merge"]
+COMMANDS = [
+    "demo",
+    "use",
+    "data",
+    "loader",
+    "publish",
+    "profile",
+    "nightly",
+    "merge",
+    "compare",
+    "bisect",
+    "calibrate",
+]
 SUITE_MODULES = {"asv", "asv_runner", "av", "gprof2dot", "jinja2", "scipy", "virtualenv"}
 
 app = typer.Typer(

@@ -1,7 +1,6 @@
 """One side of a comparison: a fork that sets a case up on its checkout and runs it when asked."""
 
 import contextlib
-import ctypes
 import os
 import random
 import re
@@ -10,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import harness
 from harness import notes
 from harness.errors import Skip
 from harness.timing.profiles import Profiler
+from harness.workloads import heap
 from harness.workloads.operation import Operation, arrays
 
 EXPLAIN_SECONDS = 0.5
@@ -33,7 +34,7 @@ class Side:
     operation: Operation
 
     def __init__(self, build: Callable[[], Operation], checkout: str, scratch: str) -> None:
-        self._padding = _pad_heap()
+        self._padding = heap.pad()
         self._build = build
         sys.path.append(checkout)
         tempfile.tempdir = scratch
@@ -53,6 +54,8 @@ class Side:
         """Set the case up. Both sides get one seed, so that they draw the same items."""
         for generator in random.seed, np.random.seed, torch.default_generator.manual_seed:
             generator(seed)
+        self._level = partial(heap.level, seed % heap.HUGE_PAGE)
+        os.register_at_fork(after_in_child=self._level)  # for a loader's workers
         self.operation = self._build()
         return self.operation.burst
 
@@ -67,6 +70,7 @@ class Side:
 
         before, seconds = elsewhere(), self.turn(self.operation.burst)
         helped = elsewhere() - before > 1e-4
+        self._level()  # only now, since a first call allocates things that stay
         return seconds, helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
 
     def slow_down(self, share: float) -> None:
@@ -120,13 +124,3 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _pad_heap() -> object:
-    """Give this fork a memory layout of its own. An inherited one can favour a side by 10 %."""
-    chance = random.Random()
-    malloc = ctypes.CDLL(None).malloc
-    # Each below glibc's mmap threshold, and never freed, so the allocator's settings stay put.
-    for _ in range(chance.randrange(256)):
-        malloc(int(2 ** chance.uniform(4, 16.9)))
-    return [bytes(chance.randrange(480)) for _ in range(chance.randrange(2048))]

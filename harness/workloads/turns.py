@@ -7,6 +7,7 @@ layout that the other lacks. It serves the driver on the socket whose number is 
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import random
 import signal
@@ -17,23 +18,25 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from harness import synthetic
+from harness.fingerprint import fingerprint
 from harness.timing import memory
 from harness.workloads import cases, process
 
-SLICE = 0.005  # seconds in a turn, unless one burst of calls takes longer
-LEAST_SECONDS = 0.05  # of turns in a block
+SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
+LONGEST_BLOCK = 1.5  # seconds of turns
 
 _cases = cache(cases.timed)
 
 
 class Stopped(Exception):
-    """A side cannot go on. The arguments are "failed" or "skipped", and the reason."""
+    """A side cannot go on, and its `trouble` says why."""
 
 
 class Fork:
@@ -43,8 +46,8 @@ class Fork:
         from harness.workloads.side import Side
 
         self.trouble: tuple[str, str] | None = None
-        self._timeout = timeout
-        self._link, theirs = Pipe()
+        self.timeout = timeout
+        self.link, theirs = Pipe()
         self.pid = os.fork()
         if not self.pid:
             try:
@@ -56,17 +59,17 @@ class Fork:
         theirs.close()
 
     def request(self, method: str, *arguments: Any) -> None:
-        self._deadline = time.monotonic() + self._timeout
+        self._deadline = time.monotonic() + self.timeout
         with contextlib.suppress(OSError):  # `answer` says how it died
-            self._link.send((method, arguments))
+            self.link.send((method, arguments))
         os.killpg(self.pid, signal.SIGCONT)
 
     def answer(self) -> Any:
         try:
-            if self._link.poll(max(0, self._deadline - time.monotonic())):
-                outcome, value = self._link.recv()
+            if self.link.poll(max(0, self._deadline - time.monotonic())):
+                outcome, value = self.link.recv()
             else:
-                outcome, value = "failed", f"it hung: no answer in {self._timeout:g} s"
+                outcome, value = "failed", f"it hung: no answer in {self.timeout:g} s"
         except (EOFError, OSError):
             outcome, value = "failed", self._death()
         os.killpg(self.pid, signal.SIGSTOP)
@@ -85,9 +88,8 @@ class Fork:
         peak, now = (int(status[status.index(key) + 1]) for key in ("VmHWM:", "VmRSS:"))
         return memory.tree_pss(self.pid) + 1024 * (peak - now)
 
-    def end(self) -> None:
-        os.killpg(self.pid, signal.SIGKILL)
-        self._link.close()
+    def reap(self) -> None:
+        self.link.close()
         with contextlib.suppress(ChildProcessError):
             while True:  # its workers too, which we adopt
                 os.waitpid(-self.pid, 0)
@@ -103,20 +105,27 @@ class Fork:
 @contextlib.contextmanager
 def _pair(case: str, checkouts: Sequence[str], timeout: float) -> Iterator[list[Fork]]:
     """Base and head, forked in random order."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        forks = {}
-        for index in random.sample(range(2), 2):
-            forks[index] = Fork(case, checkouts[index], scratch, timeout)
-            stack.callback(forks[index].end)
-        yield [forks[0], forks[1]]
+    forks, cores = {}, os.sched_getaffinity(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for index in random.sample(range(2), 2):
+                forks[index] = Fork(case, checkouts[index], scratch, timeout)
+            yield [forks[0], forks[1]]
+        finally:
+            for fork in forks.values():
+                os.killpg(fork.pid, signal.SIGKILL)
+            os.sched_setaffinity(0, cores)
+            for fork in forks.values():
+                fork.reap()
 
 
 def _together(forks: Sequence[Fork], method: str, *arguments: Any) -> list[Any]:
-    """For work that is not timed."""
+    """For work that is not timed. Each is frozen as it answers, or it would prefetch."""
     for fork in forks:
         fork.request(method, *arguments)
+    ready = wait([fork.link for fork in forks], forks[0].timeout)
     answers = []
-    for fork in forks:
+    for fork in sorted(forks, key=lambda fork: fork.link not in ready):
         with contextlib.suppress(Stopped):
             answers.append(fork.answer())
     if len(answers) < len(forks):
@@ -128,8 +137,8 @@ def block(
     case: str,
     checkouts: Sequence[str],
     timeout: float,
-    outputs: Sequence[str] | None,
-    slowdown: float | None,
+    outputs: Sequence[str],
+    added: tuple[float, float] | None,
 ) -> dict[str, Any]:
     """Measure one pair of processes. With `outputs`, save theirs there and read their memory."""
     began = time.perf_counter()
@@ -137,16 +146,18 @@ def block(
         order = random.sample(forks, 2)
         try:
             burst = max(_together(order, "start", random.getrandbits(32)))
-            times, parallel = zip(*_together(order, "first_turn"), strict=True)
-            if slowdown is not None:
-                for fork, share in zip(forks, (0, slowdown), strict=True):
+            times, helped = zip(*_together(order, "first_turn"), strict=True)
+            if added:
+                for fork, share in zip(forks, (0, added[any(helped)]), strict=True):
                     fork.ask("slow_down", share)
-            if not any(parallel):  # cores differ from moment to moment, so share one
-                for fork in forks:
-                    os.sched_setaffinity(fork.pid, {psutil.Process(order[0].pid).cpu_num()})
-            calls = _warm_up(order, burst, max(times))
-            seconds = max(LEAST_SECONDS, min(time.perf_counter() - began, 1.0))
-            found = _take_turns(forks, order, calls, seconds, any(parallel))
+            if not any(helped):  # cores differ from moment to moment, so all share one
+                core = psutil.Process(order[0].pid).cpu_num()
+                for pid in 0, *(fork.pid for fork in forks):
+                    os.sched_setaffinity(pid, {core})
+            calls = _warm_up(order, burst if any(helped) else 1, max(times))
+            # Turns for as long as it took to get here: a balance of more blocks and better ones.
+            seconds = min(time.perf_counter() - began, LONGEST_BLOCK)
+            found = _take_turns(forks, order, calls, math.ceil(burst / calls), seconds, any(helped))
             if outputs:
                 found["memory"] = [fork.peak_memory() for fork in forks]
                 for fork, file in zip(forks, outputs, strict=True):
@@ -160,46 +171,57 @@ def block(
             return {"trouble": [fork.trouble for fork in forks]}
 
 
-def _warm_up(order: Sequence[Fork], burst: int, seconds: float) -> int:
+def _warm_up(order: Sequence[Fork], unit: int, seconds: float) -> int:
     """The calls in a turn. Both sides make the same calls, so their queries stay in step."""
-    calls = burst
+    calls = unit
     for _ in range(3):
-        if seconds * burst > 4 * SLICE:
-            break
         seconds = max(fork.ask("turn", calls) for fork in order)
-        calls = burst * max(1, round(SLICE / seconds / burst))
-        if calls == burst:
+        calls = unit * max(1, round(SLICE / seconds / unit))
+        if calls == unit:
             break
     return calls
 
 
 def _take_turns(
-    forks: Sequence[Fork], order: Sequence[Fork], calls: int, seconds: float, parallel: bool
+    forks: Sequence[Fork],
+    order: Sequence[Fork],
+    calls: int,
+    turns: int,
+    seconds: float,
+    parallel: bool,
 ) -> dict[str, Any]:
+    """A sample is so many `turns`, which make up a whole burst."""
     faults = [memory.tree_faults(fork.pid) for fork in forks]
     deadline = time.perf_counter() + seconds
-    turns: list[list[float]] = []
-    while not turns or time.perf_counter() < deadline:
-        times = {fork: fork.ask("turn", calls) for fork in order}
-        turns.append([times[fork] for fork in forks])
-    sides = list(zip(*turns, strict=True))
-    means = [statistics.fmean(side) for side in sides]
+    samples: list[list[float]] = []
+    while not samples or time.perf_counter() < deadline:
+        samples.append([0.0, 0.0])
+        for fork in [*order] * turns:
+            samples[-1][forks.index(fork)] += fork.ask("turn", calls) / turns
+    ratio, typical = summarize(samples, parallel)
     return {
-        "turns": turns,
-        "calls": calls,
+        "turns": samples, "calls": calls, "overhead": seconds,  # TUNING
         "parallel": parallel,
-        "overhead": seconds,  # TUNING
-        # What workers prefetch in one turn is used in the next, so there only the total counts.
-        "ratio": means[1] / means[0]
-        if parallel
-        else statistics.median_low(h / b for b, h in turns) ** 0.5
-        * statistics.median_high(h / b for b, h in turns) ** 0.5,
-        "seconds": means if parallel else [statistics.median(side) for side in sides],
+        "ratio": ratio,
+        "seconds": typical,
         "faults": [
-            max(0, memory.tree_faults(fork.pid) - before) / (calls * len(turns))
+            max(0, memory.tree_faults(fork.pid) - before) / (calls * turns * len(samples))
             for fork, before in zip(forks, faults, strict=True)
         ],
     }
+
+
+def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float, list[float]]:
+    """Head's time over base's, and the seconds a call of each."""
+    sides, count = list(zip(*samples, strict=True)), len(samples)
+    if parallel:
+        # What is prefetched in one turn is used in the next, so none can be left out. These weights
+        # fit a line to the running total, which makes little of the queue at either end.
+        weights = [(index + 1) * (count - index) for index in range(count)]
+        base, head = (statistics.fmean(side, weights) for side in sides)
+        return head / base, [base, head]
+    middle = sorted(head / base for base, head in samples)[count // 4 : count - count // 4]
+    return statistics.geometric_mean(middle), [statistics.median(side) for side in sides]
 
 
 def explain(case: str, checkouts: Sequence[str], timeout: float) -> dict[str, Any]:
@@ -220,6 +242,10 @@ def _preload() -> None:
     ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
     if numba := sys.modules.get("numba"):  # or every fork compiles the same kernels for seconds
         vars(numba).update(njit=partial(numba.njit, cache=True))
+    with contextlib.suppress(Exception):  # what every fork would otherwise spend its time on
+        import_module("torchvision.transforms.v2")
+    for spec in synthetic.Session, synthetic.Sequence, synthetic.Screen, synthetic.Clip:
+        fingerprint(spec)
     import_module("harness.workloads.side")
     _cases()
     gc.freeze()

@@ -53,7 +53,9 @@ def compare(
         return opened.compare(base, head, opened.cases(patterns, controls), budget, threshold)
 
 
-def check(patterns: Sequence[str], budget: float | None, threshold: float) -> None:
+def check(
+    patterns: Sequence[str], budget: float | None = None, threshold: float = THRESHOLD
+) -> None:
     for pattern in patterns:
         try:
             re.compile(pattern)
@@ -104,9 +106,9 @@ class Bench:
         threshold: float = THRESHOLD,
         *,
         explain: bool = True,
-        slowdowns: Mapping[str, float] | None = None,
+        added: tuple[float, float] | None = None,
     ) -> Comparison:
-        """`slowdowns` are added to head, by case, for calibration."""
+        """For calibration, head is slowed by the shares `added`: in one process, and with workers."""
         error = statistics.error_rate(len(names))
         trials = [Trial(name, error, threshold) for name in names]
         budget = budget or max(LEAST_BUDGET, SECONDS_A_CASE * len(names))
@@ -115,21 +117,23 @@ class Bench:
             while trial := next_trial(trials, budget - spent):
                 settled = sum(not trial.open for trial in trials)
                 self.progress(
-                    f"{base[:8]} to {(head or 'the working tree')[: 8 if head else None]}: {settled} of "
+                    f"{base[:8]} to {head[:8] if head else 'the working tree'}: {settled} of "
                     f"{len(trials)} settled, {spent:.0f} of {budget:.0f} s. {trial.name}"
                 )
-                self._measure(trial, checkouts, (slowdowns or {}).get(trial.name))
+                self._measure(trial, checkouts, added)
                 spent = sum(sum(trial.costs) for trial in trials)
             cases = [trial.result() for trial in trials]
             if explain:
                 cases = [self._explained(case, checkouts) for case in cases]
         return Comparison(base, head, threshold, 1 - error, spent, tuple(cases))
 
-    def _measure(self, trial: "Trial", checkouts: list[str], slowdown: float | None) -> None:
+    def _measure(
+        self, trial: "Trial", checkouts: list[str], added: tuple[float, float] | None
+    ) -> None:
         began, recordings = time.perf_counter(), _recordings()
         with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
             files = [] if trial.blocks else [f"{folder}/{side}.npz" for side in ("base", "head")]
-            block = self.ask("block", trial.name, checkouts, _timeout(), files, slowdown)
+            block = self.ask("block", trial.name, checkouts, _timeout(), files, added)
             if files and all(Path(file).exists() for file in files):
                 with np.load(files[0]) as old, np.load(files[1]) as new:
                     trial.difference = outputs.difference(old, new)
@@ -208,6 +212,7 @@ class Trial:
             output_difference=self.difference,
             reason=self._remedy() if self.open else "",
             blocks=len(self.blocks),
+            parallel=self.blocks[0]["parallel"],
             seconds=typical("seconds"),
             faults=typical("faults"),
             memory=tuple(self.blocks[0]["memory"]),

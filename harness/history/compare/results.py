@@ -24,6 +24,7 @@ class CaseResult:
     newly_failed: bool = False  # head fails, and base does not
     reason: str = ""  # for failed, fixed and skipped; for inconclusive, with the remedy
     blocks: int = 0  # pairs of processes
+    parallel: bool = False  # workers or threads take part
     seconds: tuple[float, float] | None = None  # a call
     faults: tuple[float, float] | None = None  # a call
     memory: tuple[int, int] | None = None  # bytes at the peak

@@ -1,0 +1,95 @@
+"""Add runs of `asv continuous` to a calibration, on the cases of `loaderbench calibrate`.
+
+    python scripts/calibrate_asv.py FILE [--minutes 10] [--busy]
+
+Each run measures the chosen library's HEAD and an empty commit on top of it, in a temporary clone.
+The verdicts come from asv's own rule, at the threshold that `compare` uses. asv has no place to
+inject a slowdown, so each run is judged twice: as measured, and with head's samples scaled up.
+"""
+
+import argparse
+import itertools
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from asv.commands.compare import _is_result_better, unroll_result
+from asv.results import iter_results
+from asv_runner.statistics import compute_stats
+
+from harness.history.choice import choose, chosen
+from harness.history.compare import calibration
+from harness.history.compare.driver import THRESHOLD
+from harness.history.git import git, resolve
+from harness.history.workspace import Workspace
+
+
+def samples(results: Path, commit: str) -> dict[str, list[float]]:
+    [result] = (result for result in iter_results(str(results)) if result.commit_hash == commit)
+    found = {}
+    for key in result.get_all_result_keys():
+        params = result.get_result_params(key)
+        for name, values in unroll_result(key, params, result.get_result_samples(key, params)):
+            if values:
+                found[name] = values
+    return found
+
+
+def judged(name: str, base: list[float], head: list[float], slowed: bool) -> dict[str, Any]:
+    workers = bool(re.search(calibration.WITH_WORKERS, name))
+    truth = 1 + slowed * calibration.SLOWDOWNS[workers]
+    head = [sample * truth for sample in head]
+    (old, old_stats), (new, new_stats) = compute_stats(base, 1), compute_stats(head, 1)
+    before, after, verdict = (old_stats, base), (new_stats, head), "not changed"
+    if _is_result_better(old, new, before, after, 1 + THRESHOLD):
+        verdict = "slower"
+    elif _is_result_better(new, old, after, before, 1 + THRESHOLD):
+        verdict = "faster"
+    figures = {"ratio": new / old, "low": None, "high": None, "truth": truth}
+    return {"name": name, "verdict": verdict, "workers": workers, **figures}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--busy", action="store_true", help="every other run beside a spinner")
+    args = parser.parse_args()
+    choice, deadline = chosen(), time.monotonic() + 60 * args.minutes
+    about = calibration.setting(choice) | {"tool": "asv continuous", "confidence": None}
+    runs = calibration.resume(args.file, calibration.setting(choice))
+    loads = ("idle", "busy")[: 1 + args.busy]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, clone = Path(name), Path(name, "clone")
+        git(folder, "clone", "--quiet", "--shared", str(choice.clone), str(clone))
+        identity = "-c", "user.name=calibration", "-c", "user.email=calibration@example.invalid"
+        git(clone, *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m", "Change nothing")
+        commits = resolve(clone, "HEAD~"), resolve(clone, "HEAD")
+        options = ["--record-samples", *(f"--bench={case}" for case in calibration.CASES)]
+        for count in itertools.count():
+            done = [run["load"] for run in runs if run["tool"] == about["tool"]]
+            load, results = min(loads, key=done.count), folder / f"results-{count}"
+            workspace = Workspace(folder, choose(clone, choice.extras), results, folder / "html")
+            if not count:  # the environment is made once, outside the time
+                workspace.asv("setup")
+            began = time.monotonic()
+            with calibration.other_core(load):
+                workspace.asv("continuous", f"--factor={1 + THRESHOLD}", *options, *commits)
+            seconds = time.monotonic() - began
+            base, head = (samples(results, commit) for commit in commits)
+            if not base or base.keys() != head.keys():
+                raise SystemExit("asv did not measure every case on both commits: see above.")
+            for slowed in False, True:
+                cases = [judged(case, base[case], head[case], slowed) for case in base]
+                runs.append(about | {"load": load, "slowed": slowed, "seconds": seconds})
+                calibration.append(args.file, runs[-1] | {"cases": cases})
+            if time.monotonic() + seconds > deadline:
+                break
+    print(calibration.table(calibration.read(args.file)))
+
+
+if __name__ == "__main__":
+    main()
