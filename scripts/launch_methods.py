@@ -1,0 +1,41 @@
+"""How much quicker the interpolator benchmarks run as configured than under asv's default.
+
+    python -m scripts.launch_methods
+
+It measures the HEAD of the chosen library, stores nothing, and exits with 1 below the target.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness.history.choice import chosen
+from harness.history.workspace import Workspace
+
+TARGET = 7
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        workspace = Workspace(folder, chosen(), folder / "results", folder / "html")
+
+        def seconds(*options: str) -> float:
+            start = time.perf_counter()
+            with (folder / "log").open("w") as log:
+                if workspace.asv("run", r"--bench=^interpolators\.", *options, log=log):
+                    sys.exit(f"asv failed:\n{(folder / 'log').read_text()}")
+            return time.perf_counter() - start
+
+        seconds("--quick")  # makes the environment and the data
+        before, spawn, after = seconds(), seconds("--launch-method=spawn"), seconds()
+    forkserver = (before + after) / 2
+    print(f"Library: {chosen().description}")
+    print(f"forkserver {before:.0f} s and {after:.0f} s, spawn {spawn:.0f} s")
+    print(f"{spawn / forkserver:.1f} times quicker (target: {TARGET})")
+    return int(spawn / forkserver < TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
