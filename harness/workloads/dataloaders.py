@@ -143,7 +143,7 @@ def default_config(unit: str) -> Operation:
     return _steady(build, _depth(1, config), burst=max(1, config["dataloader"]["num_workers"]))
 
 
-def first_batch(kind: str, workers: int, sessions: int = 2, size: str | None = None) -> Operation:
+def first_batch(kind: str, workers: int, sessions: int = 1, size: str | None = None) -> Operation:
     """From nothing to the first batch: opening a session and starting the workers."""
     build = builder(kind, sessions, size=size, workers=workers)
     running: list[Any] = []
