@@ -77,7 +77,7 @@ class Mark:
     FILE: ClassVar = "marks.jsonl"
     case: str
     commit: str
-    value: float | int | None  # None if it gave no number there
+    value: float | None  # None if it gave no number there
     date: float
 
 
@@ -85,12 +85,17 @@ Entry = TypeVar("Entry", Origin, Commit, Confirmation, Alarm, Mark)
 KINDS: tuple[Any, ...] = (Origin, Commit, Confirmation, Alarm, Mark)
 
 
+def _fits(value: object, wanted: Any) -> bool:
+    return isinstance(value, wanted) or (isinstance(value, int) and isinstance(0.0, wanted))
+
+
 def _parse(kind: type[Entry], line: str, file: Path) -> Entry | None:
     try:
         content = json.loads(line)
         if content.pop("version") > VERSION:
             raise UserError(f"{file} was written by a newer loaderbench. Upgrade to read it.")
-        if all(isinstance(value, kind.__annotations__[name]) for name, value in content.items()):
+        types = kind.__annotations__
+        if all(_fits(value, types[name]) for name, value in content.items()):
             return kind(**content)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         pass

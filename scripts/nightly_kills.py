@@ -1,0 +1,117 @@
+"""Kill `loaderbench nightly` at random moments, and check that no finished commit is lost.
+
+    python scripts/nightly_kills.py [--kills 20] [--seed 0]
+
+It runs on the bundled library at the smoke size, in a temporary folder. Half of the kills hit the
+command alone, and half all of its processes. Exits with 1 if a finished commit is lost or changed,
+a file cannot be read, a process lives on, or the last run does not complete the history.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.history import record
+from harness.history.choice import Choice
+from harness.history.git import git
+from harness.history.nightly import folder, stored
+
+BENCH = r"TimeInterval.*\(False|Correctness.*'sequence linear'"
+
+
+def finished(results: Path) -> dict[str, bytes]:
+    return {file.name[:8]: file.read_bytes() for file in results.glob(stored.RESULT_FILES)}
+
+
+def add_commit(clone: Path) -> None:
+    with (clone / "refanto/utils.py").open("a") as file:
+        file.write("# another commit\n")
+    git(clone, "-c", "user.name=example", "-c", "user.email=", "commit", "-qam", "Add a comment")
+
+
+def kill_after(command: list[str], seconds: float, whole_tree: bool) -> tuple[str, int] | None:
+    """What the run had said and how many processes outlived it, or None if it ended first."""
+    with tempfile.TemporaryFile("w+") as log:
+        run = subprocess.Popen(command, stdout=log, stderr=log)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if run.wait(seconds) == 2:
+                log.seek(0)
+                sys.exit(f"a run could not measure:\n{log.read()}")
+            return None
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+        for child in children if whole_tree else ():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        run.wait()
+        log.seek(0)
+        deadline = time.monotonic() + 10
+        while (alive := sum(map(is_alive, children))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return log.read(), alive
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def trial(home: Path, kills: int, chance: random.Random) -> int:
+    clone, results = home / "clone", home / "history"
+    git(home, "clone", "--quiet", str(Choice().clone), str(clone))
+    Choice(clone).save(home)
+    command = [sys.executable, "-m", "harness", "nightly", "--bench", BENCH, f"--results={results}"]
+    began = time.monotonic()
+    subprocess.run([*command, "HEAD^!"], check=True, capture_output=True)
+    window, faults, done = 2 * (time.monotonic() - began), 0, 0
+    while done < kills:
+        before, seconds = finished(results), chance.uniform(0, window)
+        if not (killed := kill_after(command, seconds, whole_tree=done % 2 == 1)):
+            add_commit(clone)  # the history is complete, so give the next run work
+            continue
+        (said, alive), after, done = killed, finished(results), done + 1
+        # A commit is finished once the run has gone on to something else.
+        last = "".join(said.splitlines()[-1:])
+        announced = re.findall(r"^Measuring (\w+)", said.removesuffix(last + "\n"), re.MULTILINE)
+        lost = sum(after.get(commit) != content for commit, content in before.items())
+        lost += sum(commit not in after for commit in announced)
+        unreadable = len(folder.damaged(results))
+        faults += lost + unreadable + alive
+        print(
+            f"kill {done:2} at {seconds:4.1f} s: {len(after):2} stored, {lost} lost, {unreadable} "
+            f"unreadable, {alive} left running; during {last.partition(' ')[0] or 'start-up'}",
+            flush=True,
+        )
+    before, status = finished(results), subprocess.run(command, capture_output=True).returncode
+    wanted = {commit.hash[:8] for commit in record.commits_of(clone) if not commit.passed_over}
+    after, aside = finished(results), len(list(results.rglob("*.damaged*")))
+    whole = after.keys() == wanted and before.items() <= after.items()
+    print(f"last run: exit {status}, {len(after)} of {len(wanted)} commits, {aside} set aside")
+    return faults + aside + (not whole) + (status == 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        # A killed process cannot remove its temporary files, so they go here too.
+        os.environ.update(LOADERBENCH_HOME=home, LOADERBENCH_SIZE="smoke", TMPDIR=home)
+        faults = trial(Path(home), options.kills, random.Random(options.seed))
+    print(f"{options.kills} kills, {faults} faults")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
