@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -91,14 +92,25 @@ def profile(
     return found
 
 
-def call_graphs(folder: Path, package: str) -> dict[str, str]:
-    """Case to SVG file, if the folder holds profiles of this library."""
-    try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-        ours = (content["version"], content["library"]) == (VERSION, package)
-        return dict(content["call_graphs"]) if ours else {}
-    except (OSError, ValueError, KeyError, TypeError):
+def copy(folder: Path, destination: Path, package: str) -> dict[str, str]:
+    """Copy the folder's profiles if they are of this library, and return each case's SVG file."""
+    manifest, files = _stored(folder)
+    if manifest.get("library") != package:
         return {}
+    for file in filter(Path.is_file, files):
+        (destination / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, destination / file.relative_to(folder))
+    return dict(manifest["call_graphs"])
+
+
+def _stored(folder: Path) -> tuple[dict[str, Any], list[Path]]:
+    """The manifest of the last run, and those of its files and folders that are still there."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["version"] == VERSION and isinstance(manifest["call_graphs"], dict):
+            listed = {folder / name for name in manifest["files"]}
+            return manifest, sorted(listed.intersection(folder.rglob("*")), reverse=True)
+    return {}, []
 
 
 @contextlib.contextmanager
@@ -117,14 +129,12 @@ def _replacing(out: Path) -> Iterator[Path]:
         except Timeout:
             raise UserError(f"another run is writing to {out}. Wait until it ends.") from None
         yield Path(scratch)
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            earlier = {out / name for name in json.loads(manifest.read_bytes())["files"]}
-            for path in sorted(out.rglob("*"), reverse=True):
-                if path in earlier and path.is_file():
-                    path.unlink()
-                elif path in earlier and not any(path.iterdir()):
-                    path.rmdir()
-        shutil.copyfile(Path(scratch, MANIFEST), manifest)
+        for path in _stored(out)[1]:
+            if path.is_file():
+                path.unlink()
+            elif not any(path.iterdir()):
+                path.rmdir()
+        shutil.copyfile(Path(scratch, MANIFEST), manifest)  # first: it marks the folder as ours
         mode = out.stat().st_mode
         shutil.copytree(scratch, out, dirs_exist_ok=True)
         out.chmod(mode)  # copytree gave it the scratch folder's
@@ -175,7 +185,7 @@ def _save(profile: Profile, file: Path) -> bool:
     if not shutil.which("dot"):
         return False
     graph = [sys.executable, "-m", "gprof2dot", "-f", "pstats", "-n", "1", "-e", "0.5", str(file)]
-    draw = ["dot", *(f"-{a}" for k in ("svg", "png") for a in (f"T{k}", f"o{file.stem}.{k}"))]
+    draw = ["dot", "-Tsvg", f"-o{file.stem}.svg", "-Tpng", f"-o{file.stem}.png"]
     try:
         source = subprocess.run(graph, capture_output=True, check=True, timeout=60).stdout
         subprocess.run(

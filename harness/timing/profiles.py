@@ -29,8 +29,9 @@ Function = tuple[str, int, str]  # file, line, name
 # An idle consumer or worker spends its time in these. That is the effect of a cost, not a cost.
 WAITS = re.compile(
     r"'(acquire|__enter__)' of '_(thread|multiprocessing)\.|'poll' of 'select\.|select\.select"
-    r"|'get' of '_queue\.|posix\.waitpid"
+    r"|'get' of '_queue\.|posix\.waitpid|'(_accept|recvmsg)' of '_socket\."
 )
+PIPE_READ = "multiprocessing/connection.py", "Connection._recv"  # waits in posix.read
 ANSWER_SECONDS = 30  # a worker answers only when the native call that it is in has returned
 
 
@@ -47,7 +48,9 @@ class Profile:
         The names hold no folder and no line number, so they match between checkouts.
         """
         times: dict[str, float] = {}
-        for (file, _, name), (_, _, own, _, _) in self.stats.items():
+        for (file, _, name), (_, _, own, _, callers) in self.stats.items():
+            if "posix.read" in name:
+                own = sum(edge[2] for caller, edge in callers.items() if caller[::2] != PIPE_READ)
             if not WAITS.search(name):
                 label = name if file == "~" else f"{file}:{name}"
                 times[label] = times.get(label, 0.0) + own / self.calls

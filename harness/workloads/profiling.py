@@ -27,6 +27,9 @@ def _profile(build: Callable[[], Any], file: Path, answer: Connection) -> None:
             operation.warm_up(0)
             seconds = 0.1 if synthetic.chosen_size().name == "smoke" else 0.5
             profile = profiler.run(operation.call, seconds, operation.prepare, operation.burst)
+        started = [row[1] for function, row in profile.stats.items() if "fork_exec" in function[2]]
+        if sum(started) >= profile.calls:
+            raise Skip("it runs a new program, which cProfile cannot see. Try python -X importtime")
         profile.save(file)
         answer.send({"outcome": "ok", "calls": profile.calls})
     except Exception as error:

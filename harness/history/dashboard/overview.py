@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
@@ -22,9 +21,7 @@ View = dict[str, Any]
 
 
 def write(history: History, site: Path) -> None:
-    call_graphs = profiling.call_graphs(home() / "profiles", history.package)
-    if call_graphs:
-        shutil.copytree(home() / "profiles", site / "profiles")
+    call_graphs = profiling.copy(home() / "profiles", site / "profiles", history.package)
     measured = sorted({place for series in history.merged.values() for place in series})
     page = pages.render(
         Path(__file__).with_name("overview.html"),
@@ -36,6 +33,7 @@ def write(history: History, site: Path) -> None:
         stages=_stages(history),
         floor=_floor(history),
         checks=_checks(history),
+        altered=_altered(history),
         troubles=_troubles(history, measured),
         machines=_machines(history),
         call_graphs=call_graphs,
@@ -79,7 +77,7 @@ def _changes(history: History) -> list[View]:
         if case in by_case
     }
     groups: dict[tuple[int, ...], list[View]] = defaultdict(list)
-    for step in sorted(found, key=lambda step: (not step.slower, -abs(math.log(step.ratio)))):
+    for step in sorted(found, key=lambda step: -abs(math.log(step.ratio))):
         series = numbers(history.series[step.setup, step.case]) if step.setup else latest[step.case]
         # Undone when later steps the other way give back most of it.
         back = {other.head: other.ratio for other in by_case[step.case] if other.head > step.head}
@@ -132,7 +130,7 @@ def _floor(history: History) -> list[View]:
 
 
 def _state(point: Point) -> str:
-    return point.outcome if point.outcome != "ok" else "wrong" if point.value > 0 else "right"
+    return point.outcome if point.outcome != "ok" else "wrong" if point.value > 0 else "correct"
 
 
 def _runs(series: Series) -> Iterable[View]:
@@ -158,6 +156,15 @@ def _checks(history: History) -> list[View]:
                 }
             )
     return sorted(rows, key=lambda row: (row["now"] != "wrong", not row["wrong"], row["case"]))
+
+
+def _altered(history: History) -> list[tuple[tuple[int, int], set[str]]]:
+    """The cases whose output differed between two commits in a paired comparison."""
+    cases = defaultdict(set)
+    for run in history.confirmations:
+        if run.output_changed and {run.base, run.head} <= history.places.keys():
+            cases[history.places[run.base], history.places[run.head]].add(run.case)
+    return sorted(cases.items(), reverse=True)
 
 
 def _spans(places: Collection[int], measured: list[int]) -> list[tuple[int, int]]:

@@ -23,7 +23,7 @@ from harness.history.packages import digest
 SITE = {
     *(file.name for file in Path(asv.__file__).with_name("www").iterdir()),
     *("graphs", "index.json", "info.json", "regressions.json", "regressions.xml"),
-    *("vendor", "overview.html", "results.csv", "profiles"),
+    *("vendor", "overview.html", "results.csv", "profiles", "nightly.md", "nightly.json"),
 }
 # The site's bare address opens the overview. index.html and asv's own links stay asv's.
 LANDING = """<head>
@@ -31,6 +31,10 @@ LANDING = """<head>
       if (location.pathname.endsWith("/") && !location.hash) location.replace("overview.html");
     </script>"""
 GRID_TAB = '<li id="nav-li-" '
+OFF_BRANCH = (
+    "no readable result is of a commit on this branch. Check out the branch that was measured, "
+    "or choose its clone with: loaderbench use PATH"
+)
 
 
 def publish(choice: Choice | None, results: Path, html: Path) -> None:
@@ -48,8 +52,8 @@ def publish(choice: Choice | None, results: Path, html: Path) -> None:
             "nightly`, or show the recorded ones with: loaderbench publish --recorded"
         )
     if choice:
-        record.save_commits(results, choice.clone)
-    elif not record.read_commits(results):
+        _record_commits(choice, results)
+    if not record.read_commits(results):
         raise UserError(
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
@@ -73,6 +77,16 @@ def publish(choice: Choice | None, results: Path, html: Path) -> None:
         shutil.rmtree(old, ignore_errors=True)
 
 
+def _record_commits(choice: Choice, results: Path) -> None:
+    """Keep the list of commits up to date, unless the clone has nothing to do with the results."""
+    stored = {commit.hash[:8] for commit in record.read_commits(results)}
+    known = stored | {file.name[:8] for file in results.glob("*/*-*.json")}
+    related = any(commit.hash[:8] in known for commit in record.commits_of(choice.clone))
+    if not related and git.git(choice.clone, "rev-parse", "--is-shallow-repository") != "true":
+        raise UserError(OFF_BRANCH)
+    record.save_commits(results, choice.clone)
+
+
 class Recorded(Repo):
     """As much of a repository as publishing needs, from the list of commits in the results.
 
@@ -92,10 +106,7 @@ class Recorded(Repo):
 
     def get_revisions(self, commits: set[str]) -> dict[str, int]:
         if not (known := commits & self._places.keys()):
-            raise UserError(
-                "no readable result is of a commit on this branch. Check out the branch that was "
-                "measured, or choose its clone with: loaderbench use PATH"
-            )
+            raise UserError(OFF_BRANCH)
         return {commit: self._places[commit] for commit in known}
 
     def get_branch_commits(self, _branch: str | None) -> dict[str, int]:
@@ -120,7 +131,7 @@ class Overview(OutputPublisher):
         results, site = Path(conf.results_dir), Path(conf.html_dir)
         try:
             if repo.choice:
-                record.save_commits(results, repo.choice.clone)
+                _record_commits(repo.choice, results)
             history = series.load(repo.choice, results, benchmarks, revisions)
         except (UserError, OSError) as error:
             raise util.UserError(str(error)) from None

@@ -34,29 +34,45 @@ class Step:
         return self.verdict == ("slower" if self.slower else "faster")
 
 
-def drift(history: History) -> dict[Setup, dict[int, float]]:
-    """How slow each machine was while it measured each commit: 1 is its controls' usual time."""
-    ratios: dict[Setup, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _controls(history: History) -> dict[Setup, list[Series]]:
+    controls = defaultdict(list)
     for (setup, case), series in history.series.items():
         timed = history.benchmarks[case.benchmark]["unit"] == "seconds"
         if case.is_control and timed and (points := numbers(series)):
-            usual = median(point.value for point in points.values())
-            for place, point in points.items():
-                ratios[setup][place].append(point.value / usual)
-    return {
-        setup: {place: median(places[place]) for place in sorted(places)}
-        for setup, places in ratios.items()
-    }
+            controls[setup].append(points)
+    return controls
+
+
+def drift(history: History) -> dict[Setup, dict[int, float]]:
+    """How slow each machine was while it measured each commit: 1 is its controls' usual time."""
+    found = {}
+    for setup, controls in _controls(history).items():
+        ratios = defaultdict(list)
+        for series in controls:
+            usual = median(point.value for point in series.values())
+            for place, point in series.items():
+                ratios[place].append(point.value / usual)
+        found[setup] = {place: median(ratios[place]) for place in sorted(ratios)}
+    return found
+
+
+def _wobble(series: Series) -> list[float]:
+    return [abs(math.log(b.value / a.value)) for a, b in itertools.pairwise(series.values())]
+
+
+def _noise(controls: list[Series]) -> float:
+    """What nine in ten changes of a control stay under: a change that small proves nothing."""
+    changes = sorted(change for series in controls for change in _wobble(series))
+    return min(changes[len(changes) * 9 // 10], LEAST_ALONE) if changes else 0.0
 
 
 def _jumps(
-    series: Series, code: list[int], slowness: dict[int, float]
-) -> Iterator[tuple[int, ...]]:
+    series: Series, code: list[int], slowness: dict[int, float], noise: float
+) -> Iterator[tuple[int, int, int]]:
     """For each jump: a commit typical of the old level, the last on it, and the first after it."""
     places = list(series)
     logs = {place: math.log(series[place].value) for place in places}
-    noise = [abs(logs[b] - logs[a]) for a, b in itertools.pairwise(places)]
-    least = max(LEAST, 4 * median(noise)) if len(noise) >= 12 else LEAST
+    least = max(LEAST, noise, 4 * median(_wobble(series)) if len(series) > 12 else 0)
     level = places[:1]
     for place, following in zip(places[1:], [*places[2:], None], strict=False):
         recent = sorted(level[-5:], key=logs.__getitem__)
@@ -71,7 +87,7 @@ def _jumps(
             level.append(place)
         elif code[place] == code[level[-1]]:  # the same code: whatever changed, no commit did it
             level = [place] if lasts else level
-        elif lasts or size > max(LEAST_ALONE, 2 * least):
+        elif lasts or size > max(LEAST_ALONE, 1.5 * least):
             yield usual, level[-1], place
             level = [place]
 
@@ -81,12 +97,14 @@ def find(history: History) -> list[Step]:
     # Commits with the same number here have the same code.
     code = list(itertools.accumulate(int(not commit.passed_over) for commit in history.commits))
     slowness = drift(history)
+    noise = {setup: _noise(controls) for setup, controls in _controls(history).items()}
     stored: dict[Case, list[Step]] = defaultdict(list)
     for (setup, case), series in history.series.items():
         unit = history.benchmarks[case.benchmark]["unit"]
         if unit in ("seconds", "bytes") and not case.is_control and case.group != STAGES:
-            machine = slowness.get(setup, {}) if unit == "seconds" else {}
-            for usual, base, head in _jumps(numbers(series), code, machine):
+            drifts = unit == "seconds" and setup in noise
+            machine = (slowness[setup], noise[setup]) if drifts else ({}, 0.0)
+            for usual, base, head in _jumps(numbers(series), code, *machine):
                 before = series[usual].value
                 stored[case].append(
                     Step(case, base, head, series[head].value / before, setup, before)
