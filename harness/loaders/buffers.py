@@ -59,7 +59,7 @@ class Assembly:
         self._fields: dict[int, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
 
     def place(self, position: int, item: Any) -> Any:
-        """Copy the item's large arrays to their rows, and return it with the rows in their stead."""
+        """Copy the large arrays to their rows, and return the item with the rows instead."""
         fields = count()
 
         def move(leaf: Any) -> Any:

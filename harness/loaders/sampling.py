@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -94,7 +94,7 @@ def restricted(loader: Any, visit: Visit) -> Any:
     state.update(dict.fromkeys(running))
     for name in set(running) - {"_iterator"}:  # torch starts that one again itself
         # A subclass that started its workers when it was built: ours start at the first batch.
-        state[name] = chain.from_iterable(map(DataLoader.__iter__, [copy.copy(twin)]))
+        state[name] = chain.from_iterable(map(DataLoader.__iter__, repeat(copy.copy(twin))))
     return twin
 
 

@@ -1,5 +1,6 @@
 """One loader for each device."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -129,6 +130,9 @@ def _split(loader: Any, cut: _Cut, doubts: dict[str, None]) -> list[_Part]:
     if isinstance(getattr(loader, "loaders", None), Mapping) and loader.loaders:
         sessions = [_split(session, cut, doubts) for session in loader.loaders.values()]
         return [_cycler(loader, parts, doubts) for parts in zip(*sessions, strict=True)]
+    if hasattr(loader, "session_dataloaders") and not hasattr(loader, "session_indices"):
+        sessions = [_split(session, cut, doubts) for session in loader.session_dataloaders.values()]
+        return [_rotation(loader, parts) for parts in zip(*sessions, strict=True)]
     if hasattr(loader, "session_dataloaders"):
         cuts = [cut(range(len(session))) for session in loader.dataset.datasets]
         return [_concatenation(loader, slices) for slices in zip(*cuts, strict=True)]
@@ -152,6 +156,14 @@ def _cycler(loader: Any, parts: Sequence[_Part], doubts: dict[str, None]) -> _Pa
     if hasattr(twin, "max_batches") or hasattr(twin, "min_batches"):
         return _Part(twin, items, len(twin), cut_off=True)  # some raise after their last batch
     return _Part(twin, items, sum(part.batches for part in kept.values()))
+
+
+def _rotation(loader: Any, parts: Sequence[_Part]) -> _Part:
+    """A loader whose sessions each have a loader over a dataset of their own."""
+    old = loader.session_dataloaders
+    new = {key: part.loader for key, part in zip(old, parts, strict=True)}
+    twin = copy.deepcopy(loader, {id(old): new, id(loader.dataset): loader.dataset})
+    return _Part(twin, sum(part.items for part in parts), len(twin))
 
 
 def _concatenation(loader: Any, slices: Sequence[Sequence[int]]) -> _Part:

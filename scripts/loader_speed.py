@@ -1,0 +1,222 @@
+"""Race ThreadedDataLoader against torch's DataLoader, torchdata.nodes and SPDL.
+
+    python scripts/loader_speed.py [clips] [chunks] [tiny] [python]
+
+All settings of all contenders take turns, and each contender is shown at its best median.
+Exits with 1 if a target is missed. `chunks` uses experanto where it can be imported.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
+
+from harness import ThreadedDataLoader, synthetic
+from harness.library import measured
+from harness.timing.memory import tree_pss
+from harness.workloads import configs
+from harness.workloads.process import scratch_view
+
+WORKERS = 2
+OURS, PROCESSES = "ThreadedDataLoader", f"torch, {WORKERS} processes"
+Setting = Callable[[Any, int], Iterable[Any]]  # of a dataset and a batch size
+
+
+class Clips:
+    """60 x 144 x 256 float32, cast from a video in memory."""
+
+    def __init__(self) -> None:
+        frames = np.random.default_rng(0).integers(256, size=(2000, 144, 256), dtype=np.uint8)
+        self.video = torch.from_numpy(frames)
+
+    def __len__(self) -> int:
+        return len(self.video) - 60
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.video[index : index + 60].float()
+
+
+class Arithmetic:
+    """A loop that holds the GIL."""
+
+    def __len__(self) -> int:
+        return 10_000
+
+    def __getitem__(self, index: int) -> int:
+        return sum(n * index % 7 for n in range(20_000))
+
+
+def chunks() -> Any:
+    library = measured()
+    print(f"The dataset is {library.package}'s ChunkDataset.")
+    [folder] = synthetic.sessions(1, "standard")
+    with warnings.catch_warnings(action="ignore"):
+        return library.dataset(scratch_view(folder), library.config(configs.training()))
+
+
+@dataclass(frozen=True)
+class Work:
+    dataset: Callable[[], Any]
+    batch_size: int
+    seconds: float
+    target: float | None  # our rate over the best other's
+
+
+WORK = {
+    "clips": Work(Clips, 16, 2.0, 2.5),
+    "chunks": Work(chunks, 16, 2.5, 1.25),
+    "tiny": Work(lambda: torch.rand(200_000, 64), 64, 0.7, 0.8),
+    "python": Work(Arithmetic, 16, 0.7, None),
+}
+
+
+def load(dataset: Any, indices: list[int]) -> Any:
+    return default_collate([dataset[index] for index in indices])
+
+
+def shuffled_batches(dataset: Any, size: int) -> BatchSampler:
+    return BatchSampler(RandomSampler(dataset), size, drop_last=True)
+
+
+def torch_like(kind: Any, dataset: Any, size: int, **settings: Any) -> Iterable[Any]:
+    return kind(dataset, size, shuffle=True, drop_last=True, **settings)
+
+
+def nodes(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
+    import torchdata.nodes as tn
+
+    if by == "batch":
+        node = tn.SamplerWrapper(shuffled_batches(dataset, size))
+        return tn.Loader(tn.ParallelMapper(node, partial(load, dataset), threads))
+    node = tn.ParallelMapper(
+        tn.SamplerWrapper(RandomSampler(dataset)), dataset.__getitem__, threads
+    )
+    return tn.Loader(tn.Prefetcher(tn.Mapper(tn.Batcher(node, size), default_collate), 2))
+
+
+def spdl(dataset: Any, size: int, *, by: str, threads: int) -> Iterator[Any]:
+    from spdl.pipeline import PipelineBuilder
+
+    if by == "batch":
+        builder = PipelineBuilder().add_source(shuffled_batches(dataset, size))
+        builder.pipe(partial(load, dataset), concurrency=threads)
+    else:
+        builder = PipelineBuilder().add_source(RandomSampler(dataset))
+        builder.pipe(dataset.__getitem__, concurrency=threads)
+        builder.aggregate(size, drop_last=True).pipe(default_collate)
+    pipeline = builder.add_sink(2).build(num_threads=threads + (by == "item"))
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+def contenders() -> dict[str, dict[str, Setting]]:
+    def prefetching(kind: Any) -> dict[str, Setting]:
+        return {
+            f"prefetch {n}": partial(torch_like, kind, num_workers=WORKERS, prefetch_factor=n)
+            for n in (1, 2)
+        }
+
+    found: dict[str, dict[str, Setting]] = {
+        "torch, no workers": {"": partial(torch_like, DataLoader)},
+        PROCESSES: prefetching(DataLoader),
+    }
+    for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl):
+        if not find_spec(package := name.partition(".")[0]):
+            print(f"{package} is not installed, and is left out.")
+            continue
+        import_module(name)  # here, so that no turn pays for it
+        found[name] = {
+            f"by {by}, threads {threads}": partial(build, by=by, threads=threads)
+            for by, threads in [("item", WORKERS), ("batch", WORKERS), ("batch", 1)]
+        }
+    return found | {OURS: prefetching(ThreadedDataLoader)}
+
+
+def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
+    start, items, seconds = time.perf_counter(), 0, 0.0
+    while seconds < work.seconds:
+        for _ in setting(dataset, work.batch_size):
+            items += work.batch_size
+            seconds = time.perf_counter() - start
+            if seconds >= work.seconds:
+                break
+    pipe.send(items / seconds)
+
+
+def turn(setting: Setting, dataset: Any, work: Work, watch: bool = False) -> tuple[float, int]:
+    """Items a second and peak PSS, in a new process, so that no turn inherits another's heap."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=consume, args=(setting, dataset, work, theirs))
+    child.start()
+    peak = 0
+    while watch and child.is_alive():
+        peak = max(peak, tree_pss(os.getpid()))
+        child.join(0.05)
+    child.join()
+    if not ours.poll():
+        sys.exit("A contender failed, so nothing was compared.")
+    return ours.recv(), peak
+
+
+def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> bool:
+    work = WORK[name]
+    print(f"\n{name}, batch {work.batch_size}")
+    dataset = work.dataset()
+    dataset[0]  # whatever is imported or read on first use
+    tried: dict[tuple[str, str], list[float]] = {
+        (who, label): [] for who, settings in entrants.items() for label in settings
+    }
+    for number in range(rounds):
+        for who, label in random.Random(number).sample(list(tried), len(tried)):
+            tried[who, label].append(turn(entrants[who][label], dataset, work)[0])
+    best = {
+        who: max(settings, key=lambda label: statistics.median(tried[who, label]))
+        for who, settings in entrants.items()
+    }
+    rates = {who: tried[who, label] for who, label in best.items()}
+    # Reading PSS slows a process, so it has a turn of its own.
+    memory = {who: turn(entrants[who][best[who]], dataset, work, watch=True)[1] for who in best}
+    medians = {who: statistics.median(rates[who]) for who in best}
+    for who, rate in medians.items():
+        spread = f"({min(rates[who]):,.0f} to {max(rates[who]):,.0f})"
+        line = f"{rate:9,.0f} items/s {spread:22} {memory[who] / 1e6:6,.0f} MB"
+        print(f"  {who:20} {line}  {best[who]}")
+    ratio = medians.pop(OURS) / max(medians.values())
+    met = ratio >= (work.target or 0) and (name != "chunks" or memory[OURS] <= memory[PROCESSES])
+    verdict = f"; target {work.target}, {'met' if met else 'MISSED'}" if work.target else ""
+    print(f"  {ratio:.2f} times the best of the others{verdict}", flush=True)
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("work", nargs="*", default=list(WORK))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if set(arguments.work) - set(WORK) or arguments.rounds < 1:
+        parser.error(f"choose work from {', '.join(WORK)}, and at least one round")
+    torch.set_num_threads(1)
+    entrants = contenders()
+    met = [race(name, entrants, arguments.rounds) for name in arguments.work]
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+import multiprocessing
+import random
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from harness import ThreadedDataLoader, split_dataloader
+
+TWO = ["cpu", "cpu"]
+both_kinds = pytest.mark.parametrize("kind", [DataLoader, ThreadedDataLoader])
+
+
+def items(loader):
+    return [int(item) for batch in loader for item in batch]
+
+
+class Sampled(data.Sampler):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return len(self.draw())
+
+    def __iter__(self):
+        return iter(self.draw())
+
+
+@both_kinds
+def test_shards_are_contiguous_and_the_last_takes_the_rest(kind):
+    shards = split_dataloader(kind(range(11), 5), TWO)
+    assert [items(shard) for shard in shards] == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9, 10]]
+    assert [(shard.num_items(), len(shard)) for shard in shards] == [(5, 1), (6, 2)]
+
+
+@given(st.integers(0, 40), st.integers(2, 6), st.sampled_from(["last", "spread", "pad", "drop"]))
+def test_each_remainder_keeps_its_promise(count, devices, remainder):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shards = split_dataloader(DataLoader(range(count), 3), ["cpu"] * devices, remainder)
+    assert any("fewer items" in str(warning.message) for warning in caught) == (count < devices)
+    sizes = [shard.num_items() for shard in shards]
+    assert sizes == [len(items(shard)) for shard in shards]
+    assert [len(shard) for shard in shards] == [len(list(shard)) for shard in shards]
+    seen = [item for shard in shards for item in items(shard)]
+    if remainder == "pad":
+        assert set(sizes) == {-(-count // devices)} and set(seen) == set(range(count))
+    elif remainder == "drop":
+        assert set(sizes) == {count // devices} and seen == list(range(sum(sizes)))
+    else:
+        assert seen == list(range(count))
+        assert remainder == "last" or max(sizes) - min(sizes) <= 1
+
+
+def test_one_device_gives_the_loader_itself():
+    loader = DataLoader(range(3))
+    assert split_dataloader(loader, ["cpu"]) == [loader]
+
+
+@both_kinds
+def test_batches_arrive_on_the_shards_device(kind):
+    loader = kind([{"x": (torch.ones(2), 1)}] * 4, 2)
+    for shard, name in zip(split_dataloader(loader, ["meta", "cpu"]), ["meta", "cpu"], strict=True):
+        (batch,) = shard
+        assert shard.device == batch["x"][0].device == batch["x"][1].device == torch.device(name)
+
+
+@both_kinds
+def test_a_shard_keeps_the_loaders_settings_and_the_loader_is_unchanged(kind):
+    loader = kind(range(10), 2, num_workers=1, collate_fn=tuple, drop_last=True)
+    shard = split_dataloader(loader, TWO)[1]
+    assert list(shard) == [(5, 6), (7, 8)]
+    assert (shard.batch_size, shard.num_workers, shard.num_items()) == (2, 1, 5)
+    assert items(loader) == list(range(10))
+
+
+def test_a_shard_says_how_much_is_padding():
+    shard = split_dataloader(ThreadedDataLoader(range(8), 3, pad_last=True), TWO)[1]
+    assert [(batch.tolist(), shard.padded) for batch in shard] == [([4, 5, 6], 0), ([7, 7, 7], 2)]
+
+
+@both_kinds
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_shuffling_stays_in_the_shard_changes_each_epoch_and_follows_the_seed(kind, own_generator):
+    def epochs(seed):
+        generator = torch.Generator().manual_seed(seed) if own_generator else None
+        torch.manual_seed(random.getrandbits(32) if own_generator else seed)
+        shard = split_dataloader(kind(range(40), 4, True, generator=generator), TWO)[1]
+        return items(shard), items(shard)
+
+    first, second = epochs(0)
+    assert first != second and sorted(first) == sorted(second) == list(range(20, 40))
+    assert epochs(0) == (first, second) != epochs(1)
+
+
+ODD = list(range(1, 60, 2))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "shuffled"),
+    [
+        (ODD, False),
+        (torch.tensor(ODD), False),
+        (Sampled(lambda: ODD), False),
+        (data.SubsetRandomSampler(ODD), True),
+        (Sampled(lambda: random.sample(ODD, 30)), True),
+    ],
+)
+def test_a_sampler_that_picks_a_subset_is_respected(sampler, shuffled):
+    for arguments in {"sampler": sampler}, {"batch_sampler": data.BatchSampler(sampler, 4, False)}:
+        first, second = map(items, split_dataloader(DataLoader(range(60), **arguments), TWO))
+        assert (sorted(first), sorted(second)) == (ODD[:15], ODD[15:])
+        assert (first != ODD[:15]) == shuffled
+
+
+def test_a_subclass_keeps_its_behaviour():
+    class Scaled(DataLoader):
+        def __init__(self, factor):
+            super().__init__(range(4), 2)
+            self.factor = factor
+
+        def __iter__(self):
+            return (batch * self.factor for batch in super().__iter__())
+
+    assert list(map(items, split_dataloader(Scaled(10), TWO))) == [[0, 10], [20, 30]]
+
+
+def test_persistent_workers_are_not_shared_and_end_with_the_shard():
+    before = set(multiprocessing.active_children())
+    loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+    items(loader)
+    shard = split_dataloader(loader, TWO)[1]
+    assert (items(shard), items(shard), items(loader)) == ([2, 3], [2, 3], [0, 1, 2, 3])
+    del shard, loader
+    assert set(multiprocessing.active_children()) <= before
+
+
+def sampling(sampler):
+    return DataLoader(range(50), sampler=sampler)
+
+
+@pytest.mark.parametrize(
+    ("loader", "reason"),
+    [
+        (DataLoader(data.ChainDataset([])), "iterable"),
+        (sampling(data.WeightedRandomSampler([1] * 50, 50)), "weighted"),
+        (sampling(data.RandomSampler(range(50), replacement=True)), "replacement"),
+        (sampling(data.RandomSampler(range(50), num_samples=5)), "num_samples"),
+        (sampling(data.DistributedSampler(range(50), 2, 0)), "DistributedSampler"),
+        (sampling(Sampled(lambda: random.sample(range(50), 20))), "other items each epoch"),
+        (sampling(iter(range(50))), "no length"),
+        (DataLoader(range(4), batch_sampler=[[0], [1, 2]]), "batch sampler"),
+        ([1, 2], "cannot split a list"),
+    ],
+)
+def test_what_cannot_be_split_faithfully_is_refused(loader, reason):
+    with pytest.raises(ValueError, match=reason):
+        split_dataloader(loader, TWO)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ([[]], "at least one"),
+        (["cpu"], "must be a list"),
+        ([["cpu", "gpu"]], "'gpu' is not a device"),
+        ([["cpu", "cuda:99"]], "no cuda:99"),
+        ([TWO, "first"], "last, spread, pad, drop"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, reason):
+    with pytest.raises(ValueError, match=reason):
+        split_dataloader(DataLoader(range(4)), *arguments)
