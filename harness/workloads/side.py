@@ -4,14 +4,13 @@ import contextlib
 import os
 import random
 import re
+import resource
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +36,7 @@ class Side:
         self._padding = heap.pad()
         self._build = build
         sys.path.append(checkout)
+        os.mkdir(scratch)
         tempfile.tempdir = scratch
         os.chdir(scratch)
 
@@ -54,24 +54,33 @@ class Side:
         """Set the case up. Both sides get one seed, so that they draw the same items."""
         for generator in random.seed, np.random.seed, torch.default_generator.manual_seed:
             generator(seed)
-        self._level = partial(heap.level, seed % heap.HUGE_PAGE)
-        os.register_at_fork(after_in_child=self._level)  # for a loader's workers
         self.operation = self._build()
         return self.operation.burst
 
     def turn(self, calls: int) -> float:
         return self.operation.time(calls)
 
-    def first_turn(self) -> tuple[float, bool]:
-        """The seconds of a call, and whether other threads or processes take part."""
+    def parallel(self) -> bool:
+        """Whether other threads or processes take part. It may take a run to find out."""
 
         def elsewhere() -> float:
             return time.process_time() - time.thread_time() + sum(os.times()[2:4])
 
-        before, seconds = elsewhere(), self.turn(self.operation.burst)
+        if _has_children():
+            return True
+        before = elsewhere()
+        self.turn(self.operation.burst)
         helped = elsewhere() - before > 1e-4
-        self._level()  # only now, since a first call allocates things that stay
-        return seconds, helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
+        return helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
+
+    def faults(self) -> int:
+        """The page faults of one call."""
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        self.turn(1)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    def level(self, offset: int) -> None:
+        heap.level(offset)
 
     def slow_down(self, share: float) -> None:
         """For calibration: after each call, spin for a share of its time, with workers stopped."""

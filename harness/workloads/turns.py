@@ -30,7 +30,9 @@ from harness.timing import memory
 from harness.workloads import cases, process
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
-LONGEST_BLOCK = 1.5  # seconds of turns
+LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
+SHORTEST_BLOCK, LONGEST_BLOCK = 0.25, 1.5  # seconds of turns
+FEW_FAULTS = 128  # in a call: up to here, the heap is not being given back and taken again
 
 _cases = cache(cases.timed)
 
@@ -52,7 +54,7 @@ class Fork:
         if not self.pid:
             try:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                Side(_cases()[case], checkout, tempfile.mkdtemp(dir=scratch)).serve(theirs)
+                Side(_cases()[case], checkout, scratch).serve(theirs)
             finally:
                 os._exit(1)
         os.setpgid(self.pid, self.pid)
@@ -109,7 +111,7 @@ def _pair(case: str, checkouts: Sequence[str], timeout: float) -> Iterator[list[
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for index in random.sample(range(2), 2):
-                forks[index] = Fork(case, checkouts[index], scratch, timeout)
+                forks[index] = Fork(case, checkouts[index], f"{scratch}/{index}", timeout)
             yield [forks[0], forks[1]]
         finally:
             for fork in forks.values():
@@ -146,18 +148,18 @@ def block(
         order = random.sample(forks, 2)
         try:
             burst = max(_together(order, "start", random.getrandbits(32)))
-            times, helped = zip(*_together(order, "first_turn"), strict=True)
+            parallel = any(_together(order, "parallel"))
             if added:
-                for fork, share in zip(forks, (0, added[any(helped)]), strict=True):
+                for fork, share in zip(forks, (0, added[parallel]), strict=True):
                     fork.ask("slow_down", share)
-            if not any(helped):  # cores differ from moment to moment, so all share one
-                core = psutil.Process(order[0].pid).cpu_num()
-                for pid in 0, *(fork.pid for fork in forks):
-                    os.sched_setaffinity(pid, {core})
-            calls = _warm_up(order, burst if any(helped) else 1, max(times))
+            if not parallel:
+                _even_out(order)
+            calls, length = _warm_up(order, burst if parallel else 1)
+            # Who goes second finds the same data in the cache, so a sample has both orders.
+            turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
             # Turns for as long as it took to get here: a balance of more blocks and better ones.
-            seconds = min(time.perf_counter() - began, LONGEST_BLOCK)
-            found = _take_turns(forks, order, calls, math.ceil(burst / calls), seconds, any(helped))
+            seconds = min(max(time.perf_counter() - began, SHORTEST_BLOCK), LONGEST_BLOCK)
+            found = _take_turns(forks, order, calls, turns, seconds, parallel)
             if outputs:
                 found["memory"] = [fork.peak_memory() for fork in forks]
                 for fork, file in zip(forks, outputs, strict=True):
@@ -171,15 +173,24 @@ def block(
             return {"trouble": [fork.trouble for fork in forks]}
 
 
-def _warm_up(order: Sequence[Fork], unit: int, seconds: float) -> int:
-    """The calls in a turn. Both sides make the same calls, so their queries stay in step."""
+def _even_out(forks: Sequence[Fork]) -> None:
+    """Give both sides the same luck with the heap, and one core, since cores differ."""
+    if max(_together(forks, "faults")) > FEW_FAULTS:
+        _together(forks, "level", random.getrandbits(32))
+    core = psutil.Process(forks[0].pid).cpu_num()
+    for pid in 0, *(fork.pid for fork in forks):
+        os.sched_setaffinity(pid, {core})
+
+
+def _warm_up(order: Sequence[Fork], unit: int) -> tuple[int, float]:
+    """The calls in a turn, and its seconds. Both sides make the same calls, to stay in step."""
     calls = unit
     for _ in range(3):
         seconds = max(fork.ask("turn", calls) for fork in order)
         calls = unit * max(1, round(SLICE / seconds / unit))
-        if calls == unit:
+        if seconds * unit > LONG_TURN:
             break
-    return calls
+    return calls, calls * seconds
 
 
 def _take_turns(
@@ -196,11 +207,12 @@ def _take_turns(
     samples: list[list[float]] = []
     while not samples or time.perf_counter() < deadline:
         samples.append([0.0, 0.0])
-        for fork in [*order] * turns:
-            samples[-1][forks.index(fork)] += fork.ask("turn", calls) / turns
+        for _ in range(turns):
+            order = order[::-1]
+            for fork in order:
+                samples[-1][forks.index(fork)] += fork.ask("turn", calls) / turns
     ratio, typical = summarize(samples, parallel)
     return {
-        "turns": samples, "calls": calls, "overhead": seconds,  # TUNING
         "parallel": parallel,
         "ratio": ratio,
         "seconds": typical,

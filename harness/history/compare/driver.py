@@ -116,10 +116,8 @@ class Bench:
             checkouts, spent = [str(old), str(new)], 0.0
             while trial := next_trial(trials, budget - spent):
                 settled = sum(not trial.open for trial in trials)
-                self.progress(
-                    f"{base[:8]} to {head[:8] if head else 'the working tree'}: {settled} of "
-                    f"{len(trials)} settled, {spent:.0f} of {budget:.0f} s. {trial.name}"
-                )
+                state = f"{settled} of {len(trials)} settled in {spent:.0f} of {budget:.0f} s"
+                self.progress(f"{base[:8]}..{(head or '')[:8]}: {state}. {trial.name}")
                 self._measure(trial, checkouts, added)
                 spent = sum(sum(trial.costs) for trial in trials)
             cases = [trial.result() for trial in trials]

@@ -37,9 +37,9 @@ def markdown(result: Comparison) -> str:
     lines += [f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|"]
     for case in _ordered(result):
         name, *rest = _row(case)
-        lines.append(f"| {' | '.join([_code(name).replace('|', '&#124;'), *rest])} |")
+        lines.append("| " + " | ".join([code(name).replace("|", r"\|"), *rest]) + " |")
     for notes, names in _notes(result).items():
-        lines += ["", ", ".join(map(_code, names)), *(f"- {_code(note)}" for note in notes)]
+        lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
     return "\n".join(lines) + "\n"
 
 
@@ -122,7 +122,7 @@ def _notes(result: Comparison) -> dict[tuple[str, ...], list[str]]:
     return notes
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     """A code span, in which the library's words can be neither markup nor a mention."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " * (len(fence) > 1)

@@ -44,8 +44,8 @@ def estimate(logs: Sequence[float], error: float) -> Estimate:
     mean = fmean(logs)
     if len(logs) < LEAST_BLOCKS:
         return Estimate(math.exp(mean))
-    margin = min(_margin(stdev(logs), len(logs), error), 20)
-    return Estimate(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+    reach = min(margin(len(logs), error) * stdev(logs), 20)
+    return Estimate(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
 
 
 def blocks_needed(logs: Sequence[float], error: float, threshold: float) -> int:
@@ -53,13 +53,14 @@ def blocks_needed(logs: Sequence[float], error: float, threshold: float) -> int:
     size, limit, spread = abs(fmean(logs)), math.log1p(threshold), stdev(logs)
     wanted = size if size > limit else max(limit - size, limit / 2)
     blocks = len(logs) + 1
-    while _margin(spread, blocks, error) > wanted and blocks < 10**5:
+    while margin(blocks, error) * spread > wanted and blocks < 10**5:
         blocks = math.ceil(blocks * 1.2)
     return blocks
 
 
-def _margin(spread: float, blocks: int, error: float) -> float:
+def margin(blocks: int, error: float) -> float:
+    """Half of the interval, in standard deviations of a block."""
     # Successive readings mostly err together, so these shares add up to less than `error` over any
     # number of blocks. The constants come from simulation, and the tests hold them to it.
-    share = error / (13 + blocks / 4)
-    return -float(stdtrit(blocks - 1, share / 2)) * spread / math.sqrt(blocks)
+    share = error / (13 + 0.6 * blocks)
+    return -float(stdtrit(blocks - 1, share / 2)) / math.sqrt(blocks)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from harness.history.compare.render import _code as code
+from harness.history.compare.render import code
 from harness.history.nightly.review import Finding, Question
 from harness.history.record import Confirmation
 

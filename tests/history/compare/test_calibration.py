@@ -1,0 +1,61 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from harness.errors import UserError
+from harness.history.compare import calibration
+
+ABOUT = {"version": 1, "library": "refanto 0", "size": "smoke", "machine": "2 cores"}
+
+
+def saved(slowed, *cases):
+    keys = "verdict", "low", "high", "truth", "workers"
+    cases = [{"name": "a", **dict(zip(keys, case, strict=True))} for case in cases]
+    figures = {"slowed": slowed, "confidence": 0.995, "seconds": 12, "cases": cases}
+    return ABOUT | {"tool": "compare", "load": "idle", **figures}
+
+
+def test_the_table_counts_errors_finds_and_intervals():
+    table = calibration.table(
+        [
+            saved(False, ("faster", 0.9, 0.99, 1, False), ("same", 0.99, 1.01, 1, False)),
+            saved(
+                True, ("slower", 1.02, 1.08, 1.05, False), ("inconclusive", None, None, 1.1, True)
+            ),
+        ]
+    )
+    assert "slower or faster, cases | 1 of 2 (1.3 to 98.7 %)" in table
+    assert "5 % slowdown found, in one process | 1 of 1" in table
+    assert "10 % slowdown found, with workers | 0 of 1" in table
+    assert "hold the true ratio | 2 of 3" in table
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("my notes\n", "not a calibration"),
+        ('{"version": 2}\n', "newer loaderbench"),
+        (json.dumps(saved(False, ("same", 1, 1, 1, False)) | {"size": "large"}), "a new file"),
+    ],
+)
+def test_another_file_is_refused_and_kept(tmp_path, content, words):
+    file = tmp_path / "runs.jsonl"
+    file.write_text(content)
+    with pytest.raises(UserError, match=words):
+        calibration.resume(file, ABOUT)
+    assert file.read_text() == content
+
+
+def test_a_calibration_resumes_with_the_kind_of_run_that_it_lacks(home, loaderbench):
+    from harness.history.choice import Choice
+
+    file = home / "runs.jsonl"
+    first = saved(False, ("same", 0.99, 1.01, 1, False)) | calibration.setting(Choice())
+    file.write_text(json.dumps(first) + "\n")
+    done = loaderbench("calibrate", "--minutes", 0, "-b", "TimeInterval.*True", "--save", file)
+    assert done.returncode == 0, done.stderr
+    kept, added = calibration.read(file)
+    assert kept == first and added["slowed"] and added["cases"][0]["truth"] == 1.05
+    assert str(Path.home()) not in file.read_text() and str(home) not in file.read_text()
+    assert loaderbench("calibrate", "--show", file).stdout == done.stdout
