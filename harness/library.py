@@ -6,6 +6,7 @@ raises Skip; one that it has but breaks raises the library's own error.
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -116,6 +117,14 @@ class Library:
             raise RuntimeError("the concat loader opened no session")
         return loader
 
+    def session_loader(self, dataset: Any, **arguments: Any) -> Any:
+        """With `cycler`, what the "multisession" loader is made of."""
+        multi_epoch = self.feature("utils", "MultiEpochsDataLoader")
+        return multi_epoch(dataset, **{"shuffle_each_epoch": False, **arguments})
+
+    def cycler(self, loaders: Mapping[str, Any]) -> Any:
+        return self.feature("utils", "LongCycler")(loaders)
+
     def _caching(self, cache_data: bool) -> dict[str, bool]:
         if not cache_data:
             return {}
@@ -133,6 +142,12 @@ def values(result: Any) -> Any:
 def tensors(batch: Any) -> Any:
     """A batch without the session key that multi-session loaders put before it."""
     return batch[1] if isinstance(batch, tuple | list) else batch
+
+
+def session_key(folder: Path, number: int) -> str:
+    """The key that the "multisession" loader gives the session at this place in its list."""
+    named = re.search(r"dynamic(.*?)(?:-Video|dynamic|$)", str(folder))
+    return named[1] if named else f"session_{number}"
 
 
 def measured() -> Library:

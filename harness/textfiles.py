@@ -54,16 +54,21 @@ def parse_yaml(data: bytes, file: Path) -> dict[str, Any]:
         raise UserError(f"{file} holds an impossible value: {error}. Put it in quotes.") from None
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """Comments and a comma after the last entry are allowed."""
+def read_text(file: Path) -> str:
     data = read_bytes(file)
     try:
-        text = data.decode(json.detect_encoding(data))
-        for extra in _COMMENT, _LAST_COMMA:  # blanked, so that errors keep their line
-            text = extra.sub(lambda found: found[1] or re.sub(r"\S", " ", found[0]), text)
-        return _mapping(json.loads(text), file)
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise UserError(f"{file} is not Unicode text. Save it as UTF-8.") from None
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Comments and a comma after the last entry are allowed."""
+    text = read_text(file)
+    for extra in _COMMENT, _LAST_COMMA:  # blanked, so that errors keep their line
+        text = extra.sub(lambda found: found[1] or re.sub(r"\S", " ", found[0]), text)
+    try:
+        return _mapping(json.loads(text), file)
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: {error.msg}. Write valid JSON.") from None
 
@@ -79,7 +84,9 @@ def conform(
 ) -> dict[str, Any]:
     """The content with its values converted. Other keys pass, unless they look misspelt."""
     if not isinstance(content, dict):
-        raise UserError(f"{file}: {under.rstrip('.')} must hold keys with values, not {content!r}.")
+        raise UserError(
+            f"{file}: {under.rstrip('.') or 'it'} must hold keys with values, not {content!r}."
+        )
     absent = [key for key in rules if key not in content]
     result = dict(content)
     for key, value in content.items():

@@ -1,6 +1,7 @@
 """The `loaderbench` command. Each command parses, calls and renders, and imports what it needs
 only when it runs, so that `--help` is quick and works with the base install."""
 
+import os
 import signal
 import sys
 from importlib import import_module, metadata
@@ -8,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.lab import one_session_each
 from harness.errors import UserError
 
 # Each is a function in the module of the same name.
@@ -57,8 +59,9 @@ for _name in COMMANDS:
 def main() -> None:
     # Unwinding on SIGTERM lets every command end the processes that it started.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    color = False if os.environ.get("NO_COLOR") else None  # None: only on a terminal
     try:
-        app(prog_name="loaderbench")
+        app(one_session_each(sys.argv[1:]), prog_name="loaderbench", color=color)
         return
     except UserError as error:
         message = str(error)

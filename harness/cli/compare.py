@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.lab import Config, Data, on_data
 from harness.cli.status import status
 from harness.errors import UserError
 
@@ -44,6 +45,8 @@ def compare(
     ] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print for a pull request.")] = False,
     json: Json = False,
+    data: Data = None,
+    config: Config = None,
 ) -> None:
     """Say whether a change made the library slower, or changed its output.
 
@@ -55,6 +58,7 @@ def compare(
       loaderbench compare HEAD --bench Screen
       loaderbench compare main my-branch --bench interpolators --markdown
       loaderbench compare HEAD~3 HEAD --bench Steady --threshold 5% --budget 120
+      loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     from rich.console import Console
 
@@ -63,7 +67,7 @@ def compare(
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
-    with status() as progress:
+    with on_data(data, config), status() as progress:
         result = driver.compare(
             chosen(),
             base,

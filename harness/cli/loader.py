@@ -3,24 +3,29 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from harness.cli.lab import Config, Data, lab_loader, size_in_bytes
+from harness.cli.status import status
 from harness.errors import UserError
 
 if TYPE_CHECKING:
     from harness.loaders.ranks import Ranks
     from harness.timing.diagnose import Report
+    from harness.timing.tune import Tuning
 
 
 def loader(
     target: Annotated[
-        str,
+        str | None,
         typer.Argument(help="FILE.py:NAME or module:NAME: a loader, or a function that gives one."),
-    ],
+    ] = None,
+    data: Data = None,
+    config: Config = None,
     step: Annotated[
         str | None, typer.Option(help="A function of a batch: NAME in that file, or FILE.py:NAME.")
     ] = None,
@@ -32,6 +37,11 @@ def loader(
     trace: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
     ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Search for faster settings.")] = False,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For all of --tune.")] = 180,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What loading may take, such as 8GB.")
+    ] = None,
 ) -> None:
     """Time any dataloader, and say where the time goes.
 
@@ -42,6 +52,8 @@ def loader(
       loaderbench loader train.py:make_loader
       loaderbench loader train.py:loader --step train_step --trace trace.json
       loaderbench loader mypackage.data:loader --epoch --json
+      loaderbench loader --data ~/sessions/mouse1 ~/sessions/mouse2 --config train.yaml
+      loaderbench loader --data ~/sessions --tune --budget 300 --memory 16GB
       torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
     """
     from harness.timing.diagnose import diagnose
@@ -49,9 +61,21 @@ def loader(
 
     if trace and not trace.parent.is_dir():
         raise UserError(f"there is no folder {trace.parent} for the trace. Create it first.")
+    limit, name = size_in_bytes(memory), target or "the loader"
+    for wrong, message in (
+        (bool(target) == bool(data), "give either FILE.py:NAME or --data SESSION."),
+        (config and not data, "--config describes your own sessions. Name them with --data."),
+        (memory and not (data or tune), "--memory needs --data or --tune."),
+        (data and step and ":" not in step, "with --data, write --step FILE.py:NAME."),
+        (tune and not 0 < budget < 1e6, "--budget must be a number of seconds above 0."),
+        (tune and (trace or epoch), "--tune chooses its own runs. Leave out --trace and --epoch."),
+        (tune and _under_torchrun(), "--tune works in one process. Run it without torchrun."),
+    ):
+        if wrong:
+            raise UserError(message)
 
     def measure(batches_from: Any, rank: int | None = None) -> "Report":
-        with users_code(target), warnings.catch_warnings():
+        with users_code(name), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=__name__)  # the report shows them
             count = None if epoch else batches
             report = diagnose(batches_from, run_step, count, warmup, timeout=timeout)
@@ -59,12 +83,30 @@ def loader(
             report.save_trace(trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}"))
         return report
 
-    with _stdout_to_stderr():
-        found = find_loader(target)
-        run_step = step and find(step if ":" in step else f"{target.rpartition(':')[0]}:{step}")
-        result = _on_ranks(found, measure) if _under_torchrun() else measure(found)
+    result: Report | Tuning | Ranks | None
+    with ExitStack() as held:
+        own = held.enter_context(lab_loader(data, config, limit, not tune)) if data else None
+        held.enter_context(_stdout_to_stderr())
+        found = None if own else find_loader(name)
+        run_step = step and find(step if ":" in step else f"{name.rpartition(':')[0]}:{step}")
+        if tune:
+            with users_code(name):
+                result = _tuned(own or found, own is not None, budget, limit, run_step or None)
+        else:
+            with users_code(name):
+                found = own.unstarted() if own else found
+            result = _on_ranks(found, measure) if _under_torchrun() else measure(found)
+        del found  # its workers end before the views of the sessions go
     if result is not None:
-        _show(result, as_json)
+        _show(result, as_json, own.notes if own else [])
+
+
+def _tuned(found: Any, tunable: bool, budget: float, limit: float | None, step: Any) -> "Tuning":
+    from harness.timing.tunable import PlainLoader
+    from harness.timing.tune import tune
+
+    with status() as progress:
+        return tune(found if tunable else PlainLoader(found), budget, limit, step, progress)
 
 
 def _under_torchrun() -> bool:
@@ -89,17 +131,21 @@ def _on_ranks(found: Any, measure: Callable[[Any, int], "Report"]) -> "Ranks | N
         return rank.gather(RankResult(rank.index, len(timing.batch_times), items, seconds, report))
 
 
-def _show(result: "Report | Ranks", as_json: bool) -> None:
+def _show(result: Any, as_json: bool, about_data: list[str]) -> None:
     from harness.timing.diagnose import Report
+    from harness.timing.record import Record
 
-    if isinstance(result, Report):
-        reports, text, data = [result], str(result), result.to_dict()
+    if isinstance(result, Record):
+        reports = [result] if isinstance(result, Report) else []
+        text, data = str(result), result.to_dict()
     else:
         reports = [rank.detail for rank in result.results]
         text, data = _ranks_text(result), _ranks_data(result)
     for report in reports:
         if not report.stages:
             raise UserError(" ".join(["no batch was timed.", *report.timing.warnings]))
+    if about_data:
+        text, data = "\n".join([*about_data, "", text]), data | {"data": about_data}
     typer.echo(json.dumps(data, indent=1) if as_json else text)
 
 

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.lab import Config, Data, on_data
+
 
 def profile(
     bench: Annotated[
@@ -13,6 +15,8 @@ def profile(
         typer.Option(metavar="REV", help="Give two to see what changed. [default: working tree]"),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: profiles]")] = None,
+    data: Data = None,
+    config: Config = None,
 ) -> None:
     """Profile the suite's timed cases, loader workers included, and draw their call graphs.
 
@@ -22,6 +26,7 @@ def profile(
     Examples:
       loaderbench profile --bench Screen
       loaderbench profile --bench dataloaders.Item --commit HEAD~5 --commit HEAD
+      loaderbench profile --bench dataloaders.Item --data ~/sessions/mouse1
     """
     import shutil
 
@@ -43,10 +48,13 @@ def profile(
                 f"  {amount(change.before):>9} -> {amount(change.after):>9}  {change.function}"
             )
 
-    choice, out = chosen(), (out or home() / "profiles").expanduser().resolve()
+    # The dashboard shows what is in profiles, which is no place for a lab's own data.
+    default = ".asv/data-profiles" if data else "profiles"
+    choice, out = chosen(), (out or home() / default).expanduser().resolve()
     typer.echo(f"Library: {choice.description}")
     typer.echo("Time in each function itself for one call, summed over workers and threads.")
-    found = profiling.profile(choice, commit or [], bench or [], out, show)
+    with on_data(data, config):
+        found = profiling.profile(choice, commit or [], bench or [], out, show)
     if not shutil.which("dot"):
         typer.echo(f"\n{profiling.NO_GRAPHVIZ}", err=True)
     elif undrawn := [one.case for one in found if one.stem and not one.drawn]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from harness import synthetic
+from harness import synthetic, textfiles
 from harness.errors import UserError
 from harness.folders import SUITE, build_once, cache_root, home, write_atomically
 from harness.history.git import git
@@ -132,8 +132,12 @@ def chosen(folder: Path | None = None) -> Choice:
     if not file.exists():
         return Choice()
     try:
-        content = json.loads(file.read_bytes())
-        if int(content["version"]) > VERSION:
+        rules = {"version": textfiles.whole, "path": str, "with": textfiles.each(str)}
+        try:
+            content = textfiles.conform(textfiles.read_json(file), rules, file, ["version"])
+        except UserError as error:
+            raise UserError(f"{error} Or write it anew with: loaderbench use PATH") from None
+        if content["version"] > VERSION:
             raise UserError(f"{file} was written by a newer loaderbench. Upgrade, or delete it.")
         path = content["path"] and file.parent / Path(content["path"]).expanduser()
         return choose(path or None, tuple(content.get("with", ())))

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 
 from harness.errors import UserError
@@ -21,6 +22,7 @@ def installed(pins: Mapping[str, str]) -> Path:
     wanted = [f"{name}=={version}" if version else name for name, version in sorted(pins.items())]
 
     def install(folder: Path) -> None:
+        import_module("virtualenv")  # so that the missing extra is named
         print(f"Installing, once, for some minutes: {' '.join(wanted)}", file=sys.stderr)
         for command in (
             [sys.executable, "-m", "virtualenv", "--quiet", str(folder)],

@@ -26,6 +26,7 @@ from harness.errors import UserError
 from harness.history import git, machine, packages
 from harness.history.choice import Choice, chosen
 from harness.history.dashboard.site import Overview  # noqa: F401 (asv finds it as a subclass)
+from harness.history.settings import asv_settings
 
 RESULTS_LINK = ".asv/results"
 MEASURING_COMMANDS = {"Run", "Continuous", "Find", "Profile", "Check", "Setup"}
@@ -50,6 +51,8 @@ def setup() -> None:
     """Called by asv before any command that reads the configuration."""
     args = commands.make_argparser()[0].parse_known_args()[0]
     command = args.func.__self__.__name__
+    if (file := Path(args.config or "asv.conf.json")).is_file():
+        asv_settings(file)  # names a misspelt key, which asv would ignore
     environment = packages.clean_environment()
     os.environ.clear()
     os.environ.update(environment)

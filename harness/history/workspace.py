@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from asv import util
-
 from harness.folders import SUITE, home, write_atomically
 from harness.history import packages
 from harness.history.choice import Choice
+from harness.history.settings import asv_settings
 
 
 def _die_with_parent() -> None:
@@ -32,7 +31,7 @@ class Workspace:
 
     def configure(self) -> Path:
         """Write asv.conf.json: the suite's settings, with this workspace's folders."""
-        settings = util.load_json(str(SUITE / "asv.conf.json"), js_comments=True) | {
+        settings = asv_settings() | {
             "benchmark_dir": str(SUITE / "benchmarks"),
             "results_dir": str(self.results.absolute()),
             "html_dir": str(self.html.absolute()),

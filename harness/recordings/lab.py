@@ -78,6 +78,6 @@ def need(folders: list[Path], config: Mapping[str, Any]) -> Need:
         return sizing.need([survey(folder) for folder in folders], config)
     sessions = [lab.sessions[lab.views.index(folder)] for folder in folders]
     for session in sessions:
-        if sizing.items(session, config) < sizing.least_items(config):
+        if sizing.too_short(session, config, sizing.items(session, config)):
             raise Skip(f"{session.folder.name} is shorter than one of this case's batches")
     return sizing.need(sessions, config)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from harness.errors import UserError
 from harness.recordings.survey import LABELS, Session
-from harness.timing.memory import Need
+from harness.timing.memory import Need, amount
 
 Config = Mapping[str, Any]
 WORKER = 20_000_000  # bytes that a forked worker comes to own, beside its data
@@ -56,10 +57,20 @@ def items(session: Session, config: Config) -> int:
     return math.ceil(sum(starts for _, starts in stretches(session, config)) / stride)
 
 
-def least_items(config: Config) -> int:
-    """How many items make one batch."""
+def too_short(session: Session, config: Config, chunks: int) -> str | None:
+    """The complaint, if so many chunks make no batch. experanto would wait for one for ever."""
     loading = config["dataloader"]
-    return (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
+    needed = (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
+    if chunks >= needed:
+        return None
+    devices = [d for n, d in session.devices.items() if n in config["dataset"]["modality_config"]]
+    overlap = max(0, min(d.end for d in devices) - max(d.start for d in devices))
+    tiers = sorted({str(label[0]) for label in session.devices["screen"].labels})
+    return (
+        f"{session.folder} is shorter than one batch: it has {chunks} chunks, and a batch takes "
+        f"{needed}. Its devices overlap for {overlap:,.1f} s, with the tiers {', '.join(tiers)}. "
+        "Leave it out, lower batch_size or chunk_size, or check valid_condition and the filters."
+    )
 
 
 def batch_bytes(session: Session, config: Config) -> int:
@@ -91,3 +102,29 @@ def need(sessions: Sequence[Session], config: Config, threads: bool = False) -> 
         return Need(held + 3 * max(batches) + reading, 0)
     making = workers * (sum(batches) + len(sessions) * (WORKER + reading))
     return Need(held + making, workers * prefetch * sum(batches) + max(batches))
+
+
+def estimate_in_words(sessions: Sequence[Session], config: Config) -> str:
+    memory, shm = need(sessions, config)
+    return (
+        f"{_what(sessions, config)} should take about {amount(memory + shm)} of memory, "
+        f"{amount(shm)} of it in /dev/shm."
+    )
+
+
+def require_fit(sessions: Sequence[Session], config: Config, limit: float | None) -> None:
+    if shortfall := need(sessions, config).shortfall(limit):
+        raise UserError(
+            f"{_what(sessions, config)} would need {shortfall}. Lower num_workers, prefetch_factor "
+            "or batch_size, turn cache_data off, raise the limit (in docker --memory, --shm-size), "
+            "or let --tune find settings that fit."
+        )
+
+
+def _what(sessions: Sequence[Session], config: Config) -> str:
+    count, workers = len(sessions), config["dataloader"].get("num_workers") or 0
+    batch = max(batch_bytes(session, config) for session in sessions)
+    return (
+        f"{count} session{'s' * (count > 1)} with {workers} worker{'s' * (workers != 1)}"
+        f"{' each' * (count > 1)} and batches of {amount(batch)}"
+    )

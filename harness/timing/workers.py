@@ -27,12 +27,13 @@ def instrument(twin: DataLoader, undo: ExitStack) -> bool:
     """Make our own copy of a loader report its stages. Says whether the original was running."""
     own = vars(twin)
     running = [name for name, held in own.items() if isinstance(held, _BaseDataLoaderIter)]
+    with_workers = any(hasattr(own[name], "_workers") for name in running)
     own["_get_iterator"] = partial(_start, twin, undo)
     undo.callback(own.clear)  # which breaks that cycle
     for name in running:
         # torch starts persistent workers when it needs them; a subclass expects its own running.
         own[name] = None if name == "_iterator" else twin._get_iterator()
-    return bool(running) and twin.num_workers > 0
+    return with_workers
 
 
 def _start(twin: DataLoader, undo: ExitStack) -> "_Opener":
@@ -68,7 +69,7 @@ def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
         fetcher = create(kind, dataset, *args, **kwargs)
         return _Fetcher(fetcher, record) if dataset is info.dataset else fetcher
 
-    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[assignment,method-assign]
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 
 
 class _Fetcher:

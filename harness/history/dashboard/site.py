@@ -14,11 +14,12 @@ from asv.repo import Repo
 from filelock import FileLock
 
 from harness.errors import UserError
-from harness.folders import SUITE, build_in, cache_root
+from harness.folders import build_in, cache_root
 from harness.history import git, record
 from harness.history.choice import Choice
 from harness.history.dashboard import export, offline, overview, series
 from harness.history.packages import digest
+from harness.history.settings import asv_settings
 
 SITE = {
     *(file.name for file in Path(asv.__file__).with_name("www").iterdir()),
@@ -57,7 +58,7 @@ def publish(choice: Choice | None, results: Path, html: Path) -> None:
         raise UserError(
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
-    settings = util.load_json(str(SUITE / "asv.conf.json"), js_comments=True)
+    settings = asv_settings()
 
     def build(folder: Path) -> None:
         ours = {"dvcs": Recorded.dvcs, "repo": (choice, results), "results_dir": str(results)}

@@ -1,0 +1,176 @@
+"""The lab's loader, built from the library's parts so that its datasets are opened only once."""
+
+import inspect
+import math
+import re
+import time
+import warnings
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import yaml
+
+import harness
+from harness.errors import Skip, UserError
+from harness.library import Library, session_key
+from harness.loaders.crew import usable_cores
+from harness.recordings import sizing
+from harness.recordings.lab import Lab
+from harness.timing.memory import Need
+from harness.timing.target import users_code
+from harness.timing.tunable import Settings
+
+_NEED_WORKERS = "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context"
+_THREADED = """\
+Build the loader like this, where `sessions` maps each session's key to its path:
+
+import harness
+from {package}.datasets import ChunkDataset
+from {package}.utils import LongCycler
+
+loader = LongCycler({{
+    key: harness.ThreadedDataLoader(ChunkDataset(path, **cfg["dataset"]), **cfg["dataloader"])
+    for key, path in sessions.items()
+}})"""
+
+
+class LabLoader:
+    """A multi-session loader under any settings. It is what `tune` calls a Tunable."""
+
+    def __init__(self, lab: Lab, library: Library) -> None:
+        self.lab, self.library = lab, library
+        loading = lab.config["dataloader"]
+        self.present = Settings(
+            loading.get("num_workers") or 0,
+            loading.get("prefetch_factor") or 2,
+            cache_data=bool(lab.config["dataset"].get("cache_data")),
+        )
+        self.loaders = len(lab.sessions)
+        self.notes = [sizing.estimate_in_words(lab.sessions, lab.config), *lab.notes]
+        self._keys = [session_key(s.folder, number) for number, s in enumerate(lab.sessions)]
+        if len(set(self._keys)) < self.loaders:
+            self.notes.append(
+                "experanto gives several of these paths the same key (the text between 'dynamic' "
+                "and '-Video'), and would train on only one of them. All were measured."
+            )
+            self._keys = [f"session_{number}" for number in range(self.loaders)]
+        self._datasets: dict[bool | None, list[Any]] = {}
+        self._timed_opening = False
+        with users_code(f"importing {library.package}"):
+            try:
+                library.module("datasets")
+            except Skip as skip:
+                raise UserError(f"{skip}. Use a newer {library.package}.") from None
+
+    def config(self, settings: Settings) -> dict[str, Any]:
+        if settings == self.present:
+            return self.lab.config
+        dataset, loading = (dict(self.lab.config[key]) for key in ("dataset", "dataloader"))
+        if settings.cache_data != self.present.cache_data:
+            dataset["cache_data"] = settings.cache_data
+        loading["num_workers"] = settings.num_workers
+        if not settings.num_workers:  # torch refuses these without workers
+            for key in _NEED_WORKERS:
+                loading.pop(key, None)
+        elif settings.prefetch_factor != self.present.prefetch_factor:
+            loading["prefetch_factor"] = settings.prefetch_factor
+        if settings.threads:
+            accepted = inspect.signature(harness.ThreadedDataLoader).parameters
+            loading = {key: value for key, value in loading.items() if key in accepted}
+            loading |= {"oversubscribe": True} if settings.num_workers > usable_cores() else {}
+        return {"dataset": dataset, "dataloader": loading}
+
+    def need(self, settings: Settings) -> Need:
+        return sizing.need(self.lab.sessions, self.config(settings), settings.threads)
+
+    def objection(self, settings: Settings) -> str | None:
+        if not settings.threads:
+            return None
+        if self.lab.config["dataloader"].get("shuffle_each_epoch"):
+            return "the threaded loader has no shuffle_each_epoch"
+        kinds = {
+            device.kind for session in self.lab.sessions for device in session.devices.values()
+        }
+        unsafe = sorted(kinds & {"spikes", "encoded", "custom"})
+        return f"{unsafe[0]} devices may not be thread-safe" if unsafe else None
+
+    def build(self, settings: Settings, batches: int | None = None) -> Any:
+        config, loaders = self.config(settings), {}
+        for key, dataset in zip(self._keys, self._opened(settings), strict=True):
+            arguments = config["dataloader"]
+            if batches:
+                items = math.ceil(batches / self.loaders) * (arguments.get("batch_size") or 1)
+                sampler = np.random.default_rng(0).integers(len(dataset), size=items).tolist()
+                arguments = arguments | {"shuffle": False, "sampler": sampler}
+            make = harness.ThreadedDataLoader if settings.threads else self.library.session_loader
+            loaders[key] = make(dataset, **arguments)
+        return self.library.cycler(loaders)
+
+    def unstarted(self) -> Any:
+        """The present loader, for `diagnose` alone, which starts the workers of its own copy.
+
+        The library starts workers as it builds a loader, and two sets would take twice the memory.
+        """
+        if not self.present.num_workers:
+            return self.build(self.present)
+        self._opened(self.present)
+        loader = self.build(replace(self.present, num_workers=0))
+        loading = self.lab.config["dataloader"] | {"prefetch_factor": self.present.prefetch_factor}
+        for session in loader.loaders.values():
+            for key in ("num_workers", *_NEED_WORKERS):
+                if loading.get(key):
+                    object.__setattr__(session, key, loading[key])  # DataLoader forbids setattr
+        return loader
+
+    def keep(self, settings: Collection[Settings]) -> None:
+        for cached in self._datasets.keys() - {one.cache_data for one in settings}:
+            del self._datasets[cached]
+
+    def _opened(self, settings: Settings) -> list[Any]:
+        if settings.cache_data not in self._datasets:
+            began, config = time.perf_counter(), self.config(settings)
+            datasets = [self._open(number, config) for number in range(self.loaders)]
+            self._datasets[settings.cache_data] = datasets
+            if not self._timed_opening:
+                self._timed_opening = True
+                self.notes.append(f"Opening took {time.perf_counter() - began:.2f} s.")
+        return self._datasets[settings.cache_data]
+
+    def _open(self, number: int, config: dict[str, Any]) -> Any:
+        session, view = self.lab.sessions[number], self.lab.views[number]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Falling back")  # experanto says it of any device
+                dataset = self.library.dataset(view, self.library.config(config))
+        except Exception as error:
+            cause = re.sub(r"\s+", " ", str(error)).replace(str(view), str(session.folder))
+            raise UserError(
+                f"{self.library.package} cannot open {session.folder} with this configuration. "
+                f"{type(error).__name__}: {cause}"
+            ) from error
+        # Filters may have left less than the trials promised.
+        if problem := sizing.too_short(session, config, len(dataset)):
+            raise UserError(problem)
+        return dataset
+
+    def lines(self, settings: Settings) -> str:
+        old, new, lines = self.lab.config, self.config(settings), []
+        for section in old:
+            changes = []
+            for key in old[section] | new[section]:
+                was, now = (_yaml(side[section].get(key)) for side in (old, new))
+                if key not in new[section]:
+                    changes.append(f"  # remove {key}")
+                elif now != was:
+                    changes.append(f"  {key}: {now}" + f"  # was {was}" * (key in old[section]))
+            lines += [f"{section}:", *changes] if changes else []
+        parts = ["In your configuration:\n\n" + "\n".join(lines)] if lines else []
+        return "\n\n".join(
+            parts + [_THREADED.format(package=self.library.package)] * settings.threads
+        )
+
+
+def _yaml(value: Any) -> str:
+    return yaml.safe_dump(value).partition("\n")[0]
