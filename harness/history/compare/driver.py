@@ -108,7 +108,7 @@ class Bench:
         explain: bool = True,
         added: tuple[float, float] | None = None,
     ) -> Comparison:
-        """For calibration, head is slowed by the shares `added`: in one process, and with workers."""
+        """For calibration, `added` slows head by a share: in one process, and with workers."""
         error = statistics.error_rate(len(names))
         trials = [Trial(name, error, threshold) for name in names]
         budget = budget or max(LEAST_BUDGET, SECONDS_A_CASE * len(names))
