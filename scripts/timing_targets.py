@@ -1,9 +1,9 @@
 """Measure the targets of the timing tools. Exits with 1 if one is missed.
 
-    python scripts/timing_targets.py [spans] [overhead] [planted] [reports]
+    python scripts/timing_targets.py [spans] [bookkeeping] [overhead] [planted] [reports]
 
-`overhead` and `reports` include an ImageFolder where torchvision is installed. `reports` uses
-experanto where it can be imported, and else the bundled library.
+Images come from an ImageFolder where torchvision is installed. `reports` uses experanto where it
+can be imported, and else the bundled library.
 """
 
 import statistics
@@ -64,7 +64,7 @@ def spans() -> Iterator[bool]:
         yield held(f"span, {label}, over record_function: {line}", ratio <= most)
 
 
-class Images:
+class Images(torch.utils.data.Dataset):
     """Photographs in memory, cropped, flipped and normalized."""
 
     def __init__(self) -> None:
@@ -114,6 +114,28 @@ def pace(loader: DataLoader, batches: int, diagnosed: bool) -> float:
         for batch in islice(loader, warmup + batches):
             step(batch)
     return (stamps[-1] - stamps[warmup - 1]) / batches
+
+
+def bookkeeping() -> Iterator[bool]:
+    """What diagnosis adds to a batch, on items too cheap for their noise to hide it."""
+
+    class Cheap(torch.utils.data.Dataset):
+        def __init__(self) -> None:  # the same timers as in an ImageFolder
+            self.samples, self.loader, self.transform = range(20_000), abs, abs
+
+        def __len__(self) -> int:
+            return len(self.samples)
+
+        def __getitem__(self, index: int) -> int:
+            return self.transform(self.loader(index))
+
+    with image_folder() as folder:
+        for workers in 0, 2:
+            run = partial(pace, DataLoader(Cheap(), 16, num_workers=workers), 100)
+            added = statistics.median(run(True) - run(False) for _ in range(10))
+            whole = pace(DataLoader(folder or Images(), 16, num_workers=workers), 16, False)
+            line = f"{added * 1e6:.0f} µs, {added / whole:.2%} of a batch of images"
+            yield held(f"added to a batch, {workers} workers: {line}", added < 0.02 * whole)
 
 
 def overhead() -> Iterator[bool]:
@@ -184,8 +206,9 @@ def plant(slow: str, workers: int) -> bool:
     model.weight.register_hook(partial(data.spend, "backward"))
 
     def step(batch: Any) -> None:
-        time.sleep(PLANTED if slow == "step" else STEP)
+        due = time.perf_counter() + (PLANTED if slow == "step" else STEP)
         model(torch.ones(1)).backward()
+        time.sleep(max(0, due - time.perf_counter()))  # so that the model's time is part of STEP
 
     report = diagnose(loader, step, 20, 4)
     if slow in IN_STEP:
@@ -241,7 +264,7 @@ def reports() -> Iterator[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (spans, overhead, planted, reports)}
+    parts = {part.__name__: part for part in (spans, bookkeeping, overhead, planted, reports)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     torch.set_num_threads(1)

@@ -79,6 +79,15 @@ def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
 
 def dead_worker(error: BaseException | None) -> WorkerDied | None:
     """The likely cause and the remedy, if `error` is torch's report of a lost worker."""
+    if isinstance(error, OSError | EOFError) and any(
+        frame.f_code.co_name == "rebuild_storage_fd"
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        # A worker that dies during a hand-over breaks the connection before torch hears why.
+        try:
+            time.sleep(2)
+        except RuntimeError as from_signal_handler:
+            error = from_signal_handler
     text = f"{error} {error.__cause__}" if isinstance(error, RuntimeError) else ""
     out_of_shm = any(sign in text for sign in _SHM_SIGNS)
     if "DataLoader worker (pid" not in text and not (out_of_shm and "DataLoader worker" in text):

@@ -31,7 +31,7 @@ class _Probe:
     def __reduce_ex__(self, protocol: object) -> Any:
         return _same, (self._inner,)
 
-    __class__ = property(lambda self: type(self._inner))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self._inner))
 
 
 class _SequenceProbe(_Probe):

@@ -154,12 +154,14 @@ class stage:
         entry = opened.pop() if opened[-1][0] is self else thread.close(self)
         if entry is not None:
             _, path, key, start = entry
-            with record.lock:
-                try:  # Ledger.add, spelled out for the usual case: a call is a tenth of a span
-                    ledger = record.ledgers[key]
-                    ledger.totals[path] += end - start
-                    ledger.spans.append((path, start, end, thread.row))
-                except KeyError:
+            try:
+                # The usual case of Ledger.add, without the call and the lock, which cost a fifth
+                # of a span. The GIL is not released before the append returns.
+                ledger = record.ledgers[key]
+                ledger.totals[path] += end - start
+                ledger.spans.append((path, start, end, thread.row))
+            except KeyError:
+                with record.lock:
                     record._ledger(key).add(path, start, end, thread.row)
 
     def __call__(self, function: Function) -> Function:

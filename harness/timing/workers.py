@@ -1,4 +1,4 @@
-"""Stage timers inside a torch DataLoader. This file holds all that we use of torch's internals.
+"""Stage timers inside a torch DataLoader.
 
 Each batch is made in a parcel, which carries the worker's spans to the consumer's process and
 times its own way there. The iterator opens it, so no code of the user's ever sees one.

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_sharer
 
 import numpy as np
 import pytest
@@ -137,6 +138,21 @@ def test_a_killed_worker_is_reported_with_its_likely_cause(number, cause):
     loader = DataLoader(Does(lambda: os.kill(os.getpid(), number)), num_workers=1)
     with pytest.raises(RuntimeError, match=f"worker died.*{cause}"):
         benchmark(loader)
+
+
+def test_a_worker_killed_during_a_handover_is_reported_as_killed():
+    def hang_up_then_die(_):
+        def send(connection, pid):
+            connection.close()
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        sharer = resource_sharer._resource_sharer  # the worker's own, which hands tensors over
+        register = sharer.register
+        sharer.register = lambda _, close: register(send, close)
+
+    with pytest.raises(RuntimeError, match="worker died.*out of memory"):
+        benchmark(DataLoader(range(99), num_workers=1, worker_init_fn=hang_up_then_die))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -1,6 +1,9 @@
+import itertools
+import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -98,3 +101,25 @@ def test_memory_does_not_grow_with_spans_names_or_batches():
 def test_a_decorator_without_a_name_is_refused():
     with pytest.raises(TypeError, match="needs a name"):
         stage(len)
+
+
+def test_no_span_is_lost_when_threads_race_with_the_reader(monkeypatch):
+    clock = threading.local()  # on which every span takes 1 ns
+    monkeypatch.setattr("harness.timing.stages.now", lambda: next(clock.ticks))
+
+    def work():
+        clock.ticks = itertools.count()
+        for _ in range(20_000):
+            with stage("work"):
+                pass
+
+    interval, total = sys.getswitchinterval(), 0
+    sys.setswitchinterval(1e-6)
+    try:
+        with recording() as record, ThreadPoolExecutor(3) as pool:
+            jobs = [pool.submit(work) for _ in range(3)]
+            while not all(job.done() for job in jobs):
+                total += sum(record.take().totals.values())
+    finally:
+        sys.setswitchinterval(interval)
+    assert total + sum(record.take().totals.values()) == 60_000
