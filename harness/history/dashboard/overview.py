@@ -109,7 +109,7 @@ def _stages(history: History) -> list[View]:
                     seconds[setup][place][case.label] = max(0.0, point.value)
     charts = []
     for setup in filter(seconds.__contains__, history.measured):
-        bars = []
+        bars: list[View] = []
         for place in _spread(sorted(seconds[setup])):
             times = seconds[setup][place]
             parts = {stage: times[stage] for stage in STAGES if stage in times}

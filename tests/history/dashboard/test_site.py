@@ -1,4 +1,5 @@
 import csv
+import json
 import math
 import shutil
 import subprocess
@@ -84,6 +85,18 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
     publish(None, results.folder, home / "site")
     assert {row["subject"] for row in rows(home / "site")} == {""}
     assert "5.0× slower" in (home / "site/overview.html").read_text()
+
+
+def test_a_change_links_to_its_call_graph_within_the_site(results, home, visit):
+    results.add(CASE, [1, 5])
+    (home / "profiles").mkdir()
+    (home / "profiles/it.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg" id="drawn"/>')
+    manifest = {"library": "experanto", "call_graphs": {CASE: "it.svg"}, "files": ["it.svg"]}
+    (home / "profiles/profiles.json").write_text(json.dumps(manifest | {"version": 1}))
+    publish(None, results.folder, home / "site")
+    page = visit(home / "site", "overview.html")
+    page.get_by_role("link", name="call graph", exact=True).click()
+    page.locator("#drawn").wait_for(state="attached")
 
 
 def test_a_shallow_clone_still_shows_the_earlier_commits(results, home, clone):
