@@ -1,6 +1,6 @@
 """Kill `loaderbench nightly` at random moments, and check that no finished commit is lost.
 
-    python scripts/nightly_kills.py [--kills 20] [--seed 0]
+    python scripts/nightly_kills.py [--kills 20] [--window 12] [--seed 0]
 
 It runs on the bundled library at the smoke size, in a temporary folder. Half of the kills hit the
 command alone, and half all of its processes. Exits with 1 if a finished commit is lost or changed,
@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.history import record
+from harness.history import packages, record
 from harness.history.choice import Choice
 from harness.history.git import git
 from harness.history.nightly import folder, stored
@@ -66,14 +66,13 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def trial(home: Path, kills: int, chance: random.Random) -> int:
+def trial(home: Path, kills: int, window: float, chance: random.Random) -> int:
     clone, results = home / "clone", home / "history"
     git(home, "clone", "--quiet", str(Choice().clone), str(clone))
     Choice(clone).save(home)
     command = [sys.executable, "-m", "harness", "nightly", "--bench", BENCH, f"--results={results}"]
-    began = time.monotonic()
-    subprocess.run([*command, "HEAD^!"], check=True, capture_output=True)
-    window, faults, done = 2 * (time.monotonic() - began), 0, 0
+    packages.installed(Choice().pins)
+    faults = done = 0
     while done < kills:
         before, seconds = finished(results), chance.uniform(0, window)
         if not (killed := kill_after(command, seconds, whole_tree=done % 2 == 1)):
@@ -97,18 +96,21 @@ def trial(home: Path, kills: int, chance: random.Random) -> int:
     after, aside = finished(results), len(list(results.rglob("*.damaged*")))
     whole = after.keys() == wanted and before.items() <= after.items()
     print(f"last run: exit {status}, {len(after)} of {len(wanted)} commits, {aside} set aside")
+    if not before:
+        sys.exit("no commit was finished before a kill, so nothing was shown. Raise --window.")
     return faults + aside + (not whole) + (status == 2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--window", type=float, default=12, help="the latest kill, in seconds")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         # A killed process cannot remove its temporary files, so they go here too.
         os.environ.update(LOADERBENCH_HOME=home, LOADERBENCH_SIZE="smoke", TMPDIR=home)
-        faults = trial(Path(home), options.kills, random.Random(options.seed))
+        faults = trial(Path(home), options.kills, options.window, random.Random(options.seed))
     print(f"{options.kills} kills, {faults} faults")
     sys.exit(bool(faults))
 

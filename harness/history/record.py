@@ -119,8 +119,9 @@ def write(results: Path, kind: type[Entry], entries: Iterable[Entry]) -> None:
 
 
 def add(results: Path, kind: type[Entry], entries: Iterable[Entry]) -> None:
-    old = read(results, kind)
-    if (merged := list(dict.fromkeys([*old, *entries]))) != old:
+    present = read(results, kind)
+    merged = list(dict.fromkeys(present + list(entries)))
+    if merged != present:
         write(results, kind, merged)
 
 

@@ -16,7 +16,7 @@ from harness.history.choice import Choice
 from harness.history.compare import driver
 from harness.history.nightly import clone, folder, stored
 from harness.history.nightly.measure import Measurer
-from harness.history.nightly.review import Finding, Question, Review
+from harness.history.nightly.review import ATTEMPTS, Finding, Question, Review
 from harness.history.nightly.summary import Summary
 from harness.history.record import Alarm, Confirmation, Mark
 
@@ -62,22 +62,22 @@ def nightly(request: Request, say: Callable[[str], object], show: Callable[[str]
         night.conclude()
         if any(results.glob(stored.RESULT_FILES)):
             say(f"Publishing to {html}")
-            if _noting_errors(summary, partial(dashboard.publish, choice, results, html)):
-                write_atomically(html / "nightly.md", summary.markdown())
-                write_atomically(html / "nightly.json", summary.to_json())
+            _noting_errors(summary, partial(dashboard.publish, choice, results, html))
         show(summary.markdown())
+        site = html if (html / "asv.js").exists() else work  # only a dashboard may lie in html
+        write_atomically(site / "nightly.md", summary.markdown())
+        write_atomically(site / "nightly.json", summary.to_json())
+        say(f"The summary is nightly.md and nightly.json in {site}")
         night.acknowledge()  # last, so that a kill repeats an alarm and never loses one
         return summary.exit_code
 
 
-def _noting_errors(summary: Summary, step: Callable[[], object]) -> bool:
+def _noting_errors(summary: Summary, step: Callable[[], object]) -> None:
     """What was found before an error is still reported."""
     try:
         step()
     except (UserError, OSError) as error:
         summary.errors.append(str(error))
-        return False
-    return True
 
 
 def _selected(cases: list[stored.Case], request: Request) -> list[stored.Case]:
@@ -170,7 +170,7 @@ class Night:
         return time.monotonic() - began
 
     def _review(self) -> Review:
-        answers = [*self.earlier, *self.answers]
+        answers = self.earlier * ATTEMPTS + self.answers  # only a last attempt is stored
         review = Review(self.line, self.measurer.values, answers, self.available)
         if self.head:
             review.check(self.head, self.watched, self.marks)
@@ -180,13 +180,13 @@ class Night:
     def _questions(self) -> tuple[list[Question], float]:
         """Store what is settled. Returns the next questions, on one pair, and their seconds."""
         review = self._review()
-        # That nothing changed is said by the mark, in far fewer bytes.
+        last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
             answer
-            for answer in self.answers
-            if answer.verdict != "same"
-            or answer.output_changed
-            or (answer.base, answer.head, answer.case) in review.steps
+            for question, answer in last.items()
+            if question not in review.wanted
+            # That nothing changed is said by the mark, in far fewer bytes.
+            and (answer.verdict != "same" or answer.output_changed or question in review.steps)
         )
         record.add(self.results, Confirmation, telling)
         found = {finding.case for finding in review.findings}
