@@ -18,10 +18,11 @@ from harness.errors import UserError
 from harness.folders import cache_root
 from harness.history.checkouts import exported
 from harness.history.choice import Choice
-from harness.history.compare import outputs, statistics
+from harness.history.compare import outputs
 from harness.history.compare.results import CaseResult, Comparison
 from harness.history.compare.server import Ask, server
 from harness.history.git import resolve
+from harness.timing import paired
 from harness.timing.profiles import Change, changes
 
 THRESHOLD = 0.02
@@ -109,7 +110,7 @@ class Bench:
         added: tuple[float, float] | None = None,
     ) -> Comparison:
         """For calibration, `added` slows head by a share: in one process, and with workers."""
-        error = statistics.error_rate(len(names))
+        error = paired.error_rate(len(names))
         trials = [Trial(name, error, threshold) for name in names]
         budget = budget or max(LEAST_BUDGET, SECONDS_A_CASE * len(names))
         with exported(self.choice, base) as old, exported(self.choice, head) as new:
@@ -173,7 +174,7 @@ class Trial:
     threshold: float
     blocks: list[dict[str, Any]] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)  # seconds for each block
-    estimate: statistics.Estimate = statistics.Estimate(1.0)
+    estimate: paired.Estimate = paired.Estimate(1.0)
     trouble: list[tuple[str, str] | None] | None = None
     difference: str = ""
 
@@ -182,7 +183,7 @@ class Trial:
         self.trouble = block.get("trouble")
         if not self.trouble:
             self.blocks.append(block)
-            self.estimate = statistics.estimate(self._logs, self.error)
+            self.estimate = paired.estimate(self._logs, self.error)
 
     @property
     def _logs(self) -> list[float]:
@@ -217,9 +218,9 @@ class Trial:
         )
 
     def _remedy(self) -> str:
-        if len(self.blocks) < statistics.LEAST_BLOCKS:
+        if len(self.blocks) < paired.LEAST_BLOCKS:
             return "the budget ran out first. Raise --budget, or choose fewer cases with --bench"
-        needed = statistics.blocks_needed(self._logs, self.error, self.threshold)
+        needed = paired.blocks_needed(self._logs, self.error, self.threshold)
         seconds = 10 * math.ceil(needed * median(self.costs) / 10)
         return (
             f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "

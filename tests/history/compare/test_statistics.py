@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from harness.history.compare import statistics
 from harness.history.compare.driver import Trial, next_trial
-from harness.history.compare.statistics import Estimate
+from harness.timing import paired
+from harness.timing.paired import Estimate
 from harness.workloads.turns import summarize
 
 
@@ -19,7 +19,7 @@ def block(rng, truth, offset, turns=8):
 
 
 def run(rng, truths, offsets, budget, cost=0.3):
-    error = statistics.error_rate(len(truths))
+    error = paired.error_rate(len(truths))
     trials = [Trial(str(index), error, 0.02) for index in range(len(truths))]
     while trial := next_trial(trials, budget):
         trial.add(block(rng, truths[int(trial.name)], offsets[int(trial.name)]), cost)
@@ -34,9 +34,9 @@ def test_an_interval_read_after_every_block_errs_no_more_than_stated(error):
     for count in range(1, most + 1):
         logs = rng.normal(size=runs)
         total, squares = total + logs, squares + logs**2
-        if count >= statistics.LEAST_BLOCKS:
+        if count >= paired.LEAST_BLOCKS:
             spread = np.sqrt((squares - total**2 / count) / (count - 1))
-            missed |= np.abs(total / count) > statistics.margin(count, error) * spread
+            missed |= np.abs(total / count) > paired.margin(count, error) * spread
     assert 0.6 * error < missed.mean() <= error
 
 
@@ -63,8 +63,8 @@ def test_time_goes_to_the_open_case_and_noise_comes_with_a_remedy():
 
 
 def test_more_cases_share_one_error_rate():
-    assert statistics.error_rate(1) == 1 / 200
-    assert 100 * statistics.error_rate(100) == pytest.approx(1 / 20)
+    assert paired.error_rate(1) == 1 / 200
+    assert 100 * paired.error_rate(100) == pytest.approx(1 / 20)
 
 
 @pytest.mark.parametrize(
