@@ -147,6 +147,7 @@ def contenders() -> dict[str, dict[str, Setting]]:
 
 
 def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
+    torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads race to do so
     start, items, seconds = time.perf_counter(), 0, 0.0
     while seconds < work.seconds:
         for _ in setting(dataset, work.batch_size):

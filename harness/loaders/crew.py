@@ -29,6 +29,7 @@ class Crew:
 
     def __init__(self, size: int, cuda_device: int | None) -> None:
         self.stopped = False
+        self._ready = threading.Semaphore(0)
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, args=[cuda_device], name=f"loader-{n}", daemon=True)
@@ -38,6 +39,8 @@ class Crew:
     def start(self) -> None:
         for thread in self._threads:
             thread.start()
+            # One at a time: after a fork, torch crashes if two threads set up its pool at once.
+            self._ready.acquire()
 
     def submit(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
@@ -54,7 +57,10 @@ class Crew:
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _work(self, cuda_device: int | None) -> None:
-        _keep_torch_on_this_thread()
+        try:
+            _keep_torch_on_this_thread()
+        finally:
+            self._ready.release()
         if cuda_device is not None:
             torch.cuda.set_device(cuda_device)  # or pinning opens a context on GPU 0
         while task := self._tasks.get():
