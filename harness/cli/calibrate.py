@@ -11,6 +11,7 @@ from harness.errors import UserError
 def calibrate(
     bench: Bench = None,
     minutes: Annotated[float, typer.Option(min=0, max=1e6, help="How long to add runs.")] = 4,
+    seconds: Annotated[float, typer.Option(help="The budget of a run, for each case.")] = 6,
     busy: Annotated[
         bool, typer.Option("--busy", help="Do half of the runs beside a spinning process.")
     ] = False,
@@ -42,5 +43,7 @@ def calibrate(
         raise UserError("--minutes must be a number.")
     else:
         with status() as progress:
-            runs = calibration.calibrate(chosen(), bench or (), minutes, busy, save, progress)
+            runs = calibration.calibrate(
+                chosen(), bench or (), minutes, busy, save, progress, seconds
+            )
     typer.echo(calibration.table(runs))

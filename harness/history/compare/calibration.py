@@ -45,10 +45,11 @@ def calibrate(
     busy: bool = False,
     file: Path | None = None,
     progress: Progress | None = None,
+    seconds: float = SECONDS_A_CASE,
 ) -> list[Run]:
     """Add runs to those in `file` for about `minutes`, and at least one run of each kind."""
-    check(patterns)
-    commit, about = resolve(choice.clone, "HEAD"), setting(choice)
+    check(patterns, seconds)
+    commit, about = resolve(choice.clone, "HEAD"), setting(choice, seconds)
     runs = resume(file, about) if file else []
     kinds = [(load, slowed) for load in ("idle", "busy")[: 1 + busy] for slowed in (False, True)]
     deadline, longest = time.monotonic() + 60 * minutes, 0.0
@@ -61,7 +62,7 @@ def calibrate(
         # A new measuring process for each run, as each of a user's comparisons has.
         with bench(choice, progress) as opened, other_core(load):
             names = opened.cases(patterns or CASES, controls=True)
-            budget, slowdowns = SECONDS_A_CASE * len(names), SLOWDOWNS if slowed else None
+            budget, slowdowns = seconds * len(names), SLOWDOWNS if slowed else None
             result = opened.compare(commit, commit, names, budget, explain=False, added=slowdowns)
         cases = [
             {
@@ -93,13 +94,14 @@ def other_core(load: str) -> Iterator[None]:
             spinner.kill()
 
 
-def setting(choice: Choice) -> Run:
+def setting(choice: Choice, seconds: float = SECONDS_A_CASE) -> Run:
     """What all runs in a file have in common."""
     hardware = machine.describe()
     return {
         "version": VERSION,
         "library": f"{choice.package} {resolve(choice.clone, 'HEAD')[:8]}",
         "size": synthetic.chosen_size().name,
+        "budget": f"{seconds:g} s a case",
         "machine": f"{hardware['num_cpu']} cores of {hardware['cpu']}",
     }
 
