@@ -150,11 +150,17 @@ def session_key(folder: Path, number: int) -> str:
     return named[1] if named else f"session_{number}"
 
 
+def installed() -> Path | None:
+    """Where experanto is installed. A clone of that name in the current folder does not count."""
+    spec = find_spec("experanto")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
 def measured() -> Library:
     """The library that LOADERBENCH_PACKAGE names, or else an installed one, or else the bundled."""
     package = os.environ.get("LOADERBENCH_PACKAGE")
     if not package:
-        package = "experanto" if find_spec("experanto") else "refanto"
+        package = "experanto" if installed() else "refanto"
         if not find_spec(package):
             sys.path.append(str(SUITE / "reference"))
     return Library(package)

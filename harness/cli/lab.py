@@ -71,6 +71,7 @@ def lab_loader(
 ) -> Iterator["LabLoader"]:
     """With no experanto installed, the command runs again on the chosen clone, and ends here."""
     from harness.history.choice import chosen
+    from harness.library import installed
     from harness.recordings import lab, sizing
     from harness.recordings.prepare import prepared
 
@@ -80,8 +81,8 @@ def lab_loader(
     with prepared(data, config) as own:
         if must_fit:
             sizing.require_fit(own.sessions, own.config, limit)
-        if find_spec("experanto"):
-            yield _opened(own, "the installed experanto")
+        if place := installed():
+            yield _opened(own, f"the experanto in {place}")
         elif not chosen().path and find_spec("torch"):
             yield _opened(
                 own,

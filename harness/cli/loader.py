@@ -88,10 +88,12 @@ def loader(
         own = held.enter_context(lab_loader(data, config, limit, not tune)) if data else None
         held.enter_context(_stdout_to_stderr())
         found = None if own else find_loader(name)
-        run_step = step and find(step if ":" in step else f"{name.rpartition(':')[0]}:{step}")
+        if step and ":" not in step:
+            step = f"{name.rpartition(':')[0]}:{step}"
+        run_step = find(step) if step else None
         if tune:
             with users_code(name):
-                result = _tuned(own or found, own is not None, budget, limit, run_step or None)
+                result = _tuned(own or found, own is not None, budget, limit, run_step)
         else:
             with users_code(name):
                 found = own.unstarted() if own else found

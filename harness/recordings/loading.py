@@ -142,7 +142,8 @@ class LabLoader:
         session, view = self.lab.sessions[number], self.lab.views[number]
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Falling back")  # experanto says it of any device
+                # experanto says these of every session.
+                warnings.filterwarnings("ignore", "Falling back|The transform `ToTensor")
                 dataset = self.library.dataset(view, self.library.config(config))
         except Exception as error:
             cause = re.sub(r"\s+", " ", str(error)).replace(str(view), str(session.folder))

@@ -116,7 +116,7 @@ def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
     return session
 
 
-def mended_view(session: Session, destination: Path) -> None:
+def mended_view(session: Session, destination: Path) -> Path:
     """Mirror the session in links, with clean copies of what the library would misread."""
     view(session.folder, destination)
     for original, mended in session.mended.items():
@@ -137,3 +137,4 @@ def mended_view(session: Session, destination: Path) -> None:
             place.write_text(mended)
         elif not place.exists():  # the same name, with its accents spelt another way
             place.symlink_to(mended.name)
+    return destination

@@ -43,7 +43,7 @@ class Trial(Record):
 class Tuning(Record):
     trials: list[Trial]  # the first has the present settings
     recommended: Settings | None
-    speedup: list[float | None] | None  # of the best, in turns: the ratio and its 95 % interval
+    speedup: list[float] | None  # of the best, in turns: the ratio and its 95 % interval
     verdict: str
     lines: str
     notes: list[str]
@@ -267,7 +267,8 @@ class _Tuner:
 
     def _confirm(self, winner: Settings) -> paired.Estimate | None:
         """Present over winner. New loaders in each block: the search's luck is not used again."""
-        sides, logs, found = [self.subject.present, winner], [], None
+        sides, found = [self.subject.present, winner], None
+        logs: list[float] = []
         while found is None or found.verdict(GAIN) == "inconclusive":
             self.progress(f"Confirming {winner}: turn {len(logs) + 1}")
             seconds = {}

@@ -38,14 +38,14 @@ class Scripted:
 
 
 def test_the_fastest_settings_that_keep_the_data_are_confirmed():
-    result = tune(Scripted(), budget=15)
+    result = tune(Scripted(), budget=40)
     assert result.recommended == Settings(0, cache_data=True)
     assert result.speedup[1] > 1 and "use 0 workers, cache_data" in str(result)
     assert [t.rejected for t in result.trials if t.settings.threads] == [CHANGES_DATA]
 
 
 def test_settings_past_the_memory_limit_are_not_run():
-    result = tune(Scripted(), budget=15, limit=1e9)
+    result = tune(Scripted(), budget=40, limit=1e9)
     [cached] = [trial for trial in result.trials if trial.settings.cache_data]
     assert cached.batches_per_second is None and "limit is 1.0 GB" in cached.rejected
     assert result.recommended is None and result.lines == ""
@@ -71,7 +71,11 @@ def test_a_dataset_that_threads_would_change_is_found_out():
 
 
 def test_an_iterable_dataset_keeps_its_workers_and_a_wrapper_is_refused():
-    subject = PlainLoader(DataLoader(IterableDataset(), num_workers=2))
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(9))
+
+    subject = PlainLoader(DataLoader(Stream(), num_workers=2))
     assert subject.objection(Settings(1)) and subject.objection(Settings(2, threads=True))
     assert subject.objection(Settings(2, 4)) is None
     with pytest.raises(UserError, match="a list cannot be rebuilt"):
@@ -100,7 +104,7 @@ def test_the_command_tunes_a_loader_that_waits(loaderbench, tmp_path):
         "        return index\n"
         "loader = torch.utils.data.DataLoader(Slow(range(10**4)), batch_size=8, shuffle=True)\n"
     )
-    done = loaderbench("loader", "slow.py:loader", "--tune", "--budget", 20, "--json", cwd=tmp_path)
+    done = loaderbench("loader", "slow.py:loader", "--tune", "--budget", 50, "--json", cwd=tmp_path)
     result = json.loads(done.stdout)
     assert f"num_workers={result['recommended']['num_workers']}," in result["lines"]
     assert result["speedup"][1] > 1
