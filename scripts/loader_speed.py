@@ -27,6 +27,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_co
 
 from harness import ThreadedDataLoader, synthetic
 from harness.library import measured
+from harness.loaders.nested import map_leaves
 from harness.timing.memory import tree_pss
 from harness.workloads import configs
 from harness.workloads.process import scratch_view
@@ -146,11 +147,13 @@ def contenders() -> dict[str, dict[str, Setting]]:
     return found | {OURS: prefetching(ThreadedDataLoader)}
 
 
-def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
+def consume(setting: Setting, dataset: Any, work: Work, read: bool, pipe: Any) -> None:
     torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads race to do so
     start, items, seconds = time.perf_counter(), 0, 0.0
     while seconds < work.seconds:
-        for _ in setting(dataset, work.batch_size):
+        for batch in setting(dataset, work.batch_size):
+            if read:  # a worker's batch is in nobody's PSS until the consumer reads it
+                map_leaves(torch.sum, batch)
             items += work.batch_size
             seconds = time.perf_counter() - start
             if seconds >= work.seconds:
@@ -162,7 +165,7 @@ def turn(setting: Setting, dataset: Any, work: Work, watch: bool = False) -> tup
     """Items a second and peak PSS, in a new process, so that no turn inherits another's heap."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    child = context.Process(target=consume, args=(setting, dataset, work, theirs))
+    child = context.Process(target=consume, args=(setting, dataset, work, watch, theirs))
     child.start()
     peak = 0
     while watch and child.is_alive():
