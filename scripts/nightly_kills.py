@@ -1,6 +1,6 @@
 """Kill `loaderbench nightly` at random moments, and check that no finished commit is lost.
 
-    python scripts/nightly_kills.py [--kills 20] [--window 12] [--seed 0]
+    python scripts/nightly_kills.py [--kills 20] [--seed 0]
 
 It runs on the bundled library at the smoke size, in a temporary folder. Half of the kills hit the
 command alone, and half all of its processes. Exits with 1 if a finished commit is lost or changed,
@@ -26,6 +26,7 @@ from harness.history.git import git
 from harness.history.nightly import folder, stored
 
 BENCH = r"TimeInterval.*\(False|Correctness.*'sequence linear'"
+STEP = re.compile(r"^(Measuring|Comparing|Publishing)", re.MULTILINE)
 
 
 def finished(results: Path) -> dict[str, bytes]:
@@ -38,14 +39,20 @@ def add_commit(clone: Path) -> None:
     git(clone, "-c", "user.name=example", "-c", "user.email=", "commit", "-qam", "Add a comment")
 
 
-def kill_after(command: list[str], seconds: float, whole_tree: bool) -> tuple[str, int] | None:
-    """What the run had said and how many processes outlived it, or None if it ended first."""
-    with tempfile.TemporaryFile("w+") as log:
-        run = subprocess.Popen(command, stdout=log, stderr=log)
+def kill_after(
+    command: list[str], steps: int, seconds: float, whole_tree: bool
+) -> tuple[str, int] | None:
+    """Kill a run `seconds` after it began that many steps, which a slow machine reaches too.
+
+    Returns what it had said and how many processes outlived it, or None if it ended first.
+    """
+    with tempfile.NamedTemporaryFile("a") as file:
+        run, log = subprocess.Popen(command, stdout=file, stderr=file), Path(file.name)
+        while run.poll() is None and len(STEP.findall(log.read_text())) < steps:
+            time.sleep(0.05)
         with contextlib.suppress(subprocess.TimeoutExpired):
             if run.wait(seconds) == 2:
-                log.seek(0)
-                sys.exit(f"a run could not measure:\n{log.read()}")
+                sys.exit(f"a run could not measure:\n{log.read_text()}")
             return None
         children = psutil.Process(run.pid).children(recursive=True)
         run.kill()
@@ -53,11 +60,10 @@ def kill_after(command: list[str], seconds: float, whole_tree: bool) -> tuple[st
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         run.wait()
-        log.seek(0)
         deadline = time.monotonic() + 10
         while (alive := sum(map(is_alive, children))) and time.monotonic() < deadline:
             time.sleep(0.05)
-        return log.read(), alive
+        return log.read_text(), alive
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -66,7 +72,7 @@ def is_alive(process: psutil.Process) -> bool:
     return False
 
 
-def trial(home: Path, kills: int, window: float, chance: random.Random) -> int:
+def trial(home: Path, kills: int, chance: random.Random) -> int:
     clone, results = home / "clone", home / "history"
     git(home, "clone", "--quiet", str(Choice().clone), str(clone))
     Choice(clone).save(home)
@@ -74,8 +80,8 @@ def trial(home: Path, kills: int, window: float, chance: random.Random) -> int:
     packages.installed(Choice().pins)
     faults = done = 0
     while done < kills:
-        before, seconds = finished(results), chance.uniform(0, window)
-        if not (killed := kill_after(command, seconds, whole_tree=done % 2 == 1)):
+        before, steps, seconds = finished(results), chance.randint(0, 2), chance.uniform(0, 4)
+        if not (killed := kill_after(command, steps, seconds, whole_tree=done % 2 == 1)):
             add_commit(clone)  # the history is complete, so give the next run work
             continue
         (said, alive), after, done = killed, finished(results), done + 1
@@ -87,8 +93,8 @@ def trial(home: Path, kills: int, window: float, chance: random.Random) -> int:
         unreadable = len(folder.damaged(results))
         faults += lost + unreadable + alive
         print(
-            f"kill {done:2} at {seconds:4.1f} s: {len(after):2} stored, {lost} lost, {unreadable} "
-            f"unreadable, {alive} left running; during {last.partition(' ')[0] or 'start-up'}",
+            f"kill {done:2}: {len(after):2} stored, {lost} lost, {unreadable} unreadable, {alive} "
+            f"left running; during {last if STEP.match(last) else 'start-up'}",
             flush=True,
         )
     before, status = finished(results), subprocess.run(command, capture_output=True).returncode
@@ -97,20 +103,19 @@ def trial(home: Path, kills: int, window: float, chance: random.Random) -> int:
     whole = after.keys() == wanted and before.items() <= after.items()
     print(f"last run: exit {status}, {len(after)} of {len(wanted)} commits, {aside} set aside")
     if not before:
-        sys.exit("no commit was finished before a kill, so nothing was shown. Raise --window.")
+        sys.exit("no commit was finished before a kill, so nothing was shown. Raise --kills.")
     return faults + aside + (not whole) + (status == 2)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--window", type=float, default=12, help="the latest kill, in seconds")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         # A killed process cannot remove its temporary files, so they go here too.
         os.environ.update(LOADERBENCH_HOME=home, LOADERBENCH_SIZE="smoke", TMPDIR=home)
-        faults = trial(Path(home), options.kills, options.window, random.Random(options.seed))
+        faults = trial(Path(home), options.kills, random.Random(options.seed))
     print(f"{options.kills} kills, {faults} faults")
     sys.exit(bool(faults))
 
