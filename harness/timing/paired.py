@@ -40,11 +40,13 @@ class Estimate:
         return "same" if 1 / limit <= self.low and self.high <= limit else "inconclusive"
 
 
-def estimate(logs: Sequence[float], error: float) -> Estimate:
-    mean = fmean(logs)
-    if len(logs) < LEAST_BLOCKS:
+def estimate(logs: Sequence[float], error: float, once: bool = False) -> Estimate:
+    """An interval to read after every block, or a narrower one that may be read only `once`."""
+    mean, blocks = fmean(logs), len(logs)
+    if blocks < LEAST_BLOCKS:
         return Estimate(math.exp(mean))
-    reach = min(margin(len(logs), error) * stdev(logs), 20)
+    width = student_t(blocks - 1, error) / math.sqrt(blocks) if once else margin(blocks, error)
+    reach = min(width * stdev(logs), 20)
     return Estimate(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
 
 

@@ -31,8 +31,8 @@ from harness.workloads import cases, process
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
-SHORTEST_BLOCK, LONGEST_BLOCK = 0.25, 1.5  # seconds of turns
-FEW_FAULTS = 128  # in a call: up to here, the heap is not being given back and taken again
+SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
+FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 _cases = cache(cases.timed)
 

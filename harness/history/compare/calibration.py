@@ -55,7 +55,8 @@ def calibrate(
     deadline, longest = time.monotonic() + 60 * minutes, 0.0
     while True:
         done = [(run["load"], run["slowed"]) for run in runs if run["tool"] == "compare"]
-        load, slowed = kind = min(kinds, key=done.count)
+        # A false alarm is the rarer event, so identical code gets twice the runs.
+        load, slowed = kind = min(kinds, key=lambda kind: done.count(kind) * (1 + kind[1]))
         began = time.monotonic()
         if kind in done and began + longest >= deadline:
             return runs

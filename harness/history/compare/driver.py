@@ -28,6 +28,9 @@ from harness.timing.profiles import Change, changes
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6
 LEAST_BUDGET = 30
+# Shares of the error rate: for all readings on the way, and for one more when the budget ends.
+# The rest is a reserve, since the number of blocks depends on what they show.
+EARLY, LAST = 0.4, 0.55
 TIMEOUT = 60  # seconds for one step of one side, as in asv
 
 Progress = Callable[[str], object]
@@ -183,7 +186,7 @@ class Trial:
         self.trouble = block.get("trouble")
         if not self.trouble:
             self.blocks.append(block)
-            self.estimate = paired.estimate(self._logs, self.error)
+            self.estimate = paired.estimate(self._logs, EARLY * self.error)
 
     @property
     def _logs(self) -> list[float]:
@@ -203,13 +206,17 @@ class Trial:
             base, head = zip(*(block[key] for block in self.blocks), strict=True)
             return median(base), median(head)
 
+        estimate = self.estimate
+        if self.open:
+            estimate = paired.estimate(self._logs, LAST * self.error, once=True)
+        verdict = estimate.verdict(self.threshold)
         return CaseResult(
             self.name,
-            self.estimate.verdict(self.threshold),
-            **vars(self.estimate),
+            verdict,
+            **vars(estimate),
             output_changed=bool(self.difference),
             output_difference=self.difference,
-            reason=self._remedy() if self.open else "",
+            reason=self._remedy() if verdict == "inconclusive" else "",
             blocks=len(self.blocks),
             parallel=self.blocks[0]["parallel"],
             seconds=typical("seconds"),

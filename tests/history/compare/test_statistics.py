@@ -1,5 +1,8 @@
 """The test and the scheduler on seeded simulated noise: drift, bursts and a per-process offset."""
 
+import math
+import random
+
 import numpy as np
 import pytest
 
@@ -60,6 +63,20 @@ def test_time_goes_to_the_open_case_and_noise_comes_with_a_remedy():
     assert (plain.verdict, noisy.verdict) == ("slower", "inconclusive")
     assert plain.blocks <= 4 and 39 <= plain.blocks + noisy.blocks <= 40
     assert "--budget" in noisy.reason and not plain.reason
+
+
+def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
+    rng, misses, rescued, runs = random.Random(4), 0, 0, 4000
+    for _ in range(runs):
+        trial = Trial("case", 1 / 20, 0.02)
+        while trial.open and len(trial.blocks) < 10:
+            ratio = 1.05 * math.exp(rng.gauss(0, 0.05))
+            rest = {"seconds": [1, 1], "faults": [0, 0], "memory": [0, 0], "parallel": 0}
+            trial.add({"ratio": ratio, **rest}, 1)
+        case = trial.result()
+        misses += not case.low <= 1.05 <= case.high
+        rescued += trial.open and case.verdict == "slower"
+    assert misses <= runs / 20 and rescued > runs / 5
 
 
 def test_more_cases_share_one_error_rate():
