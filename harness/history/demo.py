@@ -14,8 +14,9 @@ from harness.history.workspace import Workspace
 # Something of every kind, in about half a minute a commit.
 BENCHMARKS = [
     r"^interpolators\.(Sequence|PhaseShifted|Screen|TimeInterval|Spikes|Experiment)\.",
-    r"^dataloaders\.(Item|DefaultConfig|EpochEnd|Stages)\.",
-    r"^dataloaders\.(Steady|Memory)\..*'multisession'",
+    r"^dataloaders\.(Item|EpochEnd|Stages)\.",
+    r"^dataloaders\.DefaultConfig\..*'item'",
+    r"^dataloaders\.(Steady|Memory)\..*'multisession', (0|False)",
     r"^decoding\.(EncodedScreen|ControlChunk)\.(?!.*torchcodec)",
     r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
     r"^against_reference\.",
