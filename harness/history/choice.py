@@ -132,7 +132,11 @@ def chosen(folder: Path | None = None) -> Choice:
     if not file.exists():
         return Choice()
     try:
-        rules = {"version": textfiles.whole, "path": str, "with": textfiles.each(str)}
+        rules: textfiles.Rules = {
+            "version": textfiles.whole,
+            "path": str,
+            "with": textfiles.each(str),
+        }
         try:
             content = textfiles.conform(textfiles.read_json(file), rules, file, ["version"])
         except UserError as error:

@@ -36,11 +36,11 @@ def read(storage: str, rows: str, page_cache: str) -> Operation:
     [file] = clip({"npy_mmap": "npy", "raw_memmap": "raw"}.get(storage, storage)).iterdir()
     rng = np.random.default_rng(0)
     starts = rng.integers(size.frames - configs.FRAMES, size=16)
-    selections = {
+    selections: dict[str, list[slice | np.ndarray]] = {
         "whole": [slice(None)],
         "chunk": [slice(start, start + configs.FRAMES) for start in starts],
         "scattered": [np.sort(rng.choice(size.frames, 16, replace=False)) for _ in starts],
-    }[rows]
+    }
 
     def load(selection: slice | np.ndarray) -> np.ndarray:
         if storage == "npy":
@@ -55,7 +55,7 @@ def read(storage: str, rows: str, page_cache: str) -> Operation:
         # A slice of a map reads nothing until it is copied; picking rows copies them already.
         return np.array(mapped[selection], copy=isinstance(selection, slice) or None)
 
-    operation = over(list(selections), load)
+    operation = over(selections[rows], load)
     if page_cache == "warm":
         return operation
     _require_eviction(file)
