@@ -119,8 +119,11 @@ class Review:
                 on_line = finding.base in self.position
                 if on_line and start < min(self.position[e.head] for e in (alarm, finding)):
                     return True
-            elif alarm.base == finding.base and (finding.ratio or 1) <= (alarm.ratio or 1) * STEP:
-                return True
+            elif alarm.base == finding.base:  # force-pushed: known unless it is clearly worse now
+                answers = self.attempts.get(Question(finding.base, finding.head, finding.case))
+                least = answers[-1].low if answers else finding.ratio
+                if (least or 1) <= (alarm.ratio or 1) * STEP:
+                    return True
         return False
 
     def _differ(self, base: str, head: str) -> bool:

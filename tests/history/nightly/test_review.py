@@ -102,6 +102,14 @@ def test_a_finding_is_known_if_an_alarm_covered_it(raised, ratio, known):
     assert review.is_known(Finding("b", "c", TIMED.name, "slower", 2), [alarm]) == known
 
 
+@pytest.mark.parametrize(("low", "known"), [(14, True), (19, False)])
+def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
+    answer = Confirmation("a", "b", TIMED.name, 20, low, 28, "slower", False, "m", 0)
+    review = Review([Commit(letter, 0, None, False) for letter in "ab"], {}, [answer], bool)
+    alarm = Alarm("a", "x", TIMED.name, "slower", 15, "m", 0)
+    assert review.is_known(Finding("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+
+
 def test_a_library_error_stays_text_in_the_summary():
     finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
     row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
