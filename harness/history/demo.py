@@ -13,13 +13,17 @@ from harness.history.workspace import Workspace
 
 # Something of every kind, in about half a minute a commit.
 BENCHMARKS = [
-    r"^interpolators\.(Sequence|PhaseShifted|Screen|TimeInterval|Spikes|Experiment)\.",
-    r"^dataloaders\.(Item|EpochEnd|Stages)\.",
-    r"^dataloaders\.DefaultConfig\..*'item'",
-    r"^dataloaders\.(Steady|Memory)\..*'multisession', (0|False)",
-    r"^decoding\.(EncodedScreen|ControlChunk)\.(?!.*torchcodec)",
+    r"^interpolators\.(TimeInterval|Spikes)\.",
+    r"^interpolators\.Sequence\..*'nearest', 'memmap'",
+    r"^interpolators\.PhaseShifted\..*'memmap'",
+    r"^interpolators\.Screen\..*'(none|same_size)', False",
+    r"^(interpolators\.Experiment|dataloaders\.Item|decoding\.EncodedScreen)\..*False",
+    r"^dataloaders\.(Stages\.|DefaultConfig\..*'item')",
+    r"^dataloaders\.(Steady|EpochEnd)\..*'multisession'(, 0)?\)",
+    r"^decoding\.ControlChunk\..*'(h264_pyav|npy)'",
     r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
-    r"^against_reference\.",
+    r"^against_reference\.Correctness\.",
+    r"^against_reference\.Headroom\..*'(\w+ nearest|screen|time_interval)'",
 ]
 MARK = ".loaderbench-demo"
 
