@@ -1,6 +1,5 @@
 """Running asv from our own commands, with a configuration of its own in a folder of its own."""
 
-import ctypes
 import json
 import os
 import signal
@@ -14,12 +13,7 @@ from harness.folders import SUITE, home, write_atomically
 from harness.history import packages
 from harness.history.choice import Choice
 from harness.history.settings import asv_settings
-
-
-def _die_with_parent() -> None:
-    """If we are killed, asv must not go on measuring and hold its lock against the next run."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+from harness.workloads.process import die_with_parent
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Workspace:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            preexec_fn=_die_with_parent,
+            preexec_fn=die_with_parent,  # or after a kill, asv would hold its lock and go on
         ) as asv:
             try:
                 return asv.wait()

@@ -34,7 +34,7 @@ def thread_limits() -> dict[str, str]:
     }
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
@@ -43,8 +43,8 @@ def preload() -> None:
     """Import the third-party packages once, for every case that is forked from this process."""
     os.environ.update(thread_limits())
     # On a time-out asv kills only its own child, which would leave the loader's workers behind.
-    _die_with_parent()
-    os.register_at_fork(after_in_child=_die_with_parent)
+    die_with_parent()
+    os.register_at_fork(after_in_child=die_with_parent)
     warnings.simplefilter("ignore")
     for name in THIRD_PARTY:
         with contextlib.suppress(Exception):  # the cases that need it say why it is missing
