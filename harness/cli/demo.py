@@ -13,7 +13,7 @@ def demo(
 ) -> None:
     """Measure the bundled library's example history with asv, and publish its dashboard.
 
-    It takes about five minutes after the installs, and carries on where it was interrupted.
+    It takes a few minutes after the installs, and carries on where it was interrupted.
 
     \b
     Examples:
