@@ -27,6 +27,7 @@ from harness.history import git, machine, packages
 from harness.history.choice import Choice, chosen
 from harness.history.dashboard.site import Overview  # noqa: F401 (asv finds it as a subclass)
 from harness.history.settings import asv_settings
+from harness.workloads.process import thread_limits
 
 RESULTS_LINK = ".asv/results"
 MEASURING_COMMANDS = {"Run", "Continuous", "Find", "Profile", "Check", "Setup"}
@@ -114,7 +115,8 @@ class PinnedEnvironment(Virtualenv):
         super().__init__(conf, python, _choice().pins | requirements, env_vars)
         self._results = Path(conf.results_dir).resolve()
         self._pending = Path(self._path, "notes.jsonl")
-        self._global_env_vars |= {
+        # The suite imports NumPy before it could limit the threads itself.
+        self._global_env_vars |= thread_limits() | {
             "LOADERBENCH_PACKAGE": _choice().package,
             "LOADERBENCH_NOTES": str(self._pending),
         }

@@ -20,6 +20,7 @@ from harness.folders import cache_root, write_atomically
 from harness.history import checkouts, git, packages, pages
 from harness.history.choice import Choice
 from harness.timing.profiles import Change, Profile, changes
+from harness.workloads.process import thread_limits
 
 VERSION = 1
 MANIFEST = "profiles.json"
@@ -152,7 +153,11 @@ def _measure(
         request = json.dumps({"checkout": str(checkout), "patterns": list(patterns)})
         command = [python, "-m", "harness.workloads.profiling", request]
         with subprocess.Popen(
-            command, cwd=scratch, env=environment, stdout=subprocess.PIPE, stderr=log
+            command,
+            cwd=scratch,
+            env=environment | thread_limits(),
+            stdout=subprocess.PIPE,
+            stderr=log,
         ) as child:
             try:
                 for answer in map(json.loads, child.stdout or ()):

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
+
 from harness import library, synthetic
 from harness.errors import Skip
 from harness.folders import view
@@ -62,7 +64,7 @@ def preload_library(compile_kernels: bool) -> None:
         if compile_kernels:  # a spike query compiles for seconds, anew in each process
             measured.require("spikes")
             spikes = measured.interpolator(synthetic.cached(synthetic.Spikes(4, 4)))
-            spikes.interpolate(import_module("numpy").arange(1.0, 3.0))
+            spikes.interpolate(np.arange(1.0, 3.0))
     gc.freeze()
 
 

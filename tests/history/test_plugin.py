@@ -111,7 +111,8 @@ HANG = """
 
 def _hang(self, index):
     import os, pathlib, time
-    pathlib.Path(os.environ["HUNG"], str(os.getpid())).touch()
+    at_start = pathlib.Path("/proc/self/environ").read_bytes()
+    pathlib.Path(os.environ["HUNG"], str(os.getpid())).write_bytes(at_start)
     time.sleep(600)
 
 
@@ -131,6 +132,8 @@ def test_a_hang_is_a_time_out_that_leaves_no_worker(checkout, clone, commit, hom
     workers = [int(file.name) for file in home.glob("[0-9]*")]
     alive = [psutil.Process(pid) for pid in workers if psutil.pid_exists(pid)]
     assert len(workers) == 2 and all(worker.status() == "zombie" for worker in alive)
+    # Set any later, it would miss NumPy's pool.
+    assert b"OPENBLAS_NUM_THREADS=1\0" in (home / str(workers[0])).read_bytes()
 
 
 def test_a_second_run_and_a_vanished_clone_are_refused_in_words(checkout, clone):
