@@ -10,6 +10,7 @@ SOURCES = [*VIDEO_READERS, "png_opencv", "npy"]
 class ControlOpen(Timed):
     """Opening the trial and reading its first frame."""
 
+    rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
     workload = decoding.opening
@@ -21,6 +22,7 @@ class ControlOpen(Timed):
 class ControlSequential(Timed):
     """Every frame, in order, on one thread."""
 
+    rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
     workload = decoding.sequential
@@ -32,6 +34,7 @@ class ControlSequential(Timed):
 class ControlThreads(Timed):
     """Every frame, in order, on more threads."""
 
+    rounds = 1
     params = (VIDEO_READERS, [2])
     param_names = ["source", "threads"]
     workload = decoding.sequential
@@ -43,6 +46,7 @@ class ControlThreads(Timed):
 class ControlChunk(Timed):
     """60 frames from the middle, with a keyframe every 30."""
 
+    rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
     workload = decoding.chunk
@@ -54,6 +58,7 @@ class ControlChunk(Timed):
 class ControlKeyframes(Timed):
     """60 frames from the middle, with keyframes closer and further apart."""
 
+    rounds = 1
     params = (VIDEO_READERS, [5, 300])
     param_names = ["source", "keyframe_distance"]
     workload = decoding.chunk

@@ -32,6 +32,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Commit:
+    """They are stored in first-parent order, oldest first."""
+
     FILE: ClassVar = "commits.jsonl"
     hash: str
     date: int  # the author's, as in asv's results
@@ -41,7 +43,10 @@ class Commit:
 
 @dataclass(frozen=True)
 class Confirmation:
-    """One case of a paired comparison. The ratio is head / base, and None if there is none."""
+    """One case of a paired comparison. The ratio is head / base, and None if there is none.
+
+    Of two on the same commits and case, the later one holds.
+    """
 
     FILE: ClassVar = "confirmations.jsonl"
     base: str
@@ -125,18 +130,9 @@ def add(results: Path, kind: type[Entry], entries: Iterable[Entry]) -> None:
         write(results, kind, merged)
 
 
-def read_commits(results: Path) -> list[Commit]:
-    """In first-parent order, oldest first."""
-    return read(results, Commit)
-
-
-def read_confirmations(results: Path) -> list[Confirmation]:
-    """In the order of measuring: of two on the same commits and case, the later one holds."""
-    return read(results, Confirmation)
-
-
-def read_alarms(results: Path) -> list[Alarm]:
-    return read(results, Alarm)
+def is_control(name: str) -> bool:
+    """Whether a benchmark or case never calls the library."""
+    return ".Control" in name
 
 
 def commits_of(clone: Path) -> list[Commit]:
@@ -154,7 +150,7 @@ def commits_of(clone: Path) -> list[Commit]:
 
 def save_commits(results: Path, clone: Path) -> list[Commit]:
     """Record the clone's history. What lies before a shallow clone's first commit is kept."""
-    commits, old = commits_of(clone), read_commits(results)
+    commits, old = commits_of(clone), read(results, Commit)
     header = git(clone, "cat-file", "commit", commits[0].hash).partition("\n\n")[0]
     if parent := re.search(r"^parent (\w+)", header, re.MULTILINE):  # it was cut off here
         hashes = [commit.hash for commit in old]

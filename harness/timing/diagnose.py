@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from harness.loaders.crew import usable_cores
 from harness.timing import memory, render
 from harness.timing.accounts import Account, Stage, account, summarize
 from harness.timing.benchmark import Timing, timing_of
@@ -115,7 +116,7 @@ def diagnose(
         worst = max(stages, key=lambda name: stages[name].cost)
         stall = sum(timing.batch_times) / (sum(timing.batch_times) + busy)
         workers = sum(setting(member, "num_workers") for member in members(loader))
-        words = verdict(stages, worst, workers, _cores())
+        words = verdict(stages, worst, workers, usable_cores())
     notes = [_REBUILT] * rebuilt + [_CONSUMER_ONLY] * (bool(timed) and "fetch" not in stages)
     warnings = timing.warnings + [_CACHED] * bool(usage and usage.from_cache)
     return Report(stages, worst, stall, words, timing, usage, rebuilt, notes, warnings, list(spans))
@@ -140,7 +141,3 @@ def _usage(before: list[int], batches: int) -> Usage | None:
     # Read calls miss memory maps, so a page for each batch is the least that counts as reading.
     from_cache = storage < max(read / 10, 4096 * batches)
     return Usage(memory.tree_pss(), faults, storage, from_cache, batches)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1

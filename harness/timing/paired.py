@@ -7,7 +7,7 @@ reason, since each reading uses only a share of the error rate.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from statistics import fmean, stdev
 from typing import Literal
 
@@ -45,8 +45,7 @@ def estimate(logs: Sequence[float], error: float, once: bool = False) -> Estimat
     mean, blocks = fmean(logs), len(logs)
     if blocks < LEAST_BLOCKS:
         return Estimate(math.exp(mean))
-    width = student_t(blocks - 1, error) / math.sqrt(blocks) if once else margin(blocks, error)
-    reach = min(width * stdev(logs), 20)
+    reach = min(margin(blocks, error, once) * stdev(logs), 20)
     return Estimate(math.exp(mean), math.exp(mean - reach), math.exp(mean + reach))
 
 
@@ -60,15 +59,15 @@ def blocks_needed(logs: Sequence[float], error: float, threshold: float) -> int:
     return blocks
 
 
-def margin(blocks: int, error: float) -> float:
+def margin(blocks: int, error: float, once: bool = False) -> float:
     """Half of the interval, in standard deviations of a block."""
     # Successive readings mostly err together, so these shares add up to less than `error` over any
     # number of blocks. The constants come from simulation, and the tests hold them to it.
-    share = error / (13 + 0.6 * blocks)
+    share = error if once else error / (13 + 0.6 * blocks)
     return student_t(blocks - 1, share) / math.sqrt(blocks)
 
 
-@cache
+@lru_cache(4096)
 def student_t(freedom: int, chance: float) -> float:
     """The size that Student's t exceeds by this chance. The base install has no scipy."""
     # With t = sqrt(freedom) / tan(angle), the angle's density is sin(angle) ** (freedom - 1).

@@ -14,7 +14,9 @@ from typing import Any, ClassVar
 from harness import notes, synthetic
 from harness.errors import Skip
 from harness.fingerprint import fingerprint
+from harness.timing.clock import Undisturbed
 from harness.workloads.operation import Operation
+from harness.workloads.process import patience
 
 SAMPLE_SECONDS = 0.01  # asv's default
 
@@ -27,13 +29,13 @@ class Case:
 
     @property
     def version(self) -> str:
-        """Changes with the workload's code and data. asv's own sees only the class."""
-        code = fingerprint(type(self).workload, synthetic.Size)
+        """Changes with the workload's code, data and clock. asv's own sees only the class."""
+        code = fingerprint(type(self).workload, synthetic.Size, Undisturbed)
         return hashlib.sha256(f"{code} {synthetic.chosen_size()}".encode()).hexdigest()[:12]
 
     @property
     def timeout(self) -> int | None:
-        return 1200 if synthetic.chosen_size().name == "large" else None
+        return patience(0) or None  # None: as in asv.conf.json
 
     @classmethod
     def label(cls, params: Sequence[Any], method: str = "") -> str:
@@ -63,6 +65,7 @@ class Timed(Case):
     """The workload returns an Operation, and the `time_` method calls `self.run()`."""
 
     warmup_time = 0  # done in setup, which also finds how many calls make a sample
+    timer = Undisturbed()
     operation: Operation | None = None
 
     def setup(self, *params: Any) -> None:

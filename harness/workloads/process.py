@@ -36,6 +36,11 @@ def thread_limits() -> dict[str, str]:
     }
 
 
+def patience(seconds: int) -> int:
+    """How long to wait for a case: so many seconds, or 20 minutes at the large size."""
+    return 1200 if synthetic.chosen_size().name == "large" else seconds
+
+
 def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG

@@ -39,7 +39,7 @@ def _profile(build: Callable[[], Any], file: Path, answer: Connection) -> None:
 
 
 def _in_fork(build: Callable[[], Any], file: Path) -> dict[str, Any]:
-    limit = 1200 if synthetic.chosen_size().name == "large" else 180
+    limit = process.patience(180)
     context = multiprocessing.get_context("fork")
     answers, answer = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(dir=".", ignore_cleanup_errors=True) as scratch:

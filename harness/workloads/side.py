@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -20,11 +20,19 @@ import torch
 import harness
 from harness import notes
 from harness.errors import Skip
+from harness.timing import clock
 from harness.timing.profiles import Profiler
 from harness.workloads import heap
 from harness.workloads.operation import Operation, arrays
 
 EXPLAIN_SECONDS = 0.5
+
+
+class Turn(NamedTuple):
+    """Seconds a call."""
+
+    wall: float
+    undisturbed: float | None
 
 
 class Side:
@@ -57,8 +65,11 @@ class Side:
         self.operation = self._build()
         return self.operation.burst
 
-    def turn(self, calls: int) -> float:
-        return self.operation.time(calls)
+    def turn(self, calls: int) -> Turn:
+        start = clock.read()
+        seconds = self.operation.time(calls)
+        own = clock.read().undisturbed_since(start)
+        return Turn(seconds, own / calls if own and not self.operation.prepare else None)
 
     def parallel(self) -> bool:
         """Whether other threads or processes take part. It may take a run to find out."""
@@ -73,16 +84,16 @@ class Side:
         helped = elsewhere() - before > 1e-4
         return helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
 
-    def faults(self) -> int:
-        """The page faults of one call."""
+    def faults(self) -> tuple[int, float]:
+        """The page faults of one call, and its seconds."""
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        self.turn(1)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        seconds = self.turn(1).wall
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, seconds
 
     def level(self, offset: int) -> None:
         heap.level(offset)
 
-    def slow_down(self, share: float) -> None:
+    def slow_down(self, share: float, parallel: bool) -> None:
         """For calibration: after each call, spin for a share of its time, with workers stopped."""
         call = self.operation.call
         workers = psutil.Process().children() if share and _has_children() else []
@@ -92,13 +103,18 @@ class Side:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     signal(worker)
 
+        now, owed = time.perf_counter if parallel else clock.Undisturbed(), 0.0
+
         def slowed() -> None:
-            start = time.perf_counter()
+            nonlocal owed  # what one spin overshoots is taken off the next
+            start = now()
             call()
             tell_workers(psutil.Process.suspend)
-            end = start + (time.perf_counter() - start) * (1 + share)
-            while time.perf_counter() < end:
-                pass
+            last = now()
+            owed += share * (last - start)
+            while owed > 0:
+                start, last = last, now()
+                owed -= last - start
             tell_workers(psutil.Process.resume)
 
         self.operation = replace(self.operation, call=slowed)

@@ -31,10 +31,12 @@ from harness.workloads import cases, process
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
+SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
 SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 _cases = cache(cases.timed)
+_dying: list[int] = []  # process groups
 
 
 class Stopped(Exception):
@@ -90,11 +92,13 @@ class Fork:
         peak, now = (int(status[status.index(key) + 1]) for key in ("VmHWM:", "VmRSS:"))
         return memory.tree_pss(self.pid) + 1024 * (peak - now)
 
-    def reap(self) -> None:
+    def kill(self, cores: set[int]) -> None:
+        """It takes a while to die, which it can do on any core while the next pair starts."""
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.pid, cores)
+        os.killpg(self.pid, signal.SIGKILL)
         self.link.close()
-        with contextlib.suppress(ChildProcessError):
-            while True:  # its workers too, which we adopt
-                os.waitpid(-self.pid, 0)
+        _dying.append(self.pid)
 
     def _death(self) -> str:
         os.killpg(self.pid, signal.SIGKILL)
@@ -102,6 +106,14 @@ class Fork:
         if ended.si_code == os.CLD_EXITED:
             return f"its process exited with status {ended.si_status}"
         return f"its process crashed: {signal.strsignal(ended.si_status)}"
+
+
+def reap() -> None:
+    while _dying:
+        with contextlib.suppress(ChildProcessError):
+            while True:  # its workers too, which we adopt
+                os.waitpid(-_dying[-1], 0)
+        _dying.pop()
 
 
 @contextlib.contextmanager
@@ -114,11 +126,9 @@ def _pair(case: str, checkouts: Sequence[str], timeout: float) -> Iterator[list[
                 forks[index] = Fork(case, checkouts[index], f"{scratch}/{index}", timeout)
             yield [forks[0], forks[1]]
         finally:
-            for fork in forks.values():
-                os.killpg(fork.pid, signal.SIGKILL)
             os.sched_setaffinity(0, cores)
             for fork in forks.values():
-                fork.reap()
+                fork.kill(cores)
 
 
 def _together(forks: Sequence[Fork], method: str, *arguments: Any) -> list[Any]:
@@ -149,12 +159,11 @@ def block(
         try:
             burst = max(_together(order, "start", random.getrandbits(32)))
             parallel = any(_together(order, "parallel"))
+            reap()
             if added:
                 for fork, share in zip(forks, (0, added[parallel]), strict=True):
-                    fork.ask("slow_down", share)
-            if not parallel:
-                _even_out(order)
-            calls, length = _warm_up(order, burst if parallel else 1)
+                    fork.ask("slow_down", share, parallel)
+            calls, length = _warm_up(order, burst) if parallel else _even_out(order)
             # Who goes second finds the same data in the cache, so a sample has both orders.
             turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
             # Turns for as long as it took to get here: a balance of more blocks and better ones.
@@ -173,20 +182,22 @@ def block(
             return {"trouble": [fork.trouble for fork in forks]}
 
 
-def _even_out(forks: Sequence[Fork]) -> None:
-    """Give both sides the same luck with the heap, and one core, since cores differ."""
-    if max(_together(forks, "faults")) > FEW_FAULTS:
+def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
+    """Warm up, with the same luck with the heap for both sides, and one core since cores differ."""
+    faults, seconds = map(max, zip(*_together(forks, "faults"), strict=True))
+    if faults > FEW_FAULTS:
         _together(forks, "level", random.getrandbits(32))
     core = psutil.Process(forks[0].pid).cpu_num()
     for pid in 0, *(fork.pid for fork in forks):
         os.sched_setaffinity(pid, {core})
+    return (1, seconds) if seconds > SLOW_CALL else _warm_up(forks, 1)
 
 
 def _warm_up(order: Sequence[Fork], unit: int) -> tuple[int, float]:
     """The calls in a turn, and its seconds. Both sides make the same calls, to stay in step."""
     calls = unit
     for _ in range(3):
-        seconds = max(fork.ask("turn", calls) for fork in order)
+        seconds = max(fork.ask("turn", calls).wall for fork in order)
         calls = unit * max(1, round(SLICE / seconds / unit))
         if seconds * unit > LONG_TURN:
             break
@@ -209,8 +220,11 @@ def _take_turns(
         samples.append([0.0, 0.0])
         for _ in range(turns):
             order = order[::-1]
-            for fork in order:
-                samples[-1][forks.index(fork)] += fork.ask("turn", calls) / turns
+            taken = {fork: fork.ask("turn", calls) for fork in order}
+            # One clock for both, or the side that waited would be charged for the machine's noise.
+            by_wall = parallel or not all(turn.undisturbed for turn in taken.values())
+            for index, turn in enumerate(taken[fork] for fork in forks):
+                samples[-1][index] += (turn.wall if by_wall else turn.undisturbed) / turns
     ratio, typical = summarize(samples, parallel)
     return {
         "parallel": parallel,
@@ -238,6 +252,7 @@ def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float
 
 def explain(case: str, checkouts: Sequence[str], timeout: float) -> dict[str, Any]:
     """Each side's seconds by function and by stage, as far as they can be had."""
+    reap()
     found: dict[str, Any] = {}
     seed = random.getrandbits(32)
     with _pair(case, checkouts, timeout) as forks, contextlib.suppress(Stopped):
@@ -269,8 +284,10 @@ def serve(driver: Connection) -> None:
         "cases": lambda patterns: list(cases.timed(patterns)),
         "block": block,
         "explain": explain,
+        "reap": reap,
     }
-    with contextlib.suppress(EOFError):
+    with contextlib.suppress(EOFError), contextlib.ExitStack() as ending:
+        ending.callback(reap)
         while True:
             name, arguments = driver.recv()
             driver.send(requests[name](*arguments))

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import median, stdev
 from typing import Any
 
 import numpy as np
 
-from harness import synthetic
 from harness.errors import UserError
 from harness.folders import cache_root
 from harness.history.checkouts import exported
@@ -22,15 +21,17 @@ from harness.history.compare import outputs
 from harness.history.compare.results import CaseResult, Comparison
 from harness.history.compare.server import Ask, server
 from harness.history.git import resolve
+from harness.history.record import is_control
 from harness.timing import paired
 from harness.timing.profiles import Change, changes
+from harness.workloads.process import patience
 
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6
 LEAST_BUDGET = 30
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
-# The rest is a reserve, since the number of blocks depends on what they show.
-EARLY, LAST = 0.4, 0.55
+EARLY, LAST = 0.25, 0.75
+FAVOUR = 3  # times the others' time, for a case that looks like a change
 TIMEOUT = 60  # seconds for one step of one side, as in asv
 
 Progress = Callable[[str], object]
@@ -90,7 +91,7 @@ class Bench:
 
     def cases(self, patterns: Sequence[str], controls: bool = False) -> list[str]:
         found = self.ask("cases", list(patterns))
-        if names := [name for name in found if controls or ".Control" not in name]:
+        if names := [name for name in found if controls or not is_control(name)]:
             return names
         shown = " or ".join(map(repr, patterns))
         if found:
@@ -127,6 +128,7 @@ class Bench:
             cases = [trial.result() for trial in trials]
             if explain:
                 cases = [self._explained(case, checkouts) for case in cases]
+            self.ask("reap")
         return Comparison(base, head, threshold, 1 - error, spent, tuple(cases))
 
     def _measure(
@@ -135,7 +137,7 @@ class Bench:
         began, recordings = time.perf_counter(), _recordings()
         with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
             files = [] if trial.blocks else [f"{folder}/{side}.npz" for side in ("base", "head")]
-            block = self.ask("block", trial.name, checkouts, _timeout(), files, added)
+            block = self.ask("block", trial.name, checkouts, patience(TIMEOUT), files, added)
             if files and all(Path(file).exists() for file in files):
                 with np.load(files[0]) as old, np.load(files[1]) as new:
                     trial.difference = outputs.difference(old, new)
@@ -146,13 +148,9 @@ class Bench:
         if case.verdict != "slower":
             return case
         self.progress(f"Profiling {case.name}")
-        found = self.ask("explain", case.name, checkouts, _timeout())
+        found = self.ask("explain", case.name, checkouts, patience(TIMEOUT))
         stages, functions = (_grown(*found.get(key, ({}, {}))) for key in ("stages", "functions"))
         return replace(case, stage=stages[0] if stages else None, functions=functions)
-
-
-def _timeout() -> float:
-    return TIMEOUT * (20 if synthetic.chosen_size().name == "large" else 1)
 
 
 def _recordings() -> int:
@@ -196,6 +194,14 @@ class Trial:
     def open(self) -> bool:
         return not self.trouble and self.estimate.verdict(self.threshold) == "inconclusive"
 
+    def promising(self, seconds: float) -> bool:
+        """Whether it looks like a change, and one that so many seconds in all could show."""
+        size = abs(math.log(self.estimate.ratio))
+        if size <= math.log1p(self.threshold) or len(self.blocks) < 2:
+            return size > math.log1p(self.threshold)
+        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(median(self.costs), 0.01)))
+        return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
+
     def result(self) -> CaseResult:
         if self.trouble:
             return _not_measured(self.name, *self.trouble)
@@ -236,11 +242,14 @@ class Trial:
 
 
 def next_trial(trials: Sequence[Trial], seconds: float) -> Trial | None:
-    """The open case that has had least time, among those whose next block fits in `seconds`."""
+    """The open case that has had least time, among those whose next block fits in `seconds`.
+
+    Whether the last reading would give a verdict must play no part, or it would err more often.
+    """
+    most = FAVOUR * (seconds + sum(sum(trial.costs) for trial in trials)) / len(trials)
 
     def share(trial: Trial) -> float:
-        suspect = abs(math.log(trial.estimate.ratio)) > math.log1p(trial.threshold)
-        return sum(trial.costs) / (3 if suspect else 1)
+        return sum(trial.costs) / (FAVOUR if trial.promising(most) else 1)
 
     fitting = [trial for trial in trials if trial.open and median(trial.costs or [0]) < seconds]
     return min(fitting, key=share, default=None)

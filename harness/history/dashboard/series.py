@@ -39,7 +39,7 @@ class Case(NamedTuple):
 
     @property
     def is_control(self) -> bool:
-        return ".Control" in self.benchmark
+        return record.is_control(self.benchmark)
 
 
 class Setup(NamedTuple):
@@ -130,9 +130,9 @@ def load(
         choice,
         choice.package if choice else origin[0],
         benchmarks,
-        record.read_commits(results),
+        record.read(results, record.Commit),
         {commit: subject for commit, _, subject in (line.partition(" ") for line in lines)},
-        record.read_confirmations(results),
+        record.read(results, record.Confirmation),
     )
     series: dict[tuple[Setup, Case], Series] = defaultdict(dict)
     measured: dict[Setup, float] = defaultdict(float)

@@ -54,7 +54,7 @@ def publish(choice: Choice | None, results: Path, html: Path) -> None:
         )
     if choice:
         _record_commits(choice, results)
-    if not record.read_commits(results):
+    if not record.read(results, record.Commit):
         raise UserError(
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
@@ -80,7 +80,7 @@ def publish(choice: Choice | None, results: Path, html: Path) -> None:
 
 def _record_commits(choice: Choice, results: Path) -> None:
     """Keep the list of commits up to date, unless the clone has nothing to do with the results."""
-    stored = {commit.hash[:8] for commit in record.read_commits(results)}
+    stored = {commit.hash[:8] for commit in record.read(results, record.Commit)}
     known = stored | {file.name[:8] for file in results.glob("*/*-*.json")}
     related = any(commit.hash[:8] in known for commit in record.commits_of(choice.clone))
     if not related and git.git(choice.clone, "rev-parse", "--is-shallow-repository") != "true":
@@ -99,7 +99,7 @@ class Recorded(Repo):
     def __init__(self, source: tuple[Choice | None, Path], _mirror: str) -> None:
         self.choice, results = source
         self._default_branch = git.branch(self.choice.clone) if self.choice else "recorded"
-        self._hashes = [commit.hash for commit in record.read_commits(results)]
+        self._hashes = [commit.hash for commit in record.read(results, record.Commit)]
         self._places = {commit: place for place, commit in enumerate(self._hashes)}
 
     def get_tags(self) -> dict[str, str]:

@@ -64,12 +64,12 @@ def _last_marked(results: Path) -> float:
 
 
 def _commits(shards: Sequence[Path], results: Path) -> list[record.Commit]:
-    longest = max(shards, key=lambda shard: len(record.read_commits(shard)))
-    commits = record.read_commits(longest)
+    longest = max(shards, key=lambda shard: len(record.read(shard, record.Commit)))
+    commits = record.read(longest, record.Commit)
     for shard in shards:
-        if (line := record.read_commits(shard)) != commits[: len(line)]:
+        if (line := record.read(shard, record.Commit)) != commits[: len(line)]:
             raise _conflict(longest, shard, "the library's history")
-    old = record.read_commits(results)
+    old = record.read(results, record.Commit)
     return old if old[: len(commits)] == commits else commits
 
 

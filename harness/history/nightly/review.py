@@ -104,7 +104,10 @@ class Review:
                     before = 0.0  # the neighbour is yet to be measured
         for question in sorted(found, key=lambda question: -self.position[question.head]):
             if self.available(question.base):
-                self.steps[question] = self._ask(question)
+                # Trying again is worth it only while the turns too make it look like a step.
+                ratios = [each.ratio for each in self.attempts[question] if each.ratio]
+                gone = any(1 / STEP < ratio < STEP for ratio in ratios)
+                self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
 
     def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
         """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
@@ -131,11 +134,11 @@ class Review:
             return True
         return self._changes[self.position[base]] != self._changes[self.position[head]]
 
-    def _ask(self, question: Question) -> Confirmation | None:
+    def _ask(self, question: Question, most: int = ATTEMPTS) -> Confirmation | None:
         attempts = self.attempts[question]
         if attempts and (attempts[-1].verdict not in OPEN or attempts[-1].output_changed):
             return attempts[-1]
-        pending = self.wanted if len(attempts) < ATTEMPTS else self.undecided
+        pending = self.wanted if len(attempts) < most else self.undecided
         if question not in pending:
             pending.append(question)
         return None

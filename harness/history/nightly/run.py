@@ -21,6 +21,7 @@ from harness.history.nightly.summary import Summary
 from harness.history.record import Alarm, Confirmation, Mark
 
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
+STEP_THRESHOLD = 0.1  # half of a stored step: ruling that out refutes it
 LEAST_CASES = 8  # are compared with their marks whatever the budget, so that alarms do come
 
 
@@ -104,7 +105,7 @@ class Night:
         self.watched = [case for case in cases if not case.control]
         self.available = cache(partial(clone.has, source.clone))
         self.marks = {mark.case: mark for mark in record.read(self.results, Mark)}
-        self.earlier, self.answers = record.read_confirmations(self.results), list[Confirmation]()
+        self.earlier, self.answers = record.read(self.results, Confirmation), list[Confirmation]()
 
     def choose(self, line: list[record.Commit], commits: list[str], every_commit: bool) -> None:
         unchanged = {commit.hash for commit in line if commit.passed_over}
@@ -120,16 +121,16 @@ class Night:
         if self.head and self._lacking(self.head):
             cost = self._measure(self.head)
             self._set_marks()
-        while True:
-            self._answer_questions()
-            commit = next(filter(self._lacking, self.commits), None)
-            if not commit or (self._left() < cost and (self.summary.measured or self.answers)):
-                return
+        self._answer_questions(steps=False)
+        for commit in filter(self._lacking, self.commits):
+            if self._left() < cost and (self.summary.measured or self.answers):
+                break
             cost = self._measure(commit)
+        self._answer_questions(steps=True)
 
     def conclude(self) -> None:
         review, summary = self._review(), self.summary
-        alarms, asked = record.read_alarms(self.results), set(self.answers)
+        alarms, asked = record.read(self.results, Alarm), set(self.answers)
         for finding in review.findings:
             known = review.is_known(finding, alarms)
             (summary.known if known else summary.alarms).append(self._explained(finding))
@@ -169,17 +170,18 @@ class Night:
         self.summary.measured.append(commit)
         return time.monotonic() - began
 
-    def _review(self) -> Review:
+    def _review(self, steps: bool = True) -> Review:
         answers = self.earlier * ATTEMPTS + self.answers  # only a last attempt is stored
         review = Review(self.line, self.measurer.values, answers, self.available)
         if self.head:
             review.check(self.head, self.watched, self.marks)
-        review.confirm_steps(set(self.commits), self.watched)
+        if steps:
+            review.confirm_steps(set(self.commits), self.watched)
         return review
 
-    def _questions(self) -> tuple[list[Question], float]:
-        """Store what is settled. Returns the next questions, on one pair, and their seconds."""
-        review = self._review()
+    def _questions(self, steps: bool) -> tuple[list[Question], float, float]:
+        """Store what is settled. Returns questions on one pair, their seconds and threshold."""
+        review, urgent = self._review(), self._review(steps=False).wanted
         last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
             answer
@@ -191,16 +193,19 @@ class Night:
         record.add(self.results, Confirmation, telling)
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
-        wanted = sorted(review.wanted, key=lambda question: len(review.attempts[question]))
+        wanted = urgent or (review.wanted if steps else [])
+        wanted = sorted(wanted, key=lambda question: len(review.attempts[question]))
         pair = [question for question in wanted if question[:2] == wanted[0][:2]]
         seconds = self._left()
         if pair and not self.answers and (pair[0].head == self.head or not self.summary.measured):
             seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
         seconds = min(seconds, max(driver.LEAST_BUDGET, driver.SECONDS_A_CASE * len(pair)))
-        return pair[: max(0, int(seconds // driver.SECONDS_A_CASE))], seconds
+        fitting = pair[: max(0, int(seconds // driver.SECONDS_A_CASE))]
+        return fitting, seconds, THRESHOLD if urgent else STEP_THRESHOLD
 
-    def _answer_questions(self) -> None:
-        questions, seconds = self._questions()
+    def _answer_questions(self, steps: bool) -> None:
+        """Those that may raise an alarm, and then with `steps` those about the past."""
+        questions, seconds, threshold = self._questions(steps)
         if not questions:
             return
         # It ends before asv runs again: its pages would count against memory figures.
@@ -208,7 +213,7 @@ class Night:
             while questions:
                 base, head, names = *questions[0][:2], [question.case for question in questions]
                 self.say(f"Comparing {base[:8]} and {head[:8]} in turns: {len(names)} cases")
-                result = bench.compare(base, head, names, seconds, THRESHOLD, explain=False)
+                result = bench.compare(base, head, names, seconds, threshold, explain=False)
                 for case in result.cases:
                     ratio, low, high = (
                         x and round(x, 4) for x in (case.ratio, case.low, case.high)
@@ -218,7 +223,7 @@ class Night:
                     self.answers.append(
                         Confirmation(base, head, *found, self.measurer.machine, now)
                     )
-                questions, seconds = self._questions()
+                questions, seconds, threshold = self._questions(steps)
 
     def _set_marks(self) -> None:
         """Start a case at its last measured commit, on any machine, and replace a lost mark."""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.history import record
+
 RESULT_FILES = "*/" + "[0-9a-f]" * 8 + "-*.json"
 # Commit, then case, then its number, or None if it failed or was skipped.
 Values = dict[str, dict[str, float | None]]
@@ -38,7 +40,7 @@ class Case:
 
     @property
     def control(self) -> bool:
-        return ".Control" in self.benchmark
+        return record.is_control(self.benchmark)
 
     def shard(self, count: int) -> int:
         """From the name alone, so that adding a benchmark moves no other to another machine."""

@@ -146,4 +146,4 @@ def test_nothing_to_show_is_an_error(results, home, clone):
     results.add(CASE, [1])
     with pytest.raises(UserError, match="on this branch"):
         publish(choose(clone), results.folder, home / "site")
-    assert len(record.read_commits(results.folder)) == len(results.hashes)
+    assert len(record.read(results.folder, record.Commit)) == len(results.hashes)

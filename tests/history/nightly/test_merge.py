@@ -112,6 +112,6 @@ def test_damaged_files_are_set_aside_and_what_is_sound_stays_in_use(shard):
         (results / "m/machine.json").write_text(damage)
         with folder.held(results, ORIGIN) as said:
             assert len(said) == 2
-        assert not folder.damaged(results) and len(record.read_commits(results)) == 1
+        assert not folder.damaged(results) and len(record.read(results, record.Commit)) == 1
         assert stored.load(results / "m/machine.json")["cpu"] == "one"
     assert sorted(file.read_text() for file in results.glob("m/*.damaged*")) == ["first", "second"]

@@ -12,7 +12,9 @@ def test_commits_keep_their_pull_request_and_no_words(clone, commit, tmp_path):
     (clone / "configs/default.yaml").write_text("a: 1")
     config = commit(clone, "Merge pull request #7 from someone/branch")
     record.save_commits(tmp_path, clone)
-    last = [(c.hash, c.pull_request, c.passed_over) for c in record.read_commits(tmp_path)[-2:]]
+    last = [
+        (c.hash, c.pull_request, c.passed_over) for c in record.read(tmp_path, record.Commit)[-2:]
+    ]
     assert last == [(docs, 155, True), (config, 7, False)]
     text = (tmp_path / "commits.jsonl").read_text()
     assert "Secret" not in text and "someone" not in text
@@ -27,4 +29,4 @@ def test_a_shallow_clone_keeps_the_commits_recorded_before_it(clone, tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "alarms.jsonl").write_text('{"version": 99}\n')
     with pytest.raises(UserError, match="newer loaderbench"):
-        record.read_alarms(tmp_path)
+        record.read(tmp_path, record.Alarm)

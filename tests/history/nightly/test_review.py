@@ -114,3 +114,9 @@ def test_a_library_error_stays_text_in_the_summary():
     finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
     row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
     assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"
+
+
+@pytest.mark.parametrize(("truth", "attempts"), [(1.1, 1), (1.5, 2)])
+def test_an_open_step_is_tried_again_only_if_the_turns_show_it_too(truth, attempts):
+    review, answers = settle("ab", {"a": 1, "b": 2}, {"a": 1, "b": truth}, verdict="inconclusive")
+    assert len(answers) == attempts and review.undecided == [("a", "b", TIMED.name)]

@@ -72,8 +72,8 @@ def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
     [alarm] = summary["alarms"]
     assert (alarm["base"], alarm["head"], alarm["case"]) == (first, slow, INTERVALS)
     assert alarm["kind"] == "slower" and alarm["ratio"] > 2
-    assert [c.passed_over for c in record.read_commits(results) if c.hash == docs] == [True]
-    confirmed = {(c.base, c.head) for c in record.read_confirmations(results)}
+    assert [c.passed_over for c in record.read(results, record.Commit) if c.hash == docs] == [True]
+    confirmed = {(c.base, c.head) for c in record.read(results, record.Confirmation)}
     assert (first, slow) in confirmed
 
     git(clone, "reset", "--soft", first)
@@ -124,7 +124,7 @@ def test_a_new_shallow_clone_each_night_is_compared_with_the_last(
     clone_anew()
     [alarm] = night(*ONE_CASE, status=1)["alarms"]
     assert (alarm["base"], alarm["head"]) == (first, slow)
-    assert [commit.hash for commit in record.read_commits(results)] == [first, slow]
+    assert [commit.hash for commit in record.read(results, record.Commit)] == [first, slow]
 
 
 def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clone, results):
