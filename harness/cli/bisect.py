@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.compare import Bench, Budget, Json, Threshold, share
+from harness.cli.options import Bench, Budget, Json, Threshold, share
 from harness.cli.status import status
 from harness.errors import UserError
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.compare import Bench
+from harness.cli.options import Bench
 from harness.cli.status import status
 from harness.errors import UserError
 

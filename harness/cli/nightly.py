@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from harness.cli.options import Bench
 from harness.errors import UserError
 
 
@@ -12,9 +13,7 @@ def nightly(
     revisions: Annotated[
         str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")
     ] = "HEAD",
-    bench: Annotated[
-        list[str] | None, typer.Option(metavar="REGEX", help="Only these benchmarks. Repeatable.")
-    ] = None,
+    bench: Bench = None,
     budget: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Leave the rest for the next run.")
     ] = None,

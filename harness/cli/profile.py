@@ -4,12 +4,11 @@ from typing import Annotated
 import typer
 
 from harness.cli.lab import Config, Data, on_data
+from harness.cli.options import Bench
 
 
 def profile(
-    bench: Annotated[
-        list[str] | None, typer.Option(metavar="REGEX", help="Only these cases. Repeatable.")
-    ] = None,
+    bench: Bench = None,
     commit: Annotated[
         list[str] | None,
         typer.Option(metavar="REV", help="Give two to see what changed. [default: working tree]"),

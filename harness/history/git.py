@@ -39,10 +39,15 @@ def branch(clone: Path) -> str:
     return git(clone, "symbolic-ref", "--short", "-q", "HEAD", check=False) or "HEAD"
 
 
-def resolve(clone: Path, revision: str) -> str:
-    """The full hash of a commit."""
+def find(clone: Path, revision: str) -> str:
+    """The full hash of a commit, or the empty string if the clone lacks it."""
     arguments = "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"
-    if commit := git(clone, "rev-parse", *arguments, check=False):
+    return git(clone, "rev-parse", *arguments, check=False)
+
+
+def resolve(clone: Path, revision: str) -> str:
+    """The full hash of a commit that the user named."""
+    if commit := find(clone, revision):
         return commit
     raise UserError(
         f"there is no commit {revision!r} in {clone}. Check the spelling, fetch it, or choose "

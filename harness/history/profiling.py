@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from harness.errors import UserError
 from harness.folders import cache_root, write_atomically
-from harness.history import checkouts, git, packages, pages
+from harness.history import checkouts, git, names, packages, pages
 from harness.history.choice import Choice
 from harness.timing.profiles import Change, Profile, changes
 from harness.workloads.process import thread_limits
@@ -58,11 +58,7 @@ def profile(
     show: Callable[[Profiled], object],
 ) -> list[Profiled]:
     """With no revision, the working tree. The files of the earlier run in `out` are replaced."""
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise UserError(f"--bench {pattern!r} is no regular expression: {error}") from None
+    names.check_patterns(patterns)
     commits = [git.resolve(choice.clone, revision) for revision in revisions]
     if len(commits) > 2 or len(set(commits)) < len(commits):
         raise UserError("give --commit once, or twice with two different commits.")

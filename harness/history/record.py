@@ -130,11 +130,6 @@ def add(results: Path, kind: type[Entry], entries: Iterable[Entry]) -> None:
         write(results, kind, merged)
 
 
-def is_control(name: str) -> bool:
-    """Whether a benchmark or case never calls the library."""
-    return ".Control" in name
-
-
 def commits_of(clone: Path) -> list[Commit]:
     """The first-parent history of the clone's HEAD, oldest first."""
     log = "log", "--first-parent", "--no-show-signature", "--reverse"

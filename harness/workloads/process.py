@@ -41,9 +41,9 @@ def patience(seconds: int) -> int:
     return 1200 if synthetic.chosen_size().name == "large" else seconds
 
 
-def die_with_parent() -> None:
+def die_with_parent(of: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        ctypes.CDLL(None).prctl(1, of)  # PR_SET_PDEATHSIG
 
 
 def preload() -> None:

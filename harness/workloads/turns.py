@@ -13,13 +13,11 @@ import random
 import signal
 import statistics
 import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe, wait
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
@@ -28,6 +26,7 @@ from harness import synthetic
 from harness.fingerprint import fingerprint
 from harness.timing import memory
 from harness.workloads import cases, process
+from harness.workloads.forks import Fork, Stopped, pair, reap, together
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
@@ -36,113 +35,6 @@ SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 _cases = cache(cases.timed)
-_dying: list[int] = []  # process groups
-
-
-class Stopped(Exception):
-    """A side cannot go on, and its `trouble` says why."""
-
-
-class Fork:
-    """A side as its parent sees it. With its workers it is frozen, except while it answers."""
-
-    def __init__(self, case: str, checkout: str, scratch: str, timeout: float) -> None:
-        from harness.workloads.side import Side
-
-        self.trouble: tuple[str, str] | None = None
-        self.timeout = timeout
-        self.link, theirs = Pipe()
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                Side(_cases()[case], checkout, scratch).serve(theirs)
-            finally:
-                os._exit(1)
-        os.setpgid(self.pid, self.pid)
-        theirs.close()
-
-    def request(self, method: str, *arguments: Any) -> None:
-        self._deadline = time.monotonic() + self.timeout
-        with contextlib.suppress(OSError):  # `answer` says how it died
-            self.link.send((method, arguments))
-        os.killpg(self.pid, signal.SIGCONT)
-
-    def answer(self) -> Any:
-        try:
-            if self.link.poll(max(0, self._deadline - time.monotonic())):
-                outcome, value = self.link.recv()
-            else:
-                outcome, value = "failed", f"it hung: no answer in {self.timeout:g} s"
-        except (EOFError, OSError):
-            outcome, value = "failed", self._death()
-        os.killpg(self.pid, signal.SIGSTOP)
-        if outcome != "ok":
-            self.trouble = outcome, value
-            raise Stopped
-        return value
-
-    def ask(self, method: str, *arguments: Any) -> Any:
-        self.request(method, *arguments)
-        return self.answer()
-
-    def peak_memory(self) -> int:
-        """The PSS of the side and its workers, plus what the side itself has held and let go."""
-        status = Path(f"/proc/{self.pid}/status").read_text().split()
-        peak, now = (int(status[status.index(key) + 1]) for key in ("VmHWM:", "VmRSS:"))
-        return memory.tree_pss(self.pid) + 1024 * (peak - now)
-
-    def kill(self, cores: set[int]) -> None:
-        """It takes a while to die, which it can do on any core while the next pair starts."""
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(self.pid, cores)
-        os.killpg(self.pid, signal.SIGKILL)
-        self.link.close()
-        _dying.append(self.pid)
-
-    def _death(self) -> str:
-        os.killpg(self.pid, signal.SIGKILL)
-        ended: Any = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        if ended.si_code == os.CLD_EXITED:
-            return f"its process exited with status {ended.si_status}"
-        return f"its process crashed: {signal.strsignal(ended.si_status)}"
-
-
-def reap() -> None:
-    while _dying:
-        with contextlib.suppress(ChildProcessError):
-            while True:  # its workers too, which we adopt
-                os.waitpid(-_dying[-1], 0)
-        _dying.pop()
-
-
-@contextlib.contextmanager
-def _pair(case: str, checkouts: Sequence[str], timeout: float) -> Iterator[list[Fork]]:
-    """Base and head, forked in random order."""
-    forks, cores = {}, os.sched_getaffinity(0)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            for index in random.sample(range(2), 2):
-                forks[index] = Fork(case, checkouts[index], f"{scratch}/{index}", timeout)
-            yield [forks[0], forks[1]]
-        finally:
-            os.sched_setaffinity(0, cores)
-            for fork in forks.values():
-                fork.kill(cores)
-
-
-def _together(forks: Sequence[Fork], method: str, *arguments: Any) -> list[Any]:
-    """For work that is not timed. Each is frozen as it answers, or it would prefetch."""
-    for fork in forks:
-        fork.request(method, *arguments)
-    ready = wait([fork.link for fork in forks], forks[0].timeout)
-    answers = []
-    for fork in sorted(forks, key=lambda fork: fork.link not in ready):
-        with contextlib.suppress(Stopped):
-            answers.append(fork.answer())
-    if len(answers) < len(forks):
-        raise Stopped
-    return answers
 
 
 def block(
@@ -154,11 +46,11 @@ def block(
 ) -> dict[str, Any]:
     """Measure one pair of processes. With `outputs`, save theirs there and read their memory."""
     began = time.perf_counter()
-    with _pair(case, checkouts, timeout) as forks:
+    with pair(_cases()[case], checkouts, timeout) as forks:
         order = random.sample(forks, 2)
         try:
-            burst = max(_together(order, "start", random.getrandbits(32)))
-            parallel = any(_together(order, "parallel"))
+            burst = max(together(order, "start", random.getrandbits(32)))
+            parallel = any(together(order, "parallel"))
             reap()
             if added:
                 for fork, share in zip(forks, (0, added[parallel]), strict=True):
@@ -184,9 +76,9 @@ def block(
 
 def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
     """Warm up, with the same luck with the heap for both sides, and one core since cores differ."""
-    faults, seconds = map(max, zip(*_together(forks, "faults"), strict=True))
+    faults, seconds = map(max, zip(*together(forks, "faults"), strict=True))
     if faults > FEW_FAULTS:
-        _together(forks, "level", random.getrandbits(32))
+        together(forks, "level", random.getrandbits(32))
     core = psutil.Process(forks[0].pid).cpu_num()
     for pid in 0, *(fork.pid for fork in forks):
         os.sched_setaffinity(pid, {core})
@@ -255,7 +147,7 @@ def explain(case: str, checkouts: Sequence[str], timeout: float) -> dict[str, An
     reap()
     found: dict[str, Any] = {}
     seed = random.getrandbits(32)
-    with _pair(case, checkouts, timeout) as forks, contextlib.suppress(Stopped):
+    with pair(_cases()[case], checkouts, timeout) as forks, contextlib.suppress(Stopped):
         found["functions"] = [fork.ask("functions", seed) for fork in forks]
         found["stages"] = [fork.ask("stages") for fork in forks]
     return found
@@ -265,7 +157,7 @@ def _preload() -> None:
     process.preload()
     # Unwind when the driver dies, and adopt the workers of a side that dies, to end them all.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    ctypes.CDLL(None).prctl(1, signal.SIGTERM)  # PR_SET_PDEATHSIG
+    process.die_with_parent(signal.SIGTERM)
     ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
     if numba := sys.modules.get("numba"):  # or every fork compiles the same kernels for seconds
         vars(numba).update(njit=partial(numba.njit, cache=True))

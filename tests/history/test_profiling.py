@@ -65,7 +65,7 @@ def test_a_commit_that_cannot_be_imported_is_an_error_with_its_reason(home, load
 @pytest.mark.parametrize(
     "arguments, message",
     [
-        (["--bench", "("], "no regular expression"),
+        (["--bench", "("], "not a regular expression"),
         (["--bench", "NoSuchCase"], "no timed case matches"),
         (["--commit", "nowhere"], "there is no commit"),
         (["--commit", "HEAD", "--commit", "main"], "two different commits"),

@@ -19,7 +19,7 @@ from scipy.stats import binomtest
 from harness import synthetic
 from harness.errors import UserError
 from harness.folders import write_atomically
-from harness.history import machine
+from harness.history import machine, markdown
 from harness.history.choice import Choice
 from harness.history.compare.driver import SECONDS_A_CASE, Progress, bench, check
 from harness.history.git import resolve
@@ -157,8 +157,10 @@ def table(runs: Sequence[Run]) -> str:
     return "\n\n".join(
         [
             f"{about} Brackets hold exact 95 % intervals.",
-            _markdown(["", *groups], counts),
-            _markdown(["Case", "Identical code: interval", "Called same", "Slowdown found"], each),
+            markdown.table(["", *groups], counts),
+            markdown.table(
+                ["Case", "Identical code: interval", "Called same", "Slowdown found"], each
+            ),
         ]
     )
 
@@ -194,7 +196,3 @@ def _share(hits: Sequence[bool]) -> str:
         return ""
     low, high = binomtest(sum(hits), len(hits)).proportion_ci()
     return f"{sum(hits)} of {len(hits)} ({100 * low:.1f} to {100 * high:.1f} %)"
-
-
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

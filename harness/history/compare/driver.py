@@ -1,15 +1,12 @@
-"""Comparing two revisions: which case gets the next block, and what the blocks add up to."""
+"""Comparing two revisions: their checkouts, the measuring process and the budget."""
 
 import math
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median, stdev
-from typing import Any
 
 import numpy as np
 
@@ -20,8 +17,9 @@ from harness.history.choice import Choice
 from harness.history.compare import outputs
 from harness.history.compare.results import CaseResult, Comparison
 from harness.history.compare.server import Ask, server
+from harness.history.compare.trials import Trial, next_trial
 from harness.history.git import resolve
-from harness.history.record import is_control
+from harness.history.names import check_patterns, is_control
 from harness.timing import paired
 from harness.timing.profiles import Change, changes
 from harness.workloads.process import patience
@@ -29,9 +27,6 @@ from harness.workloads.process import patience
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6
 LEAST_BUDGET = 30
-# Shares of the error rate: for all readings on the way, and for one more when the budget ends.
-EARLY, LAST = 0.25, 0.75
-FAVOUR = 3  # times the others' time, for a case that looks like a change
 TIMEOUT = 60  # seconds for one step of one side, as in asv
 
 Progress = Callable[[str], object]
@@ -61,13 +56,7 @@ def compare(
 def check(
     patterns: Sequence[str], budget: float | None = None, threshold: float = THRESHOLD
 ) -> None:
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise UserError(
-                f"{pattern!r} is not a regular expression ({error}). Put \\ before ( and )."
-            ) from None
+    check_patterns(patterns)
     if budget is not None and not 0 < budget < math.inf:
         raise UserError(f"the budget is {budget:g}. Give a number of seconds above 0.")
     if not 0 < threshold < math.inf:
@@ -132,7 +121,7 @@ class Bench:
         return Comparison(base, head, threshold, 1 - error, spent, tuple(cases))
 
     def _measure(
-        self, trial: "Trial", checkouts: list[str], added: tuple[float, float] | None
+        self, trial: Trial, checkouts: list[str], added: tuple[float, float] | None
     ) -> None:
         began, recordings = time.perf_counter(), _recordings()
         with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
@@ -164,107 +153,3 @@ def _grown(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Cha
     grown = [change for change in every if change.after > change.before][:5]
     growth = [change.after - change.before for change in grown]
     return tuple(grown[: sum(amount >= growth[0] / 10 for amount in growth)])
-
-
-@dataclass
-class Trial:
-    """The blocks of one case so far."""
-
-    name: str
-    error: float
-    threshold: float
-    blocks: list[dict[str, Any]] = field(default_factory=list)
-    costs: list[float] = field(default_factory=list)  # seconds for each block
-    estimate: paired.Estimate = paired.Estimate(1.0)
-    trouble: list[tuple[str, str] | None] | None = None
-    difference: str = ""
-
-    def add(self, block: dict[str, Any], cost: float) -> None:
-        self.costs.append(cost)
-        self.trouble = block.get("trouble")
-        if not self.trouble:
-            self.blocks.append(block)
-            self.estimate = paired.estimate(self._logs, EARLY * self.error)
-
-    @property
-    def _logs(self) -> list[float]:
-        return [math.log(block["ratio"]) for block in self.blocks]
-
-    @property
-    def open(self) -> bool:
-        return not self.trouble and self.estimate.verdict(self.threshold) == "inconclusive"
-
-    def promising(self, seconds: float) -> bool:
-        """Whether it looks like a change, and one that so many seconds in all could show."""
-        size = abs(math.log(self.estimate.ratio))
-        if size <= math.log1p(self.threshold) or len(self.blocks) < 2:
-            return size > math.log1p(self.threshold)
-        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(median(self.costs), 0.01)))
-        return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
-
-    def result(self) -> CaseResult:
-        if self.trouble:
-            return _not_measured(self.name, *self.trouble)
-        if not self.blocks:
-            return CaseResult(self.name, "inconclusive", reason=self._remedy())
-
-        def typical(key: str) -> tuple[float, float]:
-            base, head = zip(*(block[key] for block in self.blocks), strict=True)
-            return median(base), median(head)
-
-        estimate = self.estimate
-        if self.open:
-            estimate = paired.estimate(self._logs, LAST * self.error, once=True)
-        verdict = estimate.verdict(self.threshold)
-        return CaseResult(
-            self.name,
-            verdict,
-            **vars(estimate),
-            output_changed=bool(self.difference),
-            output_difference=self.difference,
-            reason=self._remedy() if verdict == "inconclusive" else "",
-            blocks=len(self.blocks),
-            parallel=self.blocks[0]["parallel"],
-            seconds=typical("seconds"),
-            faults=typical("faults"),
-            memory=tuple(self.blocks[0]["memory"]),
-        )
-
-    def _remedy(self) -> str:
-        if len(self.blocks) < paired.LEAST_BLOCKS:
-            return "the budget ran out first. Raise --budget, or choose fewer cases with --bench"
-        needed = paired.blocks_needed(self._logs, self.error, self.threshold)
-        seconds = 10 * math.ceil(needed * median(self.costs) / 10)
-        return (
-            f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "
-            "or stop other programs"
-        )
-
-
-def next_trial(trials: Sequence[Trial], seconds: float) -> Trial | None:
-    """The open case that has had least time, among those whose next block fits in `seconds`.
-
-    Whether the last reading would give a verdict must play no part, or it would err more often.
-    """
-    most = FAVOUR * (seconds + sum(sum(trial.costs) for trial in trials)) / len(trials)
-
-    def share(trial: Trial) -> float:
-        return sum(trial.costs) / (FAVOUR if trial.promising(most) else 1)
-
-    fitting = [trial for trial in trials if trial.open and median(trial.costs or [0]) < seconds]
-    return min(fitting, key=share, default=None)
-
-
-def _not_measured(
-    name: str, base: tuple[str, str] | None, head: tuple[str, str] | None
-) -> CaseResult:
-    (was, old_reason), (now, reason) = base or ("ok", ""), head or ("ok", "")
-    if now == "failed":
-        new = was != "failed"
-        reason = reason if new else f"base fails too. On head: {reason}"
-        return CaseResult(name, "failed", newly_failed=new, reason=reason)
-    if now == "skipped":
-        return CaseResult(name, "skipped", reason=reason if was == now else f"on head: {reason}")
-    return CaseResult(
-        name, "fixed" if was == "failed" else "skipped", reason=f"on base: {old_reason}"
-    )

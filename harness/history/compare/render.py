@@ -1,6 +1,5 @@
 """Comparisons and bisections for the terminal and for a pull request."""
 
-import re
 from collections import Counter, defaultdict
 
 from rich.console import Group
@@ -8,6 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.history.compare.results import Bisection, CaseResult, Comparison
+from harness.history.markdown import code
+from harness.history.markdown import table as markdown_table
 from harness.timing.profiles import Change
 
 _STYLES = {
@@ -33,11 +34,8 @@ def terminal(result: Comparison) -> Group:
 
 
 def markdown(result: Comparison) -> str:
-    lines = [f"**{_sum(result)}**", "", _heading(result), ""]
-    lines += [f"| {' | '.join(_COLUMNS)} |", "|---" * len(_COLUMNS) + "|"]
-    for case in _ordered(result):
-        name, *rest = _row(case)
-        lines.append("| " + " | ".join([code(name).replace("|", r"\|"), *rest]) + " |")
+    rows = ([code(name), *rest] for name, *rest in map(_row, _ordered(result)))
+    lines = [f"**{_sum(result)}**", "", _heading(result), "", markdown_table(_COLUMNS, rows)]
     for notes, names in _notes(result).items():
         lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
     return "\n".join(lines) + "\n"
@@ -120,10 +118,3 @@ def _notes(result: Comparison) -> dict[tuple[str, ...], list[str]]:
         if lines:
             notes[tuple(lines)].append(case.name)
     return notes
-
-
-def code(text: str) -> str:
-    """A code span, in which the library's words can be neither markup nor a mention."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * (len(fence) > 1)
-    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"

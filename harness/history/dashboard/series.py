@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from asv.results import Results, iter_results
 
 from harness import notes
-from harness.history import record
+from harness.history import names, record
 from harness.history.choice import EXPERANTO_COMMITS, Choice
 from harness.history.git import git
 
@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.benchmark}({', '.join(self.params)})" if self.params else self.benchmark
+        return self.benchmark + names.brackets(self.params)
 
     @property
     def group(self) -> str:
@@ -39,7 +39,7 @@ class Case(NamedTuple):
 
     @property
     def is_control(self) -> bool:
-        return record.is_control(self.benchmark)
+        return names.is_control(self.benchmark)
 
 
 class Setup(NamedTuple):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.errors import UserError
 from harness.history.choice import Choice
-from harness.history.git import git
+from harness.history.git import find, git
 
 
 def commits_in(clone: Path, revisions: str) -> list[str]:
@@ -26,11 +26,6 @@ def commits_in(clone: Path, revisions: str) -> list[str]:
     return commits
 
 
-def has(clone: Path, commit: str) -> bool:
-    arguments = "--verify", "-q", "--end-of-options", f"{commit}^{{commit}}"
-    return bool(git(clone, "rev-parse", *arguments, check=False))
-
-
 def remembered(choice: Choice, copy: Path) -> Choice:
     """For a shallow clone, a repository of ours that also holds the commits of earlier runs."""
     if git(choice.clone, "rev-parse", "--is-shallow-repository") != "true":
@@ -42,7 +37,7 @@ def remembered(choice: Choice, copy: Path) -> Choice:
     git(copy, "init", "--quiet", "--bare")
     fetch = "fetch", "--quiet", "--no-tags", "--no-auto-gc", "--update-shallow"
     git(copy, *fetch, str(choice.clone), f"HEAD:refs/heads/seen-{head}", check=False)
-    if not has(copy, head):  # a partial clone cannot be fetched from
+    if not find(copy, head):  # a partial clone cannot be fetched from
         return choice
     git(copy, "symbolic-ref", "HEAD", f"refs/heads/seen-{head}")
     return replace(choice, path=copy)

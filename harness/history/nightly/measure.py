@@ -10,9 +10,9 @@ from pathlib import Path
 from harness import notes
 from harness.errors import UserError
 from harness.folders import write_atomically
-from harness.history import machine, packages
+from harness.history import git, machine, packages
 from harness.history.choice import Choice
-from harness.history.nightly import clone, stored
+from harness.history.nightly import stored
 from harness.history.nightly.folder import HARDWARE
 from harness.history.nightly.stored import Case, Values
 from harness.history.workspace import Workspace
@@ -54,7 +54,7 @@ class Measurer:
         self._keep(commit)
 
     def _check_machine(self, commit: str, case: Case) -> None:
-        present = clone.has(self.workspace.choice.clone, commit)
+        present = git.find(self.workspace.choice.clone, commit)
         if present and self._stage(commit, [case])[case.name] is None:
             note = notes.read(notes.path(self.staging, commit)).get(case.note)
             raise UserError(

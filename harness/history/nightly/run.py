@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import notes, synthetic
 from harness.errors import UserError
 from harness.folders import home, write_atomically
-from harness.history import dashboard, packages, record
+from harness.history import dashboard, git, packages, record
 from harness.history.choice import Choice
 from harness.history.compare import driver
 from harness.history.nightly import clone, folder, stored
@@ -103,7 +103,7 @@ class Night:
         self.source, self.measurer, self.cases, self.summary = source, measurer, cases, summary
         self.deadline, self.say, self.results = deadline, say, measurer.results
         self.watched = [case for case in cases if not case.control]
-        self.available = cache(partial(clone.has, source.clone))
+        self.available = cache(lambda commit: bool(git.find(source.clone, commit)))
         self.marks = {mark.case: mark for mark in record.read(self.results, Mark)}
         self.earlier, self.answers = record.read(self.results, Confirmation), list[Confirmation]()
 

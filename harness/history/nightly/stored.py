@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.history import record
+from harness.history import names
 
 RESULT_FILES = "*/" + "[0-9a-f]" * 8 + "-*.json"
 # Commit, then case, then its number, or None if it failed or was skipped.
@@ -40,7 +40,7 @@ class Case:
 
     @property
     def control(self) -> bool:
-        return record.is_control(self.benchmark)
+        return names.is_control(self.benchmark)
 
     def shard(self, count: int) -> int:
         """From the name alone, so that adding a benchmark moves no other to another machine."""
@@ -52,7 +52,7 @@ def load(file: Path) -> dict[str, Any]:
 
 
 def arguments(params: Sequence[Sequence[str]]) -> list[str]:
-    return [f"({', '.join(values)})" if values else "" for values in itertools.product(*params)]
+    return [names.brackets(values) for values in itertools.product(*params)]
 
 
 def suite(results: Path) -> list[Case]:

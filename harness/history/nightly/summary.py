@@ -3,11 +3,12 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from harness.history.compare.render import code
+from harness.history.markdown import code, table
 from harness.history.nightly.review import Finding, Question
 from harness.history.record import Confirmation
 
 VERSION = 1
+COLUMNS = "Case", "Change", "After", "By"
 ROWS = 40  # of a Markdown table, so that it fits in an issue
 
 
@@ -70,12 +71,12 @@ class Summary:
         )
 
     def _table(self, heading: str, rows: list) -> list[str]:
-        lines = ["| Case | Change | After | By |", "|---|---|---|---|"]
-        for each, what in rows[:ROWS]:
-            cells = code(each.case), what, self._link(each.base), self._link(each.head)
-            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+        cells = (
+            (code(each.case), what, self._link(each.base), self._link(each.head))
+            for each, what in rows[:ROWS]
+        )
         more = [f"{len(rows) - ROWS} more are in nightly.json."] * (len(rows) > ROWS)
-        return [f"### {heading}", "\n".join(lines), *more] if rows else []
+        return [f"### {heading}", table(COLUMNS, cells), *more] if rows else []
 
 
 def _what(kind: str, ratio: float | None, reason: str = "") -> str:

@@ -16,6 +16,8 @@ from harness.errors import UserError
 from harness.history.checkouts import exported
 from harness.history.choice import Choice, choose
 from harness.history.compare import CaseResult, Comparison, driver, markdown
+from harness.workloads import turns
+from harness.workloads.side import Turn
 
 INTERVAL = "interpolators.TimeInterval.time_interpolate(True)"
 WORKERS = "dataloaders.Steady.time_batch('multi_epoch', 2)"
@@ -81,6 +83,20 @@ def test_workers_never_run_in_the_other_sides_turn(bench, clone, tmp_path):
     with exported(bench.choice, None) as checkout:
         assert bench.ask("block", WORKERS, [str(checkout)] * 2, 60, [], None)["parallel"]
     assert "3" in log.read_text().split()  # the other side and its two workers
+
+
+def test_both_sides_get_the_wall_clock_if_either_waits():
+    class Answering:
+        pid = os.getpid()
+
+        def __init__(self, *turn):
+            self.ask = lambda *_: Turn(*turn)
+
+    def ratio(*forks):
+        return turns._take_turns(forks, forks, 1, 1, 0, parallel=False)["ratio"]
+
+    assert ratio(Answering(3, 1), Answering(9, 2)) == pytest.approx(2)
+    assert ratio(Answering(3, 1), Answering(3, None)) == pytest.approx(1)
 
 
 def test_a_known_slowdown_is_added_to_head(bench):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from harness.history.compare.driver import Trial, next_trial
+from harness.history.compare.trials import Trial, next_trial
 from harness.timing import paired
 from harness.timing.paired import Estimate
 from harness.workloads.turns import summarize
@@ -77,6 +77,18 @@ def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
         misses += not case.low <= 1.05 <= case.high
         rescued += trial.open and case.verdict == "slower"
     assert misses <= runs / 20 and rescued > runs / 5
+
+
+def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
+    def trial(*ratios):
+        made = Trial("case", 1 / 200, 0.02)
+        for ratio in ratios:
+            made.add({"ratio": ratio}, 3)
+        return made
+
+    hopeless, plain, unchanged = trial(0.95, 1.3), trial(2, 2.1, 1.9), trial(1.0)
+    assert next_trial([hopeless, plain], 30) is plain
+    assert next_trial([hopeless, unchanged], 30) is unchanged
 
 
 def test_more_cases_share_one_error_rate():
