@@ -6,13 +6,15 @@ Nothing here measures or writes, so a run that starts again comes to the same co
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from statistics import median
 from typing import NamedTuple
 
 from harness.history.nightly.stored import Case, Values
 from harness.history.record import Alarm, Commit, Confirmation, Mark
 
 STEP = 1.2  # stored neighbours that differ by more are compared in turns
+LEVEL = 4  # commits on each side of a step
 ATTEMPTS = 2  # for one question
 OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
 
@@ -39,6 +41,17 @@ def worse(answer: Confirmation | None) -> list[str]:
     return ["slower"] * (answer.verdict == "slower") + ["output changed"] * answer.output_changed
 
 
+def _stepped(ratio: float) -> bool:
+    return max(ratio, 1 / ratio) > STEP
+
+
+def _lasts(times: Sequence[float], place: int) -> bool:
+    """Whether the step up to this place doubles or halves the time, or moves the level too."""
+    ratio = times[place] / times[place - 1]
+    level = median(times[place : place + LEVEL]) / median(times[max(0, place - LEVEL) : place])
+    return max(ratio, 1 / ratio) > 2 or (_stepped(level) and (level > 1) == (ratio > 1))
+
+
 class Review:
     def __init__(
         self,
@@ -57,6 +70,7 @@ class Review:
         self.undecided: list[Question] = []  # tried as often as we will
         self.findings: list[Finding] = []
         self.steps: dict[Question, Confirmation | None] = {}
+        self.wobbles: set[Question] = set()  # steps that are probably noise, so they come last
         self.checked: list[str] = []  # the cases whose mark can move up to the head
 
     def check(self, head: str, cases: Sequence[Case], marks: dict[str, Mark]) -> None:
@@ -92,22 +106,30 @@ class Review:
         """Ask about each step between neighbouring stored times, up to one of `commits`."""
         found = []
         for name in (case.name for case in cases if case.timed):
-            base, before = "", 0.0
-            for commit in self.line:
-                values = self.values.get(commit.hash, {})
-                if value := values.get(name):
-                    stepped = before and max(value / before, before / value) > STEP
-                    if stepped and commit.hash in commits and self._differ(base, commit.hash):
-                        found.append(Question(base, commit.hash, name))
-                    base, before = commit.hash, value
-                elif name not in values and commit.hash in commits and not commit.passed_over:
-                    before = 0.0  # the neighbour is yet to be measured
+            for run in self._neighbours(name, commits):
+                times = [self.values[commit][name] or 0 for commit in run]
+                for place, (base, head) in enumerate(pairwise(run), 1):
+                    ratio = times[place] / times[place - 1]
+                    if _stepped(ratio) and head in commits and self._differ(base, head):
+                        found.append(Question(base, head, name))
+                        if not _lasts(times, place):
+                            self.wobbles.add(found[-1])
         for question in sorted(found, key=lambda question: -self.position[question.head]):
             if self.available(question.base):
                 # Trying again is worth it only while the turns too make it look like a step.
-                ratios = [each.ratio for each in self.attempts[question] if each.ratio]
-                gone = any(1 / STEP < ratio < STEP for ratio in ratios)
+                gone = any(not _stepped(a.ratio) for a in self.attempts[question] if a.ratio)
                 self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
+
+    def _neighbours(self, name: str, commits: set[str]) -> list[list[str]]:
+        """Runs of commits that have a time, broken where one is yet to be measured."""
+        runs: list[list[str]] = [[]]
+        for commit in self.line:
+            values = self.values.get(commit.hash, {})
+            if values.get(name):
+                runs[-1].append(commit.hash)
+            elif name not in values and commit.hash in commits and not commit.passed_over:
+                runs.append([])
+        return runs
 
     def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
         """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""

@@ -193,7 +193,8 @@ class Night:
         record.add(self.results, Confirmation, telling)
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
-        wanted = urgent or (review.wanted if steps else [])
+        lasting = [question for question in review.wanted if question not in review.wobbles]
+        wanted = urgent or (lasting or review.wanted if steps else [])
         wanted = sorted(wanted, key=lambda question: len(review.attempts[question]))
         pair = [question for question in wanted if question[:2] == wanted[0][:2]]
         seconds = self._left()

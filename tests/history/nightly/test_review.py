@@ -120,3 +120,10 @@ def test_a_library_error_stays_text_in_the_summary():
 def test_an_open_step_is_tried_again_only_if_the_turns_show_it_too(truth, attempts):
     review, answers = settle("ab", {"a": 1, "b": 2}, {"a": 1, "b": truth}, verdict="inconclusive")
     assert len(answers) == attempts and review.undecided == [("a", "b", TIMED.name)]
+
+
+def test_a_step_that_the_next_commits_take_back_is_a_wobble_unless_it_is_large():
+    times = [1, 1, 1.4, 1, 1, 1, 3, 1, 1, 1, 1, 1.5, 1.5, 1.5]
+    review, _ = settle("abcdefghijklmn", dict(zip("abcdefghijklmn", times, strict=True)))
+    lasting = {step.head for step in review.steps if step not in review.wobbles}
+    assert (lasting, {step.head for step in review.wobbles}) == ({*"ghl"}, {*"cd"})
