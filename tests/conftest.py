@@ -59,7 +59,7 @@ def clone(tmp_path):
     from harness.history.choice import Choice
 
     folder = tmp_path / "my clone"
-    subprocess.run(["git", "clone", "-q", Choice().clone, folder], check=True)
+    subprocess.run(["git", "clone", "-q", "--no-hardlinks", Choice().clone, folder], check=True)
     return folder
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.loaders import LoaderError
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.loaders.epoch import Epoch
 
 

@@ -15,7 +15,7 @@ import yaml
 import harness
 from harness.errors import Skip, UserError
 from harness.library import Library, session_key
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.recordings import sizing
 from harness.recordings.lab import Lab
 from harness.timing.memory import Need

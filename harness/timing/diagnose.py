@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.timing import memory, render
 from harness.timing.accounts import Account, Stage, account, summarize
 from harness.timing.benchmark import Timing, timing_of

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.errors import UserError
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.loaders.threaded import ThreadedDataLoader
 from harness.timing.memory import Need
 from harness.timing.record import Record

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from harness.errors import UserError
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.timing import paired
 from harness.timing.feed import Feed
 from harness.timing.guards import Stuck, within

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ChainDataset, DataLoader, Subset, WeightedRandomSampler
 
 from harness import ThreadedDataLoader
-from harness.loaders.crew import usable_cores
+from harness.loaders.cores import usable_cores
 from harness.timing.stages import recording
 
 LARGE = (128, 256)
