@@ -83,6 +83,10 @@ def loader(
             report.save_trace(trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}"))
         return report
 
+    if data and tune:
+        # A trial with no workers runs experanto's spike kernel here. Under numba's default layer,
+        # that would kill every worker forked afterwards.
+        os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
     result: Report | Tuning | Ranks | None
     with ExitStack() as held:
         own = held.enter_context(lab_loader(data, config, limit, not tune)) if data else None
