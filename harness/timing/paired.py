@@ -7,7 +7,7 @@ reason, since each reading uses only a share of the error rate.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from statistics import fmean, stdev
 from typing import Literal
 
@@ -67,7 +67,7 @@ def margin(blocks: int, error: float, once: bool = False) -> float:
     return student_t(blocks - 1, share) / math.sqrt(blocks)
 
 
-@lru_cache(4096)
+@cache
 def student_t(freedom: int, chance: float) -> float:
     """The size that Student's t exceeds by this chance. The base install has no scipy."""
     # With t = sqrt(freedom) / tan(angle), the angle's density is sin(angle) ** (freedom - 1).

@@ -45,8 +45,10 @@ class Trial:
     def promising(self, seconds: float) -> bool:
         """Whether it looks like a change, and one that so many seconds in all could show."""
         size = abs(math.log(self.estimate.ratio))
-        if size <= math.log1p(self.threshold) or len(self.blocks) < 2:
-            return size > math.log1p(self.threshold)
+        if size <= math.log1p(self.threshold):
+            return False
+        if len(self.blocks) < 2:  # its noise is not known yet
+            return True
         blocks = max(paired.LEAST_BLOCKS, int(seconds / max(median(self.costs), 0.01)))
         return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
 

@@ -67,6 +67,7 @@ class Review:
         for each in confirmations:
             self.attempts[Question(each.base, each.head, each.case)].append(each)
         self.wanted: list[Question] = []  # the most urgent first
+        self.urgent: list[Question] = []  # those of them that may raise an alarm
         self.undecided: list[Question] = []  # tried as often as we will
         self.findings: list[Finding] = []
         self.steps: dict[Question, Confirmation | None] = {}
@@ -101,6 +102,7 @@ class Review:
             self.checked.append(case.name)
         for question, kind in found:
             self._narrow(question, kind)
+        self.urgent = list(self.wanted)
 
     def confirm_steps(self, commits: set[str], cases: Sequence[Case]) -> None:
         """Ask about each step between neighbouring stored times, up to one of `commits`."""

@@ -170,18 +170,17 @@ class Night:
         self.summary.measured.append(commit)
         return time.monotonic() - began
 
-    def _review(self, steps: bool = True) -> Review:
+    def _review(self) -> Review:
         answers = self.earlier * ATTEMPTS + self.answers  # only a last attempt is stored
         review = Review(self.line, self.measurer.values, answers, self.available)
         if self.head:
             review.check(self.head, self.watched, self.marks)
-        if steps:
-            review.confirm_steps(set(self.commits), self.watched)
+        review.confirm_steps(set(self.commits), self.watched)
         return review
 
     def _questions(self, steps: bool) -> tuple[list[Question], float, float]:
         """Store what is settled. Returns questions on one pair, their seconds and threshold."""
-        review, urgent = self._review(), self._review(steps=False).wanted
+        review = self._review()
         last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
             answer
@@ -194,7 +193,7 @@ class Night:
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
         lasting = [question for question in review.wanted if question not in review.wobbles]
-        wanted = urgent or (lasting or review.wanted if steps else [])
+        wanted = review.urgent or (lasting or review.wanted if steps else [])
         wanted = sorted(wanted, key=lambda question: len(review.attempts[question]))
         pair = [question for question in wanted if question[:2] == wanted[0][:2]]
         seconds = self._left()
@@ -202,7 +201,7 @@ class Night:
             seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
         seconds = min(seconds, max(driver.LEAST_BUDGET, driver.SECONDS_A_CASE * len(pair)))
         fitting = pair[: max(0, int(seconds // driver.SECONDS_A_CASE))]
-        return fitting, seconds, THRESHOLD if urgent else STEP_THRESHOLD
+        return fitting, seconds, THRESHOLD if review.urgent else STEP_THRESHOLD
 
     def _answer_questions(self, steps: bool) -> None:
         """Those that may raise an alarm, and then with `steps` those about the past."""
