@@ -12,6 +12,7 @@ from harness.timing import paired
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75
 FAVOUR = 3  # times the others' time, for a case that looks like a change
+ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
 
 
 @dataclass
@@ -41,6 +42,12 @@ class Trial:
     @property
     def open(self) -> bool:
         return not self.trouble and self.estimate.verdict(self.threshold) == "inconclusive"
+
+    @property
+    def rough(self) -> bool:
+        """A large change is certain after so few blocks that its interval is still very wide."""
+        low, high = self.estimate.low, self.estimate.high
+        return not self.trouble and low is not None and high is not None and high / low > ROUGH
 
     def promising(self, seconds: float) -> bool:
         """Whether it looks like a change, and one that so many seconds in all could show."""
@@ -92,7 +99,7 @@ class Trial:
 
 
 def next_trial(trials: Sequence[Trial], seconds: float) -> Trial | None:
-    """The open case that has had least time, among those whose next block fits in `seconds`.
+    """The open or rough case that has had least time, among those whose block fits in `seconds`.
 
     Whether the last reading would give a verdict must play no part, or it would err more often.
     """
@@ -101,7 +108,8 @@ def next_trial(trials: Sequence[Trial], seconds: float) -> Trial | None:
     def share(trial: Trial) -> float:
         return sum(trial.costs) / (FAVOUR if trial.promising(most) else 1)
 
-    fitting = [trial for trial in trials if trial.open and median(trial.costs or [0]) < seconds]
+    wanted = (trial for trial in trials if trial.open or trial.rough)
+    fitting = [trial for trial in wanted if median(trial.costs or [0]) < seconds]
     return min(fitting, key=share, default=None)
 
 

@@ -61,8 +61,15 @@ def test_five_percent_is_found_nine_times_in_ten(truth, verdict):
 def test_time_goes_to_the_open_case_and_noise_comes_with_a_remedy():
     plain, noisy = run(np.random.default_rng(3), [3, 1], [0.01, 0.3], budget=12)
     assert (plain.verdict, noisy.verdict) == ("slower", "inconclusive")
-    assert plain.blocks <= 4 and 39 <= plain.blocks + noisy.blocks <= 40
+    assert plain.blocks <= 6 and 39 <= plain.blocks + noisy.blocks <= 40
     assert "--budget" in noisy.reason and not plain.reason
+
+
+def test_a_large_change_is_measured_until_its_size_is_known():
+    rng = np.random.default_rng(5)
+    cases = [case for _ in range(20) for case in run(rng, [10], [0.05], budget=30)]
+    assert all(case.verdict == "slower" and case.high / case.low <= 1.5 for case in cases)
+    assert max(case.blocks for case in cases) < 15
 
 
 def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
