@@ -16,6 +16,7 @@ from harness.history.record import Alarm, Commit, Confirmation, Mark
 STEP = 1.2  # stored neighbours that differ by more are compared in turns
 LEVEL = 4  # commits on each side of a step
 ATTEMPTS = 2  # for one question
+PATIENCE = 5  # times a case's usual time, for the second attempt at a step
 OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
 
 
@@ -121,6 +122,17 @@ class Review:
                 # Trying again is worth it only while the turns too make it look like a step.
                 gone = any(not _stepped(a.ratio) for a in self.attempts[question] if a.ratio)
                 self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
+
+    def next_comparison(self, steps: bool) -> dict[Question, int]:
+        """The questions on one pair of commits, each with its multiple of a case's usual time."""
+        lasting = [question for question in self.wanted if question not in self.wobbles]
+        wanted = self.urgent or (lasting or self.wanted if steps else [])
+        wanted = sorted(wanted, key=lambda question: len(self.attempts[question]))
+        return {
+            question: PATIENCE if self.attempts[question] and not self.urgent else 1
+            for question in wanted
+            if question[:2] == wanted[0][:2]
+        }
 
     def _neighbours(self, name: str, commits: set[str]) -> list[list[str]]:
         """Runs of commits that have a time, broken where one is yet to be measured."""

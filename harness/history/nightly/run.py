@@ -3,9 +3,11 @@
 import math
 import re
 import time
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 
 from harness import notes, synthetic
@@ -192,15 +194,14 @@ class Night:
         record.add(self.results, Confirmation, telling)
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
-        lasting = [question for question in review.wanted if question not in review.wobbles]
-        wanted = review.urgent or (lasting or review.wanted if steps else [])
-        wanted = sorted(wanted, key=lambda question: len(review.attempts[question]))
-        pair = [question for question in wanted if question[:2] == wanted[0][:2]]
+        allowed = review.next_comparison(steps)
         seconds = self._left()
-        if pair and not self.answers and (pair[0].head == self.head or not self.summary.measured):
+        newest = any(question.head == self.head for question in allowed)
+        if not self.answers and (newest or not self.summary.measured):
             seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
-        seconds = min(seconds, max(driver.LEAST_BUDGET, driver.SECONDS_A_CASE * len(pair)))
-        fitting = pair[: max(0, int(seconds // driver.SECONDS_A_CASE))]
+        needed = [driver.SECONDS_A_CASE * shares for shares in accumulate(allowed.values())]
+        seconds = min(seconds, max([driver.LEAST_BUDGET, *needed]))
+        fitting = list(allowed)[: bisect(needed, seconds)]
         return fitting, seconds, THRESHOLD if review.urgent else STEP_THRESHOLD
 
     def _answer_questions(self, steps: bool) -> None:

@@ -122,6 +122,20 @@ def test_an_open_step_is_tried_again_only_if_the_turns_show_it_too(truth, attemp
     assert len(answers) == attempts and review.undecided == [("a", "b", TIMED.name)]
 
 
+def test_only_the_second_attempt_at_a_step_gets_more_time():
+    line = [Commit(letter, 0, None, False) for letter in "ab"]
+    values, question = {"a": {TIMED.name: 1}, "b": {TIMED.name: 3}}, ("a", "b", TIMED.name)
+    first = Confirmation(*question, 3, None, None, "inconclusive", False, "m", 0)
+
+    def times(answers, mark):
+        review = Review(line, values, answers, bool)
+        review.check("b", [TIMED], {TIMED.name: Mark(TIMED.name, mark, 1, 0)})
+        review.confirm_steps({"b"}, [TIMED])
+        return review.next_comparison(steps=True)[question]
+
+    assert (times([], "b"), times([first], "b"), times([first], "a")) == (1, 5, 1)
+
+
 def test_a_step_that_the_next_commits_take_back_is_a_wobble_unless_it_is_large():
     times = [1, 1, 1.4, 1, 1, 1, 3, 1, 1, 1, 1, 1.5, 1.5, 1.5]
     review, _ = settle("abcdefghijklmn", dict(zip("abcdefghijklmn", times, strict=True)))
