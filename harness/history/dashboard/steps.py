@@ -92,13 +92,17 @@ def _jumps(
             level = [place]
 
 
+def _most_of(part: Step, whole: Step) -> bool:
+    return math.log(part.ratio) / math.log(whole.ratio) > 0.5
+
+
 def find(history: History) -> list[Step]:
     """The steps in the stored results, and those that paired comparisons found."""
     # Commits with the same number here have the same code.
     code = list(itertools.accumulate(int(not commit.passed_over) for commit in history.commits))
     slowness = drift(history)
     noise = {setup: _noise(controls) for setup, controls in _controls(history).items()}
-    stored: dict[Case, list[Step]] = defaultdict(list)
+    stored: dict[Case, list[tuple[Step, int]]] = defaultdict(list)  # with its typical commit
     for (setup, case), series in history.series.items():
         unit = history.benchmarks[case.benchmark]["unit"]
         if unit in ("seconds", "bytes") and not case.is_control and case.group != STAGES:
@@ -106,9 +110,8 @@ def find(history: History) -> list[Step]:
             machine = (slowness[setup], noise[setup]) if drifts else ({}, 0.0)
             for usual, base, head in _jumps(numbers(series), code, *machine):
                 before = series[usual].value
-                stored[case].append(
-                    Step(case, base, head, series[head].value / before, setup, before)
-                )
+                step = Step(case, base, head, series[head].value / before, setup, before)
+                stored[case].append((step, usual))
 
     cases = {case.name: case for case in history.merged if not case.is_control}
     paired: dict[Case, dict[tuple[int, int], Step]] = defaultdict(dict)
@@ -128,8 +131,10 @@ def find(history: History) -> list[Step]:
         for step in confirmed:
             if not any(within(other, step) for other in confirmed if other is not step):
                 steps.append(step)
-        for step in stored[case]:
-            if not any(within(other, step) for other in confirmed):
+        for step, usual in stored[case]:
+            # Noise can hide a step for some commits, and it then shows against the level before it.
+            late = (other for other in confirmed if within(other, replace(step, base=usual)))
+            if not any(within(other, step) or _most_of(other, step) for other in late):
                 run_on_it = paired[case].get((code[step.base], code[step.head]))
                 steps.append(replace(step, verdict=run_on_it.verdict if run_on_it else ""))
     return steps

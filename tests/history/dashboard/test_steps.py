@@ -64,6 +64,13 @@ def test_the_narrowest_paired_run_confirms_a_step_and_replaces_it(results):
     assert found(results) == [(1, 2, 2.5, True)]
 
 
+@pytest.mark.parametrize("ratio, later", [(1.5, []), (1.1, [(4, 5, 1.5, False)])])
+def test_a_confirmed_step_is_not_shown_again_where_the_noise_ends(results, ratio, later):
+    results.add(CASE, [1, 1, 1, 1.1, 1.2, 1.5, 1.5])
+    results.paired(CASE, 2, 3, ratio, "slower")
+    assert found(results) == [(2, 3, ratio, True), *later]
+
+
 def test_a_later_paired_run_takes_a_confirmation_back(results):
     results.add(CASE, [1, 3])
     results.paired(CASE, 0, 1, 3.0, "slower")
