@@ -21,6 +21,14 @@ def test_loader_diagnoses_several_sessions_with_one_set_of_workers(loaderbench, 
     assert re.match("Library: .*\n2 sessions with 2 workers each", "\n".join(report["data"]))
 
 
+def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
+    step = tmp_path / "step.py"
+    step.write_text("import os\ndef run(_): raise ValueError(os.getenv('NUMBA_THREADING_LAYER'))")
+    done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run")
+    assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
+
+
 def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):
     choose(clone).save(home)
     file, config = clone / "refanto/datasets.py", config_file(num_workers=0)
