@@ -16,6 +16,11 @@ from harness.history.settings import asv_settings
 from harness.workloads.process import die_with_parent
 
 
+def _end_with_us() -> None:
+    die_with_parent()  # or after a kill, asv would hold its lock and go on
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background job starts with it ignored
+
+
 @dataclass(frozen=True)
 class Workspace:
     folder: Path
@@ -45,7 +50,7 @@ class Workspace:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            preexec_fn=die_with_parent,  # or after a kill, asv would hold its lock and go on
+            preexec_fn=_end_with_us,
         ) as asv:
             try:
                 return asv.wait()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -152,6 +153,21 @@ def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clon
     assert measured(results) == {head, parent}
     assert file.with_suffix(".json.damaged").read_text() == cut
     assert file.name in summary["remarks"][0]
+
+
+def test_a_background_run_ends_when_it_is_terminated(append, results, tmp_path):
+    began = tmp_path / "began"
+    append(SLOW.replace("time.sleep(0.005)", f"open({str(began)!r}, 'w') and time.sleep(600)"))
+    arguments = "HEAD^!", *ONE_CASE, "--results", results
+    command = [sys.executable, "-m", "harness", "nightly", *arguments]
+    as_a_job = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with subprocess.Popen(command, preexec_fn=as_a_job) as run:
+        while not began.exists() and run.poll() is None:
+            time.sleep(0.05)
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.terminate()
+        assert run.wait(45) == 128 + signal.SIGTERM  # asv's own time-out is 90 s
+    assert all(c.status() == psutil.STATUS_ZOMBIE for c in psutil.wait_procs(children, 5)[1])
 
 
 @pytest.mark.parametrize(
