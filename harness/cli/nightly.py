@@ -21,7 +21,11 @@ def nightly(
         str, typer.Option(metavar="I/N", help="Only part I of N of the benchmarks, from 1.")
     ] = "1/1",
     every_commit: Annotated[
-        bool, typer.Option("--every-commit", help="Also those that leave the library as it was.")
+        bool,
+        typer.Option(
+            "--every-commit",
+            help="Also those that leave the library as it was, or are too old to be supported.",
+        ),
     ] = False,
     results: Annotated[
         Path | None, typer.Option(file_okay=False, help="[default: see `loaderbench use`]")

@@ -25,6 +25,8 @@ from harness.history.record import Alarm, Confirmation, Mark
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
 STEP_THRESHOLD = 0.1  # half of a stored step: ruling that out refutes it
 LEAST_CASES = 8  # are compared with their marks whatever the budget, so that alarms do come
+# experanto's first commit that reads today's file format. Most cases fail on those before it.
+OLDEST_SUPPORTED = "2c91107882a30d4f2648df10b3def83610153a05"
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,11 @@ class Night:
         self.earlier, self.answers = record.read(self.results, Confirmation), list[Confirmation]()
 
     def choose(self, line: list[record.Commit], commits: list[str], every_commit: bool) -> None:
-        unchanged = {commit.hash for commit in line if commit.passed_over}
-        self.line, self.commits = line, [c for c in commits if every_commit or c not in unchanged]
-        self.head = self.summary.head = next((c for c in commits if c not in unchanged), None)
+        passed = {commit.hash for commit in line if commit.passed_over}
+        if OLDEST_SUPPORTED in commits:
+            passed.update(commits[commits.index(OLDEST_SUPPORTED) + 1 :])
+        self.line, self.commits = line, [c for c in commits if every_commit or c not in passed]
+        self.head = self.summary.head = next((c for c in commits if c not in passed), None)
         self.summary.passed_over = len(commits) - len(self.commits)
         if not self.cases:
             self.summary.remarks.append("No chosen benchmark falls to this shard.")

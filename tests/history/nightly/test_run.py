@@ -18,6 +18,7 @@ from harness.history import record
 from harness.history.choice import choose
 from harness.history.git import git
 from harness.history.nightly import folder, stored
+from harness.history.nightly import run as runs
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate(False)"
 SPIKES = "interpolators.Spikes.time_interpolate"
@@ -108,6 +109,19 @@ def test_a_case_that_stops_is_breakage_and_other_hardware_gets_its_own_series(
 
     summary = night(*arguments)
     assert not summary["measured"] and len(summary["known"]) == 1
+
+
+def test_commits_before_the_oldest_supported_one_are_measured_only_on_request(
+    clone, results, monkeypatch
+):
+    head, parent = git(clone, "rev-list", "-2", "HEAD").split()
+    monkeypatch.setattr(runs, "OLDEST_SUPPORTED", head)
+    request = partial(runs.Request, choose(clone), results, patterns=[SPIKES])
+    assert runs.nightly(request(), print, print) == 0
+    assert measured(results) == {head}
+
+    runs.nightly(request(revisions="HEAD~2..", every_commit=True, budget=0.01), print, print)
+    assert measured(results) == {head, parent}
 
 
 def test_a_new_shallow_clone_each_night_is_compared_with_the_last(
