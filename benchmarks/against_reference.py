@@ -12,6 +12,7 @@ INTERPOLATORS = [
 class Correctness(Tracked):
     """The largest difference from the reference's values. Anything above 0 is wrong output."""
 
+    revision = 1
     params = (INTERPOLATORS,)
     param_names = ["operation"]
     unit = "error"
@@ -24,6 +25,7 @@ class Correctness(Tracked):
 class Headroom(Tracked):
     """The library's time over the reference's for the same output, measured in turns."""
 
+    revision = 1
     params = ([*INTERPOLATORS, "item", "batch"],)
     param_names = ["operation"]
     unit = "times the floor"

@@ -12,6 +12,7 @@ LOADERS = ["multi_epoch", "multisession", "concat"]
 class Open(Timed):
     """Opening one session as a ChunkDataset."""
 
+    revision = 1
     params = ([False, True],)
     param_names = ["cache_data"]
     workload = dataloaders.opening
@@ -23,6 +24,7 @@ class Open(Timed):
 class Item(Timed):
     """One item of a ChunkDataset."""
 
+    revision = 1
     params = ([False, True],)
     param_names = ["cache_data"]
     workload = dataloaders.item
@@ -34,6 +36,7 @@ class Item(Timed):
 class DefaultConfig(Timed):
     """An item and a steady batch of one session, under the commit's own default configuration."""
 
+    revision = 1
     rounds = 1
     params = (["item", "batch"],)
     param_names = ["unit"]
@@ -46,6 +49,7 @@ class DefaultConfig(Timed):
 class FirstBatch(Timed):
     """Making a loader of one session, and waiting for its first batch."""
 
+    revision = 1
     rounds = 1
     params = (LOADERS, [0, 2])
     param_names = ["loader", "workers"]
@@ -58,6 +62,7 @@ class FirstBatch(Timed):
 class Steady(Timed):
     """One batch, once the prefetched ones are used up. Each session has its own workers."""
 
+    revision = 1
     rounds = 1
     params = (LOADERS, [0, 2])
     param_names = ["loader", "workers"]
@@ -70,6 +75,7 @@ class Steady(Timed):
 class BatchSize(Timed):
     """One steady batch of the multi-session loader, with no workers."""
 
+    revision = 1
     rounds = 1
     params = ([1, 16],)
     param_names = ["batch_size"]
@@ -82,6 +88,7 @@ class BatchSize(Timed):
 class Sessions(Timed):
     """One steady batch of the multi-session loader, with one worker for each session."""
 
+    revision = 1
     rounds = 1
     params = ([1, 4],)
     param_names = ["sessions"]
@@ -94,6 +101,7 @@ class Sessions(Timed):
 class Cached(Timed):
     """One steady batch of the multi-session loader with cache_data."""
 
+    revision = 1
     rounds = 1
     params = ([0, 2],)
     param_names = ["workers"]
@@ -106,6 +114,7 @@ class Cached(Timed):
 class Epoch(Timed):
     """A whole epoch of 8 items a session, with 2 workers."""
 
+    revision = 1
     rounds = 1
     params = (LOADERS,)
     param_names = ["loader"]
@@ -118,6 +127,7 @@ class Epoch(Timed):
 class EpochEnd(Tracked):
     """0 if a plain loop over the loader ends cleanly, and 1 if it does not."""
 
+    revision = 1
     params = (LOADERS,)
     param_names = ["loader"]
     unit = "errors"
@@ -130,6 +140,7 @@ class EpochEnd(Tracked):
 class Memory(Tracked):
     """Peak PSS of the process and its 2 workers a session."""
 
+    revision = 1
     params = (["multisession", "concat"], [False, True])
     param_names = ["loader", "cache_data"]
     unit = "bytes"
@@ -142,6 +153,7 @@ class Memory(Tracked):
 class Stages(Tracked):
     """Each stage of a batch from one worker, while a model trains. fetch is the rest of an item."""
 
+    revision = 1
     params = (
         ["read", "transform", "fetch", "batchify", "handover", "wait", "forward", "backward"],
     )
@@ -156,6 +168,7 @@ class Stages(Tracked):
 class Threaded(Timed):
     """One steady batch of harness.ThreadedDataLoader over the library's dataset."""
 
+    revision = 1
     rounds = 1
     params = ([1, 2],)
     param_names = ["threads"]
@@ -168,6 +181,7 @@ class Threaded(Timed):
 class ThreadedMemory(Tracked):
     """Peak PSS of harness.ThreadedDataLoader with 2 threads."""
 
+    revision = 1
     unit = "bytes"
     workload = dataloaders.threaded_memory
 
@@ -178,6 +192,7 @@ class ThreadedMemory(Tracked):
 class Split(Timed):
     """One batch of a loader over the library's dataset that harness.split_dataloader divided."""
 
+    revision = 1
     rounds = 1
     params = ([1, 2, 4],)
     param_names = ["shards"]

@@ -10,6 +10,7 @@ SOURCES = [*VIDEO_READERS, "png_opencv", "npy"]
 class ControlOpen(Timed):
     """Opening the trial and reading its first frame."""
 
+    revision = 1
     rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
@@ -22,6 +23,7 @@ class ControlOpen(Timed):
 class ControlSequential(Timed):
     """Every frame, in order, on one thread."""
 
+    revision = 1
     rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
@@ -34,6 +36,7 @@ class ControlSequential(Timed):
 class ControlThreads(Timed):
     """Every frame, in order, on more threads."""
 
+    revision = 1
     rounds = 1
     params = (VIDEO_READERS, [2])
     param_names = ["source", "threads"]
@@ -46,6 +49,7 @@ class ControlThreads(Timed):
 class ControlChunk(Timed):
     """60 frames from the middle, with a keyframe every 30."""
 
+    revision = 1
     rounds = 1
     params = (SOURCES,)
     param_names = ["source"]
@@ -58,6 +62,7 @@ class ControlChunk(Timed):
 class ControlKeyframes(Timed):
     """60 frames from the middle, with keyframes closer and further apart."""
 
+    revision = 1
     rounds = 1
     params = (VIDEO_READERS, [5, 300])
     param_names = ["source", "keyframe_distance"]
@@ -70,6 +75,7 @@ class ControlKeyframes(Timed):
 class ControlSize(Tracked):
     """The trial's bytes on disk."""
 
+    revision = 1
     params = (["h264", "png", "npy", "npz_compressed"],)
     param_names = ["storage"]
     unit = "bytes"
@@ -82,6 +88,7 @@ class ControlSize(Tracked):
 class EncodedScreen(Timed):
     """60 frames of H.264 through the library's screen interpolator."""
 
+    revision = 1
     params = ([False, True],)
     param_names = ["cache_data"]
     workload = decoding.through_library
@@ -93,6 +100,7 @@ class EncodedScreen(Timed):
 class OpenEncodedScreen(Timed):
     """Opening a screen of encoded trials in the library."""
 
+    revision = 1
     workload = decoding.opening_in_library
 
     def time_open(self) -> None:

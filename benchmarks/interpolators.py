@@ -7,6 +7,7 @@ from harness.workloads.cases import Timed
 class Sequence(Timed):
     """A neural recording, memory-mapped or read whole from .npy."""
 
+    revision = 1
     params = (["nearest", "linear"], ["memmap", "npy"])
     param_names = ["mode", "storage"]
     workload = interpolators.sequence
@@ -18,12 +19,14 @@ class Sequence(Timed):
 class PhaseShifted(Sequence):
     """A neural recording in which each neuron is sampled at its own offset."""
 
+    revision = 1
     workload = interpolators.phase_shifted
 
 
 class Screen(Timed):
     """Frames of one video trial."""
 
+    revision = 1
     params = (["none", "same_size", "quarter"], [False, True])
     param_names = ["rescale", "cache_data"]
     workload = interpolators.screen
@@ -35,6 +38,7 @@ class Screen(Timed):
 class TimeInterval(Timed):
     """Which of three labels are on."""
 
+    revision = 1
     params = ([False, True],)
     param_names = ["cache_data"]
     workload = interpolators.time_interval
@@ -46,6 +50,7 @@ class TimeInterval(Timed):
 class Spikes(Timed):
     """Spike counts of every neuron."""
 
+    revision = 1
     workload = interpolators.spikes
 
     def time_interpolate(self) -> None:
@@ -55,6 +60,7 @@ class Spikes(Timed):
 class Experiment(Timed):
     """A session's four devices at once."""
 
+    revision = 1
     params = ([False, True],)
     param_names = ["cache_data"]
     workload = interpolators.experiment
@@ -66,6 +72,7 @@ class Experiment(Timed):
 class Open(Timed):
     """Opening a device. A new screen is one that the library has not yet indexed."""
 
+    revision = 1
     params = (
         [
             *("sequence", "phase_shifted", "screen", "new_screen"),
@@ -82,6 +89,7 @@ class Open(Timed):
 class Import(Timed):
     """A new Python process that imports the interpolators."""
 
+    revision = 1
     rounds = 1
     repeat = 10
     workload = interpolators.cold_import

@@ -7,6 +7,7 @@ from harness.workloads.cases import Timed
 class ControlRead(Timed):
     """Opening the file and reading all of it, 60 frames in a row, or 16 scattered frames."""
 
+    revision = 1
     rounds = 1
     params = (
         ["npy", "npy_mmap", "raw_memmap", "npz", "npz_compressed"],

@@ -9,6 +9,7 @@ if synthetic.chosen_size().name == "large":
     class ManyTrials(Timed):
         """A ChunkDataset over 10,000 trials. The first opening also indexes them."""
 
+        revision = 1
         rounds = 1
         params = (["first_open", "open", "item"],)
         param_names = ["unit"]
@@ -20,6 +21,7 @@ if synthetic.chosen_size().name == "large":
     class ManySessionsFirstBatch(Timed):
         """Making a multi-session loader over 30 standard sessions, up to its first batch."""
 
+        revision = 1
         rounds = 1
         params = ([0, 1],)
         param_names = ["workers"]
@@ -31,6 +33,7 @@ if synthetic.chosen_size().name == "large":
     class ManySessionsSteady(Timed):
         """One steady batch of that loader."""
 
+        revision = 1
         rounds = 1
         params = ([0, 1],)
         param_names = ["workers"]
@@ -42,6 +45,7 @@ if synthetic.chosen_size().name == "large":
     class ManySessionsMemory(Tracked):
         """Peak PSS of that loader."""
 
+        revision = 1
         params = ([0, 1],)
         param_names = ["workers"]
         unit = "bytes"

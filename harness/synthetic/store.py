@@ -10,7 +10,6 @@ import numpy as np
 import yaml
 
 from harness.errors import Skip, UserError
-from harness.fingerprint import fingerprint
 from harness.folders import LAB_DATA, build_in, build_once, cache_root
 
 
@@ -27,7 +26,8 @@ def cached(spec: Spec) -> Path:
     """The spec's folder in the cache, generated on first use. Do not write into it."""
     if os.environ.get(LAB_DATA):
         raise Skip("this case has data of its own, and cannot use yours")
-    key = hashlib.sha256(f"{spec!r} {fingerprint(type(spec))}".encode()).hexdigest()[:16]
+    writers = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    key = hashlib.sha256(repr(spec).encode() + writers).hexdigest()[:16]
     folder = cache_root() / "data" / f"{type(spec).__name__.lower()}-{key}"
     if not folder.exists():
         require_space(folder, spec.nbytes)

@@ -1,19 +1,23 @@
 """The base classes that tie a workload to asv, and the list of cases for those who bypass asv."""
 
+import ast
 import hashlib
+import inspect
 import itertools
+import json
 import os
 import pkgutil
 import re
 import tempfile
+import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, ClassVar
 
 from harness import notes, synthetic
 from harness.errors import Skip
-from harness.fingerprint import fingerprint
 from harness.timing.clock import Undisturbed
 from harness.workloads.operation import Operation
 from harness.workloads.process import patience
@@ -25,13 +29,19 @@ class Case:
     """An asv class names its `workload`, a function of its parameters."""
 
     workload: ClassVar[Callable[..., Any]]
+    revision: ClassVar[int] = 1  # raise it when earlier numbers are no longer comparable
     params: ClassVar[Sequence[list[Any]]] = ()
 
     @property
     def version(self) -> str:
-        """Changes with the workload's code, data and clock. asv's own sees only the class."""
-        code = fingerprint(type(self).workload, synthetic.Size, Undisturbed)
-        return hashlib.sha256(f"{code} {synthetic.chosen_size()}".encode()).hexdigest()[:12]
+        """What asv stores with a result. It shows only those of the present version."""
+        cls, size = type(self), synthetic.chosen_size().name
+        if "revision" not in vars(cls):  # then an edit to the workload starts a new series
+            code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(cls.workload))))
+            return f"{hashlib.sha256(code.encode()).hexdigest()[:12]}-{size}"
+        file = Path(inspect.getfile(cls)).with_name("first_versions.json")
+        first = json.loads(file.read_bytes()) if cls.revision == 1 and file.exists() else {}
+        return first.get(cls.label(()), {}).get(size, f"r{cls.revision}-{size}")
 
     @property
     def timeout(self) -> int | None:

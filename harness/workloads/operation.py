@@ -16,6 +16,7 @@ class Operation:
     prepare: Callable[[], object] | None = None  # untimed, before every call
     burst: int = 1  # calls that belong together: a sample is a whole number of bursts
     loader: Callable[[], Any] | None = None  # a new loader like the one timed, for diagnosis
+    queries: Sequence[Any] = ()  # what successive calls ask for
 
     def time(self, calls: int) -> float:
         """The mean seconds of so many calls."""
@@ -41,7 +42,7 @@ def over(queries: Sequence[Any], answer: Callable[[Any], object], burst: int = 1
     """Answer the queries in rotation, so that no cache is flattered by one repeated query."""
     rotation = itertools.cycle(queries)
     return Operation(
-        call=lambda: answer(next(rotation)), output=lambda: answer(queries[0]), burst=burst
+        lambda: answer(next(rotation)), lambda: answer(queries[0]), burst=burst, queries=queries
     )
 
 

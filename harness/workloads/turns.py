@@ -22,8 +22,6 @@ from typing import Any
 
 import psutil
 
-from harness import synthetic
-from harness.fingerprint import fingerprint
 from harness.timing import memory
 from harness.workloads import cases, process
 from harness.workloads.forks import Fork, Stopped, pair, reap, together
@@ -163,8 +161,6 @@ def _preload() -> None:
         vars(numba).update(njit=partial(numba.njit, cache=True))
     with contextlib.suppress(Exception):  # what every fork would otherwise spend its time on
         import_module("torchvision.transforms.v2")
-    for spec in synthetic.Session, synthetic.Sequence, synthetic.Screen, synthetic.Clip:
-        fingerprint(spec)
     import_module("harness.workloads.side")
     _cases()
     gc.freeze()
