@@ -2,7 +2,7 @@
 
 import sys
 
-from harness.workloads import process
+from harness import process
 
 # The first argument of asv's runner says what it does. Listing the suite needs no heavy imports.
 if sys.argv[1:2] in (["run"], ["run_server"]) and sys.argv[0].endswith("benchmark.py"):

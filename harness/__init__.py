@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.loaders.split import split_dataloader
     from harness.loaders.threaded import ThreadedDataLoader
+    from harness.stages import stage
     from harness.timing.benchmark import benchmark
     from harness.timing.diagnose import diagnose
-    from harness.timing.stages import stage
 
 __all__ = ["ThreadedDataLoader", "benchmark", "diagnose", "split_dataloader", "stage"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "benchmark": "harness.timing.benchmark",
     "diagnose": "harness.timing.diagnose",
     "split_dataloader": "harness.loaders.split",
-    "stage": "harness.timing.stages",
+    "stage": "harness.stages",
 }
 
 

@@ -1,22 +1,23 @@
 """Where things are kept, and how they are written so that they appear whole or not at all."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from filelock import FileLock
+
+from harness.errors import UserError
 
 HARNESS = Path(__file__).resolve().parent
 # Holds benchmarks/, reference/ and asv.conf.json. A wheel carries them inside the package.
 IN_CHECKOUT = not (HARNESS / "_suite").exists()
 SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
-# The variable through which `--data` hands a lab's sessions to the workloads.
-LAB_DATA = "LOADERBENCH_DATA"
 
 
 def home() -> Path:
-    """The folder for the choice of library, `results` and `.asv`."""
+    """The folder for the chosen library, `results` and `.asv`."""
     default = SUITE if IN_CHECKOUT else Path.cwd()
     return Path(os.environ.get("LOADERBENCH_HOME") or default).expanduser().absolute()
 
@@ -25,6 +26,21 @@ def cache_root() -> Path:
     chosen = os.environ.get("LOADERBENCH_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loaderbench"
     return Path(chosen or default).expanduser().absolute()
+
+
+def digest(*parts: object) -> str:
+    """A short name for a folder or file that depends on `parts`."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
+
+
+def require_replaceable(folder: Path, mark: str = "", ours: Collection[str] | None = None) -> None:
+    """Refuse a folder unless it is new, empty, or has our `mark` and, if given, only `ours`."""
+    names = set(os.listdir(folder)) if folder.exists() else set()
+    if foreign := names - set(ours or names) if mark in names else names:
+        raise UserError(
+            f"{folder} is not an empty folder: it holds other files, such as {min(foreign)!r}, "
+            "which could be lost. Name a new or empty folder."
+        )
 
 
 def build_once(folder: Path, build: Callable[[Path], object]) -> Path:

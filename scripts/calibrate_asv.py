@@ -13,17 +13,19 @@ import re
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from asv.commands.compare import _is_result_better, unroll_result
 from asv.results import iter_results
 from asv_runner.statistics import compute_stats
 
-from harness.history.choice import choose, chosen
-from harness.history.compare import calibration
-from harness.history.compare.driver import THRESHOLD
-from harness.history.git import git, resolve
-from harness.history.workspace import Workspace
+from loaderbench.compare import calibration
+from loaderbench.compare.driver import THRESHOLD
+from loaderbench.project import choose, chosen
+from loaderbench.project.git import git, resolve
+from loaderbench.project.workspace import Workspace
+from loaderbench.results import jsonl
+
+TOOL = "asv continuous"
 
 
 def samples(results: Path, commit: str) -> dict[str, list[float]]:
@@ -37,9 +39,9 @@ def samples(results: Path, commit: str) -> dict[str, list[float]]:
     return found
 
 
-def judged(name: str, base: list[float], head: list[float], slowed: bool) -> dict[str, Any]:
+def judged(name: str, base: list[float], head: list[float], slowed: bool) -> calibration.Finding:
     workers = bool(re.search(calibration.WITH_WORKERS, name))
-    truth = 1 + slowed * calibration.SLOWDOWNS[workers]
+    truth = calibration.truth(slowed, workers)
     head = [sample * truth for sample in head]
     (old, old_stats), (new, new_stats) = compute_stats(base, 1), compute_stats(head, 1)
     before, after, verdict = (old_stats, base), (new_stats, head), "not changed"
@@ -47,8 +49,7 @@ def judged(name: str, base: list[float], head: list[float], slowed: bool) -> dic
         verdict = "slower"
     elif _is_result_better(new, old, after, before, 1 + THRESHOLD):
         verdict = "faster"
-    figures = {"ratio": new / old, "low": None, "high": None, "truth": truth}
-    return {"name": name, "verdict": verdict, "workers": workers, **figures}
+    return calibration.Finding(name, verdict, None, None, truth, workers, new / old)
 
 
 def main() -> None:
@@ -57,22 +58,22 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--busy", action="store_true", help="every other run beside a spinner")
     args = parser.parse_args()
-    choice, deadline = chosen(), time.monotonic() + 60 * args.minutes
-    about = calibration.setting(choice) | {"tool": "asv continuous", "confidence": None}
-    runs = calibration.resume(args.file, calibration.setting(choice))
-    loads = ("idle", "busy")[: 1 + args.busy]
+    project, deadline = chosen(), time.monotonic() + 60 * args.minutes
+    about = calibration.setting(project)
+    runs = calibration.resume(args.file, about)
+    loads = ["idle", "busy"] if args.busy else ["idle"]
 
     with tempfile.TemporaryDirectory() as name:
         folder, clone = Path(name), Path(name, "clone")
-        git(folder, "clone", "--quiet", "--shared", str(choice.clone), str(clone))
+        git(folder, "clone", "--quiet", "--shared", str(project.clone), str(clone))
         identity = "-c", "user.name=calibration", "-c", "user.email=calibration@example.invalid"
         git(clone, *identity, "commit", "--allow-empty", "--no-gpg-sign", "-m", "Change nothing")
         commits = resolve(clone, "HEAD~"), resolve(clone, "HEAD")
         options = ["--record-samples", *(f"--bench={case}" for case in calibration.CASES)]
         for count in itertools.count():
-            done = [run["load"] for run in runs if run["tool"] == about["tool"]]
+            done = [run.load for run in runs if run.tool == TOOL]
             load, results = min(loads, key=done.count), folder / f"results-{count}"
-            workspace = Workspace(folder, choose(clone, choice.extras), results, folder / "html")
+            workspace = Workspace(folder, choose(clone, project.extras), results, folder / "html")
             if not count:  # the environment is made once, outside the time
                 workspace.asv("setup")
             began = time.monotonic()
@@ -84,8 +85,8 @@ def main() -> None:
                 raise SystemExit("asv did not measure every case on both commits: see above.")
             for slowed in False, True:
                 cases = [judged(case, base[case], head[case], slowed) for case in base]
-                runs.append(about | {"load": load, "slowed": slowed, "seconds": seconds})
-                calibration.append(args.file, runs[-1] | {"cases": cases})
+                runs.append(calibration.Run(*about, TOOL, load, slowed, None, seconds, cases))
+                jsonl.write(args.file, calibration.Run, runs)
             if time.monotonic() + seconds > deadline:
                 break
     print(calibration.table(calibration.read(args.file)))

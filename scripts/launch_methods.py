@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.history.choice import chosen
-from harness.history.workspace import Workspace
+from loaderbench.project import chosen
+from loaderbench.project.workspace import Workspace
 
 TARGET = 7
 

@@ -26,11 +26,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
 from harness import ThreadedDataLoader, synthetic
+from harness.batches import map_leaves
 from harness.library import measured
-from harness.loaders.nested import map_leaves
-from harness.timing.memory import tree_pss
+from harness.system import tree_pss
 from harness.workloads import configs
-from harness.workloads.process import scratch_view
+from harness.workloads.data import scratch_view
 
 WORKERS = 2
 OURS, PROCESSES = "ThreadedDataLoader", f"torch, {WORKERS} processes"

@@ -20,17 +20,16 @@ from pathlib import Path
 
 import psutil
 
-from harness.history import packages, record
-from harness.history.choice import Choice
-from harness.history.git import git
-from harness.history.nightly import folder, stored
+from loaderbench.project import Project, packages
+from loaderbench.project.git import git
+from loaderbench.results.store import RESULT_FILES, Store
 
 BENCH = r"TimeInterval.*\(False|Correctness.*'sequence linear'"
 STEP = re.compile(r"^(Measuring|Comparing|Publishing)", re.MULTILINE)
 
 
 def finished(results: Path) -> dict[str, bytes]:
-    return {file.name[:8]: file.read_bytes() for file in results.glob(stored.RESULT_FILES)}
+    return {file.name[:8]: file.read_bytes() for file in results.glob(RESULT_FILES)}
 
 
 def add_commit(clone: Path) -> None:
@@ -74,10 +73,18 @@ def is_alive(process: psutil.Process) -> bool:
 
 def trial(home: Path, kills: int, chance: random.Random) -> int:
     clone, results = home / "clone", home / "history"
-    git(home, "clone", "--quiet", str(Choice().clone), str(clone))
-    Choice(clone).save(home)
-    command = [sys.executable, "-m", "harness", "nightly", "--bench", BENCH, f"--results={results}"]
-    packages.installed(Choice().pins)
+    git(home, "clone", "--quiet", str(Project().clone), str(clone))
+    Project(clone).save(home)
+    command = [
+        sys.executable,
+        "-m",
+        "loaderbench",
+        "nightly",
+        "--bench",
+        BENCH,
+        f"--results={results}",
+    ]
+    packages.installed(Project().pins)
     faults = done = 0
     while done < kills:
         before, steps, seconds = finished(results), chance.randint(0, 2), chance.uniform(0, 4)
@@ -90,7 +97,7 @@ def trial(home: Path, kills: int, chance: random.Random) -> int:
         announced = re.findall(r"^Measuring (\w+)", said.removesuffix(last + "\n"), re.MULTILINE)
         lost = sum(after.get(commit) != content for commit, content in before.items())
         lost += sum(commit not in after for commit in announced)
-        unreadable = len(folder.damaged(results))
+        unreadable = len(Store(results).damaged())
         faults += lost + unreadable + alive
         print(
             f"kill {done:2}: {len(after):2} stored, {lost} lost, {unreadable} unreadable, {alive} "
@@ -98,7 +105,7 @@ def trial(home: Path, kills: int, chance: random.Random) -> int:
             flush=True,
         )
     before, status = finished(results), subprocess.run(command, capture_output=True).returncode
-    wanted = {commit.hash[:8] for commit in record.commits_of(clone) if not commit.passed_over}
+    wanted = {commit.hash[:8] for commit in Project(clone).commits() if not commit.passed_over}
     after, aside = finished(results), len(list(results.rglob("*.damaged*")))
     whole = after.keys() == wanted and before.items() <= after.items()
     print(f"last run: exit {status}, {len(after)} of {len(wanted)} commits, {aside} set aside")

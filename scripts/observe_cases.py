@@ -28,11 +28,11 @@ import numpy as np
 import torch
 
 import harness
-from harness import synthetic
+from harness import process, synthetic
 from harness.errors import Skip
 from harness.library import measured
 from harness.synthetic import store
-from harness.workloads import cases, process, scale, training
+from harness.workloads import cases, scale, training
 
 EXACT_UNITS = "error", "errors"  # the other tracked values are measurements
 
@@ -149,7 +149,7 @@ def declared() -> Iterator[Any]:
     for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
         for member in vars(import_module(module.name)).values():
             own = isinstance(member, type) and member.__module__ == module.name
-            if own and "revision" in vars(member):
+            if own and getattr(member, "declared", False):
                 yield member
 
 
@@ -166,7 +166,7 @@ def main(pattern: str) -> None:
     observer, found = Observer(), {}
     observer.install()
     for benchmark in declared():
-        conditions = [process.thread_limits(), sizes]
+        conditions: list[Any] = [process.thread_limits(), sizes]
         if issubclass(benchmark, cases.Timed):
             conditions.append([cases.SAMPLE_SECONDS, benchmark.timer.__module__.split(".")[0]])
         if benchmark.__module__.endswith(".scale"):

@@ -17,7 +17,8 @@ import time
 from pathlib import Path
 
 from harness.folders import SUITE
-from harness.history import record
+from loaderbench.results import entries
+from loaderbench.results.store import Store
 
 TARGET = 12
 SCALED = {"result", "stats_ci_99_a", "stats_ci_99_b", "stats_q_25", "stats_q_75"}
@@ -32,7 +33,7 @@ def invent(template: Path, results: Path, count: int) -> None:
     levels: dict[str, float] = {}
     for number in range(count):
         commit = hashlib.sha1(str(number).encode()).hexdigest()
-        commits.append(record.Commit(commit, 1_700_000_000 + number * 86400, number + 1, False))
+        commits.append(entries.Commit(commit, 1_700_000_000 + number * 86400, number + 1, False))
         content = json.loads(template.read_bytes())
         content |= {"commit_hash": commit, "date": commits[-1].date * 1000}
         for name, row in content["results"].items():
@@ -43,12 +44,19 @@ def invent(template: Path, results: Path, count: int) -> None:
                 if column in SCALED and values:
                     values[:] = [value and value * factor for value in values]
         (machine / f"{commit[:8]}-{content['env_name']}.json").write_text(json.dumps(content))
-    record.write(results, record.Commit, commits)
+    Store(results).write(entries.Commit, commits)
 
 
 def publish(results: Path, html: Path) -> tuple[float, float]:
     """Seconds, and the peak resident megabytes of the largest process."""
-    command = ["-m", "harness", "publish", "--recorded", f"--results={results}", f"--html={html}"]
+    command = [
+        "-m",
+        "loaderbench",
+        "publish",
+        "--recorded",
+        f"--results={results}",
+        f"--html={html}",
+    ]
     silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     start = time.perf_counter()
     child = os.posix_spawn(

@@ -1,4 +1,4 @@
-"""Check that each benchmark still measures what it did when its revision was recorded.
+"""Check that each benchmark still measures what it did when its revision was tracered.
 
     python -m scripts.revisions [--record] [--bench REGEX]
 
@@ -15,9 +15,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from harness.folders import SUITE
-from harness.history import packages
-from harness.history.choice import Choice
-from harness.workloads.process import thread_limits
+from harness.process import thread_limits
+from loaderbench.project import Project, packages
 
 RECORDED = SUITE / "benchmarks/revisions.json"
 Cases = dict[str, dict[str, int | str]]  # each case's revision, and a digest of each aspect
@@ -25,7 +24,7 @@ Cases = dict[str, dict[str, int | str]]  # each case's revision, and a digest of
 
 def observed(pattern: str) -> Cases:
     """With the bundled library's pinned packages, so that no upgrade changes a digest."""
-    python, environment = packages.interpreter(Choice())
+    python, environment = packages.interpreter(Project())
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, str(Path(__file__).with_name("observe_cases.py")), pattern]
         subprocess.run(command, cwd=scratch, env=environment | thread_limits(), check=True)

@@ -17,8 +17,9 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from harness import synthetic
-from harness.recordings import prepare, sizing
 from harness.workloads.scale import MANY_TRIALS
+from loaderbench.lab import prepare
+from loaderbench.lab.session import need
 
 STANDARD, LARGE = synthetic.SIZES["standard"], synthetic.SIZES["large"]
 PAIRS = [
@@ -47,7 +48,7 @@ def examine(folder: Path) -> dict[str, tuple[float, float]]:
     costs = {"check": cost(lambda: found.append(prepare.checked([folder / "data"], None)))}
     sessions, config, _ = found[0]
     costs["view"] = cost(lambda: [prepare.mended_view(s, folder / s.folder.name) for s in sessions])
-    return costs | {"estimate": cost(partial(sizing.need, sessions, config))}
+    return costs | {"estimate": cost(partial(need, sessions, config))}
 
 
 def measure(size: synthetic.Size, count: int) -> dict[str, tuple[float, float]]:

@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness import diagnose, split_dataloader, stage
-from harness.timing.stages import recording
+from harness.stages import tracing
 
 PLANTED, STEP = 0.040, 0.008  # seconds a batch
 IN_WORKERS = "read", "decode", "transform", "mine", "fetch", "batchify", "handover"
@@ -55,7 +55,7 @@ def spans() -> Iterator[bool]:
         return timeit.timeit("with timer('x'): pass", globals={"timer": timer}, number=3000) / 3000
 
     def recorded() -> float:
-        with recording(), stage("outer"):
+        with tracing(), stage("outer"):
             return cost(stage)
 
     theirs = partial(cost, torch.profiler.record_function)  # at its cheapest: with no profiler

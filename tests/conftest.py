@@ -30,7 +30,7 @@ def loaderbench():
 
     def run(*args, cwd=None, env=None, timeout=600):
         done = subprocess.run(
-            [sys.executable, "-m", "harness", *map(str, args)],
+            [sys.executable, "-m", "loaderbench", *map(str, args)],
             cwd=cwd,
             env={**os.environ, **(env or {})},
             capture_output=True,
@@ -56,10 +56,10 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def clone(tmp_path):
     """A user's clone: the example history, in a path with a space."""
-    from harness.history.choice import Choice
+    from loaderbench.project import Project
 
     folder = tmp_path / "my clone"
-    subprocess.run(["git", "clone", "-q", "--no-hardlinks", Choice().clone, folder], check=True)
+    subprocess.run(["git", "clone", "-q", "--no-hardlinks", Project().clone, folder], check=True)
     return folder
 
 

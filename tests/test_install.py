@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from harness.cli import COMMANDS
 from harness.folders import SUITE
+from loaderbench.cli import COMMANDS
 
 
 def run(*command, cwd=None, env=None, check=True):
@@ -75,19 +75,19 @@ def test_the_suite_extra_runs_the_demo(wheel, tmp_path):
 
 
 def test_importing_and_asking_for_help_import_nothing_heavy():
-    done = run(sys.executable, "-X", "importtime", "-m", "harness", "--help", cwd=SUITE)
+    done = run(sys.executable, "-X", "importtime", "-m", "loaderbench", "--help", cwd=SUITE)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "asv", "scipy"}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [command.__name__ for command in COMMANDS])
 def test_each_commands_help_is_plain_and_has_examples(loaderbench, command):
     shown = loaderbench(command, "--help").stdout
     assert f"loaderbench {command}" in shown.partition("Examples:")[2] and "\x1b" not in shown
 
 
 def test_no_color_is_obeyed_on_a_terminal(tmp_path):
-    code = "import typer; from harness.cli import main, app\n"
+    code = "import typer; from loaderbench.cli import main, app\n"
     code += "app.command('bold')(lambda: typer.secho('text', fg='red', bold=True)); main()"
     terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {code!r}, 'bold'])"
 

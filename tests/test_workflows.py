@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.history.git import git
+from loaderbench.project.git import git
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {
@@ -32,7 +32,7 @@ def step(tmp_path, home):
     """Runs a named step in a folder. The test gives what GitHub's expressions would."""
     programs = tmp_path / "bin"
     programs.mkdir()
-    launcher = f'#!/bin/sh\nexec "{sys.executable}" -m harness "$@"\n'
+    launcher = f'#!/bin/sh\nexec "{sys.executable}" -m loaderbench "$@"\n'
     for name, text in (("gh", GH), ("loaderbench", launcher)):
         (programs / name).write_text(text)
         (programs / name).chmod(0o755)

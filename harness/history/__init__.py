@@ -1,1 +1,0 @@
-"""The driving side: it has asv and git do the work, and never imports torch."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from harness.loaders.nested import map_leaves
+from harness.batches import map_leaves
 
 _LARGE = 16_384  # elements; stacking anything smaller is cheaper than placing it
 _ALIGNMENT = 64  # bytes, as torch's own allocator gives

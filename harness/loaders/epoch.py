@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from harness.loaders.crew import GRACE, Crew
 from harness.loaders.fetching import Fetcher, Job
-from harness.timing.stages import for_batch
+from harness.loaders.pool import GRACE, ThreadPool
+from harness.stages import for_batch
 
 if TYPE_CHECKING:
     from harness.loaders.threaded import ThreadedDataLoader
@@ -44,7 +44,7 @@ class Epoch:
         pad_to = loader.batch_size if loader.pad_last else 0
         self._orders: Any = map(partial(_order, pad_to or 0), enumerate(groups))
         self._pending: deque[tuple[_Order, Job]] = deque()
-        self._crew: Crew | None = None
+        self._pool: ThreadPool | None = None
         self._item_seconds: float | None = None
         self._batch_size = 1
         # The consumer cannot time itself out, and has no dataset instance of its own.
@@ -82,10 +82,10 @@ class Epoch:
 
     def _pause(self, grace: float) -> None:
         """End the threads. As with torch, a consumer that catches an error can go on."""
-        if self._crew:
+        if self._pool:
             self._stop_when_dropped.detach()
-            self._crew.stop(grace)
-            self._crew = None
+            self._pool.stop(grace)
+            self._pool = None
         if self._pending:
             self._orders = chain([order for order, _ in self._pending], self._orders)
             self._pending.clear()
@@ -131,25 +131,25 @@ class Epoch:
             number, indices, _ = order
             self._batch_size = max(len(indices), 1)
             whole = tiny or self._fetcher.in_bulk or not indices
-            job, crew = Job(self._fetcher, number, indices, whole), self._crew or self._hire()
+            job, pool = Job(self._fetcher, number, indices, whole), self._pool or self._start_pool()
             self._pending.append((order, job))
             if whole:
-                crew.submit(job.load_all_in_turn if tiny else job.load_all)
+                pool.submit(job.load_all_in_turn if tiny else job.load_all)
             else:
                 for position in range(len(indices)):
-                    crew.submit(partial(job.load_one, position))
+                    pool.submit(partial(job.load_one, position))
 
     def _depth(self) -> int:
         """`prefetch_factor` times as many batches as it takes to give each thread a task."""
         tasks = 1 if self._fetcher.in_bulk else self._batch_size
         return self._loader.prefetch_factor * math.ceil(self._loader.num_workers / tasks)
 
-    def _hire(self) -> Crew:
+    def _start_pool(self) -> ThreadPool:
         device = torch.cuda.current_device() if self._pin else None
-        self._crew = crew = Crew(self._loader.num_workers, device)
-        self._stop_when_dropped = weakref.finalize(self, crew.stop)  # at exit, too
-        crew.start()
-        return crew
+        self._pool = pool = ThreadPool(self._loader.num_workers, device)
+        self._stop_when_dropped = weakref.finalize(self, pool.stop)  # at exit, too
+        pool.start()
+        return pool
 
 
 def _order(pad_to: int, numbered: tuple[int, Any]) -> _Order:

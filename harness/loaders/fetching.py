@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import Subset, default_collate
 
+from harness.batches import pinned
 from harness.loaders.buffers import Assembly, Buffers
-from harness.loaders.nested import pinned
-from harness.timing.stages import for_batch, stage
+from harness.stages import for_batch, stage
 
 
 class Fetcher:

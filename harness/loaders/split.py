@@ -1,6 +1,5 @@
 """One loader for each device."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +9,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch.utils.data import DataLoader, Subset
 
+from harness import library
 from harness.loaders import LoaderError
-from harness.loaders.sampling import restricted, visit_of
+from harness.loaders.introspection import sampling_of, with_sampling
 from harness.loaders.threaded import ThreadedDataLoader
 from harness.loaders.transfer import on_device
 
@@ -80,18 +80,18 @@ def split_dataloader(
     if len(targets) == 1:
         return [loader]
 
-    doubts: dict[str, None] = {}
+    messages: set[str] = set()
 
     def cut(indices: Sequence[Any]) -> list[Sequence[Any]]:
         if len(indices) < len(targets):
             effect = "repeat items" if remainder == "pad" and indices else "get none of them"
             count = f"fewer items ({len(indices)}) than devices ({len(targets)})"
-            doubts[f"a dataset has {count}, so some shards {effect}."] = None
+            messages.add(f"a dataset has {count}, so some shards {effect}.")
         return _slices(indices, len(targets), remainder)
 
-    parts = _split(loader, cut, doubts)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+    parts = _split(loader, cut, messages.add)
+    for message in sorted(messages):
+        warnings.warn(message, stacklevel=2)
     return [Shard(part, device) for part, device in zip(parts, targets, strict=True)]
 
 
@@ -121,60 +121,46 @@ def _slices(indices: Sequence[Any], count: int, remainder: Remainder) -> list[Se
 _Cut = Callable[[Sequence[Any]], list[Sequence[Any]]]
 
 
-def _split(loader: Any, cut: _Cut, doubts: dict[str, None]) -> list[_Part]:
+def _split(loader: Any, cut: _Cut, warn: Callable[[str], object]) -> list[_Part]:
     if isinstance(loader, DataLoader | ThreadedDataLoader):
-        visit = visit_of(loader)
-        slices = cut(visit.indices)
-        twins = [restricted(loader, replace(visit, indices=indices)) for indices in slices]
+        sampling = sampling_of(loader)
+        slices = cut(sampling.indices)
+        twins = [with_sampling(loader, replace(sampling, indices=indices)) for indices in slices]
         return [_Part(t, len(s), len(t)) for t, s in zip(twins, slices, strict=True)]
-    if isinstance(getattr(loader, "loaders", None), Mapping) and loader.loaders:
-        sessions = [_split(session, cut, doubts) for session in loader.loaders.values()]
-        return [_cycler(loader, parts, doubts) for parts in zip(*sessions, strict=True)]
-    if hasattr(loader, "session_dataloaders") and not hasattr(loader, "session_indices"):
-        sessions = [_split(session, cut, doubts) for session in loader.session_dataloaders.values()]
-        return [_rotation(loader, parts) for parts in zip(*sessions, strict=True)]
-    if hasattr(loader, "session_dataloaders"):
-        cuts = [cut(range(len(session))) for session in loader.dataset.datasets]
-        return [_concatenation(loader, slices) for slices in zip(*cuts, strict=True)]
+    if loaders := library.session_loaders(loader):
+        parts = {key: _split(session, cut, warn) for key, session in loaders.items()}
+        return [_of_loaders(loader, each, warn) for each in _by_device(parts)]
+    if datasets := library.session_datasets(loader):
+        subsets = {
+            key: [Subset(session, indices) for indices in cut(range(len(session)))]
+            for key, session in datasets.items()
+        }
+        return [_of_datasets(loader, each) for each in _by_device(subsets)]
     raise LoaderError(
         f"cannot split a {type(loader).__name__}. Give a torch DataLoader, a ThreadedDataLoader "
         "or a multi-session loader."
     )
 
 
-def _cycler(loader: Any, parts: Sequence[_Part], doubts: dict[str, None]) -> _Part:
-    """A loader that takes turns among a mapping of session loaders."""
-    # A cycler would wait for ever on a session that has no batch.
-    kept = {key: part for key, part in zip(loader.loaders, parts, strict=True) if part.batches}
-    for key in loader.loaders:
-        if key not in kept:
-            doubts[f"session {key!r} is left out of shards where it does not fill a batch."] = None
-    items = sum(part.items for part in parts)
+def _by_device(sessions: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(sessions, each, strict=True)) for each in zip(*sessions.values(), strict=True)]
+
+
+def _of_loaders(loader: Any, parts: Mapping[str, _Part], warn: Callable[[str], object]) -> _Part:
+    items, cycler = sum(part.items for part in parts.values()), library.is_cycler(loader)
+    kept = {key: part.loader for key, part in parts.items() if part.batches or not cycler}
+    for key in parts.keys() - kept.keys():
+        warn(f"session {key!r} is left out of shards where it does not fill a batch.")
     if not kept:
         return _Part((), items, 0)
-    twin = type(loader)({key: part.loader for key, part in kept.items()})
-    if hasattr(twin, "max_batches") or hasattr(twin, "min_batches"):
-        return _Part(twin, items, len(twin), cut_off=True)  # some raise after their last batch
-    return _Part(twin, items, sum(part.batches for part in kept.values()))
+    twin = library.with_session_loaders(loader, kept)
+    if cycler and not library.repeats_sessions(twin):
+        return _Part(twin, items, sum(part.batches for part in parts.values()))
+    return _Part(twin, items, len(twin), cut_off=cycler)
 
 
-def _rotation(loader: Any, parts: Sequence[_Part]) -> _Part:
-    """A loader whose sessions each have a loader over a dataset of their own."""
-    old = loader.session_dataloaders
-    new = {key: part.loader for key, part in zip(old, parts, strict=True)}
-    twin = copy.deepcopy(loader, {id(old): new, id(loader.dataset): loader.dataset})
-    return _Part(twin, sum(part.items for part in parts), len(twin))
-
-
-def _concatenation(loader: Any, slices: Sequence[Sequence[int]]) -> _Part:
-    """A loader over one dataset that joins the sessions."""
-    whole = loader.dataset
-    sessions = zip(whole.session_names, whole.datasets, slices, strict=True)
-    kept = {name: Subset(session, indices) for name, session, indices in sessions if indices}
-    if not kept:
+def _of_datasets(loader: Any, subsets: Mapping[str, Subset]) -> _Part:
+    if not (kept := {key: subset for key, subset in subsets.items() if len(subset)}):
         return _Part((), 0, 0)
-    names = "batch_size", "shuffle", "num_workers", "pin_memory", "drop_last", "seed"
-    settings = {name: getattr(loader, name) for name in names}
-    dataset = type(whole)(list(kept.values()), list(kept))
-    twin = type(loader)(dataset, **settings, **loader.kwargs)
-    return _Part(twin, len(dataset), len(twin))
+    twin = library.with_session_datasets(loader, kept)
+    return _Part(twin, len(twin.dataset), len(twin))

@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.loaders import LoaderError
-from harness.loaders.cores import usable_cores
 from harness.loaders.epoch import Epoch
+from harness.system import usable_cores
 
 
 class ThreadedDataLoader:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from harness.loaders.nested import map_leaves, pinned
-from harness.timing.stages import for_batch, stage
+from harness.batches import map_leaves, pinned
+from harness.stages import for_batch, stage
 
 
 def on_device(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:

@@ -9,8 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 import yaml
 
-from harness.errors import Skip, UserError
-from harness.folders import LAB_DATA, build_in, build_once, cache_root
+from harness import units
+from harness.errors import UserError
+from harness.folders import build_in, build_once, cache_root, require_replaceable
+
+# An edit to a writer may change the data, so it is part of the cache's key.
+_WRITERS = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 class Spec(Protocol):
@@ -24,10 +28,7 @@ class Spec(Protocol):
 
 def cached(spec: Spec) -> Path:
     """The spec's folder in the cache, generated on first use. Do not write into it."""
-    if os.environ.get(LAB_DATA):
-        raise Skip("this case has data of its own, and cannot use yours")
-    writers = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-    key = hashlib.sha256(repr(spec).encode() + writers).hexdigest()[:16]
+    key = hashlib.sha256(repr(spec).encode() + _WRITERS).hexdigest()[:16]
     folder = cache_root() / "data" / f"{type(spec).__name__.lower()}-{key}"
     if not folder.exists():
         require_space(folder, spec.nbytes)
@@ -37,8 +38,7 @@ def cached(spec: Spec) -> Path:
 def write(spec: Spec, folder: Path) -> None:
     """Write the spec to `folder`, which must be new or empty."""
     folder = folder.expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists and is not an empty folder. Name a new folder.")
+    require_replaceable(folder)
     require_space(folder, spec.nbytes)
     folder.parent.mkdir(parents=True, exist_ok=True)
     build_in(folder.with_name(f".{folder.name}.{os.getpid()}.partial"), folder, spec.write)
@@ -48,7 +48,7 @@ def require_space(folder: Path, nbytes: int) -> None:
     free = shutil.disk_usage(next(parent for parent in folder.parents if parent.exists())).free
     if nbytes > free:
         raise UserError(
-            f"the data needs {nbytes / 1e6:,.0f} MB in {folder.parent}, and {free / 1e6:,.0f} MB "
+            f"the data needs {units.size(nbytes)} in {folder.parent}, and {units.size(free)} "
             "are free. Free some space, choose a smaller size, or use another disk "
             "(LOADERBENCH_CACHE moves the suite's data)."
         )

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from harness.timing import render
-from harness.timing.feed import Feed
-from harness.timing.record import Record
+from harness.timing.result import Result
+from harness.timing.timer import BatchTimer
 
 
 @dataclass(frozen=True, repr=False)
-class Timing(Record):
+class Timing(Result):
     """Times are in seconds. The rates are None where a batch does not show its size."""
 
     avg_time: float
@@ -44,15 +44,15 @@ def benchmark(
     A loader that ends is restarted. That cost, up to the next batch, goes to `restart_times`.
     `verbose` prints each batch. A wait longer than `timeout` seconds raises TimeoutError.
     """
-    with Feed(loader, n_batches, n_warmup, timeout, verbose) as feed:
-        for _ in feed:
+    with BatchTimer(loader, n_batches, n_warmup, timeout, verbose) as timer:
+        for _ in timer:
             pass
-    return timing_of(feed)
+    return timing_of(timer)
 
 
-def timing_of(feed: Feed, busy: float = 0) -> Timing:
+def timing_of(timer: BatchTimer, busy: float = 0) -> Timing:
     """`busy` is the time that the consumer spent on the timed batches, which the rates include."""
-    timed = feed.timed
+    timed = timer.timed
     times = [wait.seconds for wait in timed]
     known = np.array(times or [np.nan])
     p50, p95, p99 = np.percentile(known, [50, 95, 99]).tolist()
@@ -62,12 +62,12 @@ def timing_of(feed: Feed, busy: float = 0) -> Timing:
         p50_time=p50,
         p95_time=p95,
         p99_time=p99,
-        first_batch_time=feed.first_batch_time,
+        first_batch_time=timer.first_batch_time,
         items_per_second=_rate([wait.items for wait in timed], sum(times) + busy),
         bytes_per_second=_rate([wait.bytes for wait in timed], sum(times) + busy),
         batch_times=times,
-        restart_times=[wait.seconds for wait in feed.waits if wait.restart],
-        warnings=feed.notes,
+        restart_times=[wait.seconds for wait in timer.waits if wait.restart],
+        warnings=timer.notes,
     )
 
 

@@ -11,18 +11,16 @@ from typing import Any
 
 import psutil
 
-from harness.loaders.cores import usable_cores
-from harness.timing import memory, render
-from harness.timing.accounts import Account, Stage, account, summarize
+from harness import system
+from harness.loaders.introspection import copy_of, inner_loaders, is_torch_loader, setting
+from harness.stages import Span, SpanLog, Tracer, tracing
+from harness.timing import probes, render
+from harness.timing.advice import verdict
+from harness.timing.attribution import BatchCost, Stage, attribute, summarize
 from harness.timing.benchmark import Timing, timing_of
-from harness.timing.feed import BadArgument, Feed, Wait, check
-from harness.timing.members import members, setting
-from harness.timing.rebuild import rebuild
-from harness.timing.record import Record
-from harness.timing.stages import Ledger, Recording, Span, recording
+from harness.timing.result import Result
 from harness.timing.step import timed_step
-from harness.timing.trace import chrome_trace
-from harness.timing.verdict import verdict
+from harness.timing.timer import BadArgument, BatchTimer, Wait, check
 
 MAX_TRACE = 200_000
 
@@ -41,7 +39,7 @@ _CACHED = (
 
 
 @dataclass(frozen=True)
-class Usage(Record):
+class Usage(Result):
     """Of the whole process tree. The counts are over `batches`, which include the warm-up."""
 
     pss: int  # bytes, at the last batch
@@ -52,7 +50,7 @@ class Usage(Record):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Record):
+class Report(Result):
     stages: dict[str, Stage]
     bottleneck: str | None  # None only when no batch was timed
     stall: float  # the share of the loop that is spent waiting for data
@@ -66,7 +64,7 @@ class Report(Record):
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, to open in Perfetto."""
-        Path(path).write_text(json.dumps(chrome_trace(self._spans)))
+        Path(path).write_text(json.dumps(render.chrome_trace(self._spans)))
 
     def __repr__(self) -> str:
         return render.report_text(self)
@@ -91,47 +89,72 @@ def diagnose(
     check(loader, n_batches, n_warmup, timeout)
     if step is not None and not callable(step):
         raise BadArgument(f"step must be a function of a batch, not {step!r}.")
-    accounts: list[Account] = []
+    costs: list[BatchCost] = []
     spans: deque[tuple[int, Span]] = deque(maxlen=MAX_TRACE)
     with ExitStack() as undo:
         before = _counters()
-        record = undo.enter_context(recording())
-        twin, rebuilt = rebuild(loader, undo)
+        tracer = undo.enter_context(tracing())
+        twin, rebuilt = _instrumented(loader, undo)
         run_step = timed_step(step, undo) if step is not None else None
-        with Feed(twin, n_batches, n_warmup, timeout) as feed:
-            for wait in feed:
+        with BatchTimer(twin, n_batches, n_warmup, timeout) as timer:
+            for wait in timer:
                 if run_step:
-                    run_step(feed.batch)
-                ledger = _ledger_of(wait, record)
-                accounts.append(account(ledger, wait))
-                spans.extend([(wait.number, span) for span in ledger.spans])
-            usage = _usage(before, len(accounts))  # while the workers are still there
+                    run_step(timer.batch)
+                log = _log_of(wait, tracer)
+                costs.append(attribute(log, wait))
+                spans.extend([(wait.number, span) for span in log.spans])
+            usage = _usage(before, len(costs))  # while the workers are still there
 
-    timed = [accounts[wait.number] for wait in feed.timed]
+    timed = [costs[wait.number] for wait in timer.timed]
     stages = summarize(timed)
     busy = sum(stages["step"].samples) if "step" in stages else 0
-    timing = timing_of(feed, busy)
+    timing = timing_of(timer, busy)
     worst, stall, words = None, float("nan"), "There is nothing to diagnose."
     if timed:
         worst = max(stages, key=lambda name: stages[name].cost)
         stall = sum(timing.batch_times) / (sum(timing.batch_times) + busy)
-        workers = sum(setting(member, "num_workers") for member in members(loader))
-        words = verdict(stages, worst, workers, usable_cores())
-    notes = [_REBUILT] * rebuilt + [_CONSUMER_ONLY] * (bool(timed) and "fetch" not in stages)
-    warnings = timing.warnings + [_CACHED] * bool(usage and usage.from_cache)
+        workers = sum(setting(inner, "num_workers") for inner in inner_loaders(loader))
+        words = verdict(stages, worst, workers, system.usable_cores())
+    notes = [_REBUILT] if rebuilt else []
+    if timed and "fetch" not in stages:
+        notes.append(_CONSUMER_ONLY)
+    warnings = timing.warnings + ([_CACHED] if usage and usage.from_cache else [])
     return Report(stages, worst, stall, words, timing, usage, rebuilt, notes, warnings, list(spans))
 
 
-def _ledger_of(wait: Wait, record: Recording) -> Ledger:
+def _instrumented(loader: Any, undo: ExitStack) -> tuple[Any, bool]:
+    """What to measure, and whether the original's workers were running. `undo` ends it all.
+
+    A torch loader is copied, so that the original keeps its workers and its place.
+    """
+    inside = list(inner_loaders(loader))
+    for inner in inside:
+        if not (is_torch_loader(inner) and inner.num_workers):  # workers attach their own
+            probes.attach(inner.dataset, undo)
+    if not inside:
+        probes.attach(loader, undo)  # it may be a dataset itself
+    if not any(map(is_torch_loader, inside)):
+        return loader, False
+
+    from harness.timing.workers import instrument
+
+    copies: dict[int, Any] = {}
+    twin = copy_of(loader, copies)
+    twins = [copies[id(one)] for one in inside if is_torch_loader(one) and id(one) in copies]
+    running = [instrument(inner, undo) for inner in twins]
+    return twin, any(running)
+
+
+def _log_of(wait: Wait, tracer: Tracer) -> SpanLog:
     """What ended since the last batch, and what threads did for this one under `for_batch`."""
-    ledger = record.take()
-    if keys := record.waiting():
-        ledger.merge(record.take(wait.position if wait.position in keys else keys[0]))
-    return ledger
+    log = tracer.take()
+    if keys := tracer.waiting():
+        log.merge(tracer.take(wait.position if wait.position in keys else keys[0]))
+    return log
 
 
 def _counters() -> list[int]:
-    return [memory.tree_faults(), *memory.tree_reads()] if psutil.LINUX else []
+    return [system.tree_faults(), *system.tree_reads()] if psutil.LINUX else []
 
 
 def _usage(before: list[int], batches: int) -> Usage | None:
@@ -140,4 +163,4 @@ def _usage(before: list[int], batches: int) -> Usage | None:
     faults, storage, read = (max(0, a - b) for a, b in zip(_counters(), before, strict=True))
     # Read calls miss memory maps, so a page for each batch is the least that counts as reading.
     from_cache = storage < max(read / 10, 4096 * batches)
-    return Usage(memory.tree_pss(), faults, storage, from_cache, batches)
+    return Usage(system.tree_pss(), faults, storage, from_cache, batches)

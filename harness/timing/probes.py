@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from harness.timing.stages import stage
+from harness import library
+from harness.stages import stage
 
 _TRANSFORMS = "transform", "transforms", "target_transform"
 
@@ -63,11 +64,8 @@ def attach(dataset: Any, undo: ExitStack) -> None:
                 _swap_attribute(part, name, "transform", undo)
         if "samples" in vars(part):  # a folder of files, whose `loader` opens and decodes one
             _swap_attribute(part, "loader", "decode", undo)
-        devices = getattr(vars(part).get("_experiment"), "devices", None)
-        for device in devices.values() if isinstance(devices, dict) else ():
-            encoded = any(map(_is_encoded, getattr(device, "trials", ())))
-            _swap_attribute(device, "interpolate", "decode" if encoded else "read", undo)
-            _swap_attribute(device, "rescale_frame", "transform", undo)
+        for device, method, name in library.device_methods(part):
+            _swap_attribute(device, method, name, undo)
 
 
 def _datasets(dataset: Any, seen: set[int]) -> Iterator[Any]:
@@ -77,10 +75,6 @@ def _datasets(dataset: Any, seen: set[int]) -> Iterator[Any]:
         several = vars(dataset).get("datasets")
         for inner in [vars(dataset).get("dataset"), *(several if type(several) is list else ())]:
             yield from _datasets(inner, seen)
-
-
-def _is_encoded(trial: Any) -> bool:
-    return getattr(trial, "encoded", False) is True or "Encoded" in type(trial).__name__
 
 
 def _swap_attribute(owner: Any, attribute: str, name: str, undo: ExitStack) -> None:

@@ -1,9 +1,14 @@
-"""Results as plain text for a terminal, and as HTML for a notebook."""
+"""Results as plain text for a terminal, as HTML for a notebook, and as a Chrome trace."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from harness.stages import Row, Span
+from harness.timing.result import VERSION
+from harness.units import milliseconds as _ms
+from harness.units import plural, size
 
 if TYPE_CHECKING:
     from harness.timing.benchmark import Timing
@@ -22,7 +27,7 @@ def report_text(report: "Report") -> str:
     width = max((len(label) for label, *_ in rows), default=0)
     table = [f"{'ms a batch':{width}} {'mean':>9} {'p95':>9}"] if rows else []
     for label, mean, p95, share, worst in rows:
-        bar = "█" * round(share * _BAR) + " ◀ bottleneck" * worst
+        bar = "█" * round(share * _BAR) + (" ◀ bottleneck" if worst else "")
         table.append(f"{label:{width}} {mean:>9} {p95:>9}  {bar}".rstrip())
     parts = _wrapped(_timing_lines(report.timing)), "\n".join(table), _wrapped(_remarks(report))
     return "\n\n".join(filter(None, parts))
@@ -33,13 +38,29 @@ def report_html(report: "Report") -> str:
         f'<tr><td style="text-align:left;white-space:pre">{escape(label)}</td>'
         f'<td>{mean}</td><td>{p95}</td><td style="width:20em"><div style="height:1em;'
         f'width:{share:.1%};background:{"#d55e00" if worst else "#0072b2"}"></div></td>'
-        f"<td>{'bottleneck' * worst}</td></tr>"
+        f"<td>{'bottleneck' if worst else ''}</td></tr>"
         for label, mean, p95, share, worst in _rows(report)
     )
     head = '<tr><th style="text-align:left">ms a batch</th><th>mean</th><th>p95</th></tr>'
     before = "<br>".join(map(escape, _timing_lines(report.timing)))
     after = "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
     return f"<div><p>{before}</p><table>{head}{rows}</table>{after}</div>"
+
+
+def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
+    """`spans` pairs each with its batch's number. Every process and thread gets a row."""
+    origin = min((span[1] for _, span in spans), default=0)
+    rows: dict[Row, dict[str, int]] = {}
+    events: list[dict[str, Any]] = []
+    for batch, (path, start, end, row) in spans:
+        if row not in rows:
+            pid, process, thread = row
+            rows[row] = {"pid": pid, "tid": len(rows) + 1}
+            for kind, name in ("process_name", process), ("thread_name", thread):
+                events.append({"ph": "M", "name": kind, "args": {"name": name}, **rows[row]})
+        times = {"ts": (start - origin) / 1e3, "dur": (end - start) / 1e3}
+        events.append({"ph": "X", "name": path[-1], "args": {"batch": batch}, **times, **rows[row]})
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": VERSION}}
 
 
 def _timing_lines(timing: "Timing") -> list[str]:
@@ -59,7 +80,7 @@ def _timing_lines(timing: "Timing") -> list[str]:
         facts.append(f"first batch after {_ms(timing.first_batch_time)} ms")
     if count := len(timing.restart_times):
         mean = sum(timing.restart_times) / count
-        facts.append(f"{count} restart{'s' * (count > 1)} of {_ms(mean)} ms")
+        facts.append(f"{plural(count, 'restart')} of {_ms(mean)} ms")
     return [*lines, ", ".join(facts)] if facts else lines
 
 
@@ -86,16 +107,12 @@ def _remarks(report: "Report") -> list[str]:
     remarks = [report.verdict]
     if usage := report.usage:
         remarks.append(
-            f"All processes: {usage.pss / 1e6:,.0f} MB of memory (PSS); for each batch, "
+            f"All processes: {size(usage.pss)} of memory (PSS); for each batch, "
             f"{usage.page_faults / usage.batches:,.0f} page faults and "
             f"{usage.storage_bytes / usage.batches / 1e6:,.2f} MB read from storage."
         )
     remarks += [f"Note: {note}" for note in report.notes]
     return remarks + [f"Warning: {note}" for note in report.warnings]
-
-
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 2}f}"
 
 
 def _wrapped(paragraphs: list[str]) -> str:

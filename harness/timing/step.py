@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
-from harness.timing.feed import finish_cuda
-from harness.timing.stages import stage
+from harness.stages import stage
+from harness.timing.timer import finish_cuda
 
 
 def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any], None]:

@@ -1,7 +1,7 @@
 """Stage timers inside a torch DataLoader.
 
-Each batch is made in a parcel, which carries the worker's spans to the consumer's process and
-times its own way there. The iterator opens it, so no code of the user's ever sees one.
+Each batch is wrapped in a _TimedBatch, which carries the worker's spans to the consumer's process
+and times its own way there. The iterator unwraps it, so no code of the user's ever sees one.
 """
 
 import threading
@@ -13,10 +13,12 @@ from typing import Any, Self
 
 import torch.utils.data
 from torch.utils.data import DataLoader, _utils
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
+from torch.utils.data.dataloader import _DatasetKind
 
-from harness.timing import probes, stages
-from harness.timing.stages import Ledger, Row, now, stage
+from harness import stages
+from harness.loaders.introspection import running_iterators
+from harness.stages import Row, SpanLog, now, stage
+from harness.timing import probes
 
 # `since`: when this thread was last ready to receive a batch. One that lies in the queue
 # until then is not being handed over.
@@ -26,7 +28,7 @@ _ready = threading.local()
 def instrument(twin: DataLoader, undo: ExitStack) -> bool:
     """Make our own copy of a loader report its stages. Says whether the original was running."""
     own = vars(twin)
-    running = [name for name, held in own.items() if isinstance(held, _BaseDataLoaderIter)]
+    running = running_iterators(twin)
     with_workers = any(hasattr(own[name], "_workers") for name in running)
     own["_get_iterator"] = partial(_start, twin, undo)
     undo.callback(own.clear)  # which breaks that cycle
@@ -36,7 +38,7 @@ def instrument(twin: DataLoader, undo: ExitStack) -> bool:
     return with_workers
 
 
-def _start(twin: DataLoader, undo: ExitStack) -> "_Opener":
+def _start(twin: DataLoader, undo: ExitStack) -> "_Unwrapper":
     init = twin.worker_init_fn
     twin.worker_init_fn = partial(_start_worker, init)
     try:
@@ -47,7 +49,7 @@ def _start(twin: DataLoader, undo: ExitStack) -> "_Opener":
         iterator._dataset_fetcher = _Fetcher(iterator._dataset_fetcher, None)
     else:
         undo.callback(_stop, weakref.ref(iterator))
-    return _Opener(iterator)
+    return _Unwrapper(iterator)
 
 
 def _stop(reference: Callable[[], Any]) -> None:
@@ -60,14 +62,14 @@ def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
     if init is not None:
         init(number)
     info: Any = torch.utils.data.get_worker_info()
-    record = stages.Recording(f"worker {number}")
-    stages.activate(record)
+    tracer = stages.Tracer(f"worker {number}")
+    stages.activate(tracer)
     probes.attach(info.dataset, ExitStack())
     create = _DatasetKind.create_fetcher
 
     def create_fetcher(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         fetcher = create(kind, dataset, *args, **kwargs)
-        return _Fetcher(fetcher, record) if dataset is info.dataset else fetcher
+        return _Fetcher(fetcher, tracer) if dataset is info.dataset else fetcher
 
     _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 
@@ -75,14 +77,14 @@ def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
 class _Fetcher:
     """torch's fetcher, with fetching and collating taken apart."""
 
-    def __init__(self, inner: Any, in_worker: stages.Recording | None) -> None:
+    def __init__(self, inner: Any, in_worker: stages.Tracer | None) -> None:
         self._inner, self._in_worker = inner, in_worker
         self._collate, inner.collate_fn = inner.collate_fn, lambda items: items
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def fetch(self, indices: Any) -> "_Parcel":
+    def fetch(self, indices: Any) -> "_TimedBatch":
         with stage("prefetch"):
             with stage("fetch"):
                 items = self._inner.fetch(indices)
@@ -90,18 +92,18 @@ class _Fetcher:
                 batch = self._collate(items)
                 del items
         if self._in_worker is None:
-            return _Parcel(batch, Ledger())
+            return _TimedBatch(batch, SpanLog())
         pid, name, _ = self._in_worker.thread.row
-        return _Parcel(batch, self._in_worker.take(), (pid, name, "sender"))
+        return _TimedBatch(batch, self._in_worker.take(), (pid, name, "sender"))
 
 
-class _Parcel:
-    def __init__(self, batch: Any, ledger: Ledger, sender: Row | None = None) -> None:
-        self.batch, self.ledger, self._sender = batch, ledger, sender
+class _TimedBatch:
+    def __init__(self, batch: Any, log: SpanLog, sender: Row | None = None) -> None:
+        self.batch, self.log, self._sender = batch, log, sender
 
     def __reduce__(self) -> Any:
         # Arguments are pickled and unpickled in order, so the stamps time both for the batch.
-        return _arrive, (_Stamp(), self.batch, self.ledger, self._sender, _Stamp())
+        return _arrive, (_Stamp(), self.batch, self.log, self._sender, _Stamp())
 
     def pin_memory(self, *device: Any) -> Self:
         """torch calls this on what it does not know how to pin."""
@@ -112,9 +114,9 @@ class _Parcel:
 
     def note(self, name: str, start: int) -> None:
         _ready.since = now()
-        if record := stages.active():
-            path = (*record.thread.open[-1][1], name)
-            self.ledger.add(path, start, _ready.since, record.thread.row)
+        if tracer := stages.active():
+            path = (*tracer.thread.open[-1][1], name)
+            self.log.add(path, start, _ready.since, tracer.thread.row)
 
 
 class _Stamp:
@@ -129,17 +131,17 @@ def _stamped(pickled: int) -> tuple[int, int]:
 
 
 def _arrive(
-    before: tuple[int, int], batch: Any, ledger: Ledger, sender: Row, after: tuple[int, int]
-) -> _Parcel:
+    before: tuple[int, int], batch: Any, log: SpanLog, sender: Row, after: tuple[int, int]
+) -> _TimedBatch:
     sent = after[0]
-    ledger.add(("handover",), before[0], sent, sender)
-    parcel = _Parcel(batch, ledger)
-    parcel.note("handover", max(sent, getattr(_ready, "since", 0)))
-    return parcel
+    log.add(("handover",), before[0], sent, sender)
+    timed = _TimedBatch(batch, log)
+    timed.note("handover", max(sent, getattr(_ready, "since", 0)))
+    return timed
 
 
-class _Opener:
-    """torch's iterator, with the parcels opened."""
+class _Unwrapper:
+    """torch's iterator, with the batches unwrapped."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -155,9 +157,9 @@ class _Opener:
 
     def __next__(self) -> Any:
         _ready.since = now()
-        parcel = next(self._inner)
-        if type(parcel) is not _Parcel:  # a subclass with a worker loop of its own
-            return parcel
-        if record := stages.active():
-            record.merge(parcel.ledger)
-        return parcel.batch
+        timed = next(self._inner)
+        if type(timed) is not _TimedBatch:  # a subclass with a worker loop of its own
+            return timed
+        if tracer := stages.active():
+            tracer.merge(timed.log)
+        return timed.batch

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from harness.batches import arrays
 from harness.errors import Skip
 from harness.library import REFERENCE, Library, measured
 from harness.workloads import dataloaders, interpolators
-from harness.workloads.operation import Operation, arrays
+from harness.workloads.operation import Operation
 
 ROUNDING = 1e-3  # the data lie in 0..4 and 0..255; float32 resizing differs by up to 3e-5
 TURNS = 10

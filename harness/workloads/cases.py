@@ -7,36 +7,42 @@ import itertools
 import json
 import os
 import pkgutil
-import re
 import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
-from harness import notes, synthetic
-from harness.errors import Skip
-from harness.timing.clock import Undisturbed
+from harness import synthetic
+from harness.errors import Skip, explain
+from harness.process import case_timeout
+from harness.system import UndisturbedClock
+from harness.workloads.data import OWN_DATA, Data, as_default
 from harness.workloads.operation import Operation
-from harness.workloads.process import patience
 
 SAMPLE_SECONDS = 0.01  # asv's default
 
 
-class Case:
+class Benchmark:
     """An asv class names its `workload`, a function of its parameters."""
 
     workload: ClassVar[Callable[..., Any]]
-    revision: ClassVar[int] = 1  # raise it when earlier numbers are no longer comparable
+    declared: ClassVar[bool]
+    revision: ClassVar[int]  # raise it when earlier numbers are no longer comparable
     params: ClassVar[Sequence[list[Any]]] = ()
+
+    def __init_subclass__(cls) -> None:
+        cls.declared = "revision" in vars(cls)
+        if not cls.declared:
+            cls.revision = 1  # not its parent's, which is that of another series
 
     @property
     def version(self) -> str:
         """What asv stores with a result. It shows only those of the present version."""
         cls, size = type(self), synthetic.chosen_size().name
-        if "revision" not in vars(cls):  # then an edit to the workload starts a new series
+        if not cls.declared:  # then an edit to the workload starts a new series
             code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(cls.workload))))
             return f"{hashlib.sha256(code.encode()).hexdigest()[:12]}-{size}"
         file = Path(inspect.getfile(cls)).with_name("first_versions.json")
@@ -45,7 +51,7 @@ class Case:
 
     @property
     def timeout(self) -> int | None:
-        return patience(0) or None  # None: as in asv.conf.json
+        return case_timeout(0) or None  # None: as in asv.conf.json
 
     @classmethod
     def label(cls, params: Sequence[Any], method: str = "") -> str:
@@ -53,29 +59,48 @@ class Case:
         name = ".".join(filter(None, [cls.__module__.partition(".")[2], cls.__name__, method]))
         return f"{name}({', '.join(map(repr, params))})" if params else name
 
+    @classmethod
+    def build(cls, params: Sequence[Any], data: Data | None = None) -> Any:
+        """Set a case up, on the suite's data or on a lab's."""
+        if data is None:
+            return cls.workload(*params)
+        if "data" in inspect.signature(cls.workload).parameters:
+            return cls.workload(*params, data=data)
+        if cls.declared:
+            raise Skip(OWN_DATA)
+        with as_default(data):
+            return cls.workload(*params)
+
     def _begin(self, params: Sequence[Any]) -> Any:
         self._params = params
         tempfile.tempdir = os.getcwd()  # asv removes this folder, however the process ends
-        return self._noting(partial(type(self).workload, *params))
+        return self._noting(partial(self.build, params))
 
     def _noting(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
         except Skip as skip:
-            notes.record(self.label(self._params), skip)
+            self._note("skipped", skip)
             raise NotImplementedError(str(skip)) from None
         except Exception as error:
-            notes.record(self.label(self._params), error)
+            self._note("failed", error)
             if isinstance(error, NotImplementedError):  # asv would take it for a skip
-                raise RuntimeError(notes.explain(error)) from error
+                raise RuntimeError(explain(error)) from error
             raise
 
+    def _note(self, outcome: str, error: Exception) -> None:
+        """asv stores only that a case gave no number, so its plugin gets the reason in a file."""
+        if pending := os.environ.get("LOADERBENCH_NOTES"):
+            note = {"case": self.label(self._params), "outcome": outcome, "reason": explain(error)}
+            with open(pending, "a") as file:
+                print(json.dumps({"version": 1, **note}), file=file)
 
-class Timed(Case):
+
+class Timed(Benchmark):
     """The workload returns an Operation, and the `time_` method calls `self.run()`."""
 
     warmup_time = 0  # done in setup, which also finds how many calls make a sample
-    timer = Undisturbed()
+    timer = UndisturbedClock()
     operation: Operation | None = None
 
     def setup(self, *params: Any) -> None:
@@ -92,7 +117,7 @@ class Timed(Case):
         self._noting(self.operation.call)
 
 
-class Tracked(Case):
+class Tracked(Benchmark):
     """The workload returns a number or samples, and the `track_` method returns `self.value`."""
 
     def setup(self, *params: Any) -> None:
@@ -100,20 +125,14 @@ class Tracked(Case):
         self.value = {"samples": value, "number": 1} if isinstance(value, list) else value
 
 
-def timed(patterns: Sequence[str] = ()) -> dict[str, Callable[[], Operation]]:
-    """Every timed case whose asv name matches a pattern, with the function that sets it up.
-
-    Set a case up in a process of its own, with `tempfile.tempdir` in a folder that you remove.
-    """
-    found: dict[str, Callable[[], Operation]] = {}
+@cache
+def timed_cases() -> dict[str, tuple[type[Timed], list[Any]]]:
+    """Every timed case by its name in asv, with its class and parameters."""
+    found = {}
     for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
-        for case in vars(import_module(module.name)).values():
-            if isinstance(case, type) and issubclass(case, Timed):
-                methods = [name for name in dir(case) if name.startswith("time_")]
-                for method, *params in itertools.product(methods, *case.params):
-                    found[case.label(params, method)] = partial(case.workload, *params)
-    return {
-        name: build
-        for name, build in found.items()
-        if not patterns or any(re.search(pattern, name) for pattern in patterns)
-    }
+        for cls in vars(import_module(module.name)).values():
+            if isinstance(cls, type) and issubclass(cls, Timed):
+                methods = [name for name in dir(cls) if name.startswith("time_")]
+                for method, *params in itertools.product(methods, *cls.params):
+                    found[cls.label(params, method)] = cls, params
+    return found

@@ -2,16 +2,11 @@
 
 from typing import Any
 
-from harness.recordings import lab
-
 FRAMES = 60  # in a chunk: two seconds of video
 PREFETCH = 2
 
 
 def devices(stride: int = 1) -> dict[str, Any]:
-    if own := lab.given():
-        return own.dataset(stride)["modality_config"]
-
     def device(rate: int, chunk: int, **interpolation: Any) -> dict[str, Any]:
         return {
             "sampling_rate": rate,
@@ -47,8 +42,6 @@ def training(
         "global_chunk_size": None,
         "modality_config": devices(stride),
     }
-    if own := lab.given():
-        dataset |= own.dataset(stride)
     dataloader = {
         "batch_size": batch_size,
         "shuffle": shuffle,

@@ -6,30 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import harness
-from harness import synthetic
-from harness.errors import Skip
+from harness import process
 from harness.library import Library, measured, tensors
-from harness.recordings import lab
-from harness.timing.memory import tree_pss
-from harness.workloads import configs, process
+from harness.system import tree_pss
+from harness.workloads import configs
+from harness.workloads.data import SYNTHETIC, Data
 from harness.workloads.operation import Operation, over
-from harness.workloads.process import require_room, scratch_view
 
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
-
-
-def _open(sessions: int, config: Any, size: str | None = None) -> list[Path]:
-    """Views of the sessions, once it is clear that loading them with `config` fits."""
-    own = lab.given()
-    folders = own.views[:sessions] if own and not size else synthetic.sessions(sessions, size)
-    require_room(*lab.need(folders, config))
-    return [scratch_view(folder) for folder in folders]
 
 
 def _depth(sessions: int, config: Any) -> int:
@@ -42,7 +31,7 @@ def builder(
     kind: str,
     sessions: int = 2,
     library: Library | None = None,
-    size: str | None = None,
+    data: Data = SYNTHETIC,
     **settings: Any,
 ) -> Callable[..., Any]:
     """A function that makes a new loader. Its keywords override the settings."""
@@ -50,11 +39,11 @@ def builder(
 
     chosen = library or measured()
     chosen.module("datasets")
-    folders = _open(1 if kind == "multi_epoch" else sessions, configs.training(**settings), size)
+    folders = data.sessions(1 if kind == "multi_epoch" else sessions, data.config(**settings))
 
     def build(**changes: Any) -> Any:
         torch.manual_seed(0)
-        return chosen.loader(kind, folders, chosen.config(configs.training(**settings | changes)))
+        return chosen.loader(kind, folders, chosen.config(data.config(**settings | changes)))
 
     return build
 
@@ -81,37 +70,41 @@ def _steady(build: Callable[..., Any], depth: int, burst: int) -> Operation:
 
 
 def steady(
-    kind: str, workers: int, sessions: int = 2, library: Library | None = None, **settings: Any
+    kind: str,
+    workers: int,
+    sessions: int = 2,
+    library: Library | None = None,
+    data: Data = SYNTHETIC,
+    **settings: Any,
 ) -> Operation:
     sessions = 1 if kind == "multi_epoch" else sessions
-    build = builder(kind, sessions, library, workers=workers, **settings)
-    depth = _depth(sessions, configs.training(workers=workers))
+    build = builder(kind, sessions, library, data, workers=workers, **settings)
+    depth = _depth(sessions, data.config(workers=workers))
     return _steady(build, depth, burst=max(1, sessions * workers))
 
 
-def batch_size(size: int) -> Operation:
-    return steady("multisession", workers=0, batch_size=size)
+def batch_size(size: int, data: Data = SYNTHETIC) -> Operation:
+    return steady("multisession", workers=0, data=data, batch_size=size)
 
 
-def sessions(count: int) -> Operation:
-    if (own := lab.given()) and len(own.views) < count:
-        raise Skip(f"it needs {count} sessions, and you gave {len(own.views)}")
-    return steady("multisession", workers=1, sessions=count)
+def sessions(count: int, data: Data = SYNTHETIC) -> Operation:
+    data.require_sessions(count)
+    return steady("multisession", workers=1, sessions=count, data=data)
 
 
-def cached(workers: int) -> Operation:
-    return steady("multisession", workers, cache_data=True)
+def cached(workers: int, data: Data = SYNTHETIC) -> Operation:
+    return steady("multisession", workers, data=data, cache_data=True)
 
 
-def _dataset(library: Library, cache_data: bool = False) -> Callable[[], Any]:
+def _dataset(library: Library, data: Data, cache_data: bool = False) -> Callable[[], Any]:
     library.module("datasets")
-    config = library.config(configs.training(cache_data=cache_data))
-    [folder] = _open(1, config)
+    config = library.config(data.config(cache_data=cache_data))
+    [folder] = data.sessions(1, config)
     return lambda: library.dataset(folder, config)
 
 
-def opening(cache_data: bool) -> Operation:
-    build = _dataset(measured(), cache_data)
+def opening(cache_data: bool, data: Data = SYNTHETIC) -> Operation:
+    build = _dataset(measured(), data, cache_data)
     return Operation(build, output=lambda: len(build()))
 
 
@@ -123,15 +116,15 @@ def items(dataset: Any) -> Operation:
     return replace(over(indices, dataset.__getitem__, burst=4), loader=loader)
 
 
-def item(cache_data: bool, library: Library | None = None) -> Operation:
-    return items(_dataset(library or measured(), cache_data)())
+def item(cache_data: bool, library: Library | None = None, data: Data = SYNTHETIC) -> Operation:
+    return items(_dataset(library or measured(), data, cache_data)())
 
 
-def default_config(unit: str) -> Operation:
+def default_config(unit: str, data: Data = SYNTHETIC) -> Operation:
     """An item or a batch under the configuration that the commit itself ships."""
     library = measured()
     config = library.default_config()
-    folders = _open(1, config)
+    folders = data.sessions(1, config)
     if unit == "item":
         return items(library.dataset(folders[0], config))
 
@@ -143,9 +136,9 @@ def default_config(unit: str) -> Operation:
     return _steady(build, _depth(1, config), burst=max(1, config["dataloader"]["num_workers"]))
 
 
-def first_batch(kind: str, workers: int, sessions: int = 1, size: str | None = None) -> Operation:
+def first_batch(kind: str, workers: int, sessions: int = 1, data: Data = SYNTHETIC) -> Operation:
     """From nothing to the first batch: opening a session and starting the workers."""
-    build = builder(kind, sessions, size=size, workers=workers)
+    build = builder(kind, sessions, data=data, workers=workers)
     running: list[Any] = []
 
     def call() -> Any:
@@ -159,14 +152,14 @@ def first_batch(kind: str, workers: int, sessions: int = 1, size: str | None = N
     return Operation(call, prepare=stop_workers)
 
 
-def _short_epoch(kind: str, workers: int) -> Any:
-    starts = len(_dataset(measured())())
-    return builder(kind, workers=workers, stride=max(1, starts // EPOCH_ITEMS))()
+def _short_epoch(kind: str, workers: int, data: Data) -> Any:
+    starts = len(_dataset(measured(), data)())
+    return builder(kind, data=data, workers=workers, stride=max(1, starts // EPOCH_ITEMS))()
 
 
-def epoch(kind: str) -> Operation:
+def epoch(kind: str, data: Data = SYNTHETIC) -> Operation:
     """Epochs back to back, so that what is prefetched between them is paid for in the next."""
-    loader = _short_epoch(kind, workers=2)
+    loader = _short_epoch(kind, workers=2, data=data)
 
     def call() -> int:
         return sum(1 for _ in itertools.islice(loader, len(loader)))
@@ -181,9 +174,9 @@ def epoch(kind: str) -> Operation:
     return Operation(run, output=lambda: len(loader))
 
 
-def epoch_end(kind: str) -> int:
+def epoch_end(kind: str, data: Data = SYNTHETIC) -> int:
     """0 if a plain loop ends after `len(loader)` batches; 1 if it raises there or goes on."""
-    loader = _short_epoch(kind, workers=0)
+    loader = _short_epoch(kind, workers=0, data=data)
     batches = iter(loader)
     for _ in range(len(loader)):
         next(batches)
@@ -219,10 +212,10 @@ def memory(kind: str, cache_data: bool) -> int:
     return peak_memory(lambda: steady(kind, workers=2, cache_data=cache_data))
 
 
-def _own_loader(make: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
+def _own_loader(make: Callable[..., Any], data: Data, **arguments: Any) -> Callable[..., Any]:
     import torch
 
-    dataset = _dataset(measured())()
+    dataset = _dataset(measured(), data)()
 
     def build(shuffle: bool = True) -> Any:
         torch.manual_seed(0)
@@ -231,8 +224,8 @@ def _own_loader(make: Callable[..., Any], **arguments: Any) -> Callable[..., Any
     return build
 
 
-def threaded(threads: int) -> Operation:
-    build = _own_loader(harness.ThreadedDataLoader, num_workers=threads)
+def threaded(threads: int, data: Data = SYNTHETIC) -> Operation:
+    build = _own_loader(harness.ThreadedDataLoader, data, num_workers=threads)
     return _steady(build, threads * configs.PREFETCH + 1, burst=2)
 
 
@@ -240,11 +233,11 @@ def threaded_memory() -> int:
     return peak_memory(lambda: threaded(2))
 
 
-def split(shards: int) -> Operation:
+def split(shards: int, data: Data = SYNTHETIC) -> Operation:
     """One batch, taken from each shard in turn."""
     import torch
 
-    build = _own_loader(torch.utils.data.DataLoader)
+    build = _own_loader(torch.utils.data.DataLoader, data)
     loaders = harness.split_dataloader(build(), ["cpu"] * shards, remainder="drop")
     turns = itertools.cycle([_epochs(loader) for loader in loaders])
     return Operation(lambda: next(next(turns)))

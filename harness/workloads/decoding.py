@@ -10,6 +10,7 @@ import numpy as np
 from harness import synthetic
 from harness.errors import Skip
 from harness.workloads import configs, interpolators
+from harness.workloads.data import SYNTHETIC, Data
 from harness.workloads.operation import Operation, over
 
 Reader = Callable[[int, int], Any]  # (first frame, count) to (count, height, width) uint8
@@ -117,9 +118,9 @@ def bytes_on_disk(storage: str) -> int:
     return sum(file.stat().st_size for file in clip(storage).iterdir())
 
 
-def through_library(cache_data: bool) -> Operation:
-    return interpolators.query("encoded", cache_data=cache_data)
+def through_library(cache_data: bool, data: Data = SYNTHETIC) -> Operation:
+    return interpolators.query("encoded", data=data, cache_data=cache_data)
 
 
-def opening_in_library() -> Operation:
-    return interpolators.opening("encoded")
+def opening_in_library(data: Data = SYNTHETIC) -> Operation:
+    return interpolators.opening("encoded", data)

@@ -2,11 +2,9 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 
 @dataclass(frozen=True)
@@ -44,15 +42,3 @@ def over(queries: Sequence[Any], answer: Callable[[Any], object], burst: int = 1
     return Operation(
         lambda: answer(next(rotation)), lambda: answer(queries[0]), burst=burst, queries=queries
     )
-
-
-def arrays(output: Any, path: str = "output") -> dict[str, np.ndarray]:
-    """Every array, tensor, number and string in a nested output, by its place."""
-    if isinstance(output, Mapping | list | tuple):
-        members = output.items() if isinstance(output, Mapping) else enumerate(output)
-        return {
-            place: array
-            for key, member in members
-            for place, array in arrays(member, f"{path}[{key!r}]").items()
-        }
-    return {path: np.asarray(output)}

@@ -3,8 +3,8 @@
 from harness import synthetic
 from harness.library import measured
 from harness.workloads import configs, dataloaders
+from harness.workloads.data import Data, scratch_view
 from harness.workloads.operation import Operation
-from harness.workloads.process import scratch_view
 
 # A video comes with a blank and an image. Small frames keep it to 250 MB.
 MANY_TRIALS = synthetic.Size("trials", 64, 18, 32, videos=3334, frames=90, intervals=20)
@@ -29,11 +29,11 @@ def trials(unit: str) -> Operation:
 
 
 def first_batch(workers: int) -> Operation:
-    return dataloaders.first_batch("multisession", workers, MANY_SESSIONS, size="standard")
+    return dataloaders.first_batch("multisession", workers, MANY_SESSIONS, data=Data("standard"))
 
 
 def steady(workers: int) -> Operation:
-    return dataloaders.steady("multisession", workers, MANY_SESSIONS, size="standard")
+    return dataloaders.steady("multisession", workers, MANY_SESSIONS, data=Data("standard"))
 
 
 def memory(workers: int) -> int:

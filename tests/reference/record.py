@@ -4,7 +4,7 @@ recorded.json was written by this file, with a checkout of experanto 09fd691 and
 
     PYTHONPATH=.:PATH/TO/experanto python tests/reference/record.py
 
-Record again when harness.synthetic changes its data, and never from the bundled library.
+Result again when harness.synthetic changes its data, and never from the bundled library.
 """
 
 import copy

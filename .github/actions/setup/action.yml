@@ -24,7 +24,7 @@ runs:
         path: ~/.cache/loaderbench/packages
         key: >-
           packages-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{
-          hashFiles('harness/history/choice.py', 'loaderbench.local.json') }}
+          hashFiles('loaderbench/project/__init__.py', 'loaderbench.local.json') }}
     - name: Cache the recordings
       if: inputs.cache
       uses: actions/cache@v4

@@ -1,0 +1,235 @@
+"""The one module that looks inside a loader or copies it.
+
+`benchmark` works without torch, so torch is imported only where a torch loader is at hand.
+"""
+
+import copy
+import random
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+
+from harness.loaders import LoaderError
+
+_LONGEST = 2000  # a longer container holds indices or data, not loaders
+_PASSES = 4  # over a sampler of an unknown kind
+
+
+def is_torch_loader(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ()))
+
+
+def _is_loader(value: Any) -> bool:
+    """An object that can be looped over, and is no container, dataset or running iterator."""
+    kind = type(value)
+    others = "__getitem__", "__next__"
+    return (
+        hasattr(kind, "__iter__")
+        and not any(hasattr(kind, name) for name in others)
+        and hasattr(value, "__dict__")
+    )
+
+
+def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Each loader, `value` included, that has a dataset and no other loader inside it.
+
+    A shard holds one, and a multi-session loader holds one for each session.
+    """
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner = []
+    if _is_loader(value):
+        for name, held in vars(value).items():
+            parts = held.values() if isinstance(held, dict) else held
+            if not isinstance(held, dict | list | tuple) or len(held) > _LONGEST:
+                parts = [held]
+            if name != "dataset" and not name.endswith("sampler"):
+                inner += [loader for part in parts for loader in inner_loaders(part, seen)]
+        yield from inner or ([value] if "dataset" in vars(value) else [])
+
+
+def setting(loader: Any, name: str, default: int = 0) -> int:
+    """A count such as `num_workers`, which a loader may lack or leave as None."""
+    value = getattr(loader, name, None)
+    return value if isinstance(value, int) else default
+
+
+def is_sharded(loader: Any) -> bool:
+    """Whether it has a DistributedSampler, or one like it."""
+    batcher = getattr(loader, "batch_sampler", None)
+    samplers = getattr(loader, "sampler", None), batcher, getattr(batcher, "sampler", None)
+    return any(hasattr(sampler, "num_replicas") for sampler in samplers)
+
+
+def running_iterators(loader: Any) -> list[str]:
+    """The attributes in which a loader keeps an iterator of torch's, and so perhaps workers."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    return [name for name, held in vars(loader).items() if isinstance(held, _BaseDataLoaderIter)]
+
+
+def arguments_of(loader: Any, *more: str) -> dict[str, Any]:
+    """The arguments that give a new loader the same batches, and `more` where it has them."""
+    from torch.utils.data import IterableDataset
+
+    names = ["collate_fn", "pin_memory", "generator", *more]
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        names.append("batch_sampler")
+    else:
+        names += ["batch_size", "drop_last"]
+        if not isinstance(loader.dataset, IterableDataset):
+            names.append("sampler")
+    return {name: getattr(loader, name) for name in names if hasattr(loader, name)}
+
+
+def overwrite(loader: Any, **settings: Any) -> None:
+    """Change the settings of a loader of our own making, which DataLoader would forbid."""
+    for name, value in settings.items():
+        object.__setattr__(loader, name, value)
+
+
+def copy_of(value: Any, copies: dict[int, Any]) -> Any:
+    """Loaders, samplers and their bookkeeping are copied. Datasets and the rest are shared."""
+    if id(value) in copies:
+        return copies[id(value)]
+    generators = random.Random, np.random.RandomState, np.random.Generator
+    if isinstance(value, (*generators, sys.modules["torch"].Generator)):
+        with suppress(TypeError, NotImplementedError):  # old torch cannot copy a generator
+            return copies.setdefault(id(value), copy.deepcopy(value))
+    elif type(value) is tuple and len(value) <= _LONGEST:
+        return tuple(copy_of(item, copies) for item in value)
+    elif isinstance(value, dict | list | set):
+        twin = copies[id(value)] = copy.copy(value)
+        if not isinstance(twin, set) and len(twin) <= _LONGEST:
+            for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
+                twin[key] = copy_of(twin[key], copies)
+        return twin
+    elif _is_loader(value) and _can_copy(type(value)):
+        twin = copies[id(value)] = object.__new__(type(value))
+        for name, held in vars(value).items():
+            shared = name in ("dataset", "data_source")
+            vars(twin)[name] = held if shared else copy_of(held, copies)
+        return twin
+    return value
+
+
+def _can_copy(kind: type) -> bool:
+    """Not if the copy would miss state, or its finalizer would close what the two share."""
+    slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return kind.__new__ is object.__new__ and not slots and not hasattr(kind, "__del__")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The indices of an epoch, and whether their order changes between epochs."""
+
+    indices: Sequence[Any]
+    shuffled: bool = False
+    generator: Any = None
+
+
+def sampling_of(loader: Any) -> Sampling:
+    from torch import Tensor
+    from torch.utils import data
+
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise _refusal(
+            "its dataset is iterable, so it has no indices to share out",
+            "Use a map-style dataset, or build a loader over its own files for each device",
+        )
+    sampler = loader.sampler if loader.batch_sampler is None else _batcher(loader).sampler
+    if _behaves_as(sampler, data.SequentialSampler):
+        return Sampling(range(len(sampler)))
+    if _behaves_as(sampler, data.SubsetRandomSampler):
+        return Sampling(_listed(sampler.indices), True, sampler.generator)
+    if isinstance(sampler, data.WeightedRandomSampler):
+        raise _refusal("its weighted sampler draws from all items, and a shard has only some")
+    if _behaves_as(sampler, data.RandomSampler):
+        if sampler.replacement or len(sampler) != len(sampler.data_source):
+            raise _refusal("its sampler draws other items each epoch (replacement, num_samples)")
+        return Sampling(range(len(sampler)), True, sampler.generator)
+    if isinstance(sampler, Sequence | np.ndarray | Tensor):
+        return Sampling(_listed(sampler))
+    return _try_out(sampler, loader.generator)
+
+
+def _try_out(sampler: Any, generator: Any) -> Sampling:
+    """Learn from a few passes whether a sampler keeps its items, and their order."""
+    name = type(sampler).__name__
+    if hasattr(sampler, "set_epoch"):
+        raise _refusal(f"its {name} picks a rank's or an epoch's items itself")
+    if not isinstance(sampler, Sized):
+        raise _refusal(f"its {name} has no length", "Give the sampler a __len__")
+    first, *others = (_listed(islice(sampler, len(sampler))) for _ in range(_PASSES))  # type: ignore[call-overload]
+    if all(other == first for other in others):
+        return Sampling(first)
+    if isinstance(first[0], list) or any(Counter(other) != Counter(first) for other in others):
+        raise _refusal(f"its {name} draws other items each epoch")
+    # Sorted, so that every rank cuts the same slices.
+    return Sampling(sorted(first), True, getattr(sampler, "generator", generator))
+
+
+def with_sampling(loader: Any, sampling: Sampling) -> Any:
+    """A copy of the loader, of its own class and settings, that draws other items."""
+    from torch.utils.data import DataLoader, SubsetRandomSampler
+
+    sampler: Any = sampling.indices
+    if sampling.shuffled:
+        sampler = SubsetRandomSampler(sampling.indices, sampling.generator)
+    # A subclass may take any arguments, and DataLoader forbids setting these attributes.
+    twin = copy.copy(loader)
+    state = vars(twin)
+    state["sampler"] = sampler
+    if loader.batch_sampler is not None:
+        batcher = _batcher(loader)
+        state["batch_sampler"] = _over(batcher, sampler)
+        if batcher is not loader.batch_sampler:
+            state["batch_sampler"] = _over(loader.batch_sampler, state["batch_sampler"])
+    running = running_iterators(twin)
+    state.update(dict.fromkeys(running))
+    for name in set(running) - {"_iterator"}:  # torch starts that one again itself
+        # A subclass that started its workers when it was built: ours start at the first batch.
+        state[name] = chain.from_iterable(map(DataLoader.__iter__, repeat(copy.copy(twin))))
+    return twin
+
+
+def _batcher(loader: Any) -> Any:
+    """The loader's BatchSampler, which may sit in a wrapper that only repeats it."""
+    from torch.utils.data import BatchSampler
+
+    outer = loader.batch_sampler
+    if _behaves_as(outer, BatchSampler):
+        return outer
+    wraps_only = list(getattr(outer, "__dict__", ())) == ["sampler"]
+    if wraps_only and _behaves_as(outer.sampler, BatchSampler):
+        return outer.sampler
+    raise _refusal(
+        f"its batch sampler ({type(outer).__name__}) groups items by rules of its own",
+        "Use batch_size with a sampler, or build a loader for each device",
+    )
+
+
+def _over(wrapper: Any, sampler: Any) -> Any:
+    wrapper = copy.copy(wrapper)
+    wrapper.sampler = sampler
+    return wrapper
+
+
+def _behaves_as(sampler: Any, kind: Any) -> bool:
+    return getattr(type(sampler), "__iter__", None) is kind.__iter__
+
+
+def _listed(indices: Any) -> list[Any]:
+    return [index.tolist() if hasattr(index, "tolist") else index for index in indices]
+
+
+def _refusal(reason: str, remedy: str = "Build a loader and sampler for each device") -> Exception:
+    return LoaderError(f"cannot split this loader faithfully: {reason}. {remedy}.")

@@ -1,0 +1,208 @@
+"""Stage timers. They do nothing unless a tracer is active."""
+
+import functools
+import inspect
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from time import perf_counter_ns as now  # one clock for every process of the machine
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+StagePath = tuple[str, ...]  # a stage's name, after those of the stages around it
+Row = tuple[int, str, str]  # process id, process name, thread name
+Span = tuple[StagePath, int, int, Row]  # with its start and end in ns
+
+# These bound the memory of a tracer, however many spans it sees.
+MAX_SPANS = 1000
+MAX_STAGES = 256
+MAX_BATCHES = 256
+
+
+class SpanLog:
+    """What one batch took: the total of each stage in ns, and the latest spans."""
+
+    def __init__(self) -> None:
+        self.totals: dict[StagePath, int] = {}
+        self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
+
+    def add(self, path: StagePath, start: int, end: int, row: Row) -> None:
+        totals = self.totals
+        if path in totals:
+            totals[path] += end - start
+        elif len(totals) < MAX_STAGES or len(path) == 1 and len(totals) < 2 * MAX_STAGES:
+            totals[path] = end - start  # outermost stages end last, so room is kept for them
+        self.spans.append((path, start, end, row))
+
+    def merge(self, other: "SpanLog") -> None:
+        for path, total in other.totals.items():
+            if path in self.totals or len(self.totals) < 4 * MAX_STAGES:
+                self.totals[path] = self.totals.get(path, 0) + total
+        self.spans.extend(other.spans)
+
+
+class _Thread(threading.local):
+    def __init__(self, process: str) -> None:
+        self.row: Row = (os.getpid(), process, threading.current_thread().name)
+        # The open stages, innermost last: (owner, path, batch key, start).
+        self.open: list[tuple[object, StagePath, Hashable, int]] = [(None, (), None, 0)]
+
+    def close(self, owner: object) -> tuple[object, StagePath, Hashable, int] | None:
+        """Generators close stages out of order, and a stage may be older than the tracer."""
+        for index in range(len(self.open) - 1, 0, -1):
+            if self.open[index][0] is owner:
+                return self.open.pop(index)
+        return None
+
+
+class Tracer:
+    """A log for each batch key. Spans outside any `for_batch` are under the key None."""
+
+    def __init__(self, process: str = "main") -> None:
+        self.logs: dict[Hashable, SpanLog] = {None: SpanLog()}
+        self.thread = _Thread(process)
+        self.lock = threading.RLock()
+
+    def take(self, key: Hashable = None) -> SpanLog:
+        """Remove and return what has been recorded for a batch."""
+        with self.lock:
+            log = self.logs.pop(key, None) or SpanLog()
+            if key is None:
+                self.logs[None] = SpanLog()
+            return log
+
+    def merge(self, log: SpanLog) -> None:
+        """Add what another process recorded."""
+        with self.lock:
+            self.logs[None].merge(log)
+
+    def waiting(self) -> list[Hashable]:
+        """The batch keys that have not been taken, oldest first."""
+        with self.lock:
+            return [key for key in self.logs if key is not None]
+
+    def _log(self, key: Hashable) -> SpanLog:
+        if key not in self.logs:
+            if len(self.logs) > MAX_BATCHES:
+                self.merge(self.take(next(old for old in self.logs if old is not None)))
+            self.logs[key] = SpanLog()
+        return self.logs[key]
+
+
+_active: Tracer | None = None
+
+
+def activate(new: Tracer | None) -> Tracer | None:
+    """Send this process's spans to `new`, and return the tracer that had them."""
+    global _active
+    previous, _active = _active, new
+    return previous
+
+
+def active() -> Tracer | None:
+    return _active
+
+
+if hasattr(os, "register_at_fork"):
+    # A child would fill a copy that nobody reads, and might inherit its lock while held.
+    os.register_at_fork(after_in_child=lambda: activate(None))
+
+
+@contextmanager
+def tracing() -> Iterator[Tracer]:
+    """Record the stages of every thread of this process."""
+    new = Tracer()
+    previous = activate(new)
+    try:
+        yield new
+    finally:
+        activate(previous)
+
+
+class stage:
+    """Time a block or a function under a name, for `harness.diagnose`. Stages nest.
+
+    with stage("decode"): ...
+
+    @stage("augment")
+    def augment(image): ...
+    """
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f'a stage needs a name, as in stage("decode"), not {name!r}')
+        self.name = name
+
+    def __enter__(self) -> None:
+        tracer = _active
+        if tracer is not None:
+            opened = tracer.thread.open
+            _, path, key, _ = opened[-1]
+            opened.append((self, path + (self.name,), key, now()))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        tracer = _active
+        if tracer is None:
+            return
+        end = now()
+        thread = tracer.thread
+        opened = thread.open
+        entry = opened.pop() if opened[-1][0] is self else thread.close(self)
+        if entry is not None:
+            _, path, key, start = entry
+            try:
+                # The usual case of SpanLog.add, without the call and the lock, which cost a fifth
+                # of a span. The GIL is not released before the append returns.
+                log = tracer.logs[key]
+                log.totals[path] += end - start
+                log.spans.append((path, start, end, thread.row))
+            except KeyError:
+                with tracer.lock:
+                    tracer._log(key).add(path, start, end, thread.row)
+
+    def __call__(self, function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            # A generator works when it is asked for an item, not when it is called.
+            items = function(*args, **kwargs)
+            while True:
+                try:
+                    with self:
+                        item = next(items)
+                except StopIteration as stop:
+                    return stop.value
+                yield item
+
+        timed = generate if inspect.isgeneratorfunction(function) else call
+        return cast(Function, functools.wraps(function)(timed))
+
+
+class for_batch:
+    """Tie the calling thread's spans to a batch that it prepares ahead of the consumer.
+
+    `key` is the batch's position in this pass over the loader: 0, 1, 2 and so on. Other keys are
+    matched to the consumer's batches in the order of their first spans.
+    """
+
+    __slots__ = ("key",)
+
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+
+    def __enter__(self) -> None:
+        tracer = _active
+        if tracer is not None:
+            opened = tracer.thread.open
+            opened.append((self, opened[-1][1], self.key, 0))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        tracer = _active
+        if tracer is not None:
+            tracer.thread.close(self)

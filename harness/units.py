@@ -1,0 +1,29 @@
+"""Quantities as people write them."""
+
+_SECONDS = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")
+
+
+def duration(seconds: float) -> str:
+    """Three digits and a unit."""
+    seconds = float(f"{seconds:.3g}")
+    scale, unit = next((step for step in _SECONDS if abs(seconds) >= step[0]), _SECONDS[-1])
+    return f"{seconds / scale:.4g} {unit}" if seconds else "0"
+
+
+def milliseconds(seconds: float) -> str:
+    """For a column whose heading has the unit."""
+    return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 2}f}"
+
+
+def size(nbytes: float) -> str:
+    if nbytes >= 1e9:
+        return f"{nbytes / 1e9:,.1f} GB"
+    return f"{nbytes / 1e3:.0f} kB" if 0 < nbytes < 1e6 else f"{nbytes / 1e6:,.0f} MB"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}×"
+
+
+def plural(count: int, word: str) -> str:
+    return f"{count:,} {word}" if count == 1 else f"{count:,} {word}s"

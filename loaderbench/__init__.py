@@ -1,0 +1,1 @@
+"""The `loaderbench` command, with all that drives asv and git."""

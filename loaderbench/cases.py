@@ -1,0 +1,68 @@
+"""A benchmark with one set of parameters, as asv names it, and the patterns that select it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from harness.errors import UserError
+
+
+@dataclass(frozen=True, order=True)
+class Case:
+    benchmark: str  # module.Class.method
+    params: tuple[str, ...] = ()  # as Python writes them
+    param_names: tuple[str, ...] = ()
+    version: str = ""
+    unit: str = ""
+    timed: bool = False
+
+    @classmethod
+    def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...]) -> Self:
+        """From the benchmark's entry in benchmarks.json."""
+        names, timed = tuple(entry.get("param_names", ())), entry["type"] == "time"
+        return cls(entry["name"], params, names, entry["version"], entry["unit"], timed)
+
+    @property
+    def name(self) -> str:
+        return self.benchmark + brackets(self.params)
+
+    @property
+    def group(self) -> str:
+        return self.benchmark.rpartition(".")[0]
+
+    @property
+    def name_in_notes(self) -> str:
+        return self.group + brackets(self.params)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(value.strip("'") for value in self.params)
+
+    @property
+    def revision(self) -> int:
+        """From 2 on, the version starts with it."""
+        return int(later[1]) if (later := re.match(r"r(\d+)-", self.version)) else 1
+
+
+def is_control(name: str) -> bool:
+    """Whether a benchmark or case never calls the library."""
+    return ".Control" in name
+
+
+def brackets(params: Sequence[str]) -> str:
+    return f"({', '.join(params)})" if params else ""
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(re.search(pattern, name) for pattern in patterns)
+
+
+def check_patterns(patterns: Sequence[str]) -> None:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UserError(
+                f"{pattern!r} is not a regular expression ({error}). Put \\ before ( and )."
+            ) from None

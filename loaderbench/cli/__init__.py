@@ -1,0 +1,68 @@
+"""The `loaderbench` command. Each command parses, calls and renders, and imports what it needs
+only when it runs, so that `--help` is quick and works with the base install."""
+
+import os
+import signal
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from harness.errors import UserError
+from loaderbench.cli.loader import loader
+from loaderbench.cli.options import one_session_each
+from loaderbench.cli.revisions import bisect, calibrate, compare, profile
+from loaderbench.cli.suite import data, demo, merge, nightly, publish, use
+
+COMMANDS = demo, use, data, loader, publish, profile, nightly, merge, compare, bisect, calibrate
+SUITE_MODULES = {"asv", "asv_runner", "av", "gprof2dot", "jinja2", "scipy", "virtualenv"}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"loaderbench {metadata.version('loaderbench')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Benchmark experanto across its history, or time any dataloader."""
+
+
+for _command in COMMANDS:
+    app.command()(_command)
+
+
+def main() -> None:
+    # Unwinding on SIGTERM lets every command end the processes that it started.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    color = False if os.environ.get("NO_COLOR") else None  # None: only on a terminal
+    try:
+        app(one_session_each(sys.argv[1:]), prog_name="loaderbench", color=color)
+        return
+    except UserError as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if error.name not in SUITE_MODULES:
+            raise
+        message = (
+            f"this command needs {error.name}, from the extra 'suite'. "
+            'In a checkout of loaderbench, run: pip install ".[suite]"'
+        )
+    except OSError as error:
+        message = f"{error}. Check the path, its permissions and the free space."
+    typer.echo(f"error: {message}", err=True)
+    sys.exit(2)

@@ -1,0 +1,110 @@
+"""The command that times a user's own loader."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from harness.errors import UserError
+from loaderbench.cli.options import Config, Data, lab_data, size_in_bytes
+
+if TYPE_CHECKING:
+    from loaderbench.lab.data import Lab
+    from loaderbench.loader.command import Request
+
+
+def loader(
+    target: Annotated[
+        str | None,
+        typer.Argument(help="FILE.py:NAME or module:NAME: a loader, or a function that gives one."),
+    ] = None,
+    data: Data = None,
+    config: Config = None,
+    step: Annotated[
+        str | None, typer.Option(help="A function of a batch: NAME in that file, or FILE.py:NAME.")
+    ] = None,
+    batches: Annotated[int, typer.Option(min=1, help="How many batches to time.")] = 50,
+    epoch: Annotated[bool, typer.Option("--epoch", help="Time one epoch instead.")] = False,
+    warmup: Annotated[int, typer.Option(min=0, help="Batches before the timed ones.")] = 5,
+    timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a batch.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
+    ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Search for faster settings.")] = False,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For all of --tune.")] = 180,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What loading may take, such as 8GB.")
+    ] = None,
+) -> None:
+    """Time any dataloader, and say where the time goes.
+
+    Under torchrun each rank times its shard, and rank 0 reports on all.
+
+    \b
+    Examples:
+      loaderbench loader train.py:make_loader
+      loaderbench loader train.py:loader --step train_step --trace trace.json
+      loaderbench loader mypackage.data:loader --epoch --json
+      loaderbench loader --data ~/sessions/mouse1 ~/sessions/mouse2 --config train.yaml
+      loaderbench loader --data ~/sessions --tune --budget 300 --memory 16GB
+      torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
+    """
+    from loaderbench.loader.command import Request, run, under_torchrun
+
+    if trace and not trace.parent.is_dir():
+        raise UserError(f"there is no folder {trace.parent} for the trace. Create it first.")
+    limit, name = size_in_bytes(memory), target or "the loader"
+    for wrong, message in (
+        (bool(target) == bool(data), "give either FILE.py:NAME or --data SESSION."),
+        (memory and not (data or tune), "--memory needs --data or --tune."),
+        (data and step and ":" not in step, "with --data, write --step FILE.py:NAME."),
+        (tune and not 0 < budget < 1e6, "--budget must be a number of seconds above 0."),
+        (tune and (trace or epoch), "--tune chooses its own runs. Leave out --trace and --epoch."),
+        (tune and under_torchrun(), "--tune works in one process. Run it without torchrun."),
+    ):
+        if wrong:
+            raise UserError(message)
+
+    if step and ":" not in step:
+        step = f"{name.rpartition(':')[0]}:{step}"
+    if data and tune:
+        # With no workers, experanto's spike kernel runs in the main process. Under numba's default
+        # layer, that would kill every worker forked afterwards.
+        os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
+    count, tuning = None if epoch else batches, budget if tune else None
+    request = Request(name, step, count, warmup, timeout, trace, tuning, limit, as_json)
+    with lab_data(data, config, say=False) as lab:
+        if report := _on_sessions(request, lab) if lab else run(request):
+            typer.echo(report)
+
+
+def _on_sessions(request: "Request", lab: "Lab") -> str | None:
+    """With the installed experanto, or else the chosen clone, or else the bundled library."""
+    from harness.library import installed
+    from loaderbench.lab.session import require_fit
+    from loaderbench.loader.command import run
+    from loaderbench.project import checkouts, chosen
+    from loaderbench.runner import client, server
+
+    if not request.tuning_budget:
+        require_fit(lab.surveyed, lab.settings, request.memory)
+    if place := installed():
+        return run(request, lab, f"the experanto in {place}")
+    if not (project := chosen()).path and find_spec("torch"):
+        library = (
+            "the bundled refanto, so these are not experanto's times. Install experanto, or "
+            "choose a clone with `loaderbench use PATH`"
+        )
+        return run(request, lab, library)
+    with (
+        checkouts.exported(project, project.default_revision) as checkout,
+        client.started(project, for_cases=False) as runner,
+    ):
+        # The pinned packages come first. This environment's own follow, for the user's --step.
+        runner.call(server.extend_path, [str(checkout), *filter(None, sys.path)])
+        library = f"{project.description}, with the suite's pinned packages"
+        return runner.call(run, request, lab, library)

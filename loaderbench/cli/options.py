@@ -1,0 +1,85 @@
+"""The options that several commands share."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from harness.errors import UserError
+
+if TYPE_CHECKING:
+    from loaderbench.lab.data import Lab
+
+Bench = Annotated[
+    list[str] | None,
+    typer.Option("--bench", "-b", metavar="REGEX", help="Cases, by asv's names. Repeatable."),
+]
+Budget = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="For a comparison. [default: 6 a case, at least 30]"),
+]
+Threshold = Annotated[
+    str, typer.Option(metavar="PERCENT", help="The smallest change that matters: 5% or 0.05.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Data = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="SESSION...", help="Your own sessions, or a folder of them. Only read."),
+]
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Your experanto YAML. [default: one for the devices found]"),
+]
+Results = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", file_okay=False, help="[default: see `loaderbench use`]"),
+]
+
+
+def share(threshold: str) -> float:
+    """5%, 5 and 0.05 are all five percent."""
+    try:
+        number = float(threshold.removesuffix("%"))
+    except ValueError:
+        raise UserError(f"the threshold is {threshold!r}. Write a percentage: 5%") from None
+    return number / 100 if threshold.endswith("%") or number >= 1 else number
+
+
+def one_session_each(arguments: list[str]) -> list[str]:
+    """`--data a b` as `--data a --data b`: an option can take only a fixed number of values."""
+    spread: list[str] = []
+    for argument in arguments:
+        more = spread[-2:-1] == ["--data"] or "".join(spread[-1:]).startswith("--data=")
+        spread += ["--data", argument] if more and not argument.startswith("-") else [argument]
+    return spread
+
+
+def size_in_bytes(text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\d+)?|\.\d+)\s*([MGT])(i?)B?\s*", text, re.I)
+    if not match or not float(match[1]):
+        raise UserError(f"--memory is {text!r}. Write a size above 0 with its unit: 8GB or 500MB.")
+    return float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper()))
+
+
+@contextmanager
+def lab_data(
+    data: list[Path] | None, config: Path | None, say: bool = True
+) -> Iterator["Lab | None"]:
+    """The sessions of --data, if there are any."""
+    if not data:
+        if config:
+            raise UserError("--config describes your own sessions. Name them with --data.")
+        yield None
+        return
+    from loaderbench.lab.prepare import prepared
+
+    with prepared(data, config) as lab:
+        if say:
+            names = ", ".join(session.folder.name for session in lab.surveyed)
+            typer.echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
+        yield lab

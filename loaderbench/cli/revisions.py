@@ -1,0 +1,202 @@
+"""The commands that set revisions of the library side by side."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from harness.errors import UserError
+from harness.folders import home
+from harness.units import duration
+from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold, lab_data, share
+from loaderbench.progress import status
+
+
+def compare(
+    base: Annotated[str, typer.Argument(help="A revision of the chosen library.")],
+    head: Annotated[
+        str | None, typer.Argument(help="Another. [default: the working tree, with its edits]")
+    ] = None,
+    bench: Bench = None,
+    budget: Budget = None,
+    threshold: Threshold = "2%",
+    controls: Annotated[
+        bool, typer.Option("--controls", help="Include cases that never call the library.")
+    ] = False,
+    allow_output_change: Annotated[
+        bool, typer.Option("--allow-output-change", help="Changed output alone exits with 0.")
+    ] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print for a pull request.")] = False,
+    json: Json = False,
+    data: Data = None,
+    config: Config = None,
+) -> None:
+    """Say whether a change made the library slower, or changed its output.
+
+    The two revisions are measured in turns, over fresh processes. Exits with 1 if a case is slower,
+    newly fails or changes its output, and with 2 if no case could be settled.
+
+    \b
+    Examples:
+      loaderbench compare HEAD --bench Screen
+      loaderbench compare main my-branch --bench interpolators --markdown
+      loaderbench compare HEAD~3 HEAD --bench Steady --threshold 5% --budget 120
+      loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
+    """
+    from loaderbench.compare import driver, render
+    from loaderbench.project import chosen
+    from loaderbench.project.git import resolve
+
+    if markdown and json:
+        raise UserError("give --markdown or --json, not both.")
+    driver.check(bench or (), budget, share(threshold))
+    project = chosen()
+    base, head = (
+        resolve(project.clone, base),
+        None if head is None else resolve(project.clone, head),
+    )
+    with (
+        lab_data(data, config) as lab,
+        status() as progress,
+        driver.comparer(project, progress, lab) as comparer,
+    ):
+        names = comparer.cases(bench or (), controls)
+        result = comparer.compare(base, head, names, budget, share(threshold))
+    if json or markdown:
+        typer.echo(result.to_json() if json else render.markdown(result))
+    else:
+        console = Console()
+        console.width = console.width if console.is_terminal else 200
+        console.print(render.terminal(result))
+    code = result.exit_code(allow_output_change)
+    if code == 2:
+        first = result.cases[0]
+        raise UserError(f"no case was settled. {first.name}, {first.verdict}: {first.reason}.")
+    raise typer.Exit(code)
+
+
+def bisect(
+    good: Annotated[str, typer.Argument(help="A revision before the change.")],
+    bad: Annotated[str, typer.Argument(help="A revision after it.")],
+    bench: Bench = None,
+    budget: Budget = None,
+    threshold: Threshold = "2%",
+    json: Json = False,
+) -> None:
+    """Find the commit that made a case slower, with the test of `compare`.
+
+    If several cases match, it follows the one that changed most. If none is slower, it follows
+    changed output, a new failure or a speed-up. Exits with 2 if the ends cannot be told apart.
+
+    \b
+    Examples:
+      loaderbench bisect HEAD~7 HEAD --bench TimeInterval
+      loaderbench bisect v0.1 main --bench 'Item.*False' --json
+    """
+    from loaderbench.compare import bisection, driver, render
+    from loaderbench.project import chosen
+
+    if not bench:
+        raise UserError("name the case to follow, such as: --bench TimeInterval")
+    driver.check(bench, budget, share(threshold))
+    commits = bisection.between(project := chosen(), good, bad)
+    with status() as progress, driver.comparer(project, progress) as comparer:
+        result = bisection.bisect(
+            comparer, commits, comparer.cases(bench), budget, share(threshold)
+        )
+    typer.echo(result.to_json() if json else render.bisection(result))
+    raise typer.Exit(2 if result.outcome == "inconclusive" else 0)
+
+
+def calibrate(
+    bench: Bench = None,
+    minutes: Annotated[float, typer.Option(min=0, max=1e6, help="How long to add runs.")] = 4,
+    seconds: Annotated[float, typer.Option(help="The budget of a run, for each case.")] = 6,
+    busy: Annotated[
+        bool, typer.Option("--busy", help="Do half of the runs beside a spinning process.")
+    ] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Add each run to this file, and resume it.")
+    ] = None,
+    show: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Only count the runs in this file.")
+    ] = None,
+) -> None:
+    """Find out what `compare` can resolve on this machine.
+
+    It compares the chosen library's HEAD with itself, and with itself made 5 % slower (10 % for a
+    loader with workers), by default on nine cases. It prints the counts as Markdown.
+
+    \b
+    Examples:
+      loaderbench calibrate
+      loaderbench calibrate --busy --minutes 40 --save calibration.jsonl
+      loaderbench calibrate --show calibration.jsonl
+    """
+    from loaderbench.compare import calibration
+    from loaderbench.project import chosen
+
+    if show:
+        if not (runs := calibration.read(show)):
+            raise UserError(f"{show} holds no runs. Add some with --save.")
+    elif not minutes >= 0:
+        raise UserError("--minutes must be a number.")
+    else:
+        with status() as progress:
+            runs = calibration.calibrate(
+                chosen(), bench or (), minutes, busy, save, progress, seconds
+            )
+    typer.echo(calibration.table(runs))
+
+
+def profile(
+    bench: Bench = None,
+    commit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REV", help="Give two to see what changed. [default: working tree]"),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: profiles]")] = None,
+    data: Data = None,
+    config: Config = None,
+) -> None:
+    """Profile the suite's timed cases, loader workers included, and draw their call graphs.
+
+    It prints the ten slowest functions of each case. Exit 1 means that some case failed.
+
+    \b
+    Examples:
+      loaderbench profile --bench Screen
+      loaderbench profile --bench dataloaders.Item --commit HEAD~5 --commit HEAD
+      loaderbench profile --bench dataloaders.Item --data ~/sessions/mouse1
+    """
+    from loaderbench.compare import profiling
+    from loaderbench.project import chosen
+
+    def show(one: profiling.Profiled) -> None:
+        typer.secho(f"\n{one.case} at {one.commit}", bold=True)
+        if one.outcome != "ok":
+            typer.echo(f"  {one.outcome}: {one.reason}")
+        for name, seconds, part in one.slowest:
+            typer.echo(f"  {duration(seconds):>9} {part:5.0%}  {name}")
+        if one.changes:
+            typer.echo("  Changed most:")
+        for change in one.changes:
+            typer.echo(
+                f"  {duration(change.before):>9} -> {duration(change.after):>9}  {change.function}"
+            )
+
+    # The dashboard shows what is in profiles, which is no place for a lab's own data.
+    default = ".asv/data-profiles" if data else "profiles"
+    project, out = chosen(), (out or home() / default).expanduser().resolve()
+    typer.echo(f"Library: {project.description}")
+    typer.echo("Time in each function itself for one call, summed over workers and threads.")
+    with lab_data(data, config) as lab:
+        found = profiling.profile(project, commit or [], bench or [], out, show, lab)
+    if not shutil.which("dot"):
+        typer.echo(f"\n{profiling.NO_GRAPHVIZ}", err=True)
+    elif undrawn := [one.case for one in found if one.stem and not one.drawn]:
+        typer.echo(f"\nGraphviz could not draw {', '.join(undrawn)}. Try: dot -c", err=True)
+    typer.echo(f"\nThe index of all files is {out / 'index.html'}")
+    raise typer.Exit(1 if any(one.outcome == "failed" for one in found) else 0)

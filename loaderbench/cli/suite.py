@@ -1,0 +1,206 @@
+"""The commands that choose a library, and measure and publish its history."""
+
+import re
+import shlex
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.errors import UserError
+from harness.folders import SUITE, home
+from harness.units import plural
+from loaderbench.cli.options import Bench, Results
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for results and html. [default: .asv/demo]")
+    ] = None,
+    bench: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Measure the bundled library's example history with asv, and publish its dashboard.
+
+    It takes a few minutes after the installs, and carries on where it was interrupted.
+
+    \b
+    Examples:
+      loaderbench demo
+      loaderbench demo --out /tmp/demo
+    """
+    from loaderbench.dashboard.demo import run_demo
+
+    html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo, bench)
+    typer.echo(how_to_open(html))
+
+
+def how_to_open(html: Path) -> str:
+    return (
+        f"\nThe dashboard is in {html}. To open it, run\n\n"
+        f"    python3 -m http.server 8080 --bind 127.0.0.1 --directory {shlex.quote(str(html))}\n\n"
+        "and go to http://127.0.0.1:8080"
+    )
+
+
+def use(
+    path: Annotated[Path | None, typer.Argument(help="Your clone of experanto.")] = None,
+    bundled: Annotated[bool, typer.Option("--bundled", help="The bundled library.")] = False,
+    extras: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="PACKAGE", help="Add NAME or NAME==VERSION. Repeatable."),
+    ] = None,
+) -> None:
+    """Choose the library that asv and the other commands measure, or show the choice.
+
+    The clone is only ever read. With --with alone, the package is added to the present choice.
+
+    \b
+    Examples:
+      loaderbench use ~/code/experanto
+      loaderbench use ~/code/experanto --with einops==0.8.1
+      loaderbench use --bundled
+    """
+    from loaderbench.project import choose, chosen
+
+    if path and bundled:
+        raise UserError("give a path or --bundled, not both.")
+    if path or bundled:
+        project = choose(path, tuple(extras or ()))
+    else:
+        present = chosen()
+        project = choose(present.path, (*present.extras, *(extras or ())))
+    if path or bundled or extras:
+        project.save(home())
+    typer.echo(f"Library: {project.description}\nResults: {project.results()}")
+
+
+def data(
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    size: Annotated[str, typer.Option(help="smoke, standard or large.")] = "standard",
+    sessions: Annotated[
+        int, typer.Option(min=1, max=1000, help="With more than one, each gets a folder in OUT.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same bytes.")] = 0,
+    encoded: Annotated[bool, typer.Option(help="Store trials as H.264 and PNG.")] = False,
+) -> None:
+    """Write a synthetic recording with every modality, in experanto's format.
+
+    \b
+    Examples:
+      loaderbench data my-session --size smoke
+      loaderbench data my-sessions --sessions 4
+    """
+    from harness import synthetic
+
+    members = tuple(
+        synthetic.Session(synthetic.chosen_size(size), seed + index, complete=True, encoded=encoded)
+        for index in range(sessions)
+    )
+    synthetic.write(members[0] if sessions == 1 else synthetic.Sessions(members), out)
+    typer.echo(f"Wrote {plural(sessions, f'{size} session')} to {out}")
+
+
+def publish(
+    recorded: Annotated[
+        bool, typer.Option("--recorded", help="Show the committed results. Needs no clone.")
+    ] = False,
+    results: Results = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="New, empty or an earlier site. [default: .asv/html]"),
+    ] = None,
+) -> None:
+    """Write the dashboard: an overview of what changed, asv's pages, and all results as CSV.
+
+    \b
+    Examples:
+      loaderbench publish
+      loaderbench publish --recorded --html /tmp/site
+    """
+    from loaderbench.dashboard import site
+    from loaderbench.project import chosen
+
+    project = None if recorded else chosen()
+    committed = (home() if (home() / "results").exists() else SUITE) / "results"
+    results = results or (project.results() if project else committed)
+    html = (html or home() / ".asv/html").expanduser().absolute()
+    typer.echo(f"Library: {project.description}" if project else f"Recorded results: {results}")
+    site.publish(project, results.expanduser().absolute(), html)
+    typer.echo(how_to_open(html))
+
+
+def nightly(
+    revisions: Annotated[
+        str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")
+    ] = "HEAD",
+    bench: Bench = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Leave the rest for the next run.")
+    ] = None,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Only part I of N of the benchmarks, from 1.")
+    ] = "1/1",
+    every_commit: Annotated[
+        bool,
+        typer.Option(
+            "--every-commit",
+            help="Also those that leave the library as it was, or are too old to be supported.",
+        ),
+    ] = False,
+    results: Results = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="For the dashboard and summary. [default: .asv/html]"),
+    ] = None,
+) -> None:
+    """Measure the commits that this machine lacks, confirm what changed, and publish.
+
+    It prints a summary, and writes it beside the dashboard as nightly.md and nightly.json. Exit 0
+    if all is well, 1 for a newly confirmed regression or breakage, 2 if it could not measure.
+
+    \b
+    Examples:
+      loaderbench nightly --budget 3600
+      loaderbench nightly HEAD~20..HEAD --bench interpolators
+      loaderbench nightly --shard 2/4 --results shards/2
+    """
+    from loaderbench.nightly import run
+    from loaderbench.project import chosen
+
+    part = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", shard)
+    if not part or not 1 <= int(part[1]) <= int(part[2]):
+        raise UserError(f"--shard is {shard!r}. Write I/N, with I from 1 to N, such as 2/4.")
+    project = chosen()
+    request = run.Request(
+        project,
+        results=(results or project.results()).expanduser(),
+        html=html and html.expanduser(),
+        revisions=revisions,
+        patterns=bench or (),
+        budget=budget,
+        shard=(int(part[1]), int(part[2])),
+        every_commit=every_commit,
+    )
+    raise typer.Exit(run.nightly(request, partial(typer.echo, err=True), typer.echo))
+
+
+def merge(
+    shards: Annotated[list[Path], typer.Argument(help="The --results folders of the shards.")],
+    results: Results = None,
+) -> None:
+    """Join the results of `nightly --shard`. On a conflict it changes nothing, and exits with 2.
+
+    \b
+    Examples:
+      loaderbench merge shards/*
+      loaderbench merge shards/1 shards/2 --results history
+    """
+    from loaderbench.project import chosen
+    from loaderbench.results.merge import merge
+    from loaderbench.results.store import Store
+
+    usual = chosen().results().resolve()
+    target = (results or usual).expanduser().resolve()
+    stores = [Store(shard.expanduser()) for shard in shards]
+    typer.echo("\n".join(merge(stores, Store(target), trusted=target == usual)))

@@ -1,0 +1,110 @@
+"""A lab's session, and what a configuration makes of it: how many chunks, and how much memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from harness import units
+from harness.errors import UserError
+from harness.system import Need
+from harness.workloads import sizing
+from harness.workloads.sizing import Config, Device, setting
+
+LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select trials by
+
+
+@dataclass
+class Session:
+    folder: Path
+    devices: dict[str, Device] = field(default_factory=dict)
+    # What a view must hold in place of the original: a clean text, or a link under another name.
+    mended: dict[Path, str | Path] = field(default_factory=dict)
+    misread: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def stretches(session: Session, config: Config) -> list[tuple[float, int]]:
+    """Each run of admitted trials: its first chunk's start, and how many chunks start in it.
+
+    Filters are left out, as they read all the data. They can only lower the counts.
+    """
+    options = config["dataset"]["modality_config"]
+    used = [device for name, device in session.devices.items() if name in options]
+    margin = config["dataset"].get("safe_interval_threshold", 0.5) or 0
+    low, high = max(d.start for d in used) + margin, min(d.end for d in used) - margin
+    rate, chunk = (setting(config, "screen", name) for name in ("sampling_rate", "chunk_size"))
+    wanted = options["screen"].get("valid_condition") or {}
+    conditions = [wanted] if isinstance(wanted, Mapping) else list(wanted)
+    if options["screen"].get("include_blanks"):
+        conditions.append({"tier": "blank"})
+    screen = session.devices["screen"]
+
+    def admitted(trial: int) -> bool:
+        label = dict(zip(LABELS, screen.labels[trial], strict=True))
+        return any(all(label.get(k) == v for k, v in c.items()) for c in conditions)
+
+    def step(trial: int) -> int:
+        time = screen.onsets[trial] if trial < len(screen.onsets) else high
+        return math.ceil((min(max(time, low), high) - low) * rate)
+
+    found = []
+    for good, run in groupby(range(len(screen.labels)), admitted):
+        trials = list(run)
+        first, last = step(trials[0]), step(trials[-1] + 1)
+        if good and last - first >= chunk:
+            found.append((low + first / rate, last - first - chunk + 1))
+    return found
+
+
+def items(session: Session, config: Config) -> int:
+    """The length of the session's dataset, at most."""
+    stride = config["dataset"]["modality_config"]["screen"].get("sample_stride") or 1
+    return math.ceil(sum(starts for _, starts in stretches(session, config)) / stride)
+
+
+def too_short(session: Session, config: Config, chunks: int) -> str | None:
+    """The complaint, if so many chunks make no batch. experanto would wait for one for ever."""
+    loading = config["dataloader"]
+    needed = (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
+    if chunks >= needed:
+        return None
+    devices = [d for n, d in session.devices.items() if n in config["dataset"]["modality_config"]]
+    overlap = max(0, min(d.end for d in devices) - max(d.start for d in devices))
+    tiers = sorted({str(label[0]) for label in session.devices["screen"].labels})
+    return (
+        f"{session.folder} is shorter than one batch: it has {chunks} chunks, and a batch takes "
+        f"{needed}. Its devices overlap for {overlap:,.1f} s, with the tiers {', '.join(tiers)}. "
+        "Leave it out, lower batch_size or chunk_size, or check valid_condition and the filters."
+    )
+
+
+def need(sessions: Sequence[Session], config: Config, threads: bool = False) -> Need:
+    return sizing.need([session.devices for session in sessions], config, threads)
+
+
+def estimate_in_words(sessions: Sequence[Session], config: Config) -> str:
+    memory, shm = need(sessions, config)
+    return (
+        f"{_what(sessions, config)} should take about {units.size(memory + shm)} of memory, "
+        f"{units.size(shm)} of it in /dev/shm."
+    )
+
+
+def require_fit(sessions: Sequence[Session], config: Config, limit: float | None) -> None:
+    if shortfall := need(sessions, config).shortfall(limit):
+        raise UserError(
+            f"{_what(sessions, config)} would need {shortfall}. Lower num_workers, prefetch_factor "
+            "or batch_size, turn cache_data off, raise the limit (in docker --memory, --shm-size), "
+            "or let --tune find settings that fit."
+        )
+
+
+def _what(sessions: Sequence[Session], config: Config) -> str:
+    count, workers = len(sessions), config["dataloader"].get("num_workers") or 0
+    batch = max(sizing.batch_bytes(session.devices, config) for session in sessions)
+    return (
+        f"{units.plural(count, 'session')} with {units.plural(workers, 'worker')}"
+        f"{' each' if count > 1 else ''} and batches of {units.size(batch)}"
+    )

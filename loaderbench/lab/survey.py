@@ -1,0 +1,276 @@
+"""Reading a session's metadata and file headers, to find damage before the library meets it."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from harness.errors import UserError
+from harness.workloads.sizing import Device
+from loaderbench import schema
+from loaderbench.lab.session import LABELS, Session
+from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, require, section
+
+COPY_AGAIN = "Copy or export the recording again."
+
+_Device = section(
+    "modality",
+    **dict.fromkeys(("start_time", "end_time"), Number),
+    **dict.fromkeys(("n_signals", "n_timestamps"), Count),
+    **dict.fromkeys(("is_mem_mapped", "phase_shift_per_signal", "use_stimuli_names"), Flag),
+    **dict.fromkeys(("modality", "dtype"), Text),
+    sampling_rate=Positive,
+    spike_indices=list[Whole],
+    labels=Any,
+)
+_TRIAL_KEYS = {
+    **dict.fromkeys(("first_frame_idx", "num_frames"), Whole),
+    "image_size": list[Count],
+    "interleave_value": Number,
+    "encoded": Flag,
+}
+_Trial = section(**_TRIAL_KEYS)
+
+
+def composed(name: object) -> str:
+    """macOS and Linux spell an accented letter differently. This is one spelling for both."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def device_folders(folder: Path) -> dict[str, Path]:
+    found = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
+    return {composed(entry.name): entry for entry in found if os.path.exists(entry / "meta.yml")}
+
+
+def survey(folder: Path, wanted: Collection[str] | None = None, by_name: bool = False) -> Session:
+    """Check the devices that are `wanted`, or all. `by_name` is the option use_stimuli_names."""
+    session = Session(folder)
+    for name, place in device_folders(folder).items():
+        if wanted is None or name in wanted:
+            session.devices[name] = _Reader(session, place).device(by_name)
+            if name != place.name:
+                session.mended[folder / name] = place
+    return session
+
+
+@dataclass
+class _Reader:
+    session: Session
+    folder: Path
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "meta.yml"
+
+    def device(self, by_name: bool) -> Device:
+        meta = self._metadata(self.file, is_trial=False)
+        readers = {
+            "sequence": self._sequence,
+            "screen": lambda meta: self._screen(by_name or bool(meta.get("use_stimuli_names"))),
+            "time_interval": self._intervals,
+            "spikes": self._spikes,
+        }
+        if meta["modality"] in readers:
+            return readers[meta["modality"]](meta)
+        if meant := schema.nearest(meta["modality"], readers):
+            raise UserError(f"{self.file}: no modality {meta['modality']}. Did you mean {meant}?")
+        return Device("custom")
+
+    def _metadata(self, file: Path, is_trial: bool = True) -> dict[str, Any]:
+        """No key of a trial is taken for a misspelling: labs add many of their own."""
+        raw, data = schema.load(file, schema.parse_yaml), file.read_bytes()
+        known = {key: value for key, value in raw.items() if key in _TRIAL_KEYS or not is_trial}
+        meta = raw | check(_Trial if is_trial else _Device, known, file)
+        misread = repr(meta) != repr(raw) or b"\0" in data  # UTF-16
+        if misread or not data.isascii():
+            self.session.mended[file] = yaml.safe_dump(meta, sort_keys=False)
+        if misread:
+            self.session.misread.append(file)
+        return meta
+
+    def _span(self, meta: dict[str, Any]) -> tuple[float, float]:
+        require(meta, ["start_time", "end_time"], self.file)
+        if meta["end_time"] <= meta["start_time"]:
+            raise UserError(f"{self.file}: end_time is not after start_time. Correct them.")
+        return meta["start_time"], meta["end_time"]
+
+    def _find(self, file: Path) -> Path:
+        """The file, however its accents are spelt."""
+        if not (file.name.isascii() or file.exists()) and file.parent.is_dir():
+            for other in file.parent.iterdir():
+                if composed(other.name) == composed(file.name):
+                    self.session.mended[file] = other
+                    return other
+        if not file.is_file():
+            raise UserError(f"{file} is missing. {COPY_AGAIN}")
+        return file
+
+    def _array(self, file: Path) -> np.ndarray:
+        try:
+            return np.load(self._find(file), mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            cause = "is cut short" if "mmap length" in str(error) else "is not a NumPy array"
+            raise UserError(f"{file} {cause}. {COPY_AGAIN}") from None
+
+    def _raw(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.dtype:
+        try:
+            stored = np.dtype(dtype)
+        except (TypeError, ValueError, SyntaxError):
+            raise UserError(f"{self.file}: no dtype {dtype}. Write one such as float32.") from None
+        size = self._find(self.folder / name).stat().st_size
+        needed = math.prod(shape) * stored.itemsize
+        said = f"{size:,} bytes, and meta.yml needs {needed:,} for {shape} of {stored}"
+        if size < needed:
+            raise UserError(f"{self.folder / name} is cut short: it has {said}. {COPY_AGAIN}")
+        if size > needed:
+            self.session.notes.append(f"{self.folder / name} has {said}. Is meta.yml right?")
+        return stored
+
+    def _sequence(self, meta: dict[str, Any]) -> Device:
+        require(meta, ["sampling_rate", "n_signals"], self.file)
+        (start, end), signals = self._span(meta), meta["n_signals"]
+        if mapped := bool(meta.get("is_mem_mapped")):
+            require(meta, ["dtype", "n_timestamps"], self.file)
+            rows = meta["n_timestamps"]
+            dtype = self._raw("data.mem", meta["dtype"], (rows, signals))
+        else:
+            data = self._array(self.folder / "data.npy")
+            if data.shape[1:] != (signals,):
+                raise UserError(
+                    f"{self.folder / 'data.npy'} has the shape {data.shape}, and meta.yml says "
+                    f"{signals} signals. Correct n_signals, or store it as (times, signals)."
+                )
+            rows, dtype = len(data), data.dtype
+        # The dataset stays half a second away from the end.
+        if (end - start - 0.5) * meta["sampling_rate"] > rows + 1:
+            raise UserError(
+                f"{self.file}: {end - start:g} s at {meta['sampling_rate']:g} Hz do not match the "
+                f"{rows:,} samples stored. Correct end_time or sampling_rate."
+            )
+        kind = "sequence"
+        if meta.get("phase_shift_per_signal"):
+            kind, shifts = "phase_shifted", self._array(self.folder / "meta/phase_shifts.npy")
+            if shifts.size != signals:
+                raise UserError(
+                    f"{self.folder / 'meta/phase_shifts.npy'} has {shifts.size} shifts for "
+                    f"{signals} signals. {COPY_AGAIN}"
+                )
+            start, end = start + float(shifts.max()), end + float(shifts.min())
+        nbytes = rows * signals * (4 if mapped else dtype.itemsize)
+        return Device(kind, start, end, (signals,), dtype.name, nbytes, mapped)
+
+    def _intervals(self, meta: dict[str, Any]) -> Device:
+        if not isinstance(labels := meta.get("labels"), dict):
+            raise UserError(f"{self.file}: labels must give each label's file. Add them.")
+        nbytes = sum(self._array(self.folder / str(name)).nbytes for name in labels.values())
+        return Device("time_interval", *self._span(meta), (len(labels),), "bool", nbytes)
+
+    def _spikes(self, meta: dict[str, Any]) -> Device:
+        require(meta, ["spike_indices"], self.file)
+        spikes, neurons = max(meta["spike_indices"], default=0), len(meta["spike_indices"]) - 1
+        if mapped := bool(meta.get("is_mem_mapped")):
+            self._raw("spikes.mem", meta.get("dtype") or "float64", (spikes,))
+        elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
+            raise UserError(
+                f"{self.folder / 'spikes.npy'} has {stored:,} spikes, and spike_indices in "
+                f"meta.yml needs {spikes:,}. {COPY_AGAIN}"
+            )
+        return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
+
+    def _trials(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        folder, index = self.folder / "meta", self.folder / "combined_meta.json"
+        listed = os.listdir(folder) if folder.is_dir() else []
+        names = sorted(name for name in listed if re.fullmatch(r"\d{5}\.yml", name))
+        combined = schema.load(index, schema.parse_json) if index.exists() else None
+        if combined is None and not os.access(self.folder, os.W_OK):
+            self.session.notes.append(
+                f"{self.folder} is read-only and has no combined_meta.json, which experanto "
+                "writes there. For training, open the session once as its owner."
+            )
+        if not names:  # the library needs only its own index of them
+            for key, meta in (combined or {}).items():
+                if re.fullmatch(r"\d{5}", key):
+                    self.session.mended[folder / f"{key}.yml"] = yaml.safe_dump(meta)
+                    yield folder / f"{key}.yml", check(schema.Section, meta, index, key)
+            return
+        stale = combined is not None and len(combined) != len(names)
+        for name in names:
+            meta = self._metadata(folder / name)
+            stale = stale or (combined is not None and repr(combined.get(name[:5])) != repr(meta))
+            yield folder / name, meta
+        if stale:
+            self.session.notes.append(
+                f"{index} differs from the trial files, which were measured. experanto never "
+                "refreshes it: delete it before training."
+            )
+
+    def _screen(self, by_name: bool) -> Device:
+        stamps = self.folder / "timestamps.npy"
+        times = self._array(stamps)
+        if times.ndim != 1 or times.dtype.kind not in "fiu" or not (times[1:] >= times[:-1]).all():
+            raise UserError(f"{stamps} is not one row of ascending times. {COPY_AGAIN}")
+        firsts, labels, stored, frames, encoded = [], [], [], 0, False
+        sizes: dict[tuple[int, ...], None] = {}
+        shared: dict[str, tuple[Any, ...]] = {}
+        for file, meta in self._trials():
+            require(meta, ["modality", "image_size", "first_frame_idx"], file)
+            if meta["first_frame_idx"] != frames:
+                raise UserError(
+                    f"{file} starts at frame {meta['first_frame_idx']:,}, and the trials before it "
+                    f"have {frames:,}. A trial's file is missing, or num_frames is wrong before it."
+                )
+            length, nbytes = self._trial(file, meta, by_name)
+            label = tuple("blank" if meta.get(key) is None else meta[key] for key in LABELS)
+            labels.append(shared.setdefault(repr(label), label))
+            firsts.append(frames)
+            stored.append(nbytes)
+            sizes[tuple(meta["image_size"])] = None
+            frames, encoded = frames + length, encoded or bool(meta.get("encoded"))
+        if frames != len(times) or not frames:
+            raise UserError(
+                f"{stamps} has {len(times):,} timestamps, and the {len(firsts):,} trials in "
+                f"{self.folder / 'meta'} have {frames:,} frames. The last trials are missing, or "
+                "the timestamps are another recording's."
+            )
+        return Device(
+            "encoded" if encoded else "screen",
+            float(times[0]),
+            float(times[-1]),
+            shape=next(iter(sizes)),
+            nbytes=sum(stored),
+            longest=max(stored),
+            mixed=len(sizes) > 1,
+            onsets=np.array(times[firsts], float),
+            labels=tuple(labels),
+        )
+
+    def _trial(self, file: Path, meta: dict[str, Any], by_name: bool) -> tuple[int, int]:
+        """Its frames, and their bytes in memory."""
+        modality, pixels = str(meta["modality"]).lower(), math.prod(meta["image_size"])
+        if modality in ("blank", "invalid"):
+            return 1, 4 * pixels
+        if modality not in ("video", "image"):
+            raise UserError(
+                f"{file}: no modality {modality}. Write video, image, blank or invalid."
+            )
+        needed = {"num_frames": modality == "video", "stimulus_name": by_name}
+        require(meta, filter(needed.get, needed), file)
+        frames = meta["num_frames"] if modality == "video" else 1
+        stem = meta["stimulus_name"] if by_name else file.stem
+        data = self.folder / "data" / f"{stem}{meta.get('file_format') or '.npy'}"
+        if meta.get("encoded"):
+            self._find(data)
+            return max(1, frames), frames * pixels
+        array = self._array(data)
+        if modality == "video" and array.shape[:1] < (max(1, frames),):
+            raise UserError(
+                f"{data} has the shape {array.shape}, and {file} says {frames} frames. {COPY_AGAIN}"
+            )
+        return frames, array.nbytes

@@ -1,0 +1,1 @@
+"""What `loaderbench loader` does to a user's loader: find it, diagnose it on each rank, tune it."""

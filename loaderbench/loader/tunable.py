@@ -1,0 +1,130 @@
+"""What can be tuned, and how a torch DataLoader or a ThreadedDataLoader is."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from harness.batches import size_of
+from harness.errors import UserError
+from harness.loaders.introspection import arguments_of
+from harness.loaders.threaded import ThreadedDataLoader
+from harness.system import Need, usable_cores
+from harness.timing.result import Result
+from harness.units import plural
+
+_PROCESSES_ONLY = "worker_init_fn", "persistent_workers", "multiprocessing_context", "in_order"
+
+
+@dataclass(frozen=True)
+class Settings(Result):
+    num_workers: int
+    prefetch_factor: int = 2
+    threads: bool = False
+    cache_data: bool | None = None  # None where the dataset has no such option
+
+    def __str__(self) -> str:
+        words = [plural(self.num_workers, "thread" if self.threads else "worker")]
+        if self.num_workers:
+            words.append(f"prefetch {self.prefetch_factor}")
+        return ", ".join([*words, "cache_data"] if self.cache_data else words)
+
+
+class Tunable(Protocol):
+    present: Settings
+    loaders: int  # each has num_workers of its own
+
+    def build(self, settings: Settings, batches: int | None = None) -> Iterable[Any]:
+        """A new loader. With `batches`, its first so many always hold the same indices."""
+
+    def need(self, settings: Settings) -> Need: ...
+
+    def objection(self, settings: Settings) -> str | None:
+        """Why these settings must not even be tried."""
+
+    def keep(self, settings: Collection[Settings]) -> None:
+        """Let go of what only other settings use."""
+
+    def lines(self, settings: Settings) -> str:
+        """What the user has to change."""
+
+
+class PlainLoader:
+    loaders = 1
+
+    def __init__(self, loader: Any) -> None:
+        kind, threads = type(loader), type(loader) is ThreadedDataLoader
+        looping = "__iter__", "_get_iterator"
+        if not threads and any(
+            getattr(kind, n, None) is not getattr(DataLoader, n) for n in looping
+        ):
+            raise UserError(
+                f"a {kind.__name__} cannot be rebuilt with other settings. Give --tune a plain "
+                "torch DataLoader or a ThreadedDataLoader, or experanto's sessions with --data."
+            )
+        self._loader, self._iterable = loader, isinstance(loader.dataset, IterableDataset)
+        self._fixed: dict[int, list[Any]] = {}
+        self.present = Settings(loader.num_workers, loader.prefetch_factor or 2, threads)
+
+    def build(self, settings: Settings, batches: int | None = None) -> Any:
+        loader, processes_only = self._loader, _PROCESSES_ONLY if settings.num_workers else ()
+        more = ("pad_last", "dataset_factory") if settings.threads else processes_only
+        arguments = arguments_of(loader, *more)
+        if batches:
+            arguments["generator"] = torch.Generator().manual_seed(0)
+            for order in arguments.keys() & {"sampler", "batch_sampler"}:
+                indices = islice(arguments[order], batches * (loader.batch_size or 1))
+                arguments[order] = self._fixed.setdefault(batches, list(indices))
+        make = ThreadedDataLoader if settings.threads else DataLoader
+        return make(loader.dataset, **arguments | self._arguments(settings))
+
+    def _arguments(self, settings: Settings) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"num_workers": settings.num_workers}
+        arguments["prefetch_factor"] = settings.prefetch_factor if settings.num_workers else None
+        crowded = settings.threads and settings.num_workers > usable_cores()
+        return arguments | ({"oversubscribe": True} if crowded else {})
+
+    @cached_property
+    def _batch_bytes(self) -> int:
+        # With workers if it has any: the dataset may count on them, or open files that they share.
+        least = Settings(min(1, self.present.num_workers), 1, self.present.threads)
+        return size_of(next(iter(self.build(least, 1)), None), None)[1] or 0
+
+    def need(self, settings: Settings) -> Need:
+        batch, workers = self._batch_bytes, settings.num_workers
+        if settings.threads or not workers:
+            return Need(batch * (2 + (settings.prefetch_factor if workers else 1)), 0)
+        return Need(batch * workers, batch * (workers * settings.prefetch_factor + 1))
+
+    def objection(self, settings: Settings) -> str | None:
+        loader, present = self._loader, self.present
+        if self._iterable and (settings.threads or settings.num_workers != present.num_workers):
+            return "what an iterable dataset yields depends on its workers"
+        if getattr(loader, "worker_init_fn", None) and (
+            settings.threads or not settings.num_workers
+        ):
+            return "worker_init_fn would not be called" if present.num_workers else None
+        if present.threads and not settings.threads and (loader.pad_last or loader.dataset_factory):
+            return "torch's DataLoader has no pad_last or dataset_factory"
+        return None
+
+    def keep(self, settings: Collection[Settings]) -> None:
+        """All settings share the one dataset."""
+
+    def lines(self, settings: Settings) -> str:
+        old, new = self._arguments(self.present), self._arguments(settings)
+        changed = [f"    {key}={value}," for key, value in new.items() if value != old.get(key)]
+        name = "harness.ThreadedDataLoader" if settings.threads else "torch.utils.data.DataLoader"
+        if settings.threads:
+            dropped = [key for key in _PROCESSES_ONLY[1:3] if getattr(self._loader, key, None)]
+        else:
+            unusable = () if settings.num_workers else (*_PROCESSES_ONLY[1:3], "timeout")
+            dropped = [key for key in unusable if getattr(self._loader, key, None)]
+        if settings.threads != self.present.threads:  # their defaults differ
+            changed = [f"    {key}={value}," for key, value in new.items() if value is not None]
+        removed = [f"    # remove {key}" for key in dropped]
+        return "\n".join([f"{name}(", "    ...,", *changed, *removed, ")"])

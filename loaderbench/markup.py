@@ -1,0 +1,29 @@
+"""Markdown and HTML in which other people's words stay text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jinja2
+
+from harness.units import duration, plural, size, times
+
+
+def code(text: str) -> str:
+    """A code span, in which the library's words can be neither markup nor a mention."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if len(fence) > 1 else ""
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ([cell.replace("|", r"\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+
+
+def page(template: Path, **values: object) -> str:
+    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages.filters |= {"duration": duration, "times": times, "plural": plural}
+    pages.globals |= {"duration": duration, "size": size}
+    return pages.get_template(template.name).render(values)

@@ -1,0 +1,218 @@
+"""What the stored numbers and confirmations say, and which comparisons are still wanted.
+
+Nothing here measures or writes, so a run that starts again comes to the same conclusions.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import median
+from typing import NamedTuple
+
+from loaderbench.cases import Case
+from loaderbench.compare.bisection import Search, Span
+from loaderbench.nightly.measure import Values
+from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation
+
+STEP = 1.2  # stored neighbours that differ by more are compared in turns
+LEVEL = 4  # commits on each side of a step
+ATTEMPTS = 2  # for one question
+SECOND_ATTEMPT = 5  # times a case's usual time, for the second attempt at a step
+OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
+
+
+class Question(NamedTuple):
+    base: str
+    head: str
+    case: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    base: str
+    head: str
+    case: str
+    kind: str
+    ratio: float | None = None
+    reason: str = ""
+
+
+def worse(answer: Confirmation) -> list[str]:
+    kinds = {"slower": answer.verdict == "slower", "output changed": answer.output_changed}
+    return [kind for kind, found in kinds.items() if found]
+
+
+def _stepped(ratio: float) -> bool:
+    return max(ratio, 1 / ratio) > STEP
+
+
+def _lasts(times: Sequence[float], place: int) -> bool:
+    """Whether the step up to this place doubles or halves the time, or moves the level too."""
+    ratio = times[place] / times[place - 1]
+    level = median(times[place : place + LEVEL]) / median(times[max(0, place - LEVEL) : place])
+    return max(ratio, 1 / ratio) > 2 or (_stepped(level) and (level > 1) == (ratio > 1))
+
+
+class Review:
+    def __init__(
+        self,
+        line: Sequence[Commit],
+        values: Values,
+        confirmations: Iterable[Confirmation],
+        available: Callable[[str], bool],
+    ) -> None:
+        self.line, self.values, self.available = line, values, available
+        self.position = {commit.hash: index for index, commit in enumerate(line)}
+        self._changes = list(accumulate(not commit.passed_over for commit in line))
+        self.attempts: dict[Question, list[Confirmation]] = defaultdict(list)
+        for each in confirmations:
+            self.attempts[Question(each.base, each.head, each.case)].append(each)
+        self.wanted: list[Question] = []  # the most urgent first
+        self.urgent: list[Question] = []  # those of them that may raise an alarm
+        self.undecided: list[Question] = []  # tried as often as we will
+        self.findings: list[Finding] = []
+        self.steps: dict[Question, Confirmation | None] = {}
+        self.noise: set[Question] = set()  # steps that are probably noise, so they come last
+        self.checked: list[str] = []  # the cases whose baseline can move up to the head
+
+    def check(self, head: str, cases: Sequence[Case], baselines: dict[str, Baseline]) -> None:
+        """Find what is worse at `head` than at each case's baseline."""
+        newest = self._changes[self.position[head]] == self._changes[-1]
+        found = []
+        # The case that has waited longest goes first.
+        for case in sorted(
+            (c for c in cases if c.name in baselines), key=lambda c: baselines[c.name].date
+        ):
+            baseline = baselines[case.name]
+            if baseline.commit in self.position:
+                behind = self.position[baseline.commit] <= self.position[head]
+            else:  # force-pushed away
+                behind = newest
+            if not behind or case.name not in self.values.get(head, {}):
+                continue
+            value = self.values[head][case.name]
+            if value is None:  # the baseline stays where it last worked, to judge the repair by
+                if baseline.value is not None:
+                    self._from_stored(baseline, head, "stopped", lambda value: value is not None)
+                continue
+            if case.unit in ("error", "errors") and baseline.value == 0 and value > 0:
+                self._from_stored(baseline, head, "wrong", lambda value: value == 0)
+            if case.timed and baseline.value is not None and self._differ(baseline.commit, head):
+                question = Question(baseline.commit, head, case.name)
+                if not (answer := self._ask(question)):
+                    continue
+                found += [(question, kind) for kind in worse(answer)]
+            self.checked.append(case.name)
+        for question, kind in found:
+            self._narrow(question, kind)
+        self.urgent = list(self.wanted)
+
+    def confirm_steps(self, commits: set[str], cases: Sequence[Case]) -> None:
+        """Ask about each step between neighbouring stored times, up to one of `commits`."""
+        found = []
+        for name in (case.name for case in cases if case.timed):
+            for run in self._neighbours(name, commits):
+                times = [self.values[commit][name] or 0 for commit in run]
+                for place, (base, head) in enumerate(pairwise(run), 1):
+                    ratio = times[place] / times[place - 1]
+                    if _stepped(ratio) and head in commits and self._differ(base, head):
+                        found.append(Question(base, head, name))
+                        if not _lasts(times, place):
+                            self.noise.add(found[-1])
+        for question in sorted(found, key=lambda question: -self.position[question.head]):
+            if self.available(question.base):
+                # Trying again is worth it only while the turns too make it look like a step.
+                gone = any(not _stepped(a.ratio) for a in self.attempts[question] if a.ratio)
+                self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
+
+    def next_comparison(self, steps: bool) -> dict[Question, int]:
+        """The questions on one pair of commits, each with its multiple of a case's usual time."""
+        lasting = [question for question in self.wanted if question not in self.noise]
+        wanted = self.urgent or (lasting or self.wanted if steps else [])
+        wanted = sorted(wanted, key=lambda question: len(self.attempts[question]))
+        return {
+            question: SECOND_ATTEMPT if self.attempts[question] and not self.urgent else 1
+            for question in wanted
+            if question[:2] == wanted[0][:2]
+        }
+
+    def _neighbours(self, name: str, commits: set[str]) -> list[list[str]]:
+        """Runs of commits that have a time, broken where one is yet to be measured."""
+        runs: list[list[str]] = [[]]
+        for commit in self.line:
+            values = self.values.get(commit.hash, {})
+            if values.get(name):
+                runs[-1].append(commit.hash)
+            elif name not in values and commit.hash in commits and not commit.passed_over:
+                runs.append([])
+        return runs
+
+    def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
+        """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
+        for alarm in alarms:
+            kind = "stopped" if alarm.kind == "failed" else alarm.kind
+            if (alarm.case, kind) != (finding.case, finding.kind):
+                continue
+            if alarm.head == finding.head:
+                return True
+            if alarm.head in self.position:
+                start = max(self.position.get(each.base, -1) for each in (alarm, finding))
+                on_line = finding.base in self.position
+                if on_line and start < min(self.position[e.head] for e in (alarm, finding)):
+                    return True
+            elif alarm.base == finding.base:  # force-pushed: known unless it is clearly worse now
+                answers = self.attempts.get(Question(finding.base, finding.head, finding.case))
+                least = answers[-1].low if answers else finding.ratio
+                if (least or 1) <= (alarm.ratio or 1) * STEP:
+                    return True
+        return False
+
+    def _differ(self, base: str, head: str) -> bool:
+        if base not in self.position:
+            return True
+        return self._changes[self.position[base]] != self._changes[self.position[head]]
+
+    def _ask(self, question: Question, most: int = ATTEMPTS) -> Confirmation | None:
+        attempts = self.attempts[question]
+        if attempts and (attempts[-1].verdict not in OPEN or attempts[-1].output_changed):
+            return attempts[-1]
+        pending = self.wanted if len(attempts) < most else self.undecided
+        if question not in pending:
+            pending.append(question)
+        return None
+
+    def _between(self, base: str, head: str) -> Sequence[Commit]:
+        return self.line[self.position.get(base, len(self.line)) + 1 : self.position[head]]
+
+    def _from_stored(
+        self, baseline: Baseline, head: str, kind: str, good: Callable[[float | None], bool]
+    ) -> None:
+        """No time is involved, so the stored values say where it began."""
+        base = baseline.commit
+        for commit in reversed(self._between(base, head)):
+            if baseline.case in (values := self.values.get(commit.hash, {})):
+                if good(values[baseline.case]):
+                    base = commit.hash
+                    break
+                head = commit.hash
+        self.findings.append(Finding(base, head, baseline.case, kind))
+
+    def _narrow(self, question: Question, kind: str) -> None:
+        base, head, case = question
+        inner = [
+            commit.hash
+            for commit in self._between(base, head)
+            if not commit.passed_over
+            and self.values.get(commit.hash, {}).get(case, True) is not None
+            and self.available(commit.hash)
+        ]
+        search = Search[Confirmation](
+            lambda old, new: self._ask(Question(old, new, case)),
+            lambda answer: kind in worse(answer),
+            lambda half, whole: kind == "slower" and (half.high or 0) >= (whole.low or 0),
+        )
+        for commits, answer in search.narrow(
+            Span([base, *inner, head], self.attempts[question][-1])
+        ):
+            self.findings.append(Finding(commits[0], commits[-1], case, kind, answer.ratio))

@@ -1,0 +1,21 @@
+"""A line of progress on the standard error, which leaves the output clean for a pipe."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+Progress = Callable[[str], object]
+
+
+def silent(_: str) -> None:
+    """Progress that nobody watches."""
+
+
+@contextmanager
+def status() -> Iterator[Progress]:
+    # No spinner: its thread would take the processor from what is measured.
+    with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as line:
+        yield lambda text: line.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)

@@ -1,0 +1,99 @@
+"""Copies of a commit, of the working tree and of a shallow history. The clone is only read."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from harness.errors import UserError
+from loaderbench.project import Project
+from loaderbench.project.git import find, git, git_bytes, is_shallow, resolve
+
+LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording.
+
+
+@contextmanager
+def exported(project: Project, revision: str | None) -> Iterator[Path]:
+    """A folder that holds the package and what lies beside it, less large files.
+
+    With no revision it is the working tree, with its edits and the new files that git would add.
+    """
+    with tempfile.TemporaryDirectory(prefix="loaderbench-") as name:
+        if revision is None:
+            _copy_working_tree(project, Path(name))
+        else:
+            _copy_commit(project, resolve(project.clone, revision), Path(name))
+        yield Path(name)
+
+
+def _copy_working_tree(project: Project, folder: Path) -> None:
+    listed = git_bytes(
+        project.clone, "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    )
+    for path in {Path(os.fsdecode(name)) for name in listed.split(b"\0")[:-1]}:
+        source = project.clone / path
+        if source.is_file() and _matters(project, path, source.stat().st_size):
+            shutil.copyfile(source, _place(folder, path))
+        elif source.is_symlink():
+            _place(folder, path).symlink_to(source.readlink())
+
+
+def _copy_commit(project: Project, commit: str, folder: Path) -> None:
+    # Not `git archive`: it obeys export-ignore, and fails when the clone lacks any one file.
+    listed = git_bytes(project.clone, "ls-tree", "-r", "-z", commit).split(b"\0")[:-1]
+    entries = [(*about.split(), name) for about, name in (e.split(b"\t", 1) for e in listed)]
+    blobs = [(mode, key, name) for mode, kind, key, name in entries if kind == b"blob"]
+
+    def read(option: str, keys: list[bytes]) -> bytes:
+        stdin = b"".join(key + b"\n" for key in keys)
+        return git_bytes(project.clone, "cat-file", f"{option}=%(objectsize)", stdin=stdin)
+
+    sizes = read("--batch-check", [key for _, key, _ in blobs]).splitlines()
+    wanted = []
+    for (mode, key, name), size in zip(blobs, sizes, strict=True):
+        path = Path(os.fsdecode(name))
+        if not size.isdigit():
+            if path.parts[0] == project.package:
+                raise UserError(f"{project.clone} lacks {path} of {commit[:8]}. Fetch that commit.")
+        elif _matters(project, path, int(size)):
+            wanted.append((mode == b"120000", key, path))
+
+    contents = io.BytesIO(read("--batch", [key for _, key, _ in wanted]))
+    for is_link, _, path in wanted:
+        content = contents.read(int(contents.readline()) + 1)[:-1]
+        if is_link:
+            _place(folder, path).symlink_to(os.fsdecode(content))
+        else:
+            _place(folder, path).write_bytes(content)
+
+
+def _matters(project: Project, path: Path, size: int) -> bool:
+    return path.parts[0] == project.package or size <= LARGE
+
+
+def _place(folder: Path, path: Path) -> Path:
+    if not (folder / path).resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"the path {path} leads out of the repository. Choose another revision.")
+    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    return folder / path
+
+
+def remembered(project: Project, copy: Path) -> Project:
+    """For a shallow clone, a repository of ours that also holds the commits of earlier runs."""
+    if not is_shallow(project.clone):
+        return project
+    copy.mkdir(parents=True, exist_ok=True)
+    for left in list(copy.rglob("*.lock")):  # by a kill
+        left.unlink()
+    head = git(project.clone, "rev-parse", "HEAD")
+    git(copy, "init", "--quiet", "--bare")
+    fetch = "fetch", "--quiet", "--no-tags", "--no-auto-gc", "--update-shallow"
+    git(copy, *fetch, str(project.clone), f"HEAD:refs/heads/seen-{head}", check=False)
+    if not find(copy, head):  # a partial clone cannot be fetched from
+        return project
+    git(copy, "symbolic-ref", "HEAD", f"refs/heads/seen-{head}")
+    return replace(project, path=copy)

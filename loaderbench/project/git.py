@@ -1,0 +1,81 @@
+"""Reading a git repository. Nothing here changes one."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from harness.errors import UserError
+
+
+def git(clone: Path, *args: str, check: bool = True) -> str:
+    """Git's output in `clone` itself, never in a repository around it. On an error without
+    `check`, the empty string."""
+    return git_bytes(clone, *args, check=check).decode(errors="replace").rstrip("\n")
+
+
+def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -> bytes:
+    hooks = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when a git hook calls us
+    environment = {name: value for name, value in os.environ.items() if name not in hooks} | {
+        "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
+        "GIT_OPTIONAL_LOCKS": "0",
+    }
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(clone), *args],
+            env=environment,
+            capture_output=True,
+            input=stdin,
+        )
+    except FileNotFoundError:
+        raise UserError("git is not installed. Install it, and try again.") from None
+    if done.returncode and check:
+        cause = done.stderr.decode(errors="replace").strip()
+        raise UserError(f"git {args[0]} failed in {clone}: {cause}")
+    return b"" if done.returncode else done.stdout
+
+
+def is_shallow(clone: Path) -> bool:
+    return git(clone, "rev-parse", "--is-shallow-repository") == "true"
+
+
+def branch(clone: Path) -> str:
+    """The branch that is checked out, or HEAD when none is."""
+    return git(clone, "symbolic-ref", "--short", "-q", "HEAD", check=False) or "HEAD"
+
+
+def find(clone: Path, revision: str) -> str:
+    """The full hash of a commit, or the empty string if the clone lacks it."""
+    arguments = "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"
+    return git(clone, "rev-parse", *arguments, check=False)
+
+
+def resolve(clone: Path, revision: str) -> str:
+    """The full hash of a commit that the user named."""
+    if commit := find(clone, revision):
+        return commit
+    raise UserError(
+        f"there is no commit {revision!r} in {clone}. Check the spelling, fetch it, or choose "
+        "another clone with: loaderbench use PATH"
+    )
+
+
+def first_parents(clone: Path, revisions: str) -> list[str]:
+    """The commits of a range, newest first. A merged branch counts as its merge."""
+    return git(clone, "rev-list", "--first-parent", "--end-of-options", revisions, "--").split()
+
+
+def commits_in(clone: Path, revisions: str) -> list[str]:
+    """The first parents of a range that the user named, which must lie in HEAD's history."""
+    try:
+        commits = first_parents(clone, revisions)
+    except UserError:
+        raise UserError(
+            f"{revisions!r} is no range of commits in {clone}. Write A..B, A^! for one commit, or "
+            "A for all up to it. A shallow clone may need: git fetch --unshallow"
+        ) from None
+    if not set(commits) <= set(first_parents(clone, "HEAD")):
+        raise UserError(
+            f"{revisions} has commits that are not in the first-parent history of HEAD in {clone}. "
+            "Check out their branch, or use `loaderbench compare`."
+        )
+    return commits

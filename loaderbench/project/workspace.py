@@ -1,0 +1,80 @@
+"""asv's configuration, and running asv from our commands in a folder of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from asv import util
+from asv.config import Config
+
+from harness.errors import UserError
+from harness.folders import SUITE, cache_root, home, write_atomically
+from harness.process import die_with_parent
+from loaderbench import schema
+from loaderbench.project import Project, packages
+
+_Settings = schema.section(
+    "repo",
+    **dict.fromkeys(vars(Config()), Any)
+    | dict.fromkeys(("hash_length", "build_cache_size"), schema.Whole)
+    | dict.fromkeys(("install_timeout", "default_benchmark_timeout"), schema.Positive)
+    | {"regressions_thresholds": dict[str, schema.Number | None]},
+)
+
+
+def asv_settings(file: Path = SUITE / "asv.conf.json") -> dict[str, Any]:
+    """As asv reads them, and then checked: it ignores a misspelt key, and takes "90" as text."""
+    try:
+        content = util.load_json(str(file), Config.api_version, js_comments=True)
+    except (util.UserError, ValueError, TypeError) as error:
+        raise UserError(
+            f"asv cannot read {file} ({error}). Save it as JSON in UTF-8, with the version 1."
+        ) from None
+    return schema.check(_Settings, content, file) | {"version": Config.api_version}
+
+
+def _end_with_us() -> None:
+    die_with_parent()  # or after a kill, asv would hold its lock and go on
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background job starts with it ignored
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    project: Project
+    results: Path
+    html: Path
+
+    def configure(self) -> Path:
+        """Write asv.conf.json: the suite's settings, with this workspace's folders."""
+        settings = asv_settings() | {
+            "benchmark_dir": str(SUITE / "benchmarks"),
+            "results_dir": str(self.results.absolute()),
+            "html_dir": str(self.html.absolute()),
+        }
+        self.project.save(self.folder)
+        write_atomically(self.folder / "asv.conf.json", json.dumps(settings, indent=2) + "\n")
+        return (self.folder / "asv.conf.json").absolute()
+
+    def asv(self, *args: str, log: IO[str] | None = None) -> int:
+        """Run an asv command, with its output in `log` or else on the terminal."""
+        command = [sys.executable, "-m", "asv", *args, "--config", str(self.configure())]
+        added = {"PYTHONPATH": str(packages.suite_path()), "LOADERBENCH_HOME": str(home())}
+        with subprocess.Popen(
+            command,
+            cwd=self.folder,
+            env=os.environ | added | {"LOADERBENCH_CACHE": str(cache_root())},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=_end_with_us,
+        ) as asv:
+            try:
+                return asv.wait()
+            finally:
+                asv.send_signal(signal.SIGINT)  # if we are interrupted: asv then ends its children

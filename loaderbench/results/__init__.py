@@ -1,0 +1,1 @@
+"""What a results folder holds. Only `store.Store` reads and writes one."""

@@ -1,0 +1,122 @@
+"""Timing one pair of fresh processes, which take turns at one case."""
+
+import contextlib
+import math
+import os
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from harness.system import tree_faults
+from loaderbench.runner.case import RunningCase
+from loaderbench.runner.forks import Fork, Stopped, forked, reap, together
+from loaderbench.runner.messages import Block, Failure, Pair, Task
+
+SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
+LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
+SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
+SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
+FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
+
+
+def block(
+    task: Task, checkouts: Sequence[str], outputs: Sequence[str], added: Pair[float] | None
+) -> Block | Pair[Failure | None]:
+    """Measure one pair of processes. With `outputs`, save theirs there and read their memory."""
+    began, cores = time.perf_counter(), os.sched_getaffinity(0)
+    with forked(task, checkouts) as forks:
+        (base, head), order = forks, random.sample(forks, 2)
+        try:
+            burst = max(together(order, RunningCase.start, random.getrandbits(32)))
+            parallel = any(together(order, RunningCase.parallel))
+            reap()
+            if added:
+                base.call(RunningCase.slow_down, 0, parallel)
+                head.call(RunningCase.slow_down, added[parallel], parallel)
+            calls, length = _warm_up(order, burst) if parallel else _even_out(order)
+            # Who goes second finds the same data in the cache, so a sample has both orders.
+            turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
+            # Turns for as long as it took to get here: a balance of more blocks and better ones.
+            seconds = min(max(time.perf_counter() - began, SHORTEST_BLOCK), LONGEST_BLOCK)
+            found = _take_turns(forks, order, calls, turns, seconds, parallel)
+            if outputs:
+                found = replace(found, memory=(base.peak_memory(), head.peak_memory()))
+                for fork, file in zip(forks, outputs, strict=True):
+                    fork.call(RunningCase.save_output, file)
+            return found
+        except Stopped:
+            for fork in forks:  # whether the other one works decides the verdict
+                with contextlib.suppress(Stopped):
+                    if not fork.failure:
+                        fork.call(RunningCase.turn, 1)
+            return base.failure, head.failure
+        finally:
+            os.sched_setaffinity(0, cores)
+
+
+def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
+    """Warm up, with the same luck with the heap for both sides, and one core since cores differ."""
+    faults, seconds = map(max, zip(*together(forks, RunningCase.faults), strict=True))
+    if faults > FEW_FAULTS:
+        together(forks, RunningCase.level, random.getrandbits(32))
+    core = psutil.Process(forks[0].pid).cpu_num()
+    for pid in 0, *(fork.pid for fork in forks):
+        os.sched_setaffinity(pid, {core})
+    return (1, seconds) if seconds > SLOW_CALL else _warm_up(forks, 1)
+
+
+def _warm_up(order: Sequence[Fork], unit: int) -> tuple[int, float]:
+    """The calls in a turn, and its seconds. Both sides make the same calls, to stay in step."""
+    calls = unit
+    for _ in range(3):
+        seconds = max(fork.call(RunningCase.turn, calls).wall for fork in order)
+        calls = unit * max(1, round(SLICE / seconds / unit))
+        if seconds * unit > LONG_TURN:
+            break
+    return calls, calls * seconds
+
+
+def _take_turns(
+    forks: Sequence[Fork],
+    order: Sequence[Fork],
+    calls: int,
+    turns: int,
+    seconds: float,
+    parallel: bool,
+) -> Block:
+    """A sample is so many `turns`, which make up a whole burst."""
+    faults = [tree_faults(fork.pid) for fork in forks]
+    deadline = time.perf_counter() + seconds
+    samples: list[list[float]] = []
+    while not samples or time.perf_counter() < deadline:
+        samples.append([0.0, 0.0])
+        for _ in range(turns):
+            order = order[::-1]
+            taken = {fork: fork.call(RunningCase.turn, calls) for fork in order}
+            # One clock for both, or the side that waited would be charged for the machine's noise.
+            by_wall = parallel or not all(turn.undisturbed for turn in taken.values())
+            for index, turn in enumerate(taken[fork] for fork in forks):
+                samples[-1][index] += (turn.wall if by_wall else turn.undisturbed or 0) / turns
+    base, head = (
+        max(0, tree_faults(fork.pid) - before) / (calls * turns * len(samples))
+        for fork, before in zip(forks, faults, strict=True)
+    )
+    return Block(*summarize(samples, parallel), faults=(base, head), parallel=parallel)
+
+
+def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float, Pair[float]]:
+    """Head's time over base's, and the seconds a call of each."""
+    sides, count = list(zip(*samples, strict=True)), len(samples)
+    if parallel:
+        # What is prefetched in one turn is used in the next, so none can be left out. These weights
+        # fit a line to the running total, which makes little of the queue at either end.
+        weights = [(index + 1) * (count - index) for index in range(count)]
+        base, head = (statistics.fmean(side, weights) for side in sides)
+        return head / base, (base, head)
+    middle = sorted(head / base for base, head in samples)[count // 4 : count - count // 4]
+    base, head = map(statistics.median, sides)
+    return statistics.geometric_mean(middle), (base, head)

@@ -1,0 +1,138 @@
+"""The files that users write: parsed by their libraries, and checked by pydantic."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import pydantic
+import pyjson5
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
+from pydantic_core import PydanticCustomError
+
+from harness.errors import UserError
+
+LARGEST = 64_000_000  # bytes
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# JSON5 starts a comment with //, and we allow # too.
+_HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|//[^\r\n]*|/\*.*?\*/)|#[^\r\n]*""", re.DOTALL)
+
+
+def _remedy(words: str) -> pydantic.WrapValidator:
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"is {value!r}. Write {words}") from None
+
+    return pydantic.WrapValidator(validate)
+
+
+# Through text, so that true is no number and " on" is a flag. YAML reads 1e3 as text anyway.
+_AS_TEXT = BeforeValidator(
+    lambda value: str(value).strip() if isinstance(value, bool | str) else value
+)
+Text = Annotated[str, BeforeValidator(str)]
+Flag = Annotated[bool, _AS_TEXT, _remedy("true or false")]
+Number = Annotated[int | FiniteFloat, _AS_TEXT, _remedy("a finite number, such as 8, 0.5 or 1e3")]
+Positive = Annotated[Number, Field(gt=0), _remedy("a number above 0")]
+Whole = Annotated[
+    Number, Field(ge=0, multiple_of=1), AfterValidator(int), _remedy("a whole number, 0 or more")
+]
+Count = Annotated[Whole, Field(gt=0), _remedy("a whole number above 0")]
+
+
+class Section(pydantic.BaseModel):
+    """Validates to a plain dict in the file's order. Other keys pass, unless they look misspelt."""
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _as_dict(cls, content: Any, handler: Any) -> Any:
+        if not isinstance(content, dict):
+            raise ValueError(
+                f"holds no keys with values, but {content!r:.60}. Check that the file is whole"
+            )
+        known = {str(field.alias) for field in cls.model_fields.values()}
+        for key in content.keys() - known:
+            if meant := nearest(str(key), known - content.keys()):
+                raise PydanticCustomError("misspelt", "", {"key": key, "meant": meant})
+        checked = vars(handler({key: value for key, value in content.items() if value is not None}))
+        return {
+            key: None if value is None else checked.get(f"key_{key}", value)
+            for key, value in content.items()
+        }
+
+
+def section(*required: str, **types: Any) -> type[Section]:
+    """A model with these keys, which need not be names that Python or pydantic allows."""
+    fields: Any = {
+        f"key_{key}": (kind, Field(... if key in required else None, alias=key))
+        for key, kind in types.items()
+    }
+    return pydantic.create_model("Section", __base__=Section, **fields)
+
+
+def check(section: type[Section], content: Any, file: Path, under: str = "") -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], section.model_validate(content))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    keys, details = [*filter(None, [under]), *map(str, error["loc"])], error.get("ctx", {})
+    if error["type"] == "misspelt":
+        key = ".".join([*keys, str(details["key"])])
+        raise UserError(f"{file}: unknown key {key}. Did you mean {details['meant']}?")
+    if error["type"] == "missing":
+        require(error["input"], keys[-1:], file, ".".join(keys[:-1]))
+    problem = details.get("error") or f"is {error['input']!r}. {error['msg']}"
+    raise UserError(f"{file}: {'.'.join(keys) or 'it'} {problem}.")
+
+
+def require(content: Mapping[str, Any], keys: Iterable[str], file: Path, under: str = "") -> None:
+    """For keys that are needed only beside some others."""
+    for key in keys:
+        if content.get(key) is None:
+            near = nearest(key, [str(other) for other in content if other != key], 0.7)
+            remedy = f"Is {near} meant to be {key}?" if near else "Add it."
+            raise UserError(f"{file}: {f'{under}.{key}'.lstrip('.')} is missing. {remedy}")
+
+
+def nearest(word: str, known: Iterable[str], likeness: float = 0.8) -> str | None:
+    by_lower = {name.lower(): name for name in known}
+    close = get_close_matches(word.lower(), by_lower, 1, likeness)
+    return by_lower[close[0]] if close else None
+
+
+def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    if not file.is_file():
+        raise UserError(f"there is no file {file}. Check the path, or copy it again.")
+    if file.stat().st_size > LARGEST:
+        raise UserError(f"{file} is larger than {LARGEST // 10**6} MB. Is it the right file?")
+    try:
+        content = parse(file.read_bytes())
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(
+            f"{file}, line {line}: {error.problem}. Write valid YAML, indented with spaces."
+        ) from None
+    except pyjson5.Json5Exception as error:
+        raise UserError(f"{file} is not valid JSON: {error.message}. Correct it.") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise UserError(f"{file} is not Unicode text. Save it as UTF-8.") from None
+    except ValueError as error:  # a date that does not exist
+        raise UserError(f"{file} holds an impossible value: {error}. Put it in quotes.") from None
+    except OSError as error:
+        raise UserError(
+            f"{file} cannot be read: {error.strerror}. Check its permissions."
+        ) from None
+    return check(Section, content, file)
+
+
+def parse_yaml(data: bytes) -> Any:
+    return yaml.load(data, _YAML_LOADER)
+
+
+def parse_json(data: bytes) -> Any:
+    return pyjson5.decode(_HASH_COMMENT.sub(r"\1", data.decode(json.detect_encoding(data))))

@@ -1,0 +1,66 @@
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from harness.batches import digest
+from harness.library import REFERENCE
+from loaderbench.lab.prepare import prepared
+from loaderbench.loader.sessions import LabLoader
+from loaderbench.loader.tunable import Settings
+from loaderbench.project import choose
+
+
+def test_loader_diagnoses_several_sessions_with_one_set_of_workers(loaderbench, session):
+    second = shutil.copytree(session, session.with_name("souris 2"))
+    done = loaderbench("loader", "--data", f"{session}/", second, "--batches", 4, "--json")
+    report = json.loads(done.stdout)
+    assert {"read", "handover"} <= report["stages"].keys() and not report["rebuilt"]
+    assert re.match("Library: .*\n2 sessions with 2 workers each", "\n".join(report["data"]))
+
+
+def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
+    step = tmp_path / "step.py"
+    step.write_text("import os\ndef run(_): raise ValueError(os.getenv('NUMBA_THREADING_LAYER'))")
+    done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run")
+    assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
+
+
+def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):
+    choose(clone).save(home)
+    file, config = clone / "refanto/datasets.py", config_file(num_workers=0)
+    line = '        item["timestamps"] = timestamps\n'
+    added = '        if "treadmill" not in item:\n            raise ValueError("edited")\n'
+    file.write_text(file.read_text().replace(line, line + added))
+    shutil.rmtree(session / "treadmill")
+    done = loaderbench("loader", "--data", session, "--config", config)
+    assert done.returncode == 2 and "ValueError: edited" in done.stderr
+    done = loaderbench("compare", "HEAD", "-b", r"\.Item.*False", "--data", session)
+    assert done.returncode == 1 and "edited" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--memory", "1MB"], "the limit is 1 MB"), (["--memory", "8"], "with its unit")],
+)
+def test_what_cannot_fit_is_refused(loaderbench, session, arguments, message):
+    done = loaderbench("loader", "--data", session, *arguments)
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize("settings", [Settings(0, cache_data=True), Settings(2, 4, True, False)])
+def test_the_printed_lines_give_the_settings_and_the_same_batches(session, config_file, settings):
+    with prepared([session], config_file(prefetch_factor=2)) as lab:
+        own = LabLoader(lab, REFERENCE)
+        lines = own.lines(settings)
+        changes = yaml.safe_load(lines.split("\n\n")[1])
+        if settings.threads:
+            assert changes["dataloader"]["prefetch_factor"] == 4 and "ThreadedDataLoader" in lines
+        else:
+            assert changes == {"dataset": {"cache_data": True}, "dataloader": {"num_workers": 0}}
+            assert "# remove prefetch_factor" in lines
+        ours, theirs = (digest(next(iter(own.build(one, 1)))) for one in (settings, own.present))
+        assert ours == theirs

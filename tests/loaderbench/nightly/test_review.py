@@ -1,0 +1,143 @@
+"""The reasoning, on made-up histories. Commits are letters; a capital changes no code."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loaderbench.cases import Case
+from loaderbench.nightly.review import Finding, Review
+from loaderbench.nightly.summary import Summary
+from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation
+
+TIMED = Case("m.C.time_it", timed=True, unit="seconds")
+ERROR = Case("m.C.track_error", timed=False, unit="error")
+
+
+def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
+    """Review, answering every question from the true times, until none is left."""
+    commits = [Commit(letter, 0, None, letter.isupper()) for letter in line]
+    values = {commit: {case.name: value} for commit, value in stored.items()}
+    truth, answers = truth or stored, []
+    marks = {case.name: Baseline(case.name, mark, truth[mark], 0)} if mark else {}
+    while True:
+        review = Review(commits, values, answers, lambda _: True)
+        review.check(line[-1], [case], marks)
+        review.confirm_steps(set(stored), [case])
+        if not review.wanted:
+            return review, answers
+        base, head, name = review.wanted[0]
+        ratio = truth[head] / truth[base]
+        said = verdict or ("slower" if ratio > 1 else "faster" if ratio < 1 else "same")
+        answers.append(Confirmation(base, head, name, ratio, ratio, ratio, said, False, "m", 0))
+
+
+def places(review):
+    return [finding.base + finding.head for finding in review.findings]
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12))
+def test_every_slower_commit_is_found_though_only_the_head_is_stored(slower):
+    line, truth = "abcdefghijklm"[: len(slower) + 1], {"a": 1.0}
+    for before, commit, step in zip(line, line[1:], slower, strict=False):
+        truth[commit] = truth[before] * (1.1 if step else 1)
+    review, _ = settle(line, {line[-1]: truth[line[-1]]}, truth, mark="a")
+    assert places(review) == [line[i : i + 2] for i, step in enumerate(slower) if step]
+
+
+def test_a_step_in_stored_times_that_the_comparison_denies_is_no_finding():
+    review, answers = settle("ab", {"a": 1, "b": 3}, {"a": 1, "b": 1}, mark="a")
+    assert not review.findings and len(answers) == 1 and review.checked == [TIMED.name]
+
+
+def test_old_steps_are_confirmed_newest_first_across_broken_commits_without_a_finding():
+    stored = {"a": 1, "b": 1.1, "c": None, "e": 2, "f": 1, "g": 1}
+    review, answers = settle("abcDefg", stored, mark="g")
+    assert [(a.base + a.head, a.verdict) for a in answers] == [("ef", "faster"), ("be", "slower")]
+    assert not review.findings
+
+
+def test_a_step_waits_until_the_commits_within_it_are_measured():
+    line = [Commit(letter, 0, None, False) for letter in "abc"]
+    review = Review(line, {"a": {TIMED.name: 1}, "c": {TIMED.name: 9}}, [], lambda _: True)
+    review.confirm_steps(set("abc"), [TIMED])
+    assert not review.wanted
+    review.confirm_steps({"c"}, [TIMED])
+    assert review.wanted == [("a", "c", TIMED.name)]
+
+
+def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
+    review, _ = settle("abcd", {"a": 1, "b": None, "c": 2, "d": 2}, mark="a")
+    assert places(review) == ["ac"]
+
+
+def test_noise_is_tried_twice_and_leaves_the_mark_where_it_is():
+    review, answers = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
+    assert len(answers) == 2 and review.undecided and not review.checked and not review.findings
+
+
+def test_breakage_is_placed_at_its_first_commit_and_leaves_the_mark():
+    review, _ = settle("abcd", {"a": 1, "b": 1, "c": None, "d": None}, mark="a")
+    assert review.findings == [Finding("b", "c", TIMED.name, "stopped")] and not review.checked
+
+
+def test_an_error_that_rises_from_zero_is_wrong_output():
+    review, answers = settle("abc", {"a": 0, "b": 0.5, "c": 0.5}, mark="a", case=ERROR)
+    assert review.findings == [Finding("a", "b", ERROR.name, "wrong")] and not answers
+
+
+@pytest.mark.parametrize(
+    ("raised", "ratio", "known"),
+    [
+        ("bc", 2, True),
+        ("ad", 2, True),  # before it could be narrowed
+        ("ab", 2, False),
+        ("cd", 2, False),
+        ("bx", 2, True),  # x was force-pushed away
+        ("bx", 1.2, False),
+    ],
+)
+def test_a_finding_is_known_if_an_alarm_covered_it(raised, ratio, known):
+    review = Review([Commit(letter, 0, None, False) for letter in "abcd"], {}, [], lambda _: True)
+    alarm = Alarm(*raised, TIMED.name, "slower", ratio, "m", 0)
+    assert review.is_known(Finding("b", "c", TIMED.name, "slower", 2), [alarm]) == known
+
+
+@pytest.mark.parametrize(("low", "known"), [(14, True), (19, False)])
+def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
+    answer = Confirmation("a", "b", TIMED.name, 20, low, 28, "slower", False, "m", 0)
+    review = Review([Commit(letter, 0, None, False) for letter in "ab"], {}, [answer], bool)
+    alarm = Alarm("a", "x", TIMED.name, "slower", 15, "m", 0)
+    assert review.is_known(Finding("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+
+
+def test_a_library_error_stays_text_in_the_summary():
+    finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
+    row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
+    assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"
+
+
+@pytest.mark.parametrize(("truth", "attempts"), [(1.1, 1), (1.5, 2)])
+def test_an_open_step_is_tried_again_only_if_the_turns_show_it_too(truth, attempts):
+    review, answers = settle("ab", {"a": 1, "b": 2}, {"a": 1, "b": truth}, verdict="inconclusive")
+    assert len(answers) == attempts and review.undecided == [("a", "b", TIMED.name)]
+
+
+def test_only_the_second_attempt_at_a_step_gets_more_time():
+    line = [Commit(letter, 0, None, False) for letter in "ab"]
+    values, question = {"a": {TIMED.name: 1}, "b": {TIMED.name: 3}}, ("a", "b", TIMED.name)
+    first = Confirmation(*question, 3, None, None, "inconclusive", False, "m", 0)
+
+    def times(answers, mark):
+        review = Review(line, values, answers, bool)
+        review.check("b", [TIMED], {TIMED.name: Baseline(TIMED.name, mark, 1, 0)})
+        review.confirm_steps({"b"}, [TIMED])
+        return review.next_comparison(steps=True)[question]
+
+    assert (times([], "b"), times([first], "b"), times([first], "a")) == (1, 5, 1)
+
+
+def test_a_step_that_the_next_commits_take_back_is_noise_unless_it_is_large():
+    times = [1, 1, 1.4, 1, 1, 1, 3, 1, 1, 1, 1, 1.5, 1.5, 1.5]
+    review, _ = settle("abcdefghijklmn", dict(zip("abcdefghijklmn", times, strict=True)))
+    lasting = {step.head for step in review.steps if step not in review.noise}
+    assert (lasting, {step.head for step in review.noise}) == ({*"ghl"}, {*"cd"})
