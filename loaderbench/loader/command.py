@@ -15,7 +15,6 @@ from harness.library import measured
 from harness.timing.diagnose import Report, diagnose
 from loaderbench.lab.data import Lab
 from loaderbench.loader.target import find, find_loader, users_code
-from loaderbench.progress import status
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,11 @@ def under_torchrun() -> bool:
 
 def run(request: Request, lab: Lab | None = None, library: str = "") -> str | None:
     """What to print, or None on a rank other than 0. The modules that need torch load late."""
-    about_data: list[str] = []
     with _stdout_to_stderr():
         if lab:
             from loaderbench.loader.sessions import LabLoader
 
             loader: Any = LabLoader(lab, measured())
-            about_data = loader.notes
-            about_data.insert(0, f"Library: {library}.")
         else:
             loader = find_loader(request.name)
         step = find(request.step) if request.step else None
@@ -53,51 +49,42 @@ def run(request: Request, lab: Lab | None = None, library: str = "") -> str | No
                 from loaderbench.loader.tunable import PlainLoader
                 from loaderbench.loader.tune import tune
 
-                with status() as progress:
-                    tunable = loader if lab else PlainLoader(loader)
-                    result: Any = tune(
-                        tunable, request.tuning_budget, request.memory, step, progress
-                    )
+                tunable = loader if lab else PlainLoader(loader)
+                result: Any = tune(tunable, request.tuning_budget, request.memory, step)
             else:
-                measure = _on_ranks if under_torchrun() else _diagnosed
-                result = measure(loader.unstarted() if lab else loader, step, request)
+                result = _diagnosed(loader.unstarted() if lab else loader, step, request)
     if result is None:
         return None
+    if not lab:
+        return json.dumps(result.to_dict(), indent=1) if request.as_json else str(result)
+    about_data = [f"Library: {library}.", *loader.notes]
     if request.as_json:
-        return json.dumps(result.to_dict() | ({"data": about_data} if lab else {}), indent=1)
-    return "\n".join([*about_data, "", str(result)]) if lab else str(result)
+        return json.dumps(result.to_dict() | {"data": about_data}, indent=1)
+    return "\n".join([*about_data, "", str(result)])
 
 
-def _diagnosed(loader: Any, step: Any, request: Request, rank: int | None = None) -> Report:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=__name__)  # the report shows them
-        report = diagnose(loader, step, request.batches, request.warmup, timeout=request.timeout)
-    if (trace := request.trace) and report.stages:
-        report.save_trace(trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}"))
-    return report if rank is not None else _timed(report)
+def _diagnosed(loader: Any, step: Any, request: Request) -> object:
+    def measure(shard: Any, rank: int | None = None) -> Report:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=__name__)  # the report shows them
+            report = diagnose(shard, step, request.batches, request.warmup, timeout=request.timeout)
+        if (trace := request.trace) and report.stages:
+            report.save_trace(trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}"))
+        return report
+
+    if not under_torchrun():
+        return _timed(measure(loader))
+    from loaderbench.loader.ranks import Ranks, on_each_rank
+
+    # Checked only once all have reported: the other ranks would wait for ever.
+    reports = [_timed(report) for report in on_each_rank(loader, measure)]
+    return Ranks(reports) if reports else None
 
 
 def _timed(report: Report) -> Report:
     if not report.stages:
         raise UserError(" ".join(["no batch was timed.", *report.timing.warnings]))
     return report
-
-
-def _on_ranks(loader: Any, step: Any, request: Request) -> object:
-    from loaderbench.loader.ranks import RankResult, joined
-
-    with joined() as rank:
-        shard = rank.shard(loader)
-        rank.wait_for_all()
-        report = _diagnosed(shard, step, request, rank.index)
-        timing = report.timing
-        seconds = sum(timing.batch_times) / report.stall if report.stages else 0
-        rate = timing.items_per_second
-        items = None if rate is None else round(rate * seconds)
-        ranks = rank.gather(RankResult(rank.index, len(timing.batch_times), items, seconds, report))
-    for result in ranks.results if ranks else ():  # only now: the others would wait for ever
-        _timed(result.detail)
-    return ranks
 
 
 @contextmanager

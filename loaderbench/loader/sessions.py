@@ -5,7 +5,6 @@ import math
 import re
 import time
 import warnings
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +15,12 @@ import harness
 from harness.errors import Skip, UserError
 from harness.library import Library, session_key
 from harness.loaders.introspection import overwrite
-from harness.system import Need, usable_cores
+from harness.system import Need
 from loaderbench.lab.data import Lab
 from loaderbench.lab.session import estimate_in_words, need, too_short
 from loaderbench.loader.target import users_code
-from loaderbench.loader.tunable import Settings
+from loaderbench.loader.tunable import NEED_WORKERS, Settings
 
-_NEED_WORKERS = "prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context"
 _THREADED = """\
 Build the loader like this, where `sessions` maps each session's key to its path:
 
@@ -71,15 +69,16 @@ class LabLoader:
         if settings.cache_data != self.present.cache_data:
             dataset["cache_data"] = settings.cache_data
         loading["num_workers"] = settings.num_workers
-        if not settings.num_workers:  # torch refuses these without workers
-            for key in _NEED_WORKERS:
+        if not settings.num_workers:
+            for key in "prefetch_factor", *NEED_WORKERS:
                 loading.pop(key, None)
         elif settings.prefetch_factor != self.present.prefetch_factor:
             loading["prefetch_factor"] = settings.prefetch_factor
         if settings.threads:
             accepted = inspect.signature(harness.ThreadedDataLoader).parameters
             loading = {key: value for key, value in loading.items() if key in accepted}
-            loading |= {"oversubscribe": True} if settings.num_workers > usable_cores() else {}
+        if "oversubscribe" in settings.arguments():
+            loading["oversubscribe"] = True
         return {"dataset": dataset, "dataloader": loading}
 
     def need(self, settings: Settings) -> Need:
@@ -90,9 +89,7 @@ class LabLoader:
             return None
         if self.lab.settings["dataloader"].get("shuffle_each_epoch"):
             return "the threaded loader has no shuffle_each_epoch"
-        kinds = {
-            device.kind for session in self.lab.surveyed for device in session.devices.values()
-        }
+        kinds = {device.kind for one in self.lab.surveyed for device in one.devices.values()}
         unsafe = sorted(kinds & {"spikes", "encoded", "custom"})
         return f"{unsafe[0]} devices may not be thread-safe" if unsafe else None
 
@@ -113,23 +110,17 @@ class LabLoader:
 
         The library starts workers as it builds a loader, and two sets would take twice the memory.
         """
-        if not self.present.num_workers:
-            return self.build(self.present)
-        self._opened(self.present)
         loader = self.build(replace(self.present, num_workers=0))
-        loading = self.lab.settings["dataloader"] | {
-            "prefetch_factor": self.present.prefetch_factor
-        }
-        for session in loader.loaders.values():
-            overwrite(
-                session,
-                **{k: loading[k] for k in ("num_workers", *_NEED_WORKERS) if loading.get(k)},
-            )
+        if self.present.num_workers:
+            loading = self.lab.settings["dataloader"]
+            options = {key: loading[key] for key in NEED_WORKERS if loading.get(key)}
+            for session in loader.loaders.values():
+                overwrite(session, **self.present.arguments(), **options)
         return loader
 
-    def keep(self, settings: Collection[Settings]) -> None:
-        for cached in self._datasets.keys() - {one.cache_data for one in settings}:
-            del self._datasets[cached]
+    def keep(self, settings: Settings | None) -> None:
+        kept = settings.cache_data if settings else None
+        self._datasets = {cached: one for cached, one in self._datasets.items() if cached == kept}
 
     def _opened(self, settings: Settings) -> list[Any]:
         if settings.cache_data not in self._datasets:
@@ -168,10 +159,10 @@ class LabLoader:
                 if key not in new[section]:
                     changes.append(f"  # remove {key}")
                 elif now != was:
-                    changes.append(
-                        f"  {key}: {now}" + (f"  # was {was}" if key in old[section] else "")
-                    )
-            lines += [f"{section}:", *changes] if changes else []
+                    remark = f"  # was {was}" if key in old[section] else ""
+                    changes.append(f"  {key}: {now}{remark}")
+            if changes:
+                lines += [f"{section}:", *changes]
         parts = ["In your configuration:\n\n" + "\n".join(lines)] if lines else []
         if settings.threads:
             parts.append(_THREADED.format(package=self.library.package))

@@ -1,6 +1,6 @@
 """What can be tuned, and how a torch DataLoader or a ThreadedDataLoader is."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -17,7 +17,8 @@ from harness.system import Need, usable_cores
 from harness.timing.result import Result
 from harness.units import plural
 
-_PROCESSES_ONLY = "worker_init_fn", "persistent_workers", "multiprocessing_context", "in_order"
+_PROCESS_OPTIONS = ["persistent_workers", "multiprocessing_context"]
+NEED_WORKERS = [*_PROCESS_OPTIONS, "timeout"]  # torch refuses these without workers
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ class Settings(Result):
             words.append(f"prefetch {self.prefetch_factor}")
         return ", ".join([*words, "cache_data"] if self.cache_data else words)
 
+    def arguments(self) -> dict[str, Any]:
+        """For a DataLoader or a ThreadedDataLoader."""
+        prefetch = self.prefetch_factor if self.num_workers else None
+        arguments = {"num_workers": self.num_workers, "prefetch_factor": prefetch}
+        if self.threads and self.num_workers > usable_cores():
+            arguments["oversubscribe"] = True
+        return arguments
+
 
 class Tunable(Protocol):
     present: Settings
@@ -46,7 +55,7 @@ class Tunable(Protocol):
     def objection(self, settings: Settings) -> str | None:
         """Why these settings must not even be tried."""
 
-    def keep(self, settings: Collection[Settings]) -> None:
+    def keep(self, settings: Settings | None) -> None:
         """Let go of what only other settings use."""
 
     def lines(self, settings: Settings) -> str:
@@ -71,22 +80,19 @@ class PlainLoader:
         self.present = Settings(loader.num_workers, loader.prefetch_factor or 2, threads)
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
-        loader, processes_only = self._loader, _PROCESSES_ONLY if settings.num_workers else ()
-        more = ("pad_last", "dataset_factory") if settings.threads else processes_only
-        arguments = arguments_of(loader, *more)
+        loader, more = self._loader, []
+        if settings.threads:
+            more = ["pad_last", "dataset_factory"]
+        elif settings.num_workers:
+            more = ["worker_init_fn", "in_order", *_PROCESS_OPTIONS]
+        arguments = arguments_of(loader, *more) | settings.arguments()
         if batches:
             arguments["generator"] = torch.Generator().manual_seed(0)
             for order in arguments.keys() & {"sampler", "batch_sampler"}:
                 indices = islice(arguments[order], batches * (loader.batch_size or 1))
                 arguments[order] = self._fixed.setdefault(batches, list(indices))
         make = ThreadedDataLoader if settings.threads else DataLoader
-        return make(loader.dataset, **arguments | self._arguments(settings))
-
-    def _arguments(self, settings: Settings) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"num_workers": settings.num_workers}
-        arguments["prefetch_factor"] = settings.prefetch_factor if settings.num_workers else None
-        crowded = settings.threads and settings.num_workers > usable_cores()
-        return arguments | ({"oversubscribe": True} if crowded else {})
+        return make(loader.dataset, **arguments)
 
     @cached_property
     def _batch_bytes(self) -> int:
@@ -104,27 +110,23 @@ class PlainLoader:
         loader, present = self._loader, self.present
         if self._iterable and (settings.threads or settings.num_workers != present.num_workers):
             return "what an iterable dataset yields depends on its workers"
-        if getattr(loader, "worker_init_fn", None) and (
-            settings.threads or not settings.num_workers
-        ):
+        in_processes = settings.num_workers and not settings.threads
+        if getattr(loader, "worker_init_fn", None) and not in_processes:
             return "worker_init_fn would not be called" if present.num_workers else None
         if present.threads and not settings.threads and (loader.pad_last or loader.dataset_factory):
             return "torch's DataLoader has no pad_last or dataset_factory"
         return None
 
-    def keep(self, settings: Collection[Settings]) -> None:
+    def keep(self, settings: Settings | None) -> None:
         """All settings share the one dataset."""
 
     def lines(self, settings: Settings) -> str:
-        old, new = self._arguments(self.present), self._arguments(settings)
+        # The defaults of the two classes differ.
+        old = self.present.arguments() if settings.threads == self.present.threads else {}
+        new = settings.arguments()
         changed = [f"    {key}={value}," for key, value in new.items() if value != old.get(key)]
-        name = "harness.ThreadedDataLoader" if settings.threads else "torch.utils.data.DataLoader"
+        name, unusable = "torch.utils.data.DataLoader", [] if settings.num_workers else NEED_WORKERS
         if settings.threads:
-            dropped = [key for key in _PROCESSES_ONLY[1:3] if getattr(self._loader, key, None)]
-        else:
-            unusable = () if settings.num_workers else (*_PROCESSES_ONLY[1:3], "timeout")
-            dropped = [key for key in unusable if getattr(self._loader, key, None)]
-        if settings.threads != self.present.threads:  # their defaults differ
-            changed = [f"    {key}={value}," for key, value in new.items() if value is not None]
-        removed = [f"    # remove {key}" for key in dropped]
+            name, unusable = "harness.ThreadedDataLoader", _PROCESS_OPTIONS
+        removed = [f"    # remove {key}" for key in unusable if getattr(self._loader, key, None)]
         return "\n".join([f"{name}(", "    ...,", *changed, *removed, ")"])

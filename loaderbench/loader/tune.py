@@ -6,6 +6,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -22,12 +23,14 @@ from harness.timing.timeouts import Stuck, within
 from harness.timing.timer import BatchTimer
 from harness.units import size
 from loaderbench.loader.tunable import Settings, Tunable
-from loaderbench.progress import Progress, silent
+from loaderbench.progress import Progress, status
 
 GAIN = 0.05  # less than this is not worth a change
 SEARCH_SHARE = 0.5  # of the budget; the rest is for the confirmation
 MOST_WORKERS = 64
 CHANGES_DATA = "it changes the data"
+
+Step = Callable[[Any], object] | None
 
 
 @dataclass(frozen=True)
@@ -37,50 +40,36 @@ class Candidate(Result):
     memory: int | None = None  # bytes added to the process, with the estimate for /dev/shm
     rejected: str | None = None
 
+    def columns(self) -> str:
+        rate = "" if self.batches_per_second is None else f"{self.batches_per_second:,.2f}"
+        memory = "" if self.memory is None else size(self.memory)
+        return f"{rate:>10} {memory:>9}"
+
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
     trials: list[Candidate]  # the first has the present settings
     recommended: Settings | None
-    speedup: list[float] | None  # of the best, in turns: the ratio and its 95 % interval
+    speedup: list[float] | None  # of the best over the present: the ratio and its 95 % interval
     verdict: str
     lines: str
     notes: list[str]
 
     def __repr__(self) -> str:
-        width = max(len(str(candidate.settings)) for candidate in self.trials)
+        width = max(len(str(one.settings)) for one in self.trials)
         table = [f"{'':{width}} {'batches/s':>10} {'memory':>9}"]
-        for candidate in self.trials:
-            rate = (
-                ""
-                if candidate.batches_per_second is None
-                else f"{candidate.batches_per_second:,.2f}"
-            )
-            memory = "" if candidate.memory is None else size(candidate.memory)
-            remarks = filter(
-                None, ["present" if candidate is self.trials[0] else "", candidate.rejected]
-            )
-            row = f"{candidate.settings!s:{width}} {rate:>10} {memory:>9}  {'; '.join(remarks)}"
-            table.append(row.rstrip())
+        for one in self.trials:
+            remarks = filter(None, ["present" if one is self.trials[0] else "", one.rejected])
+            table.append(f"{one.settings!s:{width}} {one.columns()}  {'; '.join(remarks)}".rstrip())
         notes = "\n".join(f"Note: {note}" for note in self.notes)
         return "\n\n".join(filter(None, ["\n".join(table), notes, self.verdict, self.lines]))
 
 
-def tune(
-    subject: Tunable,
-    budget: float,
-    limit: float | None = None,
-    step: Callable[[Any], object] | None = None,
-    progress: Progress = silent,
-) -> Tuning:
+def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step = None) -> Tuning:
     """`budget` is seconds in all. `limit` is the bytes that loading may add to this process."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of many workers and of short runs, both meant here
+    # The warnings are of many workers and of short runs, both meant here.
+    with warnings.catch_warnings(action="ignore"), status() as progress:
         return _Tuner(subject, budget, limit, step, progress).run()
-
-
-class _OutOfTime(Exception):
-    pass
 
 
 @dataclass
@@ -88,43 +77,44 @@ class _Tuner:
     subject: Tunable
     budget: float
     limit: float | None
-    step: Callable[[Any], object] | None
+    step: Step
     progress: Progress
     trials: dict[Settings, Candidate] = field(default_factory=dict)
-    best: Candidate | None = None
+    best: Settings | None = None
+    best_rate: float = 0
     expected: tuple[int, str] | None = None  # how many batches are compared, and their digest
 
     def run(self) -> Tuning:
-        self.began, self.baseline = time.monotonic(), tree_pss()
-        self.deadline, self.sample_seconds = self.began + self.budget, min(self.budget / 100, 5)
+        began, self.baseline = time.monotonic(), tree_pss()
+        self.deadline, self.sample_seconds = began + self.budget, min(self.budget / 100, 5)
         present, notes = self.subject.present, []
         try:
             self._try(present)
-        except _OutOfTime:
+        except Stuck:
             raise UserError(
                 f"the budget of {self.budget:g} s ended before the present settings were timed. "
                 "Raise --budget, or use less data."
             ) from None
         fits = self.best is not None
-        self.deadline = self.began + self.budget * (SEARCH_SHARE if fits else 1)
+        self.deadline = began + self.budget * (SEARCH_SHARE if fits else 1)
         try:
             for settings in self._candidates():
                 if not settings.num_workers:
                     settings = replace(settings, prefetch_factor=present.prefetch_factor)
                 if settings not in self.trials:
                     self._try(settings)
-        except _OutOfTime:
+        except Stuck:
             notes.append("The budget ended the search early. Raise --budget to try more.")
         if any(candidate.rejected == CHANGES_DATA for candidate in self.trials.values()):
             notes.append("Random augmentation counts as a change: each worker draws its own.")
-        self.deadline = self.began + self.budget
+        self.deadline = began + self.budget
         return self._conclude(fits, notes)
 
     def _candidates(self) -> Iterator[Settings]:
         """One setting at a time, each from the best so far, and the likeliest gains first."""
 
         def best() -> Settings:
-            return self.best.settings if self.best else replace(present, prefetch_factor=1)
+            return self.best or replace(present, prefetch_factor=1)
 
         present, cores = self.subject.present, usable_cores()
         filling = math.ceil(cores / self.subject.loaders)
@@ -147,70 +137,57 @@ class _Tuner:
         self._remaining()
         self.progress(f"Trying {settings}")
         try:
-            candidate = self._judged(settings)
+            self.trials[settings] = self._judged(settings)
         except Exception as error:
-            if settings == self.subject.present or isinstance(error, _OutOfTime):
+            if settings == self.subject.present or isinstance(error, Stuck):
                 raise
             said = str(error).strip().rpartition("\n")[2]
-            candidate = Candidate(
-                settings, rejected=f"it failed with {type(error).__name__}: {said}"
-            )
-        self.trials[settings] = candidate
-        if not candidate.rejected and self._beats_best(candidate):
-            self.best = candidate
-        self.subject.keep([self.best.settings] if self.best else [])
+            failure = f"it failed with {type(error).__name__}: {said}"
+            self.trials[settings] = Candidate(settings, rejected=failure)
+        self.subject.keep(self.best)
         gc.collect()
 
-    def _beats_best(self, candidate: Candidate) -> bool:
-        record = self.best.batches_per_second if self.best else 0
-        return (candidate.batches_per_second or 0) > (record or 0) * (1 + GAIN)
-
     def _judged(self, settings: Settings) -> Candidate:
-        present = self.subject.present
-        if settings != present and (objection := self.subject.objection(settings)):
+        """Measure these settings, and make them the best if they are faster and may be used."""
+        is_present = settings == self.subject.present
+        if not is_present and (objection := self.subject.objection(settings)):
             return Candidate(settings, rejected=objection)
         need = self.subject.need(settings)
         if shortfall := need.shortfall(self.limit):
             return Candidate(settings, rejected=f"it needs {shortfall}")
         seconds, pss = self._time(settings)
-        candidate = Candidate(settings, 1 / seconds, max(0, pss - self.baseline) + need.shm)
-        if self.limit is not None and (candidate.memory or 0) > self.limit:
-            return replace(candidate, rejected=f"the limit is {size(self.limit)}")
-        if (
-            settings != present
-            and self._beats_best(candidate)
-            and not self._same_data(settings, seconds)
-        ):
-            return replace(candidate, rejected=CHANGES_DATA)
-        return candidate
+        rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm
+        if self.limit is not None and memory > self.limit:
+            return Candidate(settings, rate, memory, f"the limit is {size(self.limit)}")
+        if rate > self.best_rate * (1 + GAIN):
+            if not (is_present or self._same_data(settings, seconds)):
+                return Candidate(settings, rate, memory, CHANGES_DATA)
+            self.best, self.best_rate = settings, rate
+        return Candidate(settings, rate, memory)
 
     def _time(self, settings: Settings) -> tuple[float, int]:
         """The seconds a batch of a new loader, once what it prefetched is used up, and the PSS."""
         workers = 1 if settings.threads else settings.num_workers
         burst = self.subject.loaders * max(1, workers)  # parallel workers deliver together
         warmup = burst * settings.prefetch_factor if workers else burst
-        try:
-            with BatchTimer(self.subject.build(settings), 10**12, 0, self._remaining()) as timer:
-                for number, _ in enumerate(timer, 1 - warmup):
-                    if self.step:
-                        self.step(timer.batch)
-                    self._remaining()
-                    if number <= 0:
-                        start = time.perf_counter()
-                    elif number >= max(4, 2 * burst) and not number % burst:
-                        spent = time.perf_counter() - start
-                        if spent >= self.sample_seconds:
-                            return spent / number, tree_pss()
-        except Stuck:
-            raise _OutOfTime from None
+        with BatchTimer(self.subject.build(settings), 10**12, 0, self._remaining()) as timer:
+            for number, _ in enumerate(timer, 1 - warmup):
+                if self.step:
+                    self.step(timer.batch)
+                self._remaining()
+                if number <= 0:
+                    start = time.perf_counter()
+                elif number >= max(4, 2 * burst) and not number % burst:
+                    spent = time.perf_counter() - start
+                    if spent >= self.sample_seconds:
+                        return spent / number, tree_pss()
         raise UserError("the loader gives too few batches to be tuned. Use more data.")
 
     def _same_data(self, settings: Settings, seconds: float) -> bool:
         if self.expected is None:
-            reference = self.subject.present
-            if self.trials[reference].rejected:  # it does not fit
-                reference = self._least(reference)
-            seconds = max(seconds, 1 / (self.trials[self.subject.present].batches_per_second or 1))
+            present = self.trials[self.subject.present]
+            reference = self._least(present.settings) if present.rejected else present.settings
+            seconds = max(seconds, 1 / (present.batches_per_second or 1))
             count = max(4, self.subject.loaders, min(200, int(self.sample_seconds / seconds)))
             self.expected = count, self._digest(reference, count)
         return self._digest(settings, self.expected[0]) == self.expected[1]
@@ -234,28 +211,25 @@ class _Tuner:
                 seed(0)
             return "".join(map(digest, islice(self.subject.build(settings, count), count)))
 
-        try:
-            return within(self._remaining(), read)
-        except Stuck:
-            raise _OutOfTime from None
+        return within(self._remaining(), read)
 
     def _remaining(self) -> float:
+        """Every wait is limited to this, so Stuck always means that the time is up."""
         if (seconds := self.deadline - time.monotonic()) <= 0:
-            raise _OutOfTime
+            raise Stuck(self.budget)
         return seconds
 
     def _conclude(self, fits: bool, notes: list[str]) -> Tuning:
-        trials, speedup = list(self.trials.values()), None
-        if not self.best:
-            raise UserError(
-                f"no settings could be used.\n\n{Tuning(trials, None, None, '', '', notes)}"
-            )
-        winner, recommend = self.best.settings, not fits
+        trials, winner, speedup = list(self.trials.values()), self.best, None
+        if not winner:
+            table = Tuning(trials, None, None, "", "", notes)
+            raise UserError(f"no settings could be used.\n\n{table}")
+        recommend = not fits
         if not fits:
             verdict = f"The present settings do not fit. The fastest that do: {winner}."
         elif winner == self.subject.present:
             verdict = f"Keep the present settings: nothing usable was {GAIN:.0%} faster."
-        elif (found := self._confirm(winner)) is None or found.low is None or found.high is None:
+        elif (found := self._confirm(winner)).low is None or found.high is None:
             verdict = (
                 f"{winner} looked faster, but there was no time to confirm it. Raise --budget."
             )
@@ -272,19 +246,17 @@ class _Tuner:
         lines = self.subject.lines(winner) if recommend else ""
         return Tuning(trials, winner if recommend else None, speedup, verdict, lines, notes)
 
-    def _confirm(self, winner: Settings) -> paired.Estimate | None:
+    def _confirm(self, winner: Settings) -> paired.Estimate:
         """Present over winner. New loaders in each block: the search's luck is not used again."""
-        sides, found = [self.subject.present, winner], None
+        present, found = self.subject.present, paired.Estimate(1)
         logs: list[float] = []
-        while found is None or found.verdict(GAIN) == "inconclusive":
-            self.progress(f"Confirming {winner}: turn {len(logs) + 1}")
-            seconds = {}
-            try:
-                for settings in random.SystemRandom().sample(sides, 2):
+        with suppress(Stuck):
+            while found.verdict(GAIN) == "inconclusive":
+                self.progress(f"Confirming {winner}: turn {len(logs) + 1}")
+                seconds = {}
+                for settings in random.SystemRandom().sample([present, winner], 2):
                     seconds[settings] = self._time(settings)[0]
                     gc.collect()  # ends its workers
-            except _OutOfTime:
-                break
-            logs.append(math.log(seconds[sides[0]] / seconds[winner]))
-            found = paired.estimate(logs, paired.RUN_ERROR)
+                logs.append(math.log(seconds[present] / seconds[winner]))
+                found = paired.estimate(logs, paired.RUN_ERROR)
         return found

@@ -3,29 +3,28 @@ import os
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 from loaderbench.loader.command import under_torchrun
-from loaderbench.loader.ranks import RankResult, Ranks
+from loaderbench.loader.ranks import Ranks
 
 TRAINING = """
 import json, torch
-from loaderbench.loader.ranks import RankResult, joined
+from loaderbench.loader.ranks import on_each_rank
 from loaderbench.loader.command import under_torchrun
 
-assert under_torchrun()
-with joined() as rank:
+def train(shard, rank):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    shard = rank.shard(torch.utils.data.DataLoader(torch.arange(11.0)[:, None], 5))
-    rank.wait_for_all()
     seen = []
     for batch in shard:  # 5 and 6 items would be 1 and 2 batches, and hang here
         model(batch).sum().backward()
         seen += batch.flatten().tolist()
-    detail = seen, model.module.weight.grad.item()
-    ranks = rank.gather(RankResult(rank.index, len(shard), len(seen), 1.0 + rank.index, detail))
-    del model
+    return seen, model.module.weight.grad.item(), rank
+
+assert under_torchrun()
+results = on_each_rank(torch.utils.data.DataLoader(torch.arange(11.0)[:, None], 5), train)
 assert not torch.distributed.is_initialized()
-print(json.dumps(ranks and [ranks.straggler.rank, [r.detail for r in ranks.results]]))
+print(json.dumps(results))
 """
 
 
@@ -50,8 +49,8 @@ def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both():
             rank.kill()
             rank.wait()
     assert [rank.returncode for rank in ranks] == [0, 0]
-    (straggler, (first, second)), nothing = (json.loads(text.splitlines()[-1]) for text in said)
-    assert (straggler, nothing) == (1, None)
+    (first, second), nothing = (json.loads(text.splitlines()[-1]) for text in said)
+    assert (first[2], second[2], nothing) == (0, 1, [])
     assert (first[0], second[0]) == ([0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 0])
     assert first[1] == second[1]
 
@@ -63,6 +62,13 @@ def test_a_plain_shell_is_not_torchrun(monkeypatch):
 
 
 def test_totals_add_the_rates_and_the_straggler_has_the_slowest_batches():
-    ranks = Ranks((RankResult(0, 30, 120, 3.0), RankResult(1, 4, 16, 2.0), RankResult(2, 0, 0, 0)))
-    assert (ranks.batches_per_second, ranks.items_per_second, ranks.straggler.rank) == (12, 48, 1)
-    assert Ranks((RankResult(0, 1, None, 1.0),)).items_per_second is None
+    def report(wait, stall, items_per_second):
+        timing = SimpleNamespace(avg_time=wait, items_per_second=items_per_second)
+        return SimpleNamespace(timing=timing, stall=stall)
+
+    ranks = Ranks([report(0.1, 1, 40), report(0.0625, 0.125, 8)])  # the second has a slow step
+    assert (ranks.batches_per_second, ranks.items_per_second, ranks.straggler) == (12, 48, 1)
+    assert str(ranks).endswith(
+        "12.0 batches/s, 48.0 items/s.\nStraggler: rank 1, at 500 ms a batch."
+    )
+    assert Ranks([report(1.0, 1, None)]).items_per_second is None

@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,13 +21,17 @@ class Scripted:
 
     present, loaders = Settings(0, cache_data=False), 1
 
+    def __init__(self):
+        self.now = 0.0
+
     def build(self, settings, batches=None):
+        seconds = 0.002 if settings.cache_data else 0.03
         while True:
-            time.sleep(0 if settings.threads else 0.002 if settings.cache_data else 0.03)
+            self.now += 0.001 if settings.threads else seconds
             yield torch.tensor([settings.threads])
 
     def need(self, settings):
-        return Need(2 * 10**9 * settings.cache_data, 0)
+        return Need(2 * 10**9 if settings.cache_data else 0, 0)
 
     def objection(self, settings):
         return "no processes" if settings.num_workers and not settings.threads else None
@@ -38,23 +43,32 @@ class Scripted:
         return f"use {settings}"
 
 
-def test_the_fastest_settings_that_keep_the_data_are_confirmed():
-    result = tune(Scripted(), budget=40)
+@pytest.fixture
+def scripted(monkeypatch):
+    """The tuner's clock moves only as this loader makes batches."""
+    subject = Scripted()
+    clock = SimpleNamespace(monotonic=lambda: subject.now, perf_counter=lambda: subject.now)
+    monkeypatch.setattr("loaderbench.loader.tune.time", clock)
+    return subject
+
+
+def test_the_fastest_settings_that_keep_the_data_are_confirmed(scripted):
+    result = tune(scripted, budget=40)
     assert result.recommended == Settings(0, cache_data=True)
     assert result.speedup[1] > 1 and "use 0 workers, cache_data" in str(result)
     assert [t.rejected for t in result.trials if t.settings.threads] == [CHANGES_DATA]
 
 
-def test_settings_past_the_memory_limit_are_not_run():
-    result = tune(Scripted(), budget=40, limit=1e9)
+def test_settings_past_the_memory_limit_are_not_run(scripted):
+    result = tune(scripted, budget=40, limit=1e9)
     [cached] = [trial for trial in result.trials if trial.settings.cache_data]
     assert cached.batches_per_second is None and "limit is 1.0 GB" in cached.rejected
     assert result.recommended is None and result.lines == ""
 
 
-def test_a_budget_that_measures_nothing_is_an_error():
+def test_a_budget_that_measures_nothing_is_an_error(scripted):
     with pytest.raises(UserError, match="Raise --budget"):
-        tune(Scripted(), budget=0.05)
+        tune(scripted, budget=0.05)
 
 
 def test_a_dataset_that_threads_would_change_is_found_out():
