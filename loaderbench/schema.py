@@ -52,9 +52,8 @@ class Section(pydantic.BaseModel):
     @classmethod
     def _as_dict(cls, content: Any, handler: Any) -> Any:
         if not isinstance(content, dict):
-            raise ValueError(
-                f"holds no keys with values, but {content!r:.60}. Check that the file is whole"
-            )
+            found = "empty" if content is None else f"{content!r:.60}"
+            raise ValueError(f"is {found}, with no keys. Check that the file is whole")
         known = {str(field.alias) for field in cls.model_fields.values()}
         for key in content.keys() - known:
             if meant := nearest(str(key), known - content.keys()):

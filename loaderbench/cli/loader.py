@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from harness.errors import UserError
-from loaderbench.cli.options import Config, Data, lab_data, size_in_bytes
+from loaderbench.cli.options import Config, Data, Json, lab_data, size_in_bytes
 
 if TYPE_CHECKING:
     from loaderbench.lab.data import Lab
@@ -30,7 +30,7 @@ def loader(
     epoch: Annotated[bool, typer.Option("--epoch", help="Time one epoch instead.")] = False,
     warmup: Annotated[int, typer.Option(min=0, help="Batches before the timed ones.")] = 5,
     timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a batch.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    as_json: Json = False,
     trace: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
     ] = None,

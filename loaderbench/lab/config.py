@@ -1,14 +1,17 @@
 """A lab's experanto configuration, or a sensible one for the devices that its sessions have."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
 from pydantic import AfterValidator
 
+from harness.batches import map_leaves
 from harness.errors import UserError
 from harness.workloads.sizing import Device
 from loaderbench import schema
@@ -18,17 +21,9 @@ from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
 MOST_VALUES = 100_000  # in a file, with its anchors expanded
+_RATE_AND_CHUNK = "sampling_rate", "chunk_size"
 
-_Dataset = section(
-    **dict.fromkeys(("cache_data", "add_behavior_as_channels", "replace_nans_with_means"), Flag),
-    **dict.fromkeys(("seed", "interpolate_precision"), Whole),
-    normalize_timestamps=Flag,
-    global_sampling_rate=Positive,
-    global_chunk_size=Count,
-    safe_interval_threshold=Number,
-    out_keys=list[Annotated[Text, AfterValidator(composed)]],
-    modality_config=section(),
-)
+_Name = Annotated[Text, AfterValidator(composed)]
 _Dataloader = section(
     **dict.fromkeys(("batch_size", "prefetch_factor"), Count),
     **dict.fromkeys(("shuffle", "shuffle_each_epoch", "drop_last", "pin_memory"), Flag),
@@ -51,6 +46,16 @@ _Device = section(
         rescale_size=list[Count],
     ),
 )
+_Dataset = section(
+    **dict.fromkeys(("cache_data", "add_behavior_as_channels", "replace_nans_with_means"), Flag),
+    **dict.fromkeys(("seed", "interpolate_precision"), Whole),
+    normalize_timestamps=Flag,
+    global_sampling_rate=Positive,
+    global_chunk_size=Count,
+    safe_interval_threshold=Number,
+    out_keys=list[_Name],
+    modality_config=dict[_Name, _Device],  # type: ignore[valid-type]
+)
 _Condition = section(tier=Any, modality=Any, valid_trial=Flag)
 
 
@@ -64,14 +69,10 @@ def read(file: Path) -> dict[str, Any]:
             "save the result of `--cfg job --resolve`, and give that."
         )
     dataset, under = config["dataset"], "dataset.modality_config"
-    if given := dataset.get("modality_config"):
-        schema.require(given, ["screen"], file, under)
-        needed = [
-            key for key in ("sampling_rate", "chunk_size") if not dataset.get(f"global_{key}")
-        ]
-        devices = dataset["modality_config"] = {}
-        for name, device in given.items():
-            devices[composed(name)] = check(_Device, device, file, f"{under}.{name}")
+    if devices := dataset.get("modality_config"):
+        schema.require(devices, ["screen"], file, under)
+        needed = [key for key in _RATE_AND_CHUNK if not dataset.get(f"global_{key}")]
+        for name, device in devices.items():
             schema.require(device, needed, file, f"{under}.{name}")
         screen, under = devices["screen"], f"{under}.screen.valid_condition"
         if isinstance(wanted := screen.get("valid_condition"), list):
@@ -89,7 +90,7 @@ def _condition(content: Any, file: Path, under: str) -> dict[str, Any]:
     return condition
 
 
-def _resolved(whole: dict[str, Any], file: Path) -> dict[str, Any]:
+def _resolved(whole: dict[str, Any], file: Path) -> Any:
     """The two sections, with references such as ${training.batch_size} filled in."""
     values = [whole]
     for value in values:  # OmegaConf would expand anchors that multiply until the memory is gone
@@ -97,12 +98,14 @@ def _resolved(whole: dict[str, Any], file: Path) -> dict[str, Any]:
             values += value.values() if isinstance(value, dict) else value
         if len(values) > MOST_VALUES:
             raise UserError(f"{file} expands to over {MOST_VALUES:,} values. Use fewer anchors.")
+    root = OmegaConf.create(flags={"allow_objects": True})
+    own = {key: whole.get(key) or {} for key in ("dataset", "dataloader")}
     try:
-        config = OmegaConf.create(whole, flags={"allow_objects": True})
-        sections = OmegaConf.create(
-            {key: config.get(key) or {} for key in ("dataset", "dataloader")}, config
-        )
-        return cast(dict[str, Any], OmegaConf.to_container(sections, resolve=True))
+        for key, value in whole.items():
+            with suppress(OmegaConfBaseException):  # another program's section may hold anything
+                root[key] = value
+        sections = OmegaConf.create(map_leaves(_escaped, own), root)
+        return OmegaConf.to_container(sections, resolve=True)
     except InterpolationKeyError as error:
         raise UserError(
             f"{file}: {error.full_key} names no key in this file. Write its value."
@@ -110,6 +113,13 @@ def _resolved(whole: dict[str, Any], file: Path) -> dict[str, Any]:
     except (OmegaConfBaseException, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{file} cannot be resolved: {cause}. Write the value out.") from None
+
+
+def _escaped(value: Any) -> Any:
+    """A reference inside a longer text, such as ${hydra:runtime.cwd}/data, stays as it is."""
+    if not isinstance(value, str) or re.fullmatch(r"\$\{.*\}", value):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
 def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[str, Any]:
@@ -129,7 +139,7 @@ def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[st
 
 def _sensible(name: str, device: Device, sessions: Sequence[Session]) -> dict[str, Any]:
     rate = 8 if name == "responses" else 30
-    normalized = not any(statistics_missing(session, name) for session in sessions)
+    normalized = not any(session.missing_statistics(name) for session in sessions)
     options: dict[str, Any] = {
         "sampling_rate": rate,
         "chunk_size": 2 * rate,
@@ -144,10 +154,3 @@ def _sensible(name: str, device: Device, sessions: Sequence[Session]) -> dict[st
         if any(session.devices[name].mixed for session in sessions):
             options["interpolation"] = {"rescale": True, "rescale_size": list(device.shape[:2])}
     return options
-
-
-def statistics_missing(session: Session, device: str) -> Path | None:
-    """The file that normalizing this device would fail on."""
-    folder = Path(session.mended.get(session.folder / device, session.folder / device))
-    files = (folder / "meta" / name for name in ("means.npy", "stds.npy"))
-    return next((file for file in files if not file.is_file()), None)

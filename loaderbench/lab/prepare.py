@@ -96,7 +96,7 @@ def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
     for name in devices or ["screen"]:
         if name in session.devices:
             normalized = devices and (devices[name].get("transforms") or {}).get("normalization")
-            if normalized and (file := configuration.statistics_missing(session, name)):
+            if normalized and (file := session.missing_statistics(name)):
                 raise UserError(f"{file} is missing. Add it, or do not normalize {name}.")
         elif (folder / name).is_dir() or name == "screen":
             raise UserError(f"{folder / name / 'meta.yml'} is missing. The loader needs it.")

@@ -24,6 +24,12 @@ class Session:
     misread: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def missing_statistics(self, device: str) -> Path | None:
+        """The file that normalizing this device would fail on."""
+        folder = Path(self.mended.get(self.folder / device, self.folder / device))
+        files = (folder / "meta" / name for name in ("means.npy", "stds.npy"))
+        return next((file for file in files if not file.is_file()), None)
+
 
 def stretches(session: Session, config: Config) -> list[tuple[float, int]]:
     """Each run of admitted trials: its first chunk's start, and how many chunks start in it.

@@ -5,7 +5,6 @@ import os
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,6 @@ from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.lab.session import LABELS, Session
 from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, require, section
-
-COPY_AGAIN = "Copy or export the recording again."
 
 _Device = section(
     "modality",
@@ -60,14 +57,13 @@ def survey(folder: Path, wanted: Collection[str] | None = None, by_name: bool = 
     return session
 
 
-@dataclass
-class _Reader:
-    session: Session
-    folder: Path
+def _damaged(file: Path, problem: str) -> UserError:
+    return UserError(f"{file} {problem}. Copy or export the recording again.")
 
-    @property
-    def file(self) -> Path:
-        return self.folder / "meta.yml"
+
+class _Reader:
+    def __init__(self, session: Session, folder: Path) -> None:
+        self.session, self.folder, self.file = session, folder, folder / "meta.yml"
 
     def device(self, by_name: bool) -> Device:
         meta = self._metadata(self.file, is_trial=False)
@@ -109,7 +105,7 @@ class _Reader:
                     self.session.mended[file] = other
                     return other
         if not file.is_file():
-            raise UserError(f"{file} is missing. {COPY_AGAIN}")
+            raise _damaged(file, "is missing")
         return file
 
     def _array(self, file: Path) -> np.ndarray:
@@ -117,7 +113,7 @@ class _Reader:
             return np.load(self._find(file), mmap_mode="r")
         except (ValueError, EOFError) as error:
             cause = "is cut short" if "mmap length" in str(error) else "is not a NumPy array"
-            raise UserError(f"{file} {cause}. {COPY_AGAIN}") from None
+            raise _damaged(file, cause) from None
 
     def _raw(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.dtype:
         try:
@@ -128,7 +124,7 @@ class _Reader:
         needed = math.prod(shape) * stored.itemsize
         said = f"{size:,} bytes, and meta.yml needs {needed:,} for {shape} of {stored}"
         if size < needed:
-            raise UserError(f"{self.folder / name} is cut short: it has {said}. {COPY_AGAIN}")
+            raise _damaged(self.folder / name, f"is cut short: it has {said}")
         if size > needed:
             self.session.notes.append(f"{self.folder / name} has {said}. Is meta.yml right?")
         return stored
@@ -156,12 +152,10 @@ class _Reader:
             )
         kind = "sequence"
         if meta.get("phase_shift_per_signal"):
-            kind, shifts = "phase_shifted", self._array(self.folder / "meta/phase_shifts.npy")
+            file = self.folder / "meta/phase_shifts.npy"
+            kind, shifts = "phase_shifted", self._array(file)
             if shifts.size != signals:
-                raise UserError(
-                    f"{self.folder / 'meta/phase_shifts.npy'} has {shifts.size} shifts for "
-                    f"{signals} signals. {COPY_AGAIN}"
-                )
+                raise _damaged(file, f"has {shifts.size} shifts for {signals} signals")
             start, end = start + float(shifts.max()), end + float(shifts.min())
         nbytes = rows * signals * (4 if mapped else dtype.itemsize)
         return Device(kind, start, end, (signals,), dtype.name, nbytes, mapped)
@@ -178,10 +172,8 @@ class _Reader:
         if mapped := bool(meta.get("is_mem_mapped")):
             self._raw("spikes.mem", meta.get("dtype") or "float64", (spikes,))
         elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
-            raise UserError(
-                f"{self.folder / 'spikes.npy'} has {stored:,} spikes, and spike_indices in "
-                f"meta.yml needs {spikes:,}. {COPY_AGAIN}"
-            )
+            problem = f"has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
+            raise _damaged(self.folder / "spikes.npy", problem)
         return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
 
     def _trials(self) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -215,7 +207,7 @@ class _Reader:
         stamps = self.folder / "timestamps.npy"
         times = self._array(stamps)
         if times.ndim != 1 or times.dtype.kind not in "fiu" or not (times[1:] >= times[:-1]).all():
-            raise UserError(f"{stamps} is not one row of ascending times. {COPY_AGAIN}")
+            raise _damaged(stamps, "is not one row of ascending times")
         firsts, labels, stored, frames, encoded = [], [], [], 0, False
         sizes: dict[tuple[int, ...], None] = {}
         shared: dict[str, tuple[Any, ...]] = {}
@@ -270,7 +262,5 @@ class _Reader:
             return max(1, frames), frames * pixels
         array = self._array(data)
         if modality == "video" and array.shape[:1] < (max(1, frames),):
-            raise UserError(
-                f"{data} has the shape {array.shape}, and {file} says {frames} frames. {COPY_AGAIN}"
-            )
+            raise _damaged(data, f"has the shape {array.shape}, and {file} says {frames} frames")
         return frames, array.nbytes

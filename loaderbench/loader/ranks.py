@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,17 +15,15 @@ from harness.timing.result import VERSION
 from harness.units import duration
 
 
-@dataclass
 class Ranks:
     """Every rank's report, in order of rank. The totals add up the ranks' own rates."""
 
-    reports: list[Report]
-
-    def __post_init__(self) -> None:
+    def __init__(self, reports: list[Report]) -> None:
+        self.reports = reports
         # Of the whole loop: the wait for a batch, and the step.
-        self.batch_times = [report.timing.avg_time / report.stall for report in self.reports]
+        self.batch_times = [report.timing.avg_time / report.stall for report in reports]
         self.batches_per_second = sum(1 / seconds for seconds in self.batch_times)
-        rates: list[Any] = [report.timing.items_per_second for report in self.reports]
+        rates: list[Any] = [report.timing.items_per_second for report in reports]
         self.items_per_second = None if None in rates else sum(rates)
         # In a synchronous step, all others wait for this rank.
         self.straggler = self.batch_times.index(max(self.batch_times))

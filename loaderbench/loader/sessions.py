@@ -35,7 +35,7 @@ loader = LongCycler({{
 
 
 class LabLoader:
-    """A multi-session loader under any settings. It is what `tune` calls a Tunable."""
+    """A multi-session loader under any settings: a `Tunable`."""
 
     def __init__(self, lab: Lab, library: Library) -> None:
         self.lab, self.library = lab, library

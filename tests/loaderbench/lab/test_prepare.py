@@ -100,6 +100,17 @@ def test_untidy_files_give_the_same_data_and_stay_as_they_were(session, config_f
     assert contents(session) == before
 
 
+def test_text_around_a_reference_and_other_sections_are_left_alone(session, config_file):
+    added = (
+        "  root: ${hydra:runtime.cwd}/data\n  copy: C:\\${size}\n  seed: ${.global_chunk_size}\n"
+    )
+    edit(file := config_file(), "dataset:\n", f"dataset:\n{added}")
+    file.write_text(file.read_text() + "size: 16\nlog: {2024-01-01: a, null: b}\nrun: a ${b\n")
+    dataset = checked([session], file)[1]["dataset"]
+    assert (dataset["root"], dataset["copy"]) == ("${hydra:runtime.cwd}/data", r"C:\${size}")
+    assert dataset["seed"] is None
+
+
 def test_accents_match_however_they_are_spelt(session, config_file):
     edit(file := config_file(), "treadmill", "vélo")
     (session / "treadmill").rename(session / unicodedata.normalize("NFD", "vélo"))
