@@ -19,29 +19,25 @@ Remainder = Literal["last", "spread", "pad", "drop"]
 Device = str | int | torch.device
 
 
-@dataclass(frozen=True)
-class _Part:
-    loader: Any
-    items: int
-    batches: int
-    cut_off: bool = False  # take `batches` batches, and never ask for another
-
-
+@dataclass(eq=False, repr=False)
 class Shard:
     """A device's part of a loader. Other attributes, such as `batch_size`, are its `loader`'s."""
 
-    def __init__(self, part: _Part, device: torch.device) -> None:
-        self.loader, self.device, self._part = part.loader, device, part
+    loader: Any
+    _items: int
+    _batches: int
+    _cut_off: bool = False  # take so many batches, and never ask for another
+    device: torch.device = torch.device("cpu")
 
     def num_items(self) -> int:
         """The items in this shard, counting those that `drop_last` leaves out of an epoch."""
-        return self._part.items
+        return self._items
 
     def __len__(self) -> int:
-        return self._part.batches
+        return self._batches
 
     def __iter__(self) -> Iterator[Any]:
-        batches = islice(self.loader, len(self) if self._part.cut_off else None)
+        batches = islice(self.loader, len(self) if self._cut_off else None)
         if not getattr(self.loader, "pad_last", False):
             yield from on_device(batches, self.device)
             return
@@ -92,7 +88,7 @@ def split_dataloader(
     parts = _split(loader, cut, messages.add)
     for message in sorted(messages):
         warnings.warn(message, stacklevel=2)
-    return [Shard(part, device) for part, device in zip(parts, targets, strict=True)]
+    return [replace(part, device=device) for part, device in zip(parts, targets, strict=True)]
 
 
 def _device(name: Device) -> torch.device:
@@ -121,12 +117,12 @@ def _slices(indices: Sequence[Any], count: int, remainder: Remainder) -> list[Se
 _Cut = Callable[[Sequence[Any]], list[Sequence[Any]]]
 
 
-def _split(loader: Any, cut: _Cut, warn: Callable[[str], object]) -> list[_Part]:
+def _split(loader: Any, cut: _Cut, warn: Callable[[str], object]) -> list[Shard]:
     if isinstance(loader, DataLoader | ThreadedDataLoader):
         sampling = sampling_of(loader)
         slices = cut(sampling.indices)
         twins = [with_sampling(loader, replace(sampling, indices=indices)) for indices in slices]
-        return [_Part(t, len(s), len(t)) for t, s in zip(twins, slices, strict=True)]
+        return [Shard(t, len(s), len(t)) for t, s in zip(twins, slices, strict=True)]
     if loaders := library.session_loaders(loader):
         parts = {key: _split(session, cut, warn) for key, session in loaders.items()}
         return [_of_loaders(loader, each, warn) for each in _by_device(parts)]
@@ -146,21 +142,21 @@ def _by_device(sessions: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(sessions, each, strict=True)) for each in zip(*sessions.values(), strict=True)]
 
 
-def _of_loaders(loader: Any, parts: Mapping[str, _Part], warn: Callable[[str], object]) -> _Part:
-    items, cycler = sum(part.items for part in parts.values()), library.is_cycler(loader)
-    kept = {key: part.loader for key, part in parts.items() if part.batches or not cycler}
+def _of_loaders(loader: Any, parts: Mapping[str, Shard], warn: Callable[[str], object]) -> Shard:
+    items, cycler = sum(part.num_items() for part in parts.values()), library.is_cycler(loader)
+    kept = {key: part.loader for key, part in parts.items() if len(part) or not cycler}
     for key in parts.keys() - kept.keys():
         warn(f"session {key!r} is left out of shards where it does not fill a batch.")
     if not kept:
-        return _Part((), items, 0)
+        return Shard((), items, 0)
     twin = library.with_session_loaders(loader, kept)
     if cycler and not library.repeats_sessions(twin):
-        return _Part(twin, items, sum(part.batches for part in parts.values()))
-    return _Part(twin, items, len(twin), cut_off=cycler)
+        return Shard(twin, items, sum(map(len, parts.values())))
+    return Shard(twin, items, len(twin), _cut_off=cycler)
 
 
-def _of_datasets(loader: Any, subsets: Mapping[str, Subset]) -> _Part:
+def _of_datasets(loader: Any, subsets: Mapping[str, Subset]) -> Shard:
     if not (kept := {key: subset for key, subset in subsets.items() if len(subset)}):
-        return _Part((), 0, 0)
+        return Shard((), 0, 0)
     twin = library.with_session_datasets(loader, kept)
-    return _Part(twin, len(twin.dataset), len(twin))
+    return Shard(twin, len(twin.dataset), len(twin))
