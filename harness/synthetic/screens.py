@@ -1,4 +1,4 @@
-"""Screens, and single clips in each way of storing frames."""
+"""Screens, and single clips in each way of storing frames. The frames compress like video."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.synthetic import frames
 from harness.synthetic.store import write_statistics, write_yaml
+
+FRAME_RATE = 30
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Screen:
     @property
     def period(self) -> float:
         """Seconds from one video's onset to the next."""
-        return self.frames / frames.FRAME_RATE + (1.5 if self.invalid else 1.0)
+        return self.frames / FRAME_RATE + (1.5 if self.invalid else 1.0)
 
     @property
     def nbytes(self) -> int:
@@ -37,10 +38,10 @@ class Screen:
         """Each trial's modality, and the onset of each of its frames."""
         for video in range(self.videos):
             onset = self.start + video * self.period
-            yield "video", onset + np.arange(self.frames) / frames.FRAME_RATE
+            yield "video", onset + np.arange(self.frames) / FRAME_RATE
             stills = ["blank", "image", "invalid"] if self.invalid else ["blank", "image"]
             for position, modality in enumerate(stills):
-                yield modality, np.array([onset + self.frames / frames.FRAME_RATE + position / 2])
+                yield modality, np.array([onset + self.frames / FRAME_RATE + position / 2])
 
     def write(self, folder: Path) -> None:
         rng = np.random.default_rng(self.seed)
@@ -49,7 +50,7 @@ class Screen:
         timestamps, first = [], 0
         for number, (modality, onsets) in enumerate(self.trials()):
             if modality in ("video", "image"):
-                pixels = frames.movie(rng, len(onsets), self.height, self.width)
+                pixels = _movie(rng, len(onsets), self.height, self.width)
                 details = self._write_pixels(folder / f"data/{number:05}", modality, pixels)
             else:
                 details = {"tier": modality, "interleave_value": 128.0, "fill_value": 128.0}
@@ -64,7 +65,7 @@ class Screen:
             timestamps.append(onsets)
             first += len(onsets)
         np.save(folder / "timestamps.npy", np.concatenate(timestamps))
-        write_yaml(folder / "meta.yml", modality="screen", frame_rate=frames.FRAME_RATE)
+        write_yaml(folder / "meta.yml", modality="screen", frame_rate=FRAME_RATE)
 
     def _write_pixels(self, stem: Path, modality: str, pixels: np.ndarray) -> dict[str, Any]:
         if not self.encoded:
@@ -72,9 +73,9 @@ class Screen:
             return {"tier": "train"}
         path = stem.with_suffix(".mp4" if modality == "video" else ".png")
         if modality == "video":
-            frames.write_video(path, pixels, frames.FRAME_RATE)
+            _write_video(path, pixels, FRAME_RATE)
         else:
-            frames.write_image(path, pixels[0])
+            _write_image(path, pixels[0])
         return {"tier": "train", "encoded": True, "file_format": path.suffix}
 
 
@@ -93,7 +94,7 @@ class Clip:
         return self.frames * (self.height * self.width + 4096)
 
     def pixels(self) -> np.ndarray:
-        return frames.movie(np.random.default_rng(0), self.frames, self.height, self.width)
+        return _movie(np.random.default_rng(0), self.frames, self.height, self.width)
 
     def write(self, folder: Path) -> None:
         pixels = self.pixels()
@@ -107,9 +108,59 @@ class Clip:
             case "npz_compressed":
                 np.savez_compressed(folder / "clip.npz", frames=pixels)
             case "h264":
-                frames.write_video(folder / "clip.mp4", pixels, self.keyframe_distance)
+                _write_video(folder / "clip.mp4", pixels, self.keyframe_distance)
             case "png":
                 for index, frame in enumerate(pixels):
-                    frames.write_image(folder / f"{index:05}.png", frame)
+                    _write_image(folder / f"{index:05}.png", frame)
             case _:
                 raise ValueError(f"unknown storage {self.storage!r}")
+
+
+def _texture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
+    """Cloud-like values in 0..127. Integer arithmetic makes them the same on every machine."""
+    total = np.zeros((height, width), np.int64)
+    for scale in (3, 9, 27):
+        cells = rng.integers(0, 128, (height // scale + 3, width // scale + 3))
+        layer = cells.repeat(scale, axis=0).repeat(scale, axis=1)
+        for _ in range(2):
+            sums = layer.cumsum(axis=0)
+            layer = ((sums[scale:] - sums[:-scale]) // scale).T
+        total += layer[:height, :width] * scale
+    return (total // (3 + 9 + 27)).astype(np.uint8)
+
+
+def _movie(rng: np.random.Generator, frames: int, height: int, width: int) -> np.ndarray:
+    """Two textures that drift across each other, as (frames, height, width) uint8."""
+    travel = 48
+    back, front = (_texture(rng, height + travel, width + travel) for _ in range(2))
+    out = np.empty((frames, height, width), np.uint8)
+    for index in range(frames):
+        x, y = (abs(step % (2 * travel) - travel) for step in (index, index // 3))
+        out[index] = back[y : y + height, x : x + width]
+        out[index] += front[travel - y :, travel - x :][:height, :width] // 2
+    return out
+
+
+def _write_video(path: Path, frames: np.ndarray, keyframe_distance: int) -> None:
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", rate=FRAME_RATE)
+        stream.height, stream.width = frames.shape[1:]
+        stream.pix_fmt = "yuv420p"
+        # One encoder thread, or the bytes would depend on the number of cores.
+        settings = f"keyint={keyframe_distance}:scenecut=0:threads=1"
+        stream.options = {"crf": "20", "preset": "veryfast", "x264-params": settings}
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="gray")))
+        container.mux(stream.encode())
+
+
+def _write_image(path: Path, frame: np.ndarray) -> None:
+    import av
+
+    picture = av.VideoFrame.from_ndarray(frame, format="gray")
+    encoder = av.CodecContext.create("png", "w")
+    encoder.height, encoder.width = frame.shape
+    encoder.pix_fmt = "gray"
+    path.write_bytes(b"".join(map(bytes, encoder.encode(picture) + encoder.encode())))

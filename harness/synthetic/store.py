@@ -1,6 +1,5 @@
 """Putting a spec on disk: in the shared cache, or in a folder of the user's."""
 
-import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -11,10 +10,10 @@ import yaml
 
 from harness import units
 from harness.errors import UserError
-from harness.folders import build_in, build_once, cache_root, require_replaceable
+from harness.folders import build_in, build_once, cache_root, digest, require_replaceable
 
 # An edit to a writer may change the data, so it is part of the cache's key.
-_WRITERS = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+_WRITERS = digest(*map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 class Spec(Protocol):
@@ -28,8 +27,7 @@ class Spec(Protocol):
 
 def cached(spec: Spec) -> Path:
     """The spec's folder in the cache, generated on first use. Do not write into it."""
-    key = hashlib.sha256(repr(spec).encode() + _WRITERS).hexdigest()[:16]
-    folder = cache_root() / "data" / f"{type(spec).__name__.lower()}-{key}"
+    folder = cache_root() / "data" / f"{type(spec).__name__.lower()}-{digest(spec, _WRITERS)}"
     if not folder.exists():
         require_space(folder, spec.nbytes)
     return build_once(folder, spec.write)

@@ -63,7 +63,7 @@ def test_cosmetic_and_unrelated_edits_keep_the_history(source):
     source.edit("harness/workloads/data.py", "Chunks at 30 Hz", "Queries at 30 Hz")
     source.edit("harness/workloads/data.py", "slack", "room")
     source.edit("harness/workloads/decoding.py", "cannot read H.264", "has no H.264")
-    source.edit("harness/synthetic/frames.py", "_texture", "_clouds")
+    source.edit("harness/synthetic/screens.py", "_texture", "_clouds")
     source.edit("benchmarks/interpolators.py", '"same_size", "quarter"', '"same_size"')
     assert source.versions() == before and source.check().returncode == 0
 
@@ -72,7 +72,7 @@ def test_cosmetic_and_unrelated_edits_keep_the_history(source):
     ("edit", "benchmarks", "aspect"),
     [
         (("harness/workloads/data.py", "default_rng(0)", "default_rng(1)"), [SCREEN], "output"),
-        (("harness/synthetic/frames.py", "travel = 48", "travel = 32"), [CHUNK, SCREEN], "data"),
+        (("harness/synthetic/screens.py", "travel = 48", "travel = 32"), [CHUNK, SCREEN], "data"),
         (("harness/process.py", '_THREADS": "1"', '_THREADS": "2"'), [CHUNK, SCREEN], "conditions"),
         (("harness/library.py", "if value and (name", "if (name"), [SCREEN], "calls"),
     ],
