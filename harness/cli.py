@@ -1,3 +1,3 @@
-"""The entry point of the command, in an editable install of version 0.1."""
+"""The old import path keeps working: an earlier editable install has it as its entry point."""
 
 from loaderbench.cli import main as main

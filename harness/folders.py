@@ -36,7 +36,8 @@ def digest(*parts: object) -> str:
 def require_replaceable(folder: Path, mark: str = "", ours: Collection[str] | None = None) -> None:
     """Refuse a folder unless it is new, empty, or has our `mark` and, if given, only `ours`."""
     names = set(os.listdir(folder)) if folder.exists() else set()
-    if foreign := names - set(ours or names) if mark in names else names:
+    foreign = names - set(ours or names) if mark in names else names
+    if foreign:
         raise UserError(
             f"{folder} is not an empty folder: it holds other files, such as {min(foreign)!r}, "
             "which could be lost. Name a new or empty folder."

@@ -103,14 +103,13 @@ class Library:
         """A "multi_epoch" loader of the first session, or a "multisession" or "concat" loader."""
         self._caching(config["dataset"].get("cache_data", False))
         paths = [str(folder) for folder in folders]
+        # It defaults to true in one era, and true raises in the next.
+        arguments = {**config["dataloader"], "shuffle_each_epoch": False}
         if kind == "multi_epoch":
             multi_epoch = self.feature("utils", "MultiEpochsDataLoader")
-            dataset = self.dataset(paths[0], config)
-            return multi_epoch(dataset, **{**config["dataloader"], "shuffle_each_epoch": False})
+            return multi_epoch(self.dataset(paths[0], config), **arguments)
         if kind == "multisession":
             build = self.feature("dataloaders", "get_multisession_dataloader")
-            # It defaults to true in one era, and true raises in the next.
-            arguments = {**config["dataloader"], "shuffle_each_epoch": False}
             return build(paths, self.config({**config, "dataloader": arguments}))
         loader = self.feature("dataloaders", "get_multisession_concat_dataloader")(paths, config)
         if loader is None:

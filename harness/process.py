@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
 from importlib import import_module
 
 import numpy as np
 
 from harness import library, synthetic
+from harness.timing.timeouts import within
 
 THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "OPENCV_FOR_THREADS")
 THIRD_PARTY = (
@@ -36,9 +36,9 @@ def case_timeout(seconds: int) -> int:
     return 1200 if synthetic.chosen_size().name == "large" else seconds
 
 
-def die_with_parent(of: int = signal.SIGKILL) -> None:
+def die_with_parent(by: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, of)  # PR_SET_PDEATHSIG
+        ctypes.CDLL(None).prctl(1, by)  # PR_SET_PDEATHSIG
 
 
 def preload() -> None:
@@ -57,7 +57,8 @@ def preload() -> None:
 def preload_library(compile_kernels: bool) -> None:
     """Import the measured library too. What goes wrong here is left for the cases to report."""
     measured = library.measured()
-    with contextlib.suppress(BaseException), _time_limit(60):
+
+    def load() -> None:
         for name in library.MODULES:
             with contextlib.suppress(Exception):
                 measured.module(name)
@@ -65,15 +66,7 @@ def preload_library(compile_kernels: bool) -> None:
             measured.require("spikes")
             spikes = measured.interpolator(synthetic.cached(synthetic.Spikes(4, 4)))
             spikes.interpolate(np.arange(1.0, 3.0))
+
+    with contextlib.suppress(BaseException):
+        within(60, load)
     gc.freeze()
-
-
-@contextlib.contextmanager
-def _time_limit(seconds: int) -> Iterator[None]:
-    previous = signal.signal(signal.SIGALRM, lambda *_: sys.exit())
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, previous)

@@ -32,7 +32,7 @@ class SpanLog:
         totals = self.totals
         if path in totals:
             totals[path] += end - start
-        elif len(totals) < MAX_STAGES or len(path) == 1 and len(totals) < 2 * MAX_STAGES:
+        elif len(totals) < MAX_STAGES or (len(path) == 1 and len(totals) < 2 * MAX_STAGES):
             totals[path] = end - start  # outermost stages end last, so room is kept for them
         self.spans.append((path, start, end, row))
 
@@ -61,22 +61,19 @@ class Tracer:
     """A log for each batch key. Spans outside any `for_batch` are under the key None."""
 
     def __init__(self, process: str = "main") -> None:
-        self.logs: dict[Hashable, SpanLog] = {None: SpanLog()}
+        self.logs: dict[Hashable, SpanLog] = {}
         self.thread = _Thread(process)
         self.lock = threading.RLock()
 
     def take(self, key: Hashable = None) -> SpanLog:
         """Remove and return what has been recorded for a batch."""
         with self.lock:
-            log = self.logs.pop(key, None) or SpanLog()
-            if key is None:
-                self.logs[None] = SpanLog()
-            return log
+            return self.logs.pop(key, None) or SpanLog()
 
     def merge(self, log: SpanLog) -> None:
         """Add what another process recorded."""
         with self.lock:
-            self.logs[None].merge(log)
+            self._log(None).merge(log)
 
     def waiting(self) -> list[Hashable]:
         """The batch keys that have not been taken, oldest first."""
@@ -85,24 +82,19 @@ class Tracer:
 
     def _log(self, key: Hashable) -> SpanLog:
         if key not in self.logs:
-            if len(self.logs) > MAX_BATCHES:
-                self.merge(self.take(next(old for old in self.logs if old is not None)))
             self.logs[key] = SpanLog()
+            for oldest in self.waiting()[:-MAX_BATCHES]:
+                self.merge(self.take(oldest))
         return self.logs[key]
 
 
-_active: Tracer | None = None
+active: Tracer | None = None
 
 
-def activate(new: Tracer | None) -> Tracer | None:
-    """Send this process's spans to `new`, and return the tracer that had them."""
-    global _active
-    previous, _active = _active, new
-    return previous
-
-
-def active() -> Tracer | None:
-    return _active
+def activate(new: Tracer | None) -> None:
+    """Send this process's spans to `new`."""
+    global active
+    active = new
 
 
 if hasattr(os, "register_at_fork"):
@@ -113,8 +105,8 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def tracing() -> Iterator[Tracer]:
     """Record the stages of every thread of this process."""
-    new = Tracer()
-    previous = activate(new)
+    previous, new = active, Tracer()
+    activate(new)
     try:
         yield new
     finally:
@@ -138,14 +130,13 @@ class stage:
         self.name = name
 
     def __enter__(self) -> None:
-        tracer = _active
-        if tracer is not None:
+        if tracer := active:
             opened = tracer.thread.open
             _, path, key, _ = opened[-1]
             opened.append((self, path + (self.name,), key, now()))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        tracer = _active
+        tracer = active
         if tracer is None:
             return
         end = now()
@@ -197,12 +188,10 @@ class for_batch:
         self.key = key
 
     def __enter__(self) -> None:
-        tracer = _active
-        if tracer is not None:
+        if tracer := active:
             opened = tracer.thread.open
             opened.append((self, opened[-1][1], self.key, 0))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        tracer = _active
-        if tracer is not None:
+        if tracer := active:
             tracer.thread.close(self)

@@ -58,11 +58,11 @@ def tree_faults(pid: int | None = None) -> int:
     return _tree_sum(pid, faults)
 
 
-def tree_reads(pid: int | None = None) -> tuple[int, int]:
+def tree_reads() -> tuple[int, int]:
     """Bytes so far that came from storage, and bytes that read calls returned from anywhere."""
     return (
-        _tree_sum(pid, lambda process: process.io_counters().read_bytes),
-        _tree_sum(pid, lambda process: process.io_counters().read_chars),
+        _tree_sum(None, lambda process: process.io_counters().read_bytes),
+        _tree_sum(None, lambda process: process.io_counters().read_chars),
     )
 
 

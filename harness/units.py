@@ -22,7 +22,9 @@ def size(nbytes: float) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}×"
+    if ratio < 2:
+        return f"{ratio:.2f}×"
+    return f"{ratio:.1f}×" if ratio < 20 else f"{ratio:.0f}×"
 
 
 def plural(count: int, word: str) -> str:

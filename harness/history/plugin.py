@@ -1,3 +1,3 @@
-"""The plugin's path in an asv.conf.json of version 0.1."""
+"""The old import path keeps working: a user's asv.conf.json may name it as the plugin."""
 
 from loaderbench.plugin import setup as setup

@@ -4,4 +4,4 @@ from harness.errors import UserError
 
 
 class LoaderError(UserError, ValueError):
-    """A loader that cannot be built or split as asked. A ValueError, as torch's are."""
+    """A loader that cannot be built, split or timed as asked. A ValueError, as torch's are."""

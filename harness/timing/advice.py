@@ -22,7 +22,8 @@ _ADVICE = {
 
 
 def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> str:
-    loop, wait, stage = _loop(stages), stages["wait"].mean, stages[worst]
+    wait, stage, around = stages["wait"].mean, stages[worst], _outwards(stages, worst)
+    loop = wait + stages["step"].mean if "step" in stages else wait
     what = "time that no stage explains" if worst == "unexplained" else worst
     if stage.own < 0.99 * stage.mean:
         what += " (outside the stages in it)"
@@ -36,13 +37,13 @@ def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> s
 
     if wait < STARVED * loop:
         return " ".join([*words, "The loader keeps up: look at the step."])
-    if _in_step(stages, worst):
+    if "step" in around:
         words.append("Look at the step first.")
     else:
-        known = next((name for name in _outwards(stages, worst) if name in _ADVICE), "fetch")
+        known = next((name for name in around if name in _ADVICE), "fetch")
         own_name = known == "fetch" and worst not in ("fetch", "prefetch")
         words.append(f"Make {worst} cheaper, or cache it." if own_name else _ADVICE[known])
-    if "fetch" in stages and "prefetch" in _outwards(stages, worst):
+    if "fetch" in stages and "prefetch" in around:
         if workers < cores:
             words.append(f"Try more workers: there are {workers}, on {cores} cores.")
         else:
@@ -51,10 +52,6 @@ def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> s
                 "wait on storage."
             )
     return " ".join(words)
-
-
-def _loop(stages: dict[str, Stage]) -> float:
-    return sum(stages[name].mean for name in ("wait", "step") if name in stages)
 
 
 def _gain(loop: float, saved: float) -> str:
@@ -66,7 +63,3 @@ def _gain(loop: float, saved: float) -> str:
 def _outwards(stages: dict[str, Stage], name: str) -> list[str]:
     parent = stages[name].parent
     return [name, *(_outwards(stages, parent) if parent else [])]
-
-
-def _in_step(stages: dict[str, Stage], name: str) -> bool:
-    return "step" in _outwards(stages, name)

@@ -99,7 +99,7 @@ def _blame(costs: list[BatchCost]) -> tuple[float, float]:
     times = [(path[0], time) for batch in costs for path, time in batch.own.items()]
     step = sum(time for top, time in times if top == "step")
     elsewhere = max(1, sum(time for top, time in times if top not in _CONSUMER))
-    wait, blocked = sum(a.wait for a in costs), sum(a.blocked for a in costs)
+    wait, blocked = sum(batch.wait for batch in costs), sum(batch.blocked for batch in costs)
     if blocked > STARVED * (wait + step):
         return 0, wait / elsewhere  # the workers set the pace: a faster consumer would only wait
     return 1, blocked / elsewhere

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from harness import system
+from harness.loaders import LoaderError
 from harness.loaders.introspection import copy_of, inner_loaders, is_torch_loader, setting
 from harness.stages import Span, SpanLog, Tracer, tracing
 from harness.timing import probes, render
@@ -19,8 +20,7 @@ from harness.timing.advice import verdict
 from harness.timing.attribution import BatchCost, Stage, attribute, summarize
 from harness.timing.benchmark import Timing, timing_of
 from harness.timing.result import Result
-from harness.timing.step import timed_step
-from harness.timing.timer import BadArgument, BatchTimer, Wait, check
+from harness.timing.timer import BatchTimer, Wait
 
 MAX_TRACE = 200_000
 
@@ -86,16 +86,15 @@ def diagnose(
     `step` is called with every batch, those of the warm-up included, so it updates the model.
     The other arguments are those of `benchmark`. The loader and its dataset are left as they were.
     """
-    check(loader, n_batches, n_warmup, timeout)
     if step is not None and not callable(step):
-        raise BadArgument(f"step must be a function of a batch, not {step!r}.")
+        raise LoaderError(f"step must be a function of a batch, not {step!r}.")
     costs: list[BatchCost] = []
     spans: deque[tuple[int, Span]] = deque(maxlen=MAX_TRACE)
     with ExitStack() as undo:
         before = _counters()
         tracer = undo.enter_context(tracing())
         twin, rebuilt = _instrumented(loader, undo)
-        run_step = timed_step(step, undo) if step is not None else None
+        run_step = probes.timed_step(step, undo) if step is not None else None
         with BatchTimer(twin, n_batches, n_warmup, timeout) as timer:
             for wait in timer:
                 if run_step:

@@ -4,19 +4,16 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 from harness.batches import size_of
-from harness.errors import UserError
+from harness.loaders import LoaderError
 from harness.loaders.introspection import inner_loaders, setting
 from harness.stages import now, stage
 from harness.timing.timeouts import Stuck, dead_worker, within
-
-
-class BadArgument(UserError, ValueError):
-    pass
 
 
 @dataclass(slots=True)
@@ -43,7 +40,7 @@ def finish_cuda() -> None:
         torch.cuda.current_stream().synchronize()
 
 
-class BatchTimer:
+class BatchTimer(AbstractContextManager["BatchTimer"]):
     """Within `with`, a loop over it yields a Wait for every batch, and `batch` is that batch."""
 
     def __init__(
@@ -54,7 +51,7 @@ class BatchTimer:
         timeout: float | None,
         verbose: bool = False,
     ) -> None:
-        check(loader, n_batches, n_warmup, timeout)
+        _check(loader, n_batches, n_warmup, timeout)
         self.batch: Any = None
         self.waits: list[Wait] = []
         self.first_batch_time = float("nan")
@@ -67,11 +64,8 @@ class BatchTimer:
         self._iterator: Iterator[Any] | None = None
         self._position = 0
         self._inner = list(inner_loaders(loader))
-        self._batch_size = max((setting(m, "batch_size") for m in self._inner), default=0) or None
+        self._batch_size = max((setting(one, "batch_size") for one in self._inner), default=0)
         self._progress = _Progress()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._progress.clear()
@@ -99,14 +93,14 @@ class BatchTimer:
             if wait is None:
                 self._ran_out()
                 break
-            wait.items, wait.bytes = size_of(self.batch, self._batch_size)
+            wait.items, wait.bytes = size_of(self.batch, self._batch_size or None)
             self.waits.append(wait)
-            warm = wait.number >= self._warmup
-            if warm and not wait.restart:
-                timed += 1
             restarts = restarts + 1 if wait.restart else 0
+            label = "restart" if wait.restart else "warm-up"
+            if wait.number >= self._warmup and not wait.restart:
+                timed += 1
+                label = f"batch {timed}"
             if self._verbose:
-                label = "restart" if wait.restart else f"batch {timed}" if warm else "warm-up"
                 print(f"{label}: {wait.seconds * 1e3:.3f} ms", flush=True)
             else:
                 self._progress.show(timed, self._wanted)
@@ -172,7 +166,7 @@ class BatchTimer:
 
     def _check_prefetch(self) -> None:
         ahead = sum(
-            setting(m, "num_workers") * setting(m, "prefetch_factor", 2) for m in self._inner
+            setting(one, "num_workers") * setting(one, "prefetch_factor", 2) for one in self._inner
         )
         if 0 < len(self.timed) < 2 * ahead:
             self.notes.append(
@@ -181,15 +175,15 @@ class BatchTimer:
             )
 
 
-def check(loader: Any, n_batches: int | None, n_warmup: int, timeout: float | None) -> None:
+def _check(loader: Any, n_batches: int | None, n_warmup: int, timeout: float | None) -> None:
     if not any(hasattr(type(loader), name) for name in ("__iter__", "__getitem__")):
         hint = "Call it first." if callable(loader) else "Give something that yields batches."
-        raise BadArgument(f"cannot loop over a {type(loader).__name__}. {hint}")
+        raise LoaderError(f"cannot loop over a {type(loader).__name__}. {hint}")
     for name, count in ("n_batches", 0 if n_batches is None else n_batches), ("n_warmup", n_warmup):
         if not isinstance(count, Integral) or count < 0:
-            raise BadArgument(f"{name} must be a whole number, 0 or more, not {count!r}.")
+            raise LoaderError(f"{name} must be a whole number, 0 or more, not {count!r}.")
     if timeout is not None and not 0 < timeout < 1e9:
-        raise BadArgument(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        raise LoaderError(f"timeout must be a positive number of seconds, not {timeout!r}.")
 
 
 def _length(loader: Any) -> int | None:

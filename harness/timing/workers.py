@@ -6,7 +6,7 @@ and times its own way there. The iterator unwraps it, so no code of the user's e
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -114,7 +114,7 @@ class _TimedBatch:
 
     def note(self, name: str, start: int) -> None:
         _ready.since = now()
-        if tracer := stages.active():
+        if tracer := stages.active:
             path = (*tracer.thread.open[-1][1], name)
             self.log.add(path, start, _ready.since, tracer.thread.row)
 
@@ -140,7 +140,7 @@ def _arrive(
     return timed
 
 
-class _Unwrapper:
+class _Unwrapper(Iterator[Any]):
     """torch's iterator, with the batches unwrapped."""
 
     def __init__(self, inner: Any) -> None:
@@ -148,9 +148,6 @@ class _Unwrapper:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
-
-    def __iter__(self) -> Self:
-        return self
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -160,6 +157,6 @@ class _Unwrapper:
         timed = next(self._inner)
         if type(timed) is not _TimedBatch:  # a subclass with a worker loop of its own
             return timed
-        if tracer := stages.active():
+        if tracer := stages.active:
             tracer.merge(timed.log)
         return timed.batch
