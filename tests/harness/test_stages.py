@@ -11,7 +11,7 @@ from harness import stage
 from harness.stages import MAX_BATCHES, MAX_SPANS, for_batch, tracing
 
 
-def test_stages_nest_as_blocks_and_as_decorators():
+def test_stages_nest_as_blocks_and_as_decorators(fake_clock):
     @stage("inner")
     def double(x):
         time.sleep(0.002)
@@ -34,7 +34,7 @@ def test_a_stage_that_raises_is_closed_and_the_error_comes_through():
     assert set(tracer.take().totals) == {("fails",), ("next",)}
 
 
-def test_a_decorated_generator_is_timed_while_it_works():
+def test_a_decorated_generator_is_timed_while_it_works(fake_clock):
     @stage("read")
     def items():
         for item in range(3):

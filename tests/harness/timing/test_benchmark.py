@@ -85,7 +85,7 @@ def test_a_generator_is_timed_to_its_end_and_an_endless_one_stays_usable():
     assert next(endless) == 25
 
 
-def test_starting_and_restarting_are_kept_out_of_the_batch_times():
+def test_starting_and_restarting_are_kept_out_of_the_batch_times(fake_clock):
     result = benchmark(Passes(3, startup=0.2), 5, 1)
     assert min(result.first_batch_time, *result.restart_times) >= 0.2 > max(result.batch_times)
 
@@ -122,7 +122,7 @@ def test_a_loader_with_workers_is_usable_afterwards(persistent):
     others = set(multiprocessing.active_children())
     loader = DataLoader(range(24), 4, num_workers=2, persistent_workers=persistent)
     assert len(benchmark(loader, 8, 1).restart_times) == 1
-    assert len(set(multiprocessing.active_children()) - others) == 2 * persistent
+    assert len(set(multiprocessing.active_children()) - others) == (2 if persistent else 0)
     assert torch.cat(list(loader)).tolist() == list(range(24))
 
 

@@ -1,4 +1,4 @@
-"""Planted costs are sleeps, so a busy machine can only lengthen them: bounds are from below."""
+"""Planted costs are sleeps. In workers they are real and can run long: bounds are from below."""
 
 import copy
 import json
@@ -32,8 +32,9 @@ class Pause:
 class Items:
     def __init__(self, slow=None, count=200):
         self.count = count
+        names = "read", "transform", "fetch", "batchify"
         self.read, self.transform, self.other, self.collate = (
-            Pause(COST * (slow == name)) for name in ("read", "transform", "fetch", "batchify")
+            Pause(COST if name == slow else 0) for name in names
         )
 
     def __len__(self):
@@ -65,7 +66,9 @@ def no_worker_is_left():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("slow", ["read", "transform", "fetch", "batchify"])
-def test_a_planted_cost_is_found(slow, workers):
+def test_a_planted_cost_is_found(slow, workers, request):
+    if not workers:
+        request.getfixturevalue("fake_clock")
     report = diagnose(loader_of(Items(slow), num_workers=workers), n_batches=8, n_warmup=2)
     assert report.bottleneck == slow
     assert len(report.stages[slow].samples) == 8
@@ -82,7 +85,7 @@ def test_a_slow_handover_is_found():
     assert min(report.stages["handover"].samples) >= COST
 
 
-def test_time_in_no_stage_is_shown_as_unexplained():
+def test_time_in_no_stage_is_shown_as_unexplained(fake_clock):
     report = diagnose(DataLoader(range(99), sampler=map(Pause(COST), range(99))), None, 4, 1)
     assert report.bottleneck == "unexplained"
     assert report.stages["unexplained"].mean >= COST
@@ -91,7 +94,8 @@ def test_time_in_no_stage_is_shown_as_unexplained():
 class Marked(Items):
     def __getitem__(self, index):
         with stage(f"item {index}"):
-            time.sleep(0.02 * (index % 3 == 0))  # so that batches finish out of order
+            if index % 3 == 0:
+                time.sleep(0.02)  # so that batches finish out of order
         return index
 
 
@@ -209,8 +213,8 @@ def test_encoded_trials_count_as_decoding():
 
 
 @pytest.mark.parametrize("slow", ["forward", "backward", "step"])
-def test_the_step_trains_and_its_passes_are_timed_apart(slow):
-    pause = {name: Pause(COST * (name == slow)) for name in ("forward", "backward", "step")}
+def test_the_step_trains_and_its_passes_are_timed_apart(slow, fake_clock):
+    pause = {name: Pause(COST if name == slow else 0) for name in ("forward", "backward", "step")}
 
     class Layer(torch.nn.Linear):
         def forward(self, x):
@@ -271,7 +275,7 @@ def test_the_report_saves_as_json_and_as_a_trace_with_a_row_for_each_worker(tmp_
     assert all(fetches[n]["ts"] + fetches[n]["dur"] < steps[n]["ts"] for n in range(12))
 
 
-def test_a_stages_name_stays_text():
+def test_a_stages_name_stays_text(fake_clock):
     name = "<b>[red]\x1b[2J"
     report = diagnose(map(stage(name)(Pause(0.005)), range(99)), None, 3, 0)
     assert report.bottleneck == name

@@ -1,0 +1,27 @@
+import time
+
+import pytest
+
+
+class FakeClock:
+    """Time passes only in `sleep`, and by a microsecond at each reading."""
+
+    def __init__(self):
+        self.ns = 0
+
+    def now(self):
+        self.ns += 1000
+        return self.ns
+
+    def sleep(self, seconds):
+        self.ns += round(seconds * 1e9)
+
+
+@pytest.fixture
+def fake_clock(monkeypatch):
+    """For the timers and `time.sleep`. A worker process would not share it."""
+    clock = FakeClock()
+    # `stages` comes last, or a first import of the others would keep the fake for good.
+    for module in "timing.timer", "timing.workers", "stages":
+        monkeypatch.setattr(f"harness.{module}.now", clock.now)
+    monkeypatch.setattr(time, "sleep", clock.sleep)
