@@ -5,6 +5,7 @@
 It measures the HEAD of the chosen library, stores nothing, and exits with 1 below the target.
 """
 
+import argparse
 import sys
 import tempfile
 import time
@@ -17,6 +18,9 @@ TARGET = 7
 
 
 def main() -> int:
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    ).parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         workspace = Workspace(folder, chosen(), folder / "results", folder / "html")

@@ -6,6 +6,7 @@ The histories are made up from the fullest result in RESULTS (default: results):
 each benchmark a step about every 200 commits. They live in a temporary folder.
 """
 
+import argparse
 import hashlib
 import json
 import os
@@ -69,7 +70,11 @@ def publish(results: Path, html: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    source = Path(sys.argv[1]) if sys.argv[1:] else SUITE / "results"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("results", nargs="?", type=Path, default=SUITE / "results")
+    source = parser.parse_args().results
     if not (files := list(source.glob("*/*-*.json"))):
         sys.exit(f"there are no results in {source}")
     template = max(files, key=lambda file: file.stat().st_size)

@@ -1,4 +1,4 @@
-"""Check that each benchmark still measures what it did when its revision was tracered.
+"""Check that each benchmark still measures what it did when its revision was recorded.
 
     python -m scripts.revisions [--record] [--bench REGEX]
 

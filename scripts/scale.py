@@ -6,6 +6,7 @@ It writes up to 2.5 GB into a temporary folder. Generating and examining each ge
 The memory of a step is the rise of its peak RSS.
 """
 
+import argparse
 import resource
 import tempfile
 import time
@@ -61,6 +62,9 @@ def measure(size: synthetic.Size, count: int) -> dict[str, tuple[float, float]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    ).parse_args()
     print("| | Generate | Check | View | Estimate |\n|---|---|---|---|---|")
     missed = []
     for pair in PAIRS:
