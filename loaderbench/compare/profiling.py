@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,10 +71,9 @@ def profile(
     seconds = 0.1 if project.origin.size == "smoke" else 0.5
     found: list[Profiled] = []
     before: dict[str, dict[str, float]] = {}
-    with _replacing(out) as folder, client.started(project) as runner:
-        if not (
-            names := [name for name in runner.call(server.revisions) if matches(name, patterns)]
-        ):
+    with _replacing(out, project.package) as folder, client.started(project) as runner:
+        names = [name for name in runner.call(server.revisions) if matches(name, patterns)]
+        if not names:
             raise UserError("no timed case matches --bench. Try a part of a name, such as: Screen")
         for commit in commits:
             # Of two commits, the first one's files go into a folder of its name.
@@ -119,30 +119,23 @@ def _stored(folder: Path) -> tuple[dict[str, Any], list[Path]]:
 
 
 @contextlib.contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
+def _replacing(out: Path, package: str) -> Iterator[Path]:
     """A scratch folder whose files replace the earlier run's. Other files in `out` are kept."""
     require_replaceable(out, MANIFEST)
     out.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch,
-        contextlib.ExitStack() as held,
-    ):
-        try:
-            held.enter_context(FileLock(cache_root() / f"profile-{digest(out)}.lock", 0))
-        except Timeout:
-            raise UserError(f"another run is writing to {out}. Wait until it ends.") from None
+    try:
+        lock = FileLock(cache_root() / f"profile-{digest(out)}.lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"another run is writing to {out}. Wait until it ends.") from None
+    with lock, tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch:
         yield Path(scratch)
         for path in _stored(out)[1]:
             if path.is_file():
                 path.unlink()
             elif not any(path.iterdir()):
                 path.rmdir()
-        shutil.copyfile(
-            Path(scratch, MANIFEST), out / MANIFEST
-        )  # first: it marks the folder as ours
-        mode = out.stat().st_mode
-        shutil.copytree(scratch, out, dirs_exist_ok=True)
-        out.chmod(mode)  # copytree gave it the scratch folder's
+        shutil.copy(Path(scratch, MANIFEST), out)  # first: it marks the folder as ours
+        copy(Path(scratch), out, package)
 
 
 def _stem(case: str) -> str:
@@ -161,25 +154,20 @@ def _save(profile: Profile, file: Path) -> bool:
         return False
     graph = [sys.executable, "-m", "gprof2dot", "-f", "pstats", "-n", "1", "-e", "0.5", str(file)]
     draw = ["dot", "-Tsvg", f"-o{file.stem}.svg", "-Tpng", f"-o{file.stem}.png"]
+    run = partial(subprocess.run, capture_output=True, check=True, timeout=60)
     try:
-        source = subprocess.run(graph, capture_output=True, check=True, timeout=60).stdout
-        subprocess.run(
-            draw, input=source, cwd=file.parent, capture_output=True, check=True, timeout=60
-        )
+        run(draw, input=run(graph).stdout, cwd=file.parent)
     except subprocess.SubprocessError:
         return False
     return True
 
 
 def _write_index(project: Project, found: list[Profiled], folder: Path) -> None:
-    cases: dict[str, list[Profiled]] = {}
-    for one in found:
-        cases.setdefault(one.case, []).append(one)
     page = markup.page(
         Path(__file__).with_name("profiling.html"),
         title=project.title,
         commits=list(dict.fromkeys(one.commit for one in found)),
-        cases=cases,
+        cases={one.case: [other for other in found if other.case == one.case] for one in found},
         notice="" if shutil.which("dot") else NO_GRAPHVIZ,
     )
     write_atomically(folder / "index.html", page)

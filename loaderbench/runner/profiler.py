@@ -19,13 +19,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
 Function = tuple[str, int, str]  # file, line, name
+Row = tuple[Function, Any]  # a part of the function's entry in a .pstats file
 # An idle consumer or worker spends its time in these. That is the effect of a cost, not a cost.
 WAITS = re.compile(
     r"'(acquire|__enter__)' of '_(thread|multiprocessing)\.|'poll' of 'select\.|select\.select"
@@ -71,9 +72,8 @@ def changes(
     before: Mapping[str, float], after: Mapping[str, float], limit: int = 10
 ) -> list[Change]:
     """The functions that differ most between two `own_times`, largest difference first."""
-    found = [
-        Change(name, before.get(name, 0.0), after.get(name, 0.0)) for name in {*before, *after}
-    ]
+    names = {*before, *after}
+    found = [Change(name, before.get(name, 0.0), after.get(name, 0.0)) for name in names]
     found.sort(key=lambda change: (-abs(change.after - change.before), change.function))
     return [change for change in found[:limit] if change.after != change.before]
 
@@ -120,7 +120,7 @@ class Profiler:
                 calls += 1
         finally:
             workers = self._switch(False)
-        parts = self._snapshots()
+        rows = self._own_rows()
         deadline = time.perf_counter() + ANSWER_SECONDS
         for worker in workers:
             while worker.is_alive() and (self._folder / f"{worker.pid}.follows").exists():
@@ -128,8 +128,8 @@ class Profiler:
                     raise TimeoutError(f"worker {worker.pid} did not hand over its profile")
                 time.sleep(0.005)
         for file in self._folder.glob("*.done"):
-            parts += marshal.loads(file.read_bytes())
-        return Profile(_merged(parts), calls)
+            rows += marshal.loads(file.read_bytes())
+        return Profile(_summed(rows), calls)
 
     def _switch(self, recording: bool) -> list[Any]:
         self._recording = recording
@@ -158,7 +158,7 @@ class Profiler:
             signal.signal(signal.SIGURG, signal.SIG_IGN)
             self._recording = False
             if follows.exists():
-                follows.write_bytes(marshal.dumps(self._snapshots()))
+                follows.write_bytes(marshal.dumps(self._own_rows()))
                 follows.rename(follows.with_suffix(".done"))
 
         def obey(*_: object) -> None:
@@ -173,8 +173,8 @@ class Profiler:
         signal.signal(signal.SIGURG, obey)
         obey()
 
-    def _snapshots(self) -> list[dict[Function, Any]]:
-        return [_snapshot(profile) for profile in self._profiles]
+    def _own_rows(self) -> list[Row]:
+        return [row for profile in self._profiles for row in _rows(profile)]
 
 
 def _attach(profile: Any) -> None:
@@ -197,7 +197,7 @@ def _attach(profile: Any) -> None:
     sys.setprofile(forward)
 
 
-def _snapshot(profile: cProfile.Profile) -> dict[Function, Any]:
+def _rows(profile: cProfile.Profile) -> Iterator[Row]:
     """Like `create_stats`, with names that tell classes apart and hold in any checkout."""
     profile.disable()  # closes the calls that are under way
     entries = profile.getstats()
@@ -209,29 +209,23 @@ def _snapshot(profile: cProfile.Profile) -> dict[Function, Any]:
         folder = next((path for path in folders[::-1] if code.co_filename.startswith(path)), "")
         return code.co_filename.removeprefix(folder), code.co_firstlineno, code.co_qualname
 
-    labels = {entry.code: label(entry.code) for entry in entries}
-    ours = label(_snapshot.__code__)[0]
-    totals: dict[Function, Any] = {}
-    callers: dict[Function, dict[Function, Any]] = {name: {} for name in labels.values()}
+    ours = label(_rows.__code__)[0]
     for entry in entries:
-        name = labels[entry.code]
+        name = label(entry.code)
         if entry.callcount and name[0] != ours and "sys.setprofile" not in name[2]:
-            totals[name] = _add(totals.get(name), entry)
+            calls, outer, own, total = _counts(entry)
+            yield name, (outer, calls, own, total, {})
             for call in entry.calls or ():
-                edges = callers.setdefault(labels.get(call.code) or label(call.code), {})
-                edges[name] = _add(edges.get(name), call)
-    return {name: (outer, n, *times, callers[name]) for name, (n, outer, *times) in totals.items()}
+                yield label(call.code), (0, 0, 0, 0, {name: _counts(call)})
 
 
-def _add(total: tuple[float, ...] | None, entry: Any) -> tuple[float, ...]:
-    row = entry.callcount, entry.callcount - entry.reccallcount, entry.inlinetime, entry.totaltime
-    return tuple(map(sum, zip(total, row, strict=True))) if total else row
+def _counts(entry: Any) -> tuple[int, int, float, float]:
+    return entry.callcount, entry.callcount - entry.reccallcount, entry.inlinetime, entry.totaltime
 
 
-def _merged(parts: list[dict[Function, Any]]) -> dict[Function, Any]:
-    merged: dict[Function, Any] = {}
-    for part in parts:
-        for name, row in part.items():
-            earlier = merged.get(name, (0, 0, 0, 0, {}))
-            merged[name] = pstats.add_func_stats(earlier, row)  # type: ignore[attr-defined]
-    return merged
+def _summed(rows: list[Row]) -> dict[Function, Any]:
+    stats: dict[Function, Any] = {}
+    for name, row in rows:
+        earlier = stats.get(name, (0, 0, 0, 0, {}))
+        stats[name] = pstats.add_func_stats(earlier, row)  # type: ignore[attr-defined]
+    return {name: row for name, row in stats.items() if row[1]}  # not those that we left out
