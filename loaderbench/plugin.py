@@ -11,7 +11,6 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 from asv import commands, util
 from asv.config import Config
 from asv.console import log
-from asv.machine import Machine, MachineCollection
+from asv.machine import Machine
 from asv.plugins.git import Git
 from asv.plugins.virtualenv import Virtualenv
 from filelock import FileLock, Timeout
@@ -29,7 +28,7 @@ from harness.folders import digest
 from harness.process import thread_limits
 from loaderbench.dashboard.site import Overview  # noqa: F401 (asv finds it as a subclass)
 from loaderbench.project import Project, checkouts, chosen, git, machine, packages
-from loaderbench.project.workspace import asv_settings
+from loaderbench.project.workspace import as_asv_errors, asv_settings
 from loaderbench.results import jsonl
 from loaderbench.results.entries import Note
 from loaderbench.results.store import Store
@@ -42,21 +41,13 @@ _held = contextlib.ExitStack()  # until asv exits
 atexit.register(_held.close)
 
 
-@contextlib.contextmanager
-def _as_asv_errors() -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError) as error:
-        raise util.UserError(str(error)) from None
-
-
 @cache
 def _project() -> Project:
     return chosen(Path.cwd())
 
 
 @cache
-@_as_asv_errors()
+@as_asv_errors()
 def setup() -> None:
     """Called by asv before any command that reads the configuration."""
     args = commands.make_argparser()[0].parse_known_args()[0]
@@ -71,9 +62,8 @@ def setup() -> None:
     results = _project().results("-".join(name for name, asked in variants.items() if asked))
     # asv has read the configuration by now, so its results_dir is a link that we can point.
     link = Path(RESULTS_LINK)
-    repoint = results_dir == RESULTS_LINK and not (
-        results.exists() and link.resolve() == results.resolve()
-    )
+    linked = results.exists() and link.resolve() == results.resolve()
+    repoint = results_dir == RESULTS_LINK and not linked
     if repoint or command in MEASURING_COMMANDS:
         _lock()
     if repoint:
@@ -84,7 +74,7 @@ def setup() -> None:
     if command in WRITING_COMMANDS:
         _write_through(store)
     if command in MEASURING_COMMANDS:
-        _save_machine(store, getattr(args, "machine", None))
+        _describe_machine(store, getattr(args, "machine", None))
     log.info(f"Library: {_project().description}")
     if existing and command in MEASURING_COMMANDS:
         _supply_library(args)
@@ -96,7 +86,7 @@ def _write_through(store: Store) -> None:
         log.warning(remark)
     write_json = util.write_json
 
-    @_as_asv_errors()
+    @as_asv_errors()
     def write(path: str, data: Any, api_version: int | None = None, compact: bool = False) -> None:
         if (file := Path(path).resolve()).is_relative_to(store.folder):
             store.save(file.relative_to(store.folder), {**data, "version": api_version})
@@ -124,23 +114,20 @@ def _lock() -> None:
         ) from None
 
 
-def _save_machine(store: Store, name: str | None) -> None:
+def _describe_machine(store: Store, name: str | None) -> None:
     """Describe this machine, so that asv never prompts."""
-    description = machine.describe(store, name)
-    # asv rewrites ~/.asv-machine.json in place on every run, so a kill, or two shards that share
-    # a home folder, would leave it unreadable. A file of our own is under our lock.
-    file = Path(".asv/machine.json").absolute()
-    file.unlink(missing_ok=True)
-    MachineCollection.get_machine_file_path = lambda: str(file)
-    for key in {name or description["machine"], description["machine"]}:
-        MachineCollection.save(key, description)
-    Machine.hardcoded_machine_name = description["machine"]
+    here = Machine()
+    vars(here).update(machine.describe(store, name))
+    # asv's own `load` rewrites ~/.asv-machine.json in place on every run, so a kill, or two shards
+    # that share a home folder, would leave it unreadable.
+    Machine.load = lambda **_: here
+    Machine.hardcoded_machine_name = here.machine
 
 
 class ChosenRepository(Git):
     dvcs = "loaderbench"
 
-    @_as_asv_errors()
+    @as_asv_errors()
     def __init__(self, url: str, mirror_path: str) -> None:
         super().__init__(str(_project().clone), mirror_path)
         self._default_branch = git.branch(_project().clone)
@@ -166,7 +153,7 @@ class PinnedEnvironment(Virtualenv):
     def _install_requirements(self) -> None:
         """`create` does it, on every run: the cache may have been emptied or the folder moved."""
 
-    @_as_asv_errors()
+    @as_asv_errors()
     def create(self) -> None:
         if self._is_setup:
             return
@@ -189,10 +176,8 @@ class PinnedEnvironment(Virtualenv):
 
     def _report_notes(self) -> None:
         """Say why cases of the commit just measured were skipped or failed, and store that."""
-        new, commit = (
-            {note.case: note for note in jsonl.read(self._pending, Note)},
-            self.installed_commit_hash,
-        )
+        commit = self.installed_commit_hash
+        new = {note.case: note for note in jsonl.read(self._pending, Note)}
         self._pending.unlink(missing_ok=True)
         if not (new and commit):
             return

@@ -6,8 +6,7 @@ from pathlib import Path
 from harness.errors import UserError
 from harness.folders import require_replaceable
 from loaderbench.progress import Progress
-from loaderbench.project import Project, packages
-from loaderbench.project.git import git
+from loaderbench.project import Project, git, packages
 from loaderbench.project.workspace import Workspace
 from loaderbench.results.store import Store
 
@@ -38,16 +37,13 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
     workspace = Workspace(out, project, results, out / "html")
     say(f"Library: {project.description}")
     packages.installed(project.pins)
-    commits = git(project.clone, "log", "--reverse", "--format=%h %s").splitlines()
+    commits = git.log(project.clone, "%h %s")
     selection = [f"--bench={pattern}" for pattern in patterns or BENCHMARKS]
     started = time.monotonic()
-    with (out / "asv.log").open("w") as log:
-        for number, commit in enumerate(commits, 1):
-            say(f"[{number}/{len(commits)}, {time.monotonic() - started:3.0f} s] {commit}")
-            revision = f"{commit.split()[0]}^!"
-            # 2 means that benchmarks failed, as they do on the commit that cannot be imported.
-            if workspace.asv("run", revision, "--skip-existing", *selection, log=log) not in (0, 2):
-                raise UserError(f"asv could not measure. It says why in {log.name}")
+    workspace.log.write_text("")
+    for number, commit in enumerate(commits, 1):
+        say(f"[{number}/{len(commits)}, {time.monotonic() - started:3.0f} s] {commit}")
+        workspace.measure(commit.split()[0], "--skip-existing", *selection)
     if not any(Store(results).results()) or workspace.asv("publish"):
-        raise UserError(f"asv could not publish. See above, and {out / 'asv.log'}")
+        raise UserError(f"asv could not publish. See above, and {workspace.log}")
     return workspace.html

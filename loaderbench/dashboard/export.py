@@ -34,11 +34,7 @@ def write(history: History, store: Store, subjects: Mapping[str, str], file: Pat
         table.writerow(COLUMNS)
         for row, case, point, _ in every_point(store):
             about = _time(row.date), pull_requests.get(row.commit), subjects.get(row.commit)
-            run = (
-                *row.setup,
-                _time(row.columns["started_at"]),
-                row.benchmark,
-                row.columns["version"],
-            )
-            cells = VERSION, row.commit, *about, *run, case.label, case.unit, *point
+            run = *row.setup, _time(row.columns["started_at"])
+            what = row.benchmark, row.columns["version"], case.label, case.unit
+            cells = VERSION, row.commit, *about, *run, *what, *point
             table.writerow(map(_cell, cells))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,9 @@ def _spark(values: dict[int, float], mark: int | None = None) -> View:
     at = places.index(mark) if mark in values else len(places) - 1
     places = places[max(0, at - 15) : at + 16]
     top = max(values[place] for place in places)
-    points = {
-        place: (
-            round(100 * n / max(1, len(places) - 1), 1),
-            round(24 - 24 * values[place] / top, 1),
-        )
-        for n, place in enumerate(places)
-    }
+    xs = [round(100 * n / max(1, len(places) - 1), 1) for n in range(len(places))]
+    ys = [round(24 - 24 * values[place] / top, 1) for place in places]
+    points = dict(zip(places, zip(xs, ys, strict=True), strict=True))
     return {"line": " ".join(f"{x},{y}" for x, y in points.values()), "dot": points.get(mark or -1)}
 
 
@@ -71,14 +67,10 @@ def _changes(history: History) -> list[View]:
     by_case: dict[Case, list[steps.Step]] = defaultdict(list)
     for step in sorted(found, key=lambda step: step.head):
         by_case[step.case].append(step)
-    latest = {
-        case: numbers(history.series[setup, case])
-        for setup, case in sorted(history.series, key=lambda key: history.measured[key[0]])
-        if case in by_case
-    }
+    latest = {case: series for (_, case), series in history.series.items()}
     groups: dict[tuple[int, ...], list[View]] = defaultdict(list)
     for step in sorted(found, key=lambda step: -abs(math.log(step.ratio))):
-        series = numbers(history.series[step.setup, step.case]) if step.setup else latest[step.case]
+        series = numbers(history.series[step.setup, step.case] if step.setup else latest[step.case])
         # Undone when later steps the other way give back most of it.
         back = {other.head: other.ratio for other in by_case[step.case] if other.head > step.head}
         undone = math.log(math.prod(back.values())) / math.log(step.ratio) < -0.7
@@ -130,31 +122,25 @@ def _floor(history: History) -> list[View]:
 
 
 def _state(point: Point) -> str:
-    return point.outcome if point.outcome != "ok" else "wrong" if point.value > 0 else "correct"
+    if point.outcome != "ok":
+        return point.outcome
+    return "wrong" if point.value > 0 else "correct"
 
 
-def _runs(series: Series) -> Iterable[View]:
-    for state, run in itertools.groupby(series, lambda place: _state(series[place])):
-        places = list(run)
-        yield {"state": state, "first": places[0], "last": places[-1], "count": len(places)}
+def _runs(places: Iterable[int], state: Callable[[int], object]) -> list[View]:
+    """The stretches of neighbouring places that have one state."""
+    return [{"state": key, "places": list(run)} for key, run in itertools.groupby(places, state)]
+
+
+def _check(case: Case, series: Series) -> View:
+    runs = _runs(series, lambda place: _state(series[place]))
+    wrong = [run for run in runs if run["state"] == "wrong"]
+    error = max((point.value for point in numbers(series).values()), default=0)
+    return {"case": case, "runs": runs, "wrong": wrong, "now": runs[-1]["state"], "error": error}
 
 
 def _checks(history: History) -> list[View]:
-    rows: list[View] = []
-    for case, series in history.merged.items():
-        if case.group in CHECKS:
-            runs = list(_runs(series))
-            wrong = [run for run in runs if run["state"] == "wrong"]
-            error = max((point.value for point in numbers(series).values()), default=0)
-            rows.append(
-                {
-                    "case": case,
-                    "runs": runs,
-                    "wrong": wrong,
-                    "now": runs[-1]["state"],
-                    "error": error,
-                }
-            )
+    rows = [_check(case, series) for case, series in history.merged.items() if case.group in CHECKS]
     return sorted(rows, key=lambda row: (row["now"] != "wrong", not row["wrong"], row["case"]))
 
 
@@ -165,11 +151,6 @@ def _altered(history: History) -> list[tuple[tuple[int, int], set[str]]]:
         if run.output_changed and {run.base, run.head} <= history.places.keys():
             cases[history.places[run.base], history.places[run.head]].add(run.case)
     return sorted(cases.items(), reverse=True)
-
-
-def _spans(places: Collection[int], measured: list[int]) -> list[tuple[int, int]]:
-    runs = [list(run) for inside, run in itertools.groupby(measured, places.__contains__) if inside]
-    return [(run[0], run[-1]) for run in runs]
 
 
 def _troubles(history: History, measured: list[int]) -> list[View]:
@@ -188,7 +169,7 @@ def _troubles(history: History, measured: list[int]) -> list[View]:
     rows = sorted(
         found.values(), key=lambda row: (row["point"].outcome, not row["now"], -max(row["places"]))
     )
-    return [row | {"spans": _spans(row["places"], measured)} for row in rows]
+    return [row | {"runs": _runs(measured, row["places"].__contains__)} for row in rows]
 
 
 def _machines(history: History) -> list[View]:

@@ -14,11 +14,11 @@ from asv.repo import Repo
 from filelock import FileLock
 
 from harness.errors import UserError
-from harness.folders import build_in, cache_root, digest, home, require_replaceable
+from harness.folders import cache_root, digest, home, require_replaceable
 from loaderbench.compare import profiling
 from loaderbench.dashboard import export, offline, overview
 from loaderbench.project import EXPERANTO_COMMITS, Project, git
-from loaderbench.project.workspace import asv_settings
+from loaderbench.project.workspace import as_asv_errors, asv_settings
 from loaderbench.results import history
 from loaderbench.results.entries import Commit, Origin
 from loaderbench.results.store import LISTING, RESULT_FILES, Busy, Store
@@ -53,24 +53,20 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
         raise UserError(
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
-    settings = asv_settings()
-
-    def build(folder: Path) -> None:
-        ours = {"dvcs": Recorded.dvcs, "repo": (project, commits), "results_dir": str(results)}
+    work = html.with_name(f".{html.name}.partial")
+    ours = {"dvcs": Recorded.dvcs, "repo": (project, commits), "results_dir": str(results)}
+    conf = Config.from_json(asv_settings() | ours | {"html_dir": str(work / "new")})
+    with FileLock(cache_root() / f"publish-{digest(html)}.lock"):
+        shutil.rmtree(work, ignore_errors=True)  # left by a kill
         try:
-            Publish.run(Config.from_json(settings | ours | {"html_dir": str(folder)}), pull=False)
+            Publish.run(conf, pull=False)
+            if html.exists():
+                html.rename(work / "old")
+            (work / "new").rename(html)
         except util.UserError as error:
             raise UserError(f"{error}\nRestore or remove that file, and publish again.") from None
-        if html.exists():
-            html.rename(old)
-
-    partial, old = (html.with_name(f".{html.name}.{state}") for state in ("partial", "old"))
-    html.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_root() / f"publish-{digest(html)}.lock"):
-        for leftover in partial, old:
-            shutil.rmtree(leftover, ignore_errors=True)
-        build_in(partial, html, build)
-        shutil.rmtree(old, ignore_errors=True)
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
 
 
 def _commits(project: Project | None, store: Store) -> list[Commit]:
@@ -138,7 +134,7 @@ class Overview(OutputPublisher):
     @classmethod
     def publish(cls, conf: Config, repo: Any, _listing: Any, _graphs: Any, revisions: Any) -> None:
         store, site, project = Store(Path(conf.results_dir)), Path(conf.html_dir), repo.project
-        try:
+        with as_asv_errors():
             commits = repo.commits if isinstance(repo, Recorded) else _commits(project, store)
             shown, about = history.load(store, commits, revisions), _about(project, store)
             remarks = shown.left_out + [
@@ -146,8 +142,6 @@ class Overview(OutputPublisher):
                 "or let `loaderbench nightly` set it aside and write it again."
                 for name in store.damaged()
             ]
-        except (UserError, OSError) as error:
-            raise util.UserError(str(error)) from None
         for remark in remarks:
             log.warning(remark)
         conf.project, conf.show_commit_url = about["title"], about["commit_url"]
@@ -170,7 +164,6 @@ def _about(project: Project | None, store: Store) -> dict[str, Any]:
         package = next((origin.library for origin in store.read(Origin)), "experanto")
         url = EXPERANTO_COMMITS if package == "experanto" else "#"
         return {"package": package, "title": package, "commit_url": url, "subjects": {}}
-    log = "log", "--first-parent", "--no-show-signature", "--format=%H %s", "HEAD", "--"
-    subjects = dict(line.partition(" ")[::2] for line in git.git(project.clone, *log).split("\n"))
+    subjects = dict(line.split(" ", 1) for line in git.log(project.clone, "%H %s"))
     names = {"package": project.package, "title": project.title, "example": not project.path}
     return names | {"commit_url": project.commit_url, "subjects": subjects}

@@ -16,12 +16,11 @@ from loaderbench.results.store import LISTING, Store
 
 # Commit, then case, then its number, or None if it failed or was skipped.
 Values = dict[str, dict[str, float | None]]
-_FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 
 
 class Measurer:
     def __init__(self, project: Project, store: Store, folder: Path) -> None:
-        self.store, self.staging, self.log = store, Store(folder / "staging"), folder / "asv.log"
+        self.store, self.staging = store, Store(folder / "staging")
         self.workspace = Workspace(folder, project, self.staging.folder, folder / "unused")
         self.machine = machine.describe(store)["machine"]
         packages.installed(project.pins)
@@ -30,7 +29,7 @@ class Measurer:
             status.unlink()
         shutil.rmtree(self.staging.folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
-        self.log.write_text("")
+        self.workspace.log.write_text("")
         self._asv("HEAD", ["just-discover"])
         self.cases = {case.name: case for case in self.staging.suite()}
         self.listing = self.staging.load(LISTING)
@@ -61,21 +60,12 @@ class Measurer:
             note = self.staging.notes(commit).get(case.name_in_notes)
             raise UserError(
                 f"no case gives a number, not even {case.name} on {commit[:8]}, where it did "
-                f"before ({note.reason if note else 'no reason given'}). See {self.log}"
+                f"before ({note.reason if note else 'no reason given'}). See {self.workspace.log}"
             )
 
     def _asv(self, commit: str, patterns: Sequence[str]) -> None:
         options = [f"--machine={self.machine}", *(f"--bench={pattern}" for pattern in patterns)]
-        with self.log.open("a+", errors="replace") as log:
-            start = log.tell()
-            code = self.workspace.asv("run", f"{commit}^!", "--show-stderr", *options, log=log)
-            log.seek(start)
-            said = log.read()
-        if full := _FULL.search(said):  # not the commit's fault, so nothing of it is stored
-            raise UserError(f"{full[0]}, while measuring {commit[:8]}. Make room, and run again.")
-        if code not in (0, 2):  # 2: some benchmarks failed
-            last = " ".join(said.strip().splitlines()[-1:])
-            raise UserError(f"asv could not measure {commit[:8]} ({last}). See {self.log}")
+        self.workspace.measure(commit, "--show-stderr", *options)
 
     def _stage(self, commit: str, cases: Sequence[Case]) -> dict[str, float | None]:
         """Run the cases. asv adds them to a copy of the commit's results."""
@@ -94,7 +84,7 @@ class Measurer:
     def _staged(self, commit: str) -> tuple[Path, ResultFile]:
         for found in self.staging.results(commit):
             return found
-        raise UserError(f"asv stored nothing for {commit[:8]}. See {self.log}")
+        raise UserError(f"asv stored nothing for {commit[:8]}. See {self.workspace.log}")
 
     def _values(self, store: Store, result: ResultFile) -> dict[str, float | None]:
         notes = store.notes(result.commit_hash)

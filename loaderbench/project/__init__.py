@@ -113,11 +113,9 @@ class Project:
 
     def commits(self, recorded: Sequence[Commit] = ()) -> list[Commit]:
         """The first-parent history of HEAD, oldest first, joined with what was recorded of it."""
-        log = "log", "--first-parent", "--no-show-signature", "--reverse"
-        code = *PINS, "configs", ":!*.md", ":!*.rst"
-        changed = set(git.git(self.clone, *log, "--format=%H", "HEAD", "--", *code).split())
+        changed = set(git.log(self.clone, "%H", *PINS, "configs", ":!*.md", ":!*.rst"))
         seen = []
-        for line in git.git(self.clone, *log, "--format=%H %at %s", "HEAD", "--").split("\n"):
+        for line in git.log(self.clone, "%H %at %s"):
             commit, date, subject = line.split(" ", 2)
             number = _PULL_REQUEST.search(subject)
             pull_request = int(number[1] or number[2]) if number else None

@@ -30,11 +30,13 @@ def exported(project: Project, revision: str | None) -> Iterator[Path]:
         yield Path(name)
 
 
+def _listed(project: Project, command: str, *options: str) -> list[str]:
+    return os.fsdecode(git_bytes(project.clone, command, "-z", *options)).split("\0")[:-1]
+
+
 def _copy_working_tree(project: Project, folder: Path) -> None:
-    listed = git_bytes(
-        project.clone, "ls-files", "-z", "--cached", "--others", "--exclude-standard"
-    )
-    for path in {Path(os.fsdecode(name)) for name in listed.split(b"\0")[:-1]}:
+    names = _listed(project, "ls-files", "--cached", "--others", "--exclude-standard")
+    for path in map(Path, set(names)):
         source = project.clone / path
         if source.is_file() and _matters(project, path, source.stat().st_size):
             shutil.copyfile(source, _place(folder, path))
@@ -44,25 +46,17 @@ def _copy_working_tree(project: Project, folder: Path) -> None:
 
 def _copy_commit(project: Project, commit: str, folder: Path) -> None:
     # Not `git archive`: it obeys export-ignore, and fails when the clone lacks any one file.
-    listed = git_bytes(project.clone, "ls-tree", "-r", "-z", commit).split(b"\0")[:-1]
-    entries = [(*about.split(), name) for about, name in (e.split(b"\t", 1) for e in listed)]
-    blobs = [(mode, key, name) for mode, kind, key, name in entries if kind == b"blob"]
-
-    def read(option: str, keys: list[bytes]) -> bytes:
-        stdin = b"".join(key + b"\n" for key in keys)
-        return git_bytes(project.clone, "cat-file", f"{option}=%(objectsize)", stdin=stdin)
-
-    sizes = read("--batch-check", [key for _, key, _ in blobs]).splitlines()
     wanted = []
-    for (mode, key, name), size in zip(blobs, sizes, strict=True):
-        path = Path(os.fsdecode(name))
-        if not size.isdigit():
-            if path.parts[0] == project.package:
-                raise UserError(f"{project.clone} lacks {path} of {commit[:8]}. Fetch that commit.")
-        elif _matters(project, path, int(size)):
-            wanted.append((mode == b"120000", key, path))
-
-    contents = io.BytesIO(read("--batch", [key for _, key, _ in wanted]))
+    for entry in _listed(project, "ls-tree", "-r", "--long", commit):
+        about, name = entry.split("\t", 1)
+        mode, kind, key, size = about.split()
+        path = Path(name)
+        if size.isdigit() and _matters(project, path, int(size)):
+            wanted.append((mode == "120000", key, path))
+        elif kind == "blob" and path.parts[0] == project.package:
+            raise UserError(f"{project.clone} lacks {path} of {commit[:8]}. Fetch that commit.")
+    keys = "".join(f"{key}\n" for _, key, _ in wanted).encode()
+    contents = io.BytesIO(git_bytes(project.clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
     for is_link, _, path in wanted:
         content = contents.read(int(contents.readline()) + 1)[:-1]
         if is_link:

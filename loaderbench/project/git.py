@@ -19,13 +19,9 @@ def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -
         "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
         "GIT_OPTIONAL_LOCKS": "0",
     }
+    command = ["git", "-C", str(clone), *args]
     try:
-        done = subprocess.run(
-            ["git", "-C", str(clone), *args],
-            env=environment,
-            capture_output=True,
-            input=stdin,
-        )
+        done = subprocess.run(command, env=environment, capture_output=True, input=stdin)
     except FileNotFoundError:
         raise UserError("git is not installed. Install it, and try again.") from None
     if done.returncode and check:
@@ -57,6 +53,12 @@ def resolve(clone: Path, revision: str) -> str:
         f"there is no commit {revision!r} in {clone}. Check the spelling, fetch it, or choose "
         "another clone with: loaderbench use PATH"
     )
+
+
+def log(clone: Path, form: str, *paths: str) -> list[str]:
+    """A line for each first parent of HEAD, oldest first. With paths, for those that change one."""
+    options = "--first-parent", "--no-show-signature", "--reverse", f"--format={form}"
+    return git(clone, "log", *options, "HEAD", "--", *paths).split("\n")
 
 
 def first_parents(clone: Path, revisions: str) -> list[str]:

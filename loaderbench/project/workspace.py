@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +21,7 @@ from harness.process import die_with_parent
 from loaderbench import schema
 from loaderbench.project import Project, packages
 
+_FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 _Settings = schema.section(
     "repo",
     **dict.fromkeys(vars(Config()), Any)
@@ -38,6 +42,15 @@ def asv_settings(file: Path = SUITE / "asv.conf.json") -> dict[str, Any]:
     return schema.check(_Settings, content, file) | {"version": Config.api_version}
 
 
+@contextmanager
+def as_asv_errors() -> Iterator[None]:
+    """For code that asv calls: it prints only its own kind of error without a traceback."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        raise util.UserError(str(error)) from None
+
+
 def _end_with_us() -> None:
     die_with_parent()  # or after a kill, asv would hold its lock and go on
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background job starts with it ignored
@@ -50,23 +63,36 @@ class Workspace:
     results: Path
     html: Path
 
-    def configure(self) -> Path:
-        """Write asv.conf.json: the suite's settings, with this workspace's folders."""
+    @property
+    def log(self) -> Path:
+        return self.folder / "asv.log"
+
+    def measure(self, commit: str, *options: str) -> None:
+        """Have asv run one commit, and add what it says to the log."""
+        with self.log.open("a+", errors="replace") as log:
+            start = log.tell()
+            code = self.asv("run", f"{commit}^!", *options, log=log)
+            log.seek(start)
+            said = log.read()
+        if full := _FULL.search(said):  # not the commit's fault, so its failures are no result
+            raise UserError(f"{full[0]}, while measuring {commit[:8]}. Make room, and run again.")
+        if code not in (0, 2):  # 2: some benchmarks failed
+            last = " ".join(said.strip().splitlines()[-1:])
+            raise UserError(f"asv could not measure {commit[:8]} ({last}). See {self.log}")
+
+    def asv(self, *args: str, log: IO[str] | None = None) -> int:
+        """Run an asv command on this workspace, with its output in `log` or on the terminal."""
         settings = asv_settings() | {
             "benchmark_dir": str(SUITE / "benchmarks"),
             "results_dir": str(self.results.absolute()),
             "html_dir": str(self.html.absolute()),
         }
+        config = self.folder.absolute() / "asv.conf.json"
+        write_atomically(config, json.dumps(settings, indent=2) + "\n")
         self.project.save(self.folder)
-        write_atomically(self.folder / "asv.conf.json", json.dumps(settings, indent=2) + "\n")
-        return (self.folder / "asv.conf.json").absolute()
-
-    def asv(self, *args: str, log: IO[str] | None = None) -> int:
-        """Run an asv command, with its output in `log` or else on the terminal."""
-        command = [sys.executable, "-m", "asv", *args, "--config", str(self.configure())]
         added = {"PYTHONPATH": str(packages.suite_path()), "LOADERBENCH_HOME": str(home())}
         with subprocess.Popen(
-            command,
+            [sys.executable, "-m", "asv", *args, "--config", str(config)],
             cwd=self.folder,
             env=os.environ | added | {"LOADERBENCH_CACHE": str(cache_root())},
             stdin=subprocess.DEVNULL,

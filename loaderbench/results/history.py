@@ -18,7 +18,7 @@ Series = dict[int, Point]  # by place in the list of commits, oldest first
 class History:
     commits: Sequence[Commit]
     confirmations: list[Confirmation]  # of today's revisions
-    series: dict[tuple[Setup, Case], Series]
+    series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
     measured: dict[Setup, float]  # when last, latest first
     left_out: list[str]  # a sentence on each kind of stored result that is in no series
 
@@ -30,8 +30,8 @@ class History:
     def merged(self) -> dict[Case, Series]:
         """All machines together, the latest winning: for what does not depend on their speed."""
         merged: dict[Case, Series] = defaultdict(dict)
-        for setup, case in sorted(self.series, key=lambda key: self.measured[key[0]]):
-            merged[case] |= self.series[setup, case]
+        for (_, case), series in self.series.items():
+            merged[case] |= series
         return {case: dict(sorted(points.items())) for case, points in merged.items()}
 
 
@@ -71,19 +71,20 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
         (elsewhere, "stored result", "of commits that this branch or list lacks", "results.csv"),
         (outdated, "paired verdict", "of an earlier revision", Confirmation.FILE),
     )
+    in_order = sorted(series, key=lambda key: (measured[key[0]], key))
     return History(
         commits,
         [each for each in paired if each.revision == revisions.get(each.case, each.revision)],
-        {key: dict(sorted(series[key].items())) for key in sorted(series)},
+        {key: dict(sorted(series[key].items())) for key in in_order},
         dict(sorted(measured.items(), key=lambda item: -item[1])),
         [_left_out(*kind) for kind in kinds if kind[0]],
     )
 
 
 def _left_out(counts: Counter[str], what: str, why: str, file: str) -> str:
-    names = ", ".join(sorted(counts)[:3]) + (
-        f" and {len(counts) - 3} more" if len(counts) > 3 else ""
-    )
+    names = ", ".join(sorted(counts)[:3])
+    if len(counts) > 3:
+        names += f" and {len(counts) - 3} more"
     return f"Not drawn: {plural(counts.total(), what)} {why} ({names}). Find them in {file}."
 
 

@@ -42,10 +42,8 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
         target.write(Confirmation, _by_date(stores, Confirmation))
         target.write(Alarm, _by_date(stores, Alarm))
         target.write(Baseline, {each.case: each for each in _by_date(stores, Baseline)}.values())
-    return [
-        *said,
-        f"Merged {len(shards)} folders into {target.folder}: {len(files)} files changed.",
-    ]
+    done = f"Merged {len(shards)} folders into {target.folder}: {len(files)} files changed."
+    return [*said, done]
 
 
 def _conflict(one: Path, other: Path, what: str) -> UserError:
@@ -106,19 +104,17 @@ def _join(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     return one
 
 
+def _tried(row: Row) -> dict[tuple[str, ...], float | None]:
+    results = row.column("result").items()
+    return {params: value for params, value in results if value is None or not math.isnan(value)}
+
+
 def _join_rows(*rows: Row) -> dict[str, Any]:
     """The columns of the newer row, with the cases that only the older one ran."""
     old, new = sorted(rows, key=lambda row: row.columns["started_at"] or 0)
     if old.columns["version"] != new.columns["version"]:  # measured again at a new revision
         return new.columns
-    theirs, ours = (
-        {
-            params: value
-            for params, value in row.column("result").items()
-            if not math.isnan(value or 0)
-        }
-        for row in (old, new)
-    )
+    theirs, ours = _tried(old), _tried(new)
     for params in theirs.keys() & ours.keys():
         if theirs[params] != ours[params]:
             raise ValueError(new.benchmark + brackets(params))

@@ -4,11 +4,11 @@ Every write holds the folder's lock, and replaces a whole file. So readers need 
 """
 
 import contextlib
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import count, product
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +47,14 @@ class Store:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as held:
-            try:
-                held.enter_context(_lock(self.folder.resolve()))
-            except Timeout:
-                raise Busy(
-                    f"another run is writing to {self.folder}. Wait until it ends, or give each "
-                    "nightly run or shard a folder of its own with --results."
-                ) from None
+        try:
+            lock = _lock(self.folder.resolve()).acquire()
+        except Timeout:
+            raise Busy(
+                f"another run is writing to {self.folder}. Wait until it ends, or give each "
+                "nightly run or shard a folder of its own with --results."
+            ) from None
+        with lock:
             if not (self.folder / ".gitignore").exists():
                 write_atomically(self.folder / ".gitignore", ".lock\n.*.partial\n")
             yield
@@ -134,10 +134,8 @@ class Store:
 
     def suite(self) -> list[Case]:
         """The cases of the benchmarks as asv last listed them."""
-        entries = (entry for name, entry in self.load(LISTING).items() if name != "version")
-        return [
-            Case.listed(e, params) for e in entries for params in itertools.product(*e["params"])
-        ]
+        listed = [entry for name, entry in self.load(LISTING).items() if name != "version"]
+        return [Case.listed(e, params) for e in listed for params in product(*e["params"])]
 
     def results(self, commit: str = "") -> Iterator[tuple[Path, ResultFile]]:
         """The sound result files, of one commit or of all."""
@@ -160,13 +158,11 @@ class Store:
             with contextlib.suppress(*_UNREADABLE):
                 if self.load(name).items() >= {"version": 1, "machine": name.parent.name}.items():
                     sound.add(name)
-        asvs = (
-            name for each in (LISTING, MACHINE_FILES, RESULT_FILES) for name in self.names(each)
-        )
-        ours = (
-            n for n, kind in self._our_files().items() if jsonl.is_damaged(self.folder / n, kind)
-        )
-        return [name for name in asvs if name not in sound] + list(ours)
+        for name, kind in (ours := self._our_files()).items():
+            if not jsonl.is_damaged(self.folder / name, kind):
+                sound.add(name)
+        names = *self.names(LISTING), *self.names(MACHINE_FILES), *self.names(RESULT_FILES), *ours
+        return [name for name in names if name not in sound]
 
     def _our_files(self) -> dict[Path, type[Entry]]:
         kinds = Origin, Commit, Confirmation, Alarm, Baseline, Row
@@ -180,7 +176,7 @@ class Store:
             said, ours = [], self._our_files()
             for name in self.damaged():
                 file = self.folder / name
-                free = (Path(f"{file}.damaged{number or ''}") for number in itertools.count())
+                free = (Path(f"{file}.damaged{number or ''}") for number in count())
                 aside = next(path for path in free if not path.exists())
                 if kind := ours.get(name):
                     aside.write_bytes(file.read_bytes())

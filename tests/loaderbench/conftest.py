@@ -28,7 +28,7 @@ class Results:
         params = [list(map(repr, series))] if named else []
         self.benchmarks[name] = {
             **{"name": name, "unit": unit, "type": "track", "code": "", "version": "1"},
-            **{"params": params, "param_names": ["variant"] * named},
+            **{"params": params, "param_names": ["variant"] if named else []},
         }
         about = {"machine": machine, "cpu": "Abacus", "num_cpu": "2"}
         (self.folder / machine).mkdir(exist_ok=True)
