@@ -1,7 +1,7 @@
 """Joining the results of shards. Everything is checked before anything is written."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
         target.save(LISTING, max(filter(Store.suite, stores), key=_last_checked).load(LISTING))
         for name, content in files.items():
             target.save(name, content)
+        for shard in shards:
+            target.add(Row, _replaced(shard, target))
         target.write(Commit, commits)
         target.write(Confirmation, _by_date(stores, Confirmation))
         target.write(Alarm, _by_date(stores, Alarm))
@@ -59,6 +61,15 @@ def _by_date(stores: Sequence[Store], kind: Any) -> list[Any]:
 
 def _last_checked(store: Store) -> float:
     return max((baseline.date for baseline in store.read(Baseline)), default=0)
+
+
+def _replaced(shard: Store, target: Store) -> Iterator[Row]:
+    """The shard's rows that lost to one of another revision."""
+    for name, result in shard.results():
+        kept = ResultFile(**target.load(name)).rows
+        for key, row in result.rows.items():
+            if row.columns["version"] != kept[key].columns["version"]:
+                yield row
 
 
 def _commits(shards: Sequence[Store], target: Store) -> list[Commit]:

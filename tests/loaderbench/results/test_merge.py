@@ -71,9 +71,12 @@ def test_shards_join_case_by_case_and_merging_again_changes_nothing(shard, home)
     assert contents(out) == before
 
 
-def test_a_benchmark_that_changed_replaces_its_older_numbers_and_keeps_them_aside(shard):
-    out = shard("out", {"x": [1.0, 1.0]}, version="0", year=2000)
-    merge([shard("1", {"x": [2.0, 2.0]})], out)
+@pytest.mark.parametrize("older", ["in the target", "in the shard"])
+def test_a_benchmark_that_changed_replaces_its_older_numbers_and_keeps_them_aside(shard, older):
+    old = shard("old", {"x": [1.0, 1.0]}, version="0", year=2000)
+    new = shard("new", {"x": [2.0, 2.0]})
+    added, out = (new, old) if older == "in the target" else (old, new)
+    merge([added], out)
     assert loaded(out).get_result_value("x", [["1", "2"]]) == [2.0, 2.0]
     assert [row.columns["result"] for row in Store(out).read(Row)] == [[1.0, 1.0]]
 
