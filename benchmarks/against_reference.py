@@ -17,6 +17,7 @@ class Correctness(Tracked):
     param_names = ["operation"]
     unit = "error"
     workload = against_reference.error
+    check = against_reference.checked
 
     def track_error(self, operation: str) -> object:
         return self.value

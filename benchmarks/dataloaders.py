@@ -132,6 +132,7 @@ class EpochEnd(Tracked):
     param_names = ["loader"]
     unit = "errors"
     workload = dataloaders.epoch_end
+    check = dataloaders.plain_loop
 
     def track_errors(self, loader: str) -> object:
         return self.value

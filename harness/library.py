@@ -91,6 +91,8 @@ class Library:
         return import_module("omegaconf").OmegaConf.create(content)
 
     def default_config(self) -> Any:
+        if self == REFERENCE:
+            raise Skip("no default is right or wrong, so the reference has no say")
         return self.feature("configs", "DEFAULT_CONFIG")
 
     def dataset(self, folder: Path | str, config: Any) -> Any:

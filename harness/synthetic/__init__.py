@@ -2,8 +2,9 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from harness.errors import UserError
 from harness.synthetic.screens import Clip as Clip
@@ -56,6 +57,7 @@ class Session:
     seed: int = 0
     complete: bool = False  # adds invalid trials, intervals and spikes, which old libraries reject
     encoded: bool = False
+    start: float = 0.0
 
     @property
     def name(self) -> str:
@@ -64,7 +66,7 @@ class Session:
 
     def devices(self) -> dict[str, Spec]:
         size, seconds, seed = self.size, self.size.seconds, self.seed
-        devices: dict[str, Spec] = {
+        devices: dict[str, Any] = {
             "screen": size.screen(invalid=self.complete, encoded=self.encoded, seed=seed),
             "responses": Sequence(seconds, size.neurons, shifted=True, seed=seed),
             "eye_tracker": Sequence(seconds, 4, rate=20.0, nans=True, seed=seed),
@@ -73,7 +75,9 @@ class Session:
         if self.complete:
             devices["intervals"] = Intervals(seconds, size.intervals, seed)
             devices["spikes"] = Spikes(seconds, size.neurons, seed=seed)
-        return devices
+        return {
+            name: replace(spec, start=spec.start + self.start) for name, spec in devices.items()
+        }
 
     @property
     def nbytes(self) -> int:

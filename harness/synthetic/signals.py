@@ -78,6 +78,7 @@ class Intervals:
     seconds: float
     count: int = 200
     seed: int = 0
+    start: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -87,14 +88,13 @@ class Intervals:
         rng = np.random.default_rng(self.seed)
         labels = {label: f"{label}.npy" for label in ("test", "train", "validation")}
         for name in labels.values():
-            np.save(
-                folder / name, np.sort(rng.random(2 * self.count) * self.seconds).reshape(-1, 2)
-            )
+            edges = self.start + np.sort(rng.random(2 * self.count) * self.seconds)
+            np.save(folder / name, edges.reshape(-1, 2))
         write_yaml(
             folder / "meta.yml",
             modality="time_interval",
-            start_time=0.0,
-            end_time=float(self.seconds),
+            start_time=self.start,
+            end_time=self.start + self.seconds,
             labels=labels,
         )
 
@@ -108,6 +108,7 @@ class Spikes:
     rate: float = 5.0
     memmap: bool = False
     seed: int = 0
+    start: float = 0.0
 
     @property
     def nbytes(self) -> int:
@@ -120,12 +121,12 @@ class Spikes:
             if not self.memmap:
                 _write_npy_header(file, "<f8", (int(counts.sum()),))
             for count in counts:
-                file.write(np.sort(rng.random(count) * self.seconds).tobytes())
+                file.write(np.sort(self.start + rng.random(count) * self.seconds).tobytes())
         write_yaml(
             folder / "meta.yml",
             modality="spikes",
-            start_time=0.0,
-            end_time=float(self.seconds),
+            start_time=self.start,
+            end_time=self.start + self.seconds,
             n_signals=self.neurons,
             dtype="float64",
             is_mem_mapped=self.memmap,

@@ -50,9 +50,13 @@ def _error(ours: Operation, reference: Operation) -> float:
     return difference(ours.output(), reference.output())
 
 
-def error(name: str) -> float:
+def checked(name: str) -> Operation:
     """On sequences that start at 10 s: a start at 0 hides a forgotten `start_time`."""
-    return _error(*(_operation(name, library, start=10.0) for library in (measured(), REFERENCE)))
+    return _operation(name, measured(), start=10.0)
+
+
+def error(name: str) -> float:
+    return _error(checked(name), _operation(name, REFERENCE, start=10.0))
 
 
 def headroom(name: str) -> list[float]:

@@ -29,6 +29,8 @@ class Benchmark:
     """An asv class names its `workload`, a function of its parameters."""
 
     workload: ClassVar[Callable[..., Any]]
+    # A tracked case takes part in comparisons if this gives an Operation with its output.
+    check: ClassVar[Callable[..., Operation] | None] = None
     declared: ClassVar[bool]
     revision: ClassVar[int]  # raise it when earlier numbers are no longer comparable
     params: ClassVar[Sequence[list[Any]]] = ()
@@ -61,15 +63,24 @@ class Benchmark:
 
     @classmethod
     def build(cls, params: Sequence[Any], data: Data | None = None) -> Any:
-        """Set a case up, on the suite's data or on a lab's."""
+        """Set a case up, on the suite's data or on other data."""
+        return cls._on(cls.workload, params, data)
+
+    @classmethod
+    def operation_for(cls, params: Sequence[Any], data: Data | None = None) -> Operation:
+        """What a comparison runs."""
+        return cls._on(cls.check or cls.workload, params, data)
+
+    @classmethod
+    def _on(cls, workload: Callable[..., Any], params: Sequence[Any], data: Data | None) -> Any:
         if data is None:
-            return cls.workload(*params)
-        if "data" in inspect.signature(cls.workload).parameters:
-            return cls.workload(*params, data=data)
+            return workload(*params)
+        if "data" in inspect.signature(workload).parameters:
+            return workload(*params, data=data)
         if cls.declared:
             raise Skip(OWN_DATA)
         with as_default(data):
-            return cls.workload(*params)
+            return workload(*params)
 
     def _begin(self, params: Sequence[Any]) -> Any:
         self._params = params
@@ -126,13 +137,14 @@ class Tracked(Benchmark):
 
 
 @cache
-def timed_cases() -> dict[str, tuple[type[Timed], list[Any]]]:
-    """Every timed case by its name in asv, with its class and parameters."""
+def compared_cases() -> dict[str, tuple[type[Benchmark], list[Any]]]:
+    """Every case that is timed or has a check, by its name in asv, with class and parameters."""
     found = {}
     for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
         for cls in vars(import_module(module.name)).values():
-            if isinstance(cls, type) and issubclass(cls, Timed):
-                methods = [name for name in dir(cls) if name.startswith("time_")]
+            if isinstance(cls, type) and issubclass(cls, Benchmark):
+                prefix = "track_" if cls.check else "time_"
+                methods = [name for name in dir(cls) if name.startswith(prefix)]
                 for method, *params in itertools.product(methods, *cls.params):
                     found[cls.label(params, method)] = cls, params
     return found

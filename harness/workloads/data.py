@@ -44,6 +44,10 @@ class Data:
 
     def device(self, kind: str, memmap: bool | None = None, start: float = 0) -> tuple[Path, int]:
         """A device's folder and its bytes."""
+        spec = self.spec(kind, memmap, start)
+        return synthetic.cached(spec), spec.nbytes
+
+    def spec(self, kind: str, memmap: bool | None, start: float = 0) -> synthetic.Spec:
         size = self.size
         spec: synthetic.Spec
         match kind:
@@ -58,7 +62,7 @@ class Data:
                 spec = synthetic.Sequence(
                     size.seconds, size.neurons, start=float(start), memmap=mapped, shifted=shifted
                 )
-        return synthetic.cached(spec), spec.nbytes
+        return spec
 
     def queries(self) -> list[np.ndarray]:
         """Chunks at 30 Hz, each inside a video trial, and off the frames' onsets."""

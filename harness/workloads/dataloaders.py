@@ -66,6 +66,7 @@ def _steady(build: Callable[..., Any], depth: int, burst: int) -> Operation:
         output=lambda: tensors(next(iter(build(shuffle=False)))),
         burst=burst,  # parallel workers deliver in bursts
         loader=build,
+        epoch=build,
     )
 
 
@@ -112,8 +113,9 @@ def items(dataset: Any) -> Operation:
     import torch
 
     indices = np.random.default_rng(0).integers(len(dataset), size=64).tolist()
-    loader = partial(torch.utils.data.DataLoader, dataset, batch_size=None, sampler=indices)
-    return replace(over(indices, dataset.__getitem__, burst=4), loader=loader)
+    epoch = partial(torch.utils.data.DataLoader, dataset, batch_size=None)
+    operation = over(indices, dataset.__getitem__, burst=4)
+    return replace(operation, loader=partial(epoch, sampler=indices), epoch=epoch)
 
 
 def item(cache_data: bool, library: Library | None = None, data: Data = SYNTHETIC) -> Operation:
@@ -126,14 +128,16 @@ def default_config(unit: str, data: Data = SYNTHETIC) -> Operation:
     config = library.default_config()
     folders = data.sessions(1, config)
     if unit == "item":
-        return items(library.dataset(folders[0], config))
+        # A commit's own settings can make an epoch too large to check, even of a small recording.
+        return replace(items(library.dataset(folders[0], config)), epoch=None)
 
     def build(**changes: Any) -> Any:
         arguments = {**config["dataloader"], **changes}
         changed = library.config({**config, "dataloader": arguments})
         return library.loader("multisession", folders, changed)
 
-    return _steady(build, _depth(1, config), burst=max(1, config["dataloader"]["num_workers"]))
+    burst = max(1, config["dataloader"]["num_workers"])
+    return replace(_steady(build, _depth(1, config), burst), epoch=None)
 
 
 def first_batch(kind: str, workers: int, sessions: int = 1, data: Data = SYNTHETIC) -> Operation:
@@ -187,6 +191,17 @@ def epoch_end(kind: str, data: Data = SYNTHETIC) -> int:
     except Exception:
         return 1
     return 1
+
+
+def plain_loop(kind: str, data: Data = SYNTHETIC) -> Operation:
+    """As `epoch_end`, but an error at the end is raised, so that a comparison can show it."""
+
+    def loop() -> int:
+        loader = _short_epoch(kind, workers=0, data=data)
+        return sum(1 for _ in itertools.islice(loader, len(loader) + 1)) - len(loader)
+
+    measured().module("datasets")
+    return Operation(loop, output=loop)
 
 
 def peak_memory(start: Callable[[], Operation]) -> int:

@@ -91,5 +91,6 @@ def cold_import(data: Data = SYNTHETIC) -> Operation:
     """A new Python process that imports the interpolators. It is the same on any data."""
     library = measured()
     command = [sys.executable, "-c", f"import {library.package}.interpolators"]
-    environment = os.environ | {"PYTHONPATH": str(library.checkout)}
+    path = os.pathsep.join(filter(None, [str(library.checkout), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
     return Operation(lambda: subprocess.run(command, env=environment, check=True))

@@ -15,6 +15,8 @@ class Operation:
     burst: int = 1  # calls that belong together: a sample is a whole number of bursts
     loader: Callable[[], Any] | None = None  # a new loader like the one timed, for diagnosis
     queries: Sequence[Any] = ()  # what successive calls ask for
+    answer: Callable[[Any], object] | None = None  # to one of the queries
+    epoch: Callable[..., Any] | None = None  # a new loader of all the data. It takes `shuffle`
 
     def time(self, calls: int) -> float:
         """The mean seconds of so many calls."""
@@ -39,6 +41,5 @@ class Operation:
 def over(queries: Sequence[Any], answer: Callable[[Any], object], burst: int = 1) -> Operation:
     """Answer the queries in rotation, so that no cache is flattered by one repeated query."""
     rotation = itertools.cycle(queries)
-    return Operation(
-        lambda: answer(next(rotation)), lambda: answer(queries[0]), burst=burst, queries=queries
-    )
+    call, output = lambda: answer(next(rotation)), lambda: answer(queries[0])
+    return Operation(call, output, burst=burst, queries=queries, answer=answer)

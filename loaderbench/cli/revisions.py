@@ -1,6 +1,8 @@
 """The commands that set revisions of the library side by side."""
 
 import shutil
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -14,67 +16,94 @@ from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold
 from loaderbench.progress import status
 
 
+class Kind(StrEnum):
+    output = "output"
+    time = "time"
+    memory = "memory"
+    failure = "failure"
+
+
+NoTiming = Annotated[bool, typer.Option("--no-timing", help="Only the exact evidence.")]
+
+
 def compare(
-    base: Annotated[str, typer.Argument(help="A revision of the chosen library.")],
+    base: Annotated[
+        str | None, typer.Argument(help="A revision. A...B starts from where B left A.")
+    ] = None,
     head: Annotated[
         str | None, typer.Argument(help="Another. [default: the working tree, with its edits]")
     ] = None,
     bench: Bench = None,
+    accept: Annotated[
+        list[Kind] | None, typer.Option(help="This change is meant: exit with 0. Repeatable.")
+    ] = None,
+    no_timing: NoTiming = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also time the cases that the change does not reach.")
+    ] = False,
     budget: Budget = None,
     threshold: Threshold = "2%",
     controls: Annotated[
-        bool, typer.Option("--controls", help="Include cases that never call the library.")
+        bool, typer.Option("--controls", help="Also time cases that never call the library.")
     ] = False,
     allow_output_change: Annotated[
-        bool, typer.Option("--allow-output-change", help="Changed output alone exits with 0.")
+        bool, typer.Option("--allow-output-change", help="The same as --accept output.")
     ] = False,
+    listing: Annotated[bool, typer.Option("--list", help="Show the cases, and stop.")] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print for a pull request.")] = False,
     json: Json = False,
     data: Data = None,
     config: Config = None,
 ) -> None:
-    """Say whether a change made the library slower, or changed its output.
+    """Say whether a change is safe to merge: its output, its memory and then its time.
 
-    The two revisions are measured in turns, over fresh processes. Exits with 1 if a case is slower,
-    newly fails or changes its output, and with 2 if no case could be settled.
+    Only the cases that the change reaches are run. Exits with 1 if one is worse, and with 2 if the
+    change could not be checked.
 
     \b
     Examples:
-      loaderbench compare HEAD --bench Screen
-      loaderbench compare main my-branch --bench interpolators --markdown
-      loaderbench compare HEAD~3 HEAD --bench Steady --threshold 5% --budget 120
+      loaderbench compare HEAD
+      loaderbench compare main...my-branch --markdown
+      loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
-    from loaderbench.compare import driver, render
+    from loaderbench.compare import answer, driver, render, revisions
     from loaderbench.project import chosen
-    from loaderbench.project.git import resolve
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
+    if everything and no_timing:
+        raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
     driver.check(bench or (), budget, share(threshold))
     project = chosen()
-    base, head = (
-        resolve(project.clone, base),
-        None if head is None else resolve(project.clone, head),
-    )
+    if listing:
+        with driver.comparer(project) as comparer:
+            return typer.echo("\n".join(comparer.cases(bench or (), controls)))
+    if base is None:
+        raise UserError("name the revision to compare with, such as: loaderbench compare main")
+    base, head, remarks = revisions.named(project.clone, base, head)
     with (
         lab_data(data, config) as lab,
         status() as progress,
         driver.comparer(project, progress, lab) as comparer,
     ):
         names = comparer.cases(bench or (), controls)
-        result = comparer.compare(base, head, names, budget, share(threshold))
-    if json or markdown:
-        typer.echo(result.to_json() if json else render.markdown(result))
+        result = comparer.compare(
+            base, head, names, budget, share(threshold), timing=not no_timing, everything=everything
+        )
+    accepted = {*map(str, accept or ()), *(["output"] if allow_output_change else [])}
+    result = replace(result, remarks=remarks, accepted=sorted(accepted))
+    if json:
+        typer.echo(replace(result, answer=answer.of(result)).to_json())
+    elif markdown:
+        typer.echo(render.markdown(result))
     else:
         console = Console()
         console.width = console.width if console.is_terminal else 200
         console.print(render.terminal(result))
-    code = result.exit_code(allow_output_change)
-    if code == 2:
-        first = result.cases[0]
-        raise UserError(f"no case was settled. {first.name}, {first.verdict}: {first.reason}.")
-    raise typer.Exit(code)
+    if result.exit_code() == 2:
+        raise UserError(answer.of(result))
+    raise typer.Exit(result.exit_code())
 
 
 def bisect(
@@ -83,29 +112,30 @@ def bisect(
     bench: Bench = None,
     budget: Budget = None,
     threshold: Threshold = "2%",
+    no_timing: NoTiming = False,
     json: Json = False,
 ) -> None:
-    """Find the commit that made a case slower, with the test of `compare`.
+    """Find the commit that made a case worse, with the evidence of `compare`.
 
     If several cases match, it follows the one that changed most. If none is slower, it follows
-    changed output, a new failure or a speed-up. Exits with 2 if the ends cannot be told apart.
+    changed output, a new failure or more memory, which need no timing, or else a speed-up. Exits
+    with 2 if the ends cannot be told apart.
 
     \b
     Examples:
       loaderbench bisect HEAD~7 HEAD --bench TimeInterval
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
     """
-    from loaderbench.compare import bisection, driver, render
+    from loaderbench.compare import bisection, driver, render, revisions
     from loaderbench.project import chosen
 
     if not bench:
         raise UserError("name the case to follow, such as: --bench TimeInterval")
     driver.check(bench, budget, share(threshold))
-    commits = bisection.between(project := chosen(), good, bad)
+    commits = revisions.between(project := chosen(), good, bad)
     with status() as progress, driver.comparer(project, progress) as comparer:
-        result = bisection.bisect(
-            comparer, commits, comparer.cases(bench), budget, share(threshold)
-        )
+        names = comparer.cases(bench)
+        result = bisection.bisect(comparer, commits, names, budget, share(threshold), not no_timing)
     typer.echo(result.to_json() if json else render.bisection(result))
     raise typer.Exit(2 if result.outcome == "inconclusive" else 0)
 

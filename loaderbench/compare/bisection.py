@@ -3,21 +3,23 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from harness.errors import UserError
 from loaderbench.compare.driver import Comparer
 from loaderbench.compare.results import Bisection, CaseResult, Comparison, Outcome, Step
-from loaderbench.project import Project
-from loaderbench.project.git import first_parents, git, resolve
+from loaderbench.project.git import git
 
 # What can be followed, in order of preference, by the words that report it.
 SYMPTOMS: dict[str, Callable[[CaseResult], bool]] = {
     "became slower": lambda case: case.verdict == "slower",
-    "changed its output": lambda case: case.output_changed,
+    "changed its output": lambda case: "output" in case.worse,
     "began to fail": lambda case: case.newly_failed,
+    "began to use more memory or files": lambda case: "memory" in case.worse,
+    "had its output fixed": lambda case: case.right == "head",
     "became faster": lambda case: case.verdict == "faster",
 }
+BY_THE_CLOCK = "became slower", "became faster"
 
 
 class Judged(Protocol):
@@ -70,19 +72,26 @@ class Search(Generic[Answer]):
 
 
 def bisect(
-    comparer: Comparer, commits: list[str], names: list[str], budget: float | None, threshold: float
+    comparer: Comparer,
+    commits: list[str],
+    names: list[str],
+    budget: float | None,
+    threshold: float,
+    timing: bool = True,
 ) -> Bisection:
     """Follow the case that changed most. `budget` is for each comparison."""
-    ends = comparer.compare(commits[0], commits[-1], names, budget, threshold, explain=False)
+    run = partial(comparer.compare, budget=budget, explain=False)
+    ends = run(commits[0], commits[-1], names, threshold=threshold, timing=timing)
     symptom = next((key for key, shows in SYMPTOMS.items() if any(map(shows, ends.cases))), "")
     if not symptom:
-        return _nothing_to_follow(ends)
+        return _nothing_to_follow(ends, timing)
     case = max(filter(SYMPTOMS[symptom], ends.cases), key=_size)
     # Ruling out 2 % in every half takes long, and is beside the point in a large change.
     matters = max(threshold, min(0.1, math.expm1(_size(case) / 4)))
 
     def compare(base: str, head: str) -> CaseResult:
-        return comparer.compare(base, head, [case.name], budget, matters, explain=False).cases[0]
+        timing = symptom in BY_THE_CLOCK
+        return run(base, head, [case.name], threshold=matters, timing=timing).cases[0]
 
     search, steps = Search(compare, SYMPTOMS[symptom]), []
     for (before, *candidates), result in search.narrow(Span(commits, case)):
@@ -96,24 +105,12 @@ def bisect(
     return Bisection(outcome, commit, case.name, message, tuple(steps), broken, ends)
 
 
-def between(project: Project, good: str, bad: str) -> list[str]:
-    """From `good` to `bad` along first parents."""
-    first, last = resolve(project.clone, good), resolve(project.clone, bad)
-    if first == last:
-        raise UserError(f"{good} and {bad} are the same commit. Name an older one first.")
-    path = git(project.clone, "rev-list", "--ancestry-path", f"{first}..{last}").split()
-    if not path:
-        raise UserError(f"{good} is not an ancestor of {bad}. Name the older commit first.")
-    line = first_parents(project.clone, f"{first}..{last}")
-    return [first, *(commit for commit in reversed(line) if commit in path)]
-
-
 def _size(case: CaseResult) -> float:
     return abs(math.log(case.ratio or 1))
 
 
-def _nothing_to_follow(ends: Comparison) -> Bisection:
-    verdicts = [case.verdict for case in ends.cases]
+def _nothing_to_follow(ends: Comparison, timing: bool) -> Bisection:
+    verdicts = [case.verdict if timing or not case.checked else "same" for case in ends.cases]
     if "same" in verdicts:
         message = f"No change between the two ends: {verdicts.count('same')} same"
         rest = len(verdicts) - verdicts.count("same")

@@ -85,9 +85,11 @@ def calibrate(
             return runs
         # A new measuring process for each run, as each of a user's comparisons has.
         with comparer(project, progress) as opened, other_core(load):
-            names = opened.cases(patterns or CASES, controls=True)
+            names = [n for n in opened.cases(patterns or CASES, controls=True) if ".time_" in n]
             budget, slowdowns = seconds * len(names), SLOWDOWNS if slowed else None
-            result = opened.compare(commit, commit, names, budget, explain=False, added=slowdowns)
+            result = opened.compare(
+                commit, commit, names, budget, explain=False, everything=True, added=slowdowns
+            )
         cases = [
             Finding(
                 c.name,

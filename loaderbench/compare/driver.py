@@ -1,36 +1,34 @@
-"""Comparing two revisions: their checkouts, the runner and the budget."""
+"""Comparing two revisions: what the change reaches, then output, then work, and the clock last."""
 
 import math
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import numpy as np
 
 from harness.errors import UserError
-from harness.folders import cache_root
 from harness.process import case_timeout
 from harness.timing import paired
 from harness.workloads.data import Data
 from loaderbench.cases import check_patterns, is_control, matches
-from loaderbench.compare import outputs
+from loaderbench.compare import dependencies, reach
+from loaderbench.compare.evidence import Examiner, not_measured
 from loaderbench.compare.results import CaseResult, Comparison
 from loaderbench.compare.sequential import PairedTest, next_test
 from loaderbench.progress import Progress, silent
 from loaderbench.project import Project
 from loaderbench.project.checkouts import exported
 from loaderbench.runner import client, forks, interleave, server
-from loaderbench.runner.messages import Pair, Task
+from loaderbench.runner.messages import Evidence, Pair, Task
+from loaderbench.runner.observe import recordings
 from loaderbench.runner.profiler import Change, changes
 
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6
-LEAST_BUDGET = 30
+LEAST_BUDGET, MOST_BUDGET = 30, 120  # by default
 TIMEOUT = 60  # seconds for one step of one process, as in asv
+HINT = 1.5  # times the base's rough time, beyond which a case is timed early
 
 
 def check(
@@ -47,19 +45,19 @@ def check(
 def comparer(
     project: Project, progress: Progress = silent, data: Data | None = None
 ) -> Iterator["Comparer"]:
-    """One runner for any number of comparisons: starting it takes seconds."""
+    """One runner for any number of comparisons: its imports take seconds."""
     if sys.platform != "linux":
         raise UserError("comparing in turns works only on Linux. Use `asv continuous` here.")
     progress("Starting the measuring process")
     with client.started(project) as runner:
-        yield Comparer(project, runner, runner.call(server.revisions), progress, data)
+        yield Comparer(project, runner, runner.call(server.revisions, untimed=True), progress, data)
 
 
 @dataclass(frozen=True)
 class Comparer:
     project: Project
     runner: client.Runner
-    revisions: dict[str, int]  # of every timed case
+    revisions: dict[str, int]  # of every case
     progress: Progress
     data: Data | None
 
@@ -73,8 +71,10 @@ class Comparer:
                 f"{shown} matches only controls, which never call the library. "
                 "To compare them all the same, add --controls."
             )
-        classes = dict.fromkeys(name.partition(".time_")[0] for name in self.cases([]))
-        raise UserError(f"no timed case matches {shown}. Try one of: {', '.join(classes)}")
+        classes = dict.fromkeys(
+            name.partition("(")[0].rpartition(".")[0] for name in self.cases([])
+        )
+        raise UserError(f"no case matches {shown}. Try one of: {', '.join(classes)}")
 
     def compare(
         self,
@@ -85,44 +85,100 @@ class Comparer:
         threshold: float = THRESHOLD,
         *,
         explain: bool = True,
+        timing: bool = True,
+        everything: bool = False,
         added: Pair[float] | None = None,
     ) -> Comparison:
-        """With no `head`, the working tree. `budget` is seconds of measuring, by default 6 a case.
+        """With no `head`, the working tree. `budget` is seconds of timing.
 
-        For calibration, `added` slows head by a share: in one process, and with workers.
+        `everything` times the cases that the change does not reach too. For calibration, `added`
+        slows head by a share: in one process, and with workers.
         """
-        error = paired.error_rate(len(names))
-        tests = [PairedTest(name, error, threshold) for name in names]
-        budget = budget or max(LEAST_BUDGET, SECONDS_A_CASE * len(names))
         with exported(self.project, base) as old, exported(self.project, head) as new:
-            checkouts, spent = [str(old), str(new)], 0.0
-            while test := next_test(tests, budget - spent):
-                settled = sum(not test.open for test in tests)
-                state = f"{settled} of {len(tests)} settled in {spent:.0f} of {budget:.0f} s"
-                self.progress(f"{base[:8]}..{(head or '')[:8]}: {state}. {test.name}")
-                self._measure(test, checkouts, added)
-                spent = sum(sum(test.costs) for test in tests)
-            cases = [replace(t.result(), revision=self.revisions[t.name]) for t in tests]
-            if explain:
-                cases = [self._explained(case, checkouts) for case in cases]
+            sides = (reach.Checkout(top.resolve(), self.project.package) for top in (old, new))
+            change = reach.Change(*sides)
+            checkouts = [str(change.base.folder), str(change.head.folder)]
+            cases, evidence, gaps = self._examine(change, names, checkouts)
+            gaps += dependencies.hidden(old, new)
+            timed = [
+                case
+                for case in cases.values()
+                if ".time_" in case.name
+                and (
+                    case.checked
+                    or (case.verdict == "same" and (everything or is_control(case.name)))
+                )
+            ]
+            error, spent = paired.error_rate(len(timed) or 1), 0.0
+            tests = [PairedTest(case.name, error, threshold) for case in timed]
+            _steer(tests, cases, evidence, change)
+            if timing and tests:
+                usual = min(max(LEAST_BUDGET, SECONDS_A_CASE * len(tests)), MOST_BUDGET)
+                spent = self._time(tests, checkouts, budget or usual, added)
+            for test in tests:
+                case = test.result(cases[test.name])
+                if not timing:
+                    case = replace(case, reason=cases[test.name].reason or "it was not timed")
+                cases[test.name] = self._explained(case, checkouts) if explain else case
             self.runner.call(forks.reap)
-        return Comparison(base, head, threshold, 1 - error, spent, tuple(cases))
+        found = tuple(replace(cases[name], revision=self.revisions[name]) for name in names)
+        return Comparison(base, head, threshold, 1 - error, spent, found, tuple(gaps))
 
     def _task(self, name: str) -> Task:
         return Task(name, self.data, case_timeout(TIMEOUT))
 
-    def _measure(self, test: PairedTest, checkouts: list[str], added: Pair[float] | None) -> None:
-        began, recordings = time.perf_counter(), _recordings()
-        with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
-            files = [] if test.blocks else [f"{folder}/{side}.npz" for side in ("base", "head")]
-            block = self.runner.call(
-                interleave.block, self._task(test.name), checkouts, files, added
-            )
-            if files and all(Path(file).exists() for file in files):
-                with np.load(files[0]) as old, np.load(files[1]) as new:
-                    test.difference = outputs.difference(old, new)
-        # Generating a recording, on first use, is not what the budget is for.
-        test.add(block, time.perf_counter() - began if _recordings() == recordings else 0)
+    def _examine(
+        self, change: reach.Change, names: Sequence[str], checkouts: Sequence[str]
+    ) -> tuple[dict[str, CaseResult], dict[str, Pair[Evidence]], list[str]]:
+        """Each case's result with no clock, the evidence on those reached, and what is left."""
+        cases = {name: CaseResult(name, "same", reached=False) for name in names}
+        if not change:
+            return cases, {}, []
+        examiner = Examiner(self.project, self.runner, self._task, self.progress)
+        base = examiner.evidence(change.base, names, "the base")
+        reached = {name for name in names if change.reached(base[name].trace)}
+        # What stopped a case on the base may be something that no trace shows, as it is absent.
+        wanted = [name for name in names if name in reached or base[name].failure]
+        head = examiner.evidence(change.head, wanted, "head")
+        for name in wanted:
+            old, new = base[name].failure, head[name].failure
+            if name in reached or not new or not old or old.outcome != new.outcome:
+                cases[name] = examiner.judge(name, (base[name], head[name]), checkouts)
+            else:
+                cases[name] = replace(not_measured(name, old, new), reached=False)
+        ran = [name for name in wanted if cases[name].settled]
+        gaps = list(change.not_covered(*([side[n].trace for n in ran] for side in (base, head))))
+        for case in cases.values():
+            if (
+                case.reached
+                and not case.settled
+                and base[case.name].failure != head[case.name].failure
+            ):
+                gaps.append(f"{case.name}: {case.verdict}, {case.reason}")
+            if case.not_comparable:
+                gaps.append(
+                    f"{case.name}: its output for {case.not_comparable[0]} varies on the base"
+                )
+        return cases, {name: (base[name], head[name]) for name in ran}, gaps
+
+    def _time(
+        self,
+        tests: Sequence[PairedTest],
+        checkouts: list[str],
+        budget: float,
+        added: Pair[float] | None,
+    ) -> float:
+        self.runner.call(forks.preload)
+        spent = 0.0
+        while test := next_test(tests, budget - spent):
+            state = f"{sum(not test.open for test in tests)} of {len(tests)} cases"
+            self.progress(f"Timing: {state} in {spent:.0f} of {budget:.0f} s. {test.name}")
+            began, before = time.perf_counter(), recordings()
+            block = self.runner.call(interleave.block, self._task(test.name), checkouts, added)
+            # Generating a recording, on first use, is not what the budget is for.
+            test.add(block, time.perf_counter() - began if recordings() == before else 0)
+            spent += test.costs[-1]
+        return spent
 
     def _explained(self, case: CaseResult, checkouts: list[str]) -> CaseResult:
         if case.verdict != "slower":
@@ -132,9 +188,26 @@ class Comparer:
         return replace(case, stage=next(iter(_grown(*stages)), None), functions=_grown(*functions))
 
 
-def _recordings() -> int:
-    folder = cache_root() / "data"
-    return folder.stat().st_mtime_ns if folder.exists() else 0
+def _steer(
+    tests: Sequence[PairedTest],
+    cases: Mapping[str, CaseResult],
+    evidence: Mapping[str, Pair[Evidence]],
+    change: reach.Change,
+) -> None:
+    """Favour a case whose counts moved, and the cheapest one that runs each changed part."""
+    known = [(test, *evidence[test.name]) for test in tests if test.name in evidence]
+    for test, base, head in known:
+        assert base.usage and head.usage
+        slowest = max(base.usage.seconds, head.usage.seconds)
+        test.expected = head.setup + 4 * slowest + interleave.block_seconds(head.setup, slowest)
+        calls = (cases[test.name].work or {}).get("calls", (0, 0))
+        moved = cases[test.name].work_moved() or calls[0] != calls[1]
+        test.suspect = bool(moved) or head.usage.seconds > HINT * base.usage.seconds
+    seen: set[reach.Place] = set()
+    for test, base, _ in sorted(known, key=lambda each: each[0].expected):
+        parts = change.reached(base.trace)
+        test.suspect |= not parts <= seen
+        seen |= parts
 
 
 def _grown(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:

@@ -1,114 +1,160 @@
 """Comparisons and bisections for the terminal and for a pull request."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from harness.units import duration
+from harness.units import duration, size
+from loaderbench.compare import answer
 from loaderbench.compare.results import Bisection, CaseResult, Comparison
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 from loaderbench.runner.profiler import Change
 
-_STYLES = {
-    **{"slower": "bold red", "failed": "bold red", "faster": "green", "fixed": "green"},
-    **{"inconclusive": "yellow", "same": "", "skipped": "dim"},
-}
 _COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
+_WORK = {"allocated": size, "read": size, "calls": "{:,.0f}".format}
+MOST_GAPS = 10
 
 
 def terminal(result: Comparison) -> Group:
-    table = Table(box=None, pad_edge=False)
-    for column in _COLUMNS:
-        table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
-    for case in _ordered(result):
-        style = "bold red" if case.output_changed else _STYLES[case.verdict]
-        name, verdict, *figures = _row(case)
-        table.add_row(Text(name), Text(verdict.replace(", ", ",\n"), style), *map(Text, figures))
-    notes = [
-        "\n".join(["", *names, *(f"  {line}" for line in lines)])
-        for lines, names in _notes(result).items()
-    ]
-    return Group(Text(_heading(result) + "\n"), table, *map(Text, notes), Text("\n" + _sum(result)))
+    shown, rest = _divided(result)
+    parts: list[Text | Table] = [Text(answer.of(result), "bold"), *map(Text, result.remarks)]
+    if shown:
+        parts += [Text(), table := Table(box=None, pad_edge=False)]
+        columns, rows = _table(shown)
+        for column in columns:
+            table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
+        for case, (name, verdict, *figures) in zip(shown, rows, strict=True):
+            style = "bold red" if case.worse else "green"
+            table.add_row(
+                Text(name), Text(verdict.replace(", ", ",\n"), style), *map(Text, figures)
+            )
+    for lines, names in _notes(shown).items():
+        parts.append(Text("\n".join(["", *names, *(f"  {line}" for line in lines)])))
+    if gaps := result.not_covered:
+        more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
+        parts.append(Text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
+    return Group(*parts, Text(f"\n{_counts(shown, rest)}\n{_method(result)}".rstrip()))
 
 
 def markdown(result: Comparison) -> str:
-    rows = ([code(name), *rest] for name, *rest in map(_row, _ordered(result)))
-    lines = [f"**{_sum(result)}**", "", _heading(result), "", markdown_table(_COLUMNS, rows)]
-    for notes, names in _notes(result).items():
-        lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
-    return "\n".join(lines) + "\n"
+    def table(cases: Sequence[CaseResult]) -> list[str]:
+        columns, rows = _table(cases)
+        lines = ["", markdown_table(columns, ([code(name), *rest] for name, *rest in rows))]
+        for notes, names in _notes(cases).items():
+            lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
+        return lines if cases else []
+
+    def folded(summary: str, lines: Sequence[str]) -> list[str]:
+        return ["", f"<details><summary>{summary}</summary>", *lines, "", "</details>"]
+
+    shown, rest = _divided(result)
+    lines = [f"**{answer.of(result, code)}**", *(f"\n{remark}" for remark in result.remarks)]
+    lines += table(shown)
+    if gaps := [f"- {code(gap)}" for gap in result.not_covered]:
+        lines += ["", "Not covered:", *gaps[:MOST_GAPS]]
+    if more := gaps[MOST_GAPS:]:
+        lines += folded(f"{len(more)} more", ["", *more])
+    return (
+        "\n".join(lines + folded(_counts(shown, rest), ["", _method(result), *table(rest)])) + "\n"
+    )
 
 
 def bisection(result: Bisection) -> str:
     lines = [result.message]
     for step in result.steps:
-        lines += ["", f"After {step.before[:8]}: {_row(step.case)[1]}, {_ratio(step.case)}"]
+        lines += ["", f"After {step.before[:8]}: {_found(step.case)}"]
         for commit, subject in zip(step.candidates, step.subjects, strict=True):
             lines.append(
                 f"  {commit[:8]} {subject}{' (broken)' if commit in result.broken else ''}"
             )
     if followed := next((case for case in result.ends.cases if case.name == result.case), None):
-        lines += ["", f"From end to end: {_row(followed)[1]}, {_ratio(followed)}"]
+        lines += ["", f"From end to end: {_found(followed)}"]
     if result.broken:
         lines.append(f"Stepped over: {', '.join(commit[:8] for commit in result.broken)}")
     return "\n".join(lines)
 
 
-def _heading(result: Comparison) -> str:
+def _divided(result: Comparison) -> tuple[list[CaseResult], list[CaseResult]]:
+    """The cases that matter, the worst first, and the rest."""
+    shown = [case for case in result.cases if case.worse or case.is_fix or case.verdict == "faster"]
+    rest = [case for case in result.cases if case not in shown]
+    return sorted(shown, key=lambda c: not c.worse), sorted(rest, key=lambda c: not c.reached)
+
+
+def _method(result: Comparison) -> str:
+    if not any(case.blocks for case in result.cases):
+        return ""
     head = result.head[:8] if result.head else "the working tree"
     return (
-        f"The ratio is how many times as long {head} takes as {result.base[:8]}, with "
-        f"{result.confidence * 100:.4g} % intervals. "
+        f"Timed for {result.seconds:.0f} s. The ratio is how many times as long {head} takes as "
+        f"{result.base[:8]}, with {result.confidence * 100:.4g} % intervals. "
         f"Changes under {result.threshold * 100:g} % do not count."
     )
 
 
-def _sum(result: Comparison) -> str:
-    counts: Counter[str] = Counter(case.verdict for case in _ordered(result))
-    counts["with changed output"] = sum(case.output_changed for case in result.cases)
-    words = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-    return f"{words}, in {result.seconds:.0f} s."
+def _counts(shown: Sequence[CaseResult], rest: Sequence[CaseResult]) -> str:
+    counts = Counter(map(_verdict, rest)).most_common()
+    words = ", ".join(f"{count} {what}" for what, count in counts)
+    return f"{'Other cases' if shown else 'Cases'}: {words or 'none'}."
 
 
-def _ordered(result: Comparison) -> list[CaseResult]:
-    return sorted(result.cases, key=lambda c: (not c.output_changed, [*_STYLES].index(c.verdict)))
+def _verdict(case: CaseResult) -> str:
+    found = answer.findings(case)
+    if found or case.verdict in ("faster", "skipped"):
+        return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
+    if case.verdict == "failed":
+        return "failing on both sides"
+    if case.verdict == "inconclusive" and not case.blocks:
+        return "never got a turn" if "turn" in case.reason else "checked but not timed"
+    return case.verdict if case.reached or case.blocks else "not reached"
 
 
-def _row(case: CaseResult) -> list[str]:
-    return [
-        case.name,
-        f"{case.verdict}, output changed" if case.output_changed else case.verdict,
-        f"{case.ratio:.3f}" if case.ratio else "",
-        _interval(case),
-        " → ".join(map(duration, case.seconds or ())),
-        " → ".join(f"{count:,.0f}" for count in case.faults or ()),
-        " → ".join(f"{size / 1e6:,.0f}" for size in case.memory or ()),
+def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows, without the columns that are empty."""
+    rows = [
+        [
+            case.name,
+            _verdict(case),
+            f"{case.ratio:.3f}" if case.ratio else "",
+            _interval(case),
+            " → ".join(map(duration, case.seconds or ())),
+            " → ".join(f"{count:,.0f}" for count in case.faults or ()),
+            " → ".join(f"{nbytes / 1e6:,.0f}" for nbytes in case.memory or ()),
+        ]
+        for case in cases
     ]
+    kept = [index for index in range(len(_COLUMNS)) if any(row[index] for row in rows)]
+    return [_COLUMNS[index] for index in kept], [[row[index] for index in kept] for row in rows]
 
 
 def _interval(case: CaseResult) -> str:
     return f"{case.low:.3f} to {case.high:.3f}" if case.low and case.high else ""
 
 
-def _ratio(case: CaseResult) -> str:
-    if not case.ratio:
-        return case.reason
-    return f"{case.ratio:.3f} times the time ({_interval(case) or 'no interval'})"
+def _found(case: CaseResult) -> str:
+    if case.verdict in ("slower", "faster") and case.ratio:
+        return f"{_verdict(case)}, {case.ratio:.3f} times the time ({_interval(case)})"
+    return "; ".join(answer.details(case)) or _verdict(case)
 
 
-def _notes(result: Comparison) -> dict[tuple[str, ...], list[str]]:
+def _notes(cases: Sequence[CaseResult]) -> dict[tuple[str, ...], list[str]]:
     """What there is to say beside the table, with the cases of which it is true."""
 
     def grew(kind: str, change: Change) -> str:
         return f"{kind} {change.function}: {duration(change.before)} → {duration(change.after)}"
 
     notes = defaultdict(list)
-    for case in _ordered(result):
-        lines = [f"{case.verdict}: {case.reason}"] if case.reason else []
-        lines += [f"changed {case.output_difference}"] if case.output_changed else []
+    for case in cases:
+        lines = answer.details(case)
+        if case.reason and not case.newly_failed and not (lines and case.verdict == "inconclusive"):
+            lines.append(f"{case.verdict}: {case.reason}")
+        if moved := case.work_moved().items():
+            counts = (f"{key} {' → '.join(map(_WORK[key], pair))}" for key, pair in moved)
+            lines.append(f"work in a call: {', '.join(counts)}")
         lines += [grew("stage", case.stage)] if case.stage else []
         lines += [grew("function", change) for change in case.functions]
         if lines:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 
 from harness.timing import paired
+from loaderbench.compare.evidence import not_measured
 from loaderbench.compare.results import CaseResult
 from loaderbench.runner.messages import Block, Failure, Pair
 
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75
 FAVOUR = 3  # times the others' time, for a case that looks like a change
+SUSPECT, FIRST_LOOK = 4, 6  # the same for one that exact evidence points at, for so many blocks
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
 
 
@@ -26,7 +28,8 @@ class PairedTest:
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
     failures: Pair[Failure | None] | None = None
-    difference: str = ""
+    suspect: bool = False  # the exact evidence points at it
+    expected: float = 0  # seconds for a block, until one has run
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
         self.costs.append(cost)
@@ -39,6 +42,10 @@ class PairedTest:
     @property
     def _logs(self) -> list[float]:
         return [math.log(block.ratio) for block in self.blocks]
+
+    @property
+    def cost(self) -> float:
+        return median(self.costs or [self.expected])
 
     @property
     def open(self) -> bool:
@@ -57,37 +64,39 @@ class PairedTest:
             return False
         if len(self.blocks) < 2:  # its noise is not known yet
             return True
-        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(median(self.costs), 0.01)))
+        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, 0.01)))
         return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
 
-    def result(self) -> CaseResult:
+    def result(self, case: CaseResult | None = None) -> CaseResult:
+        """`case` is what the exact evidence said."""
+        case = case or CaseResult(self.name, "inconclusive")
         if self.failures:
-            return _not_measured(self.name, *self.failures)
+            failed = not_measured(self.name, *self.failures)
+            new = failed.newly_failed or case.newly_failed
+            return replace(case, verdict=failed.verdict, reason=failed.reason, newly_failed=new)
         if not self.blocks:
-            return CaseResult(self.name, "inconclusive", reason=self._remedy())
+            return replace(case, verdict="inconclusive", reason=case.reason or self._remedy())
         estimate = self.estimate
         if self.open:
             estimate = paired.estimate(self._logs, LAST * self.error, once=True)
         verdict = estimate.verdict(self.threshold)
-        return CaseResult(
-            self.name,
-            verdict,
+        return replace(
+            case,
+            verdict=verdict,
             **vars(estimate),
-            output_changed=bool(self.difference),
-            output_difference=self.difference,
-            reason=self._remedy() if verdict == "inconclusive" else "",
+            reason=case.reason or (self._remedy() if verdict == "inconclusive" else ""),
             blocks=len(self.blocks),
             parallel=self.blocks[0].parallel,
             seconds=_medians([block.seconds for block in self.blocks]),
             faults=_medians([block.faults for block in self.blocks]),
-            memory=self.blocks[0].memory,
         )
 
     def _remedy(self) -> str:
         if len(self.blocks) < paired.LEAST_BLOCKS:
-            return "the budget ran out first. Raise --budget, or choose fewer cases with --bench"
+            what = "the budget ran out first" if self.blocks else "it never got a turn"
+            return f"{what}. Raise --budget, or choose fewer cases with --bench"
         needed = paired.blocks_needed(self._logs, self.error, self.threshold)
-        seconds = 10 * math.ceil(needed * median(self.costs) / 10)
+        seconds = 10 * math.ceil(needed * self.cost / 10)
         return (
             f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "
             "or stop other programs"
@@ -97,32 +106,20 @@ class PairedTest:
 def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
     """The open or rough case that has had least time, among those whose block fits in `seconds`.
 
+    A case counts as if it had the blocks for a first interval, so the cheap ones go first.
     Whether the last reading would give a verdict must play no part, or it would err more often.
     """
     most = FAVOUR * (seconds + sum(sum(test.costs) for test in tests)) / len(tests)
 
     def share(test: PairedTest) -> float:
-        return sum(test.costs) / (FAVOUR if test.promising(most) else 1)
+        suspect = test.suspect and len(test.blocks) < FIRST_LOOK
+        spent = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
+        return spent / (FAVOUR if test.promising(most) else 1) / (SUSPECT if suspect else 1)
 
     wanted = (test for test in tests if test.open or test.rough)
-    fitting = [test for test in wanted if median(test.costs or [0]) < seconds]
-    return min(fitting, key=share, default=None)
+    fitting = [test for test in wanted if test.cost < seconds]
+    return min(fitting, key=lambda test: (share(test), len(test.blocks)), default=None)
 
 
 def _medians(pairs: Sequence[Pair[float]]) -> Pair[float]:
     return median(base for base, _ in pairs), median(head for _, head in pairs)
-
-
-def _not_measured(name: str, base: Failure | None, head: Failure | None) -> CaseResult:
-    (was, old_reason), (now, reason) = (
-        (side.outcome, side.reason) if side else ("ok", "") for side in (base, head)
-    )
-    if now == "failed":
-        new = was != "failed"
-        reason = reason if new else f"base fails too. On head: {reason}"
-        return CaseResult(name, "failed", newly_failed=new, reason=reason)
-    if now == "skipped":
-        return CaseResult(name, "skipped", reason=reason if was == now else f"on head: {reason}")
-    return CaseResult(
-        name, "fixed" if was == "failed" else "skipped", reason=f"on base: {old_reason}"
-    )

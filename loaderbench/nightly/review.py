@@ -6,6 +6,7 @@ Nothing here measures or writes, so a run that starts again comes to the same co
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from statistics import median
 from typing import NamedTuple
@@ -20,6 +21,13 @@ LEVEL = 4  # commits on each side of a step
 ATTEMPTS = 2  # for one question
 SECOND_ATTEMPT = 5  # times a case's usual time, for the second attempt at a step
 OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
+ALARMS = {
+    "failure": "stopped",
+    "output": "output changed",
+    "memory": "more memory",
+    "time": "slower",
+}
+MEMORY_STEP = 1.25  # stored peaks of the same code differ by up to a tenth
 
 
 class Question(NamedTuple):
@@ -39,12 +47,18 @@ class Finding:
 
 
 def worse(answer: Confirmation) -> list[str]:
+    if answer.worse is not None:
+        return [ALARMS[kind] for kind in answer.worse]
     kinds = {"slower": answer.verdict == "slower", "output changed": answer.output_changed}
     return [kind for kind, found in kinds.items() if found]
 
 
 def _stepped(ratio: float) -> bool:
     return max(ratio, 1 / ratio) > STEP
+
+
+def _is_below(limit: float, value: float | None) -> bool:
+    return value is not None and value <= limit
 
 
 def _lasts(times: Sequence[float], place: int) -> bool:
@@ -74,6 +88,7 @@ class Review:
         self.findings: list[Finding] = []
         self.steps: dict[Question, Confirmation | None] = {}
         self.noise: set[Question] = set()  # steps that are probably noise, so they come last
+        self.exact: set[Question] = set()  # those that place a change which needs no clock
         self.checked: list[str] = []  # the cases whose baseline can move up to the head
 
     def check(self, head: str, cases: Sequence[Case], baselines: dict[str, Baseline]) -> None:
@@ -98,6 +113,8 @@ class Review:
                 continue
             if case.unit in ("error", "errors") and baseline.value == 0 and value > 0:
                 self._from_stored(baseline, head, "wrong", lambda value: value == 0)
+            if case.unit == "bytes" and value > (limit := MEMORY_STEP * (baseline.value or value)):
+                self._from_stored(baseline, head, "more memory", partial(_is_below, limit))
             if case.timed and baseline.value is not None and self._differ(baseline.commit, head):
                 question = Question(baseline.commit, head, case.name)
                 if not (answer := self._ask(question)):
@@ -126,6 +143,11 @@ class Review:
                 gone = any(not _stepped(a.ratio) for a in self.attempts[question] if a.ratio)
                 self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
 
+    def unsettled(self, head: str | None) -> list[str]:
+        """The cases of which it is not known whether they got worse at `head`."""
+        questions = (*self.urgent, *self.undecided)
+        return sorted({question.case for question in questions if question.head == head})
+
     def next_comparison(self, steps: bool) -> dict[Question, int]:
         """The questions on one pair of commits, each with its multiple of a case's usual time."""
         lasting = [question for question in self.wanted if question not in self.noise]
@@ -135,6 +157,7 @@ class Review:
             question: SECOND_ATTEMPT if self.attempts[question] and not self.urgent else 1
             for question in wanted
             if question[:2] == wanted[0][:2]
+            and (question in self.exact) == (wanted[0] in self.exact)
         }
 
     def _neighbours(self, name: str, commits: set[str]) -> list[list[str]]:
@@ -175,7 +198,7 @@ class Review:
 
     def _ask(self, question: Question, most: int = ATTEMPTS) -> Confirmation | None:
         attempts = self.attempts[question]
-        if attempts and (attempts[-1].verdict not in OPEN or attempts[-1].output_changed):
+        if attempts and (attempts[-1].verdict not in OPEN or worse(attempts[-1])):
             return attempts[-1]
         pending = self.wanted if len(attempts) < most else self.undecided
         if question not in pending:
@@ -207,12 +230,24 @@ class Review:
             and self.values.get(commit.hash, {}).get(case, True) is not None
             and self.available(commit.hash)
         ]
+
+        def ask(old: str, new: str) -> Confirmation | None:
+            part = Question(old, new, case)
+            if kind == "slower":
+                self.exact.discard(part)
+                return self._ask(part)
+            if not self.attempts[part] and part not in self.wanted:
+                self.exact.add(part)
+                self.wanted.append(part)
+            return self.attempts[part][-1] if self.attempts[part] else None
+
         search = Search[Confirmation](
-            lambda old, new: self._ask(Question(old, new, case)),
+            ask,
             lambda answer: kind in worse(answer),
             lambda half, whole: kind == "slower" and (half.high or 0) >= (whole.low or 0),
         )
         for commits, answer in search.narrow(
             Span([base, *inner, head], self.attempts[question][-1])
         ):
-            self.findings.append(Finding(commits[0], commits[-1], case, kind, answer.ratio))
+            ratio = answer.ratio if kind == "slower" else None
+            self.findings.append(Finding(commits[0], commits[-1], case, kind, ratio))

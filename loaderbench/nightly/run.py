@@ -15,6 +15,8 @@ from harness.folders import digest, home, write_atomically
 from harness.units import plural
 from loaderbench.cases import Case, is_control, matches
 from loaderbench.compare import driver
+from loaderbench.compare.answer import details
+from loaderbench.compare.results import CaseResult
 from loaderbench.dashboard.site import publish
 from loaderbench.nightly.measure import Measurer
 from loaderbench.nightly.review import ATTEMPTS, Finding, Question, Review
@@ -113,6 +115,7 @@ class Night:
         self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
         self.earlier = list(filter(self._is_current, self.store.read(Confirmation)))
         self.answers: list[Confirmation] = []
+        self.details: dict[tuple[str, str, str], CaseResult] = {}  # of those answers
 
     def choose(self, line: list[Commit], commits: list[str], every_commit: bool) -> None:
         if dropped := {c.hash for c in self.store.read(Commit)} - {c.hash for c in line}:
@@ -151,6 +154,7 @@ class Night:
             (summary.known if known else summary.alarms).append(self._explained(finding))
         summary.steps = [step for step in review.steps.values() if step and step in asked]
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
+        summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
         summary.compared, summary.comparisons_left = len(self.answers), len(review.wanted)
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
@@ -198,7 +202,10 @@ class Night:
         return review
 
     def _questions(self, steps: bool) -> tuple[list[Question], float, float]:
-        """Store what is settled. Returns questions on one pair, their seconds and threshold."""
+        """Store what is settled. Returns questions on one pair, their seconds and threshold.
+
+        No seconds means that they need no timing.
+        """
         review = self._review()
         last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
@@ -206,7 +213,12 @@ class Night:
             for question, answer in last.items()
             if question not in review.wanted
             # That nothing changed is said by the baseline, in far fewer bytes.
-            and (answer.verdict != "same" or answer.output_changed or question in review.steps)
+            and (
+                answer.verdict != "same"
+                or answer.output_changed
+                or answer.worse
+                or question in review.steps
+            )
         )
         self.store.add(Confirmation, telling)
         found = {finding.case for finding in review.findings}
@@ -219,6 +231,8 @@ class Night:
         needed = [driver.SECONDS_A_CASE * shares for shares in accumulate(allowed.values())]
         seconds = min(seconds, max([driver.LEAST_BUDGET, *needed]))
         fitting = list(allowed)[: bisect(needed, seconds)]
+        if review.exact.issuperset(allowed):
+            seconds = 0
         return fitting, seconds, THRESHOLD if review.urgent else STEP_THRESHOLD
 
     def _answer_questions(self, steps: bool) -> None:
@@ -230,16 +244,22 @@ class Night:
         with driver.comparer(self.source) as comparer:
             while questions:
                 base, head, names = *questions[0][:2], [question.case for question in questions]
-                self.say(f"Comparing {base[:8]} and {head[:8]} in turns: {len(names)} cases")
-                result = comparer.compare(base, head, names, seconds, threshold, explain=False)
+                self.say(f"Comparing {base[:8]} and {head[:8]}: {len(names)} cases")
+                result = comparer.compare(
+                    base, head, names, seconds, threshold, explain=False, timing=seconds > 0
+                )
                 for case in result.cases:
-                    ratio, low, high = (
-                        x and round(x, 4) for x in (case.ratio, case.low, case.high)
-                    )
-                    found = case.name, ratio, low, high, case.verdict, case.output_changed
-                    about = self.measurer.machine, int(time.time()), case.revision
-                    self.answers.append(Confirmation(base, head, *found, *about))
+                    self.answers.append(self._confirmation(base, head, case))
+                    self.details[base, head, case.name] = case
                 questions, seconds, threshold = self._questions(steps)
+
+    def _confirmation(self, base: str, head: str, case: CaseResult) -> Confirmation:
+        ratio, low, high = (x and round(x, 4) for x in (case.ratio, case.low, case.high))
+        if case.verdict == "same" and not case.reached:
+            ratio = low = high = 1.0
+        found = case.name, ratio, low, high, case.verdict, case.output_changed
+        about = self.measurer.machine, int(time.time()), case.revision
+        return Confirmation(base, head, *found, *about, case.worse)
 
     def _set_baselines(self) -> None:
         """Start a case at its last measured commit, on any machine, and replace a lost baseline."""
@@ -285,8 +305,11 @@ class Night:
             self.baselines = baselines
 
     def _explained(self, finding: Finding) -> Finding:
+        case = self.details.get((finding.base, finding.head, finding.case))
+        if case and case.newly_failed and finding.kind == "stopped":
+            return replace(finding, kind="failed", reason=case.reason)
         if finding.kind != "stopped":
-            return finding
+            return replace(finding, reason="; ".join(details(case)) if case else "")
         note = self.store.notes(finding.head).get(self.measurer.cases[finding.case].name_in_notes)
         if note and note.outcome == "skipped":
             return replace(finding, reason=note.reason)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from harness.units import plural
 from loaderbench.markup import code, table
 from loaderbench.nightly.review import Finding, Question
 from loaderbench.results.entries import Confirmation
@@ -27,6 +28,7 @@ class Summary:
     known: list[Finding] = field(default_factory=list)
     steps: list[Confirmation] = field(default_factory=list)
     undecided: list[Question] = field(default_factory=list)
+    unsettled: list[str] = field(default_factory=list)  # cases that may have got worse at head
     remarks: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -41,6 +43,8 @@ class Summary:
     def markdown(self) -> str:
         worked = self.measured or self.compared
         calm = "No new regression" if worked else "Nothing new"
+        if self.unsettled:
+            calm = f"Not settled: {plural(len(self.unsettled), 'case')} may have got worse"
         title = (calm, "New regression or breakage", "Could not finish")[self.exit_code]
         parts = [
             f"## {title}",

@@ -50,6 +50,7 @@ class Confirmation(Entry):
     machine: str
     date: int
     revision: int = 1  # of the case
+    worse: tuple[str, ...] | None = None  # as in `loaderbench compare`. Version 1 lacks it
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Alarm(Entry):
     base: str
     head: str
     case: str
-    kind: str  # "slower", "output changed", "failed", "stopped" or "wrong"
+    kind: str  # "slower", "output changed", "more memory", "failed", "stopped" or "wrong"
     ratio: float | None
     machine: str
     date: int

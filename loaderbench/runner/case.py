@@ -1,29 +1,36 @@
 """One case on one checkout, as the fork that runs it sees it."""
 
 import contextlib
+import json
+import math
 import os
 import random
-import re
 import resource
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 import harness
-from harness import system
-from harness.batches import arrays
+from harness import library, system
 from harness.errors import Skip
-from harness.workloads.cases import timed_cases
+from harness.workloads import checks
+from harness.workloads.cases import Timed, compared_cases
 from harness.workloads.operation import Operation
-from loaderbench.runner import heap
-from loaderbench.runner.messages import Task
+from loaderbench.runner import heap, tracer, usage
+from loaderbench.runner.messages import REFERENCE, Evidence, Reply, Task, Trace
+from loaderbench.runner.outputs import Output
 from loaderbench.runner.profiler import Profile, Profiler
+
+LOG = "tracer/log"  # in a fork's scratch folder
 
 
 class Turn(NamedTuple):
@@ -40,20 +47,59 @@ class RunningCase:
 
     def __init__(self, task: Task, checkout: str, scratch: str) -> None:
         self._padding = heap.pad()
-        self._task = task
-        sys.path.append(checkout)
-        os.mkdir(scratch)
+        self._task, self._checkout, self._scratch = task, checkout, scratch
+        self._benchmark, self._params = compared_cases()[task.case]
+        if checkout == REFERENCE:
+            os.environ["LOADERBENCH_PACKAGE"] = library.REFERENCE.package
+        else:
+            sys.path.append(checkout)
+        Path(scratch, LOG).parent.mkdir(parents=True)
         tempfile.tempdir = scratch
         os.chdir(scratch)
 
     def start(self, seed: int) -> int:
         """Set the case up. Both revisions get one seed, so that they draw the same items."""
-        random.seed(seed)
-        np.random.seed(seed)
-        sys.modules["torch"].default_generator.manual_seed(seed)  # the server has imported it
-        benchmark, params = timed_cases()[self._task.case]
-        self.operation = benchmark.build(params, self._task.data)
+        _seed(seed)
+        self.operation = self._benchmark.operation_for(self._params, self._task.data)
         return self.operation.burst
+
+    def observe(self, stretch: int) -> Evidence:
+        """Run the case untimed. With a `stretch` above 1, only to see its memory again."""
+
+        def step(work: Callable[..., Reply], *args: object) -> Reply:
+            signal.alarm(math.ceil(self._task.timeout))  # which ends this process
+            return work(*args)
+
+        def digests(names: Iterable[str]) -> dict[str, str]:
+            return {name: step(self.output, name).digest for name in names}
+
+        began, work, used = time.perf_counter(), None, None
+        tracer.start_everywhere(self._checkout, f"{self._scratch}/{LOG}")
+        step(self.start, 0)
+        setup, timed = time.perf_counter() - began, issubclass(self._benchmark, Timed)
+        if timed and stretch == 1:
+            work = step(usage.work, self.operation, self._checkout)
+        found = digests(checks.of_queries(self.operation))  # which fills any cache of them
+        if timed:
+            used = step(usage.usage, self.operation, read_trace(self._scratch).files, stretch)
+        if stretch == 1:
+            found |= digests(step(lambda: self._other_checks))
+        signal.alarm(0)
+        trace = read_trace(self._scratch)
+        return Evidence(
+            replace(trace, blind=trace.blind or not sys.gettrace()), None, found, work, used, setup
+        )
+
+    @cached_property
+    def _other_checks(self) -> checks.Checks:
+        _seed(0)
+        build = partial(self._benchmark.operation_for, self._params)
+        return checks.beside_queries(self.operation, build)
+
+    def output(self, name: str) -> Output:
+        check = checks.of_queries(self.operation).get(name) or self._other_checks.get(name)
+        _seed(0)
+        return Output.of(check) if check else Output(error="it cannot be set up")
 
     def turn(self, calls: int) -> Turn:
         start = system.read_clocks()
@@ -109,14 +155,6 @@ class RunningCase:
 
         self.operation = replace(self.operation, call=slowed)
 
-    def save_output(self, file: str) -> None:
-        if self.operation.output:
-            found: dict[str, Any] = arrays(self.operation.output())
-            for place, array in found.items():
-                if array.dtype.hasobject:  # the command cannot import the library's classes
-                    found[place] = np.asarray(re.sub(r" at 0x\w+", "", repr(array.tolist())))
-            np.savez(file, **found)
-
     def stages(self) -> dict[str, float]:
         """Seconds a batch in each stage itself, for a case that has a loader."""
         if not self.operation.loader:
@@ -136,6 +174,25 @@ class RunningCase:
         if sum(started) >= profile.calls:
             raise Skip("it runs a new program, which cProfile cannot see. Try python -X importtime")
         return profile
+
+
+def read_trace(scratch: str) -> Trace:
+    log, trace = Path(scratch, LOG), Trace()
+    for kind, *about in map(json.loads, log.read_bytes().splitlines() if log.exists() else []):
+        if kind == "line":
+            file, function, line = about
+            trace.lines.setdefault(file, {}).setdefault(function, []).append(line or 0)
+        elif kind == "file" and about[0] not in trace.files:
+            trace.files.append(about[0])
+        elif kind == "blind":
+            trace = replace(trace, blind=True)
+    return trace
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    sys.modules["torch"].default_generator.manual_seed(seed)  # the server has imported it
 
 
 def _has_children() -> bool:

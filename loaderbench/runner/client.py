@@ -65,8 +65,6 @@ def started(project: Project, for_cases: bool = True) -> Iterator[Runner]:
                 start_new_session=True,  # Ctrl-C reaches only us, and we end it in good order
             )
         try:
-            if for_cases:
-                runner.call(server.preload)
             yield runner
         finally:
             process.terminate()

@@ -7,7 +7,6 @@ import random
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import psutil
 
@@ -20,15 +19,16 @@ SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
 SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
 SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
+LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 
 def block(
-    task: Task, checkouts: Sequence[str], outputs: Sequence[str], added: Pair[float] | None
+    task: Task, checkouts: Sequence[str], added: Pair[float] | None
 ) -> Block | Pair[Failure | None]:
-    """Measure one pair of processes. With `outputs`, save theirs there and read their memory."""
+    """Measure one pair of processes."""
     began, cores = time.perf_counter(), os.sched_getaffinity(0)
-    with forked(task, checkouts) as forks:
+    with forked([(task, checkout) for checkout in checkouts]) as forks:
         (base, head), order = forks, random.sample(forks, 2)
         try:
             burst = max(together(order, RunningCase.start, random.getrandbits(32)))
@@ -40,14 +40,8 @@ def block(
             calls, length = _warm_up(order, burst) if parallel else _even_out(order)
             # Who goes second finds the same data in the cache, so a sample has both orders.
             turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
-            # Turns for as long as it took to get here: a balance of more blocks and better ones.
-            seconds = min(max(time.perf_counter() - began, SHORTEST_BLOCK), LONGEST_BLOCK)
-            found = _take_turns(forks, order, calls, turns, seconds, parallel)
-            if outputs:
-                found = replace(found, memory=(base.peak_memory(), head.peak_memory()))
-                for fork, file in zip(forks, outputs, strict=True):
-                    fork.call(RunningCase.save_output, file)
-            return found
+            seconds = block_seconds(time.perf_counter() - began, length / calls)
+            return _take_turns(forks, order, calls, turns, seconds, parallel)
         except Stopped:
             for fork in forks:  # whether the other one works decides the verdict
                 with contextlib.suppress(Stopped):
@@ -56,6 +50,11 @@ def block(
             return base.failure, head.failure
         finally:
             os.sched_setaffinity(0, cores)
+
+
+def block_seconds(setup: float, call: float) -> float:
+    """Turns for as long as it took to get to them: a balance of more blocks and better ones."""
+    return min(max(setup, 2 * LEAST_CALLS * call, SHORTEST_BLOCK), LONGEST_BLOCK)
 
 
 def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
@@ -109,14 +108,10 @@ def _take_turns(
 
 
 def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float, Pair[float]]:
-    """Head's time over base's, and the seconds a call of each."""
-    sides, count = list(zip(*samples, strict=True)), len(samples)
-    if parallel:
-        # What is prefetched in one turn is used in the next, so none can be left out. These weights
-        # fit a line to the running total, which makes little of the queue at either end.
-        weights = [(index + 1) * (count - index) for index in range(count)]
-        base, head = (statistics.fmean(side, weights) for side in sides)
-        return head / base, (base, head)
-    middle = sorted(head / base for base, head in samples)[count // 4 : count - count // 4]
-    base, head = map(statistics.median, sides)
-    return statistics.geometric_mean(middle), (base, head)
+    """Head's mean time over base's, and each mean. No turn is left out, so a rare stall counts."""
+    count = len(samples)
+    # What is prefetched in one turn is used in the next. These weights fit a line to the running
+    # total, which makes little of the queue at either end.
+    weights = [(index + 1) * (count - index) if parallel else 1 for index in range(count)]
+    base, head = (statistics.fmean(side, weights) for side in zip(*samples, strict=True))
+    return head / base, (base, head)

@@ -1,7 +1,10 @@
 """What the command, the server and its forks send each other."""
 
+import os
+import re
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
@@ -10,6 +13,9 @@ from harness.workloads.data import Data
 
 Reply = TypeVar("Reply")
 Pair = tuple[Reply, Reply]  # base and head
+Side = Literal["base", "head"]
+
+REFERENCE = ""  # in place of a checkout: the reference library
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,69 @@ class Block:
     ratio: float  # head's time over base's
     seconds: Pair[float] = (0, 0)  # a call
     faults: Pair[float] = (0, 0)  # a call
-    memory: Pair[int] = (0, 0)  # bytes at the peak, if the outputs were asked for
     parallel: bool = False  # workers or threads take part
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What a case ran and opened, by paths within the checkout."""
+
+    lines: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by file and function
+    files: list[str] = field(default_factory=list)  # and folders that it listed
+    blind: bool = False  # some of its work could not be followed
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of one call."""
+
+    allocated: float  # bytes, by Python and NumPy
+    read: float  # bytes, not counting mapped files
+    calls: float
+
+
+@dataclass(frozen=True)
+class Usage:
+    peak: int  # bytes, with workers and shared memory
+    growth: float  # bytes with each call
+    files: int  # open at once, in one process
+    file_growth: float  # with each call
+    seconds: float  # a call, roughly. It only steers the budget
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one untimed run of a case showed."""
+
+    trace: Trace
+    failure: Failure | None
+    digests: dict[str, str] = field(default_factory=dict)  # of each check's output
+    work: Work | None = None
+    usage: Usage | None = None
+    setup: float = 0  # seconds, roughly
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In the output of one check."""
+
+    check: str
+    how: str
+    right: Side | None = None  # by the reference library
+    raises: bool = False  # on head alone
+    comparable: bool = True
+
+    @property
+    def is_worse(self) -> bool:
+        return self.comparable and self.right != "head"
+
+
+def describe(error: BaseException) -> str:
+    """The error, and the library's innermost frame. A worker's frames are only in the message."""
+    package = re.escape(os.environ.get("LOADERBENCH_PACKAGE", ""))
+    frame = rf'File ".*/({package}/[^"]+)", line (\d+)(, in \S+)?'
+    frames = re.findall(frame, "".join(traceback.format_exception(error)))
+    return explain(error) + (" (at {}:{}{})".format(*frames[-1]) if frames else "")
 
 
 def serve(connection: Connection, *state: object) -> None:
@@ -61,4 +128,4 @@ def serve(connection: Connection, *state: object) -> None:
             connection.send(Failure("skipped", explain(skip)))
         except (Exception, SystemExit) as error:
             for_user = str(error) if isinstance(error, UserError) else ""
-            connection.send(Failure("failed", explain(error), for_user))
+            connection.send(Failure("failed", describe(error), for_user))

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from functools import partial
 
 import psutil
@@ -16,7 +15,7 @@ from harness.errors import UserError
 from loaderbench.compare import driver
 from loaderbench.compare.render import markdown
 from loaderbench.compare.results import CaseResult, Comparison
-from loaderbench.project import Project, choose
+from loaderbench.project import choose
 from loaderbench.project.checkouts import exported
 from loaderbench.runner import interleave
 from loaderbench.runner.case import Turn
@@ -39,25 +38,6 @@ def _wrap(inner):
 def plant(clone, line, owner="TimeIntervalInterpolator"):
     with (clone / "refanto/interpolators.py").open("a") as file:
         file.write(PLANT.format(line, owner=owner))
-
-
-@pytest.fixture(scope="module")
-def opened():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOADERBENCH_SIZE", "smoke")
-        with driver.comparer(Project()) as comparer:
-            yield comparer
-
-
-@pytest.fixture
-def comparer(opened, clone):
-    return replace(opened, project=choose(clone))
-
-
-@pytest.fixture
-def chosen_clone(home, clone):
-    choose(clone).save(home)
-    return clone
 
 
 def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, loaderbench):
@@ -85,7 +65,7 @@ def test_workers_never_run_in_the_other_sides_turn(comparer, clone, tmp_path):
     plant(clone, f"print({stopped}, file=open({str(log)!r}, 'a'))", owner="ScreenInterpolator")
     with exported(comparer.project, None) as checkout:
         task, checkouts = Task(WORKERS, None, 60), [str(checkout)] * 2
-        assert comparer.runner.call(interleave.block, task, checkouts, [], None).parallel
+        assert comparer.runner.call(interleave.block, task, checkouts, None).parallel
     assert "3" in log.read_text().split()  # the other side and its two workers
 
 
@@ -104,7 +84,8 @@ def test_both_sides_get_the_wall_clock_if_either_waits():
 
 
 def test_a_known_slowdown_is_added_to_head(comparer):
-    [case] = comparer.compare("HEAD", "HEAD", [INTERVAL], explain=False, added=(9, 0)).cases
+    options = {"explain": False, "everything": True, "added": (9, 0)}
+    [case] = comparer.compare("HEAD", "HEAD", [INTERVAL], **options).cases
     assert case.verdict == "slower" and 5 < case.ratio < 20
 
 
@@ -113,7 +94,7 @@ def test_changed_output_is_bad_news_unless_allowed(comparer, clone):
     result = comparer.compare("HEAD", None, [INTERVAL], threshold=100)
     assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
     assert (result.exit_code(), result.exit_code(allow_output_change=True)) == (1, 0)
-    assert "output changed" in markdown(result)
+    assert "wrong output" in markdown(result)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +108,8 @@ def test_changed_output_is_bad_news_unless_allowed(comparer, clone):
 def test_failed_fixed_and_failed_before(comparer, clone, commit, line, words):
     plant(clone, line)
     commit(clone)
-    pairs = ("HEAD~", "HEAD"), ("HEAD", "HEAD~"), ("HEAD", "HEAD")
+    plant(clone, "pass")
+    pairs = ("HEAD~", "HEAD"), ("HEAD", "HEAD~"), ("HEAD", None)
     results = [comparer.compare(*pair, [INTERVAL]) for pair in pairs]
     assert [result.cases[0].verdict for result in results] == ["failed", "fixed", "failed"]
     assert [result.exit_code() for result in results] == [1, 0, 2]
@@ -150,9 +132,13 @@ def test_a_hang_fails_and_leaves_no_process(comparer, clone, monkeypatch):
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-def test_too_small_a_budget_settles_nothing(comparer):
-    result = comparer.compare("HEAD", "HEAD", comparer.cases(["TimeInterval"]), budget=0.001)
-    assert result.exit_code() == 2 and all("--budget" in case.reason for case in result.cases)
+def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(comparer, clone):
+    plant(clone, "pass")
+    result = comparer.compare("HEAD", None, [INTERVAL], budget=0.001)
+    [case] = result.cases
+    assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
+    assert "never got a turn" in case.reason and "--budget" in case.reason
+    assert "The time of 1 case is not known" in markdown(result)
 
 
 def test_controls_are_left_out_unless_asked_for(opened):
@@ -213,6 +199,10 @@ def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
         (["compare", "HEAD", "-b", "("], "not a regular expression"),
         (["compare", "HEAD", "--budget", "0"], "above 0"),
         (["compare", "HEAD", "--threshold", "nan"], "above 0"),
+        (["compare", "HEAD", "-b", "Nothing"], "no case matches"),
+        (["compare", "HEAD~...HEAD", "HEAD"], "names both revisions"),
+        (["compare", "HEAD", "--all", "--no-timing"], "Leave it or --no-timing out"),
+        (["compare"], "name the revision"),
         (["bisect", "HEAD", "HEAD~", "-b", "Item"], "not an ancestor"),
     ],
 )
@@ -224,7 +214,9 @@ def test_bad_input_is_refused(home, loaderbench, arguments, words):
 def test_the_librarys_words_stay_text_in_markdown():
     case = CaseResult("a|b", "failed", reason="`@someone`\n# <b>")
     text = markdown(Comparison("0" * 40, None, 0.02, 0.995, 1, (case,)))
-    assert "| `a\\|b` | failed |" in text and "- `` failed: `@someone` # <b> ``" in text
+    assert (
+        "| `a\\|b` | failing on both sides |" in text and "- `` failed: `@someone` # <b> ``" in text
+    )
 
 
 def test_the_working_tree_is_exported_as_git_would_add_it(clone):

@@ -12,20 +12,24 @@ from loaderbench.compare.sequential import PairedTest, next_test
 from loaderbench.runner.interleave import summarize
 from loaderbench.runner.messages import Block
 
+# The mean size of a burst. The first makes a block's ratio vary by 2 %, as it does by the CPU clock
+# of a shared machine. The second is so wild that the mean of the turns has no variance.
+USUAL, WILD = 0.1, 0.7
 
-def block(rng, truth, offset, turns=8):
+
+def block(rng, truth, offset, burst, turns=12):
     drift = np.cumsum(rng.normal(0, 0.02, 2 * turns)) + 0.01 * np.arange(2 * turns)
-    bursts = (rng.random(2 * turns) < 0.05) * rng.exponential(0.7, 2 * turns)
+    bursts = (rng.random(2 * turns) < 0.05) * rng.exponential(burst, 2 * turns)
     times = np.exp(drift + bursts + rng.normal(0, 0.02, 2 * turns)).reshape(turns, 2)
     times = times[:, rng.permutation(2)] * np.exp(rng.normal(0, offset, 2)) * [1, truth]
     return Block(*summarize(times.tolist(), parallel=False))
 
 
-def run(rng, truths, offsets, budget, cost=0.3):
+def run(rng, truths, offsets, budget, cost=0.3, burst=USUAL):
     error = paired.error_rate(len(truths))
     trials = [PairedTest(str(index), error, 0.02) for index in range(len(truths))]
     while trial := next_test(trials, budget):
-        trial.add(block(rng, truths[int(trial.name)], offsets[int(trial.name)]), cost)
+        trial.add(block(rng, truths[int(trial.name)], offsets[int(trial.name)], burst), cost)
         budget -= cost
     return [trial.result() for trial in trials]
 
@@ -43,9 +47,10 @@ def test_an_interval_read_after_every_block_errs_no_more_than_stated(error):
     assert 0.6 * error < missed.mean() <= error
 
 
-def test_identical_code_is_hardly_ever_called_a_change():
-    rng = np.random.default_rng(1)
-    cases = [case for _ in range(100) for case in run(rng, [1] * 4, [0, 0.01, 0.04, 0.1], 24)]
+@pytest.mark.parametrize("burst", [USUAL, WILD])
+def test_identical_code_is_hardly_ever_called_a_change(burst):
+    rng, offsets = np.random.default_rng(1), [0, 0.01, 0.04, 0.1]
+    cases = [case for _ in range(100) for case in run(rng, [1] * 4, offsets, 24, burst=burst)]
     assert sum(case.verdict in ("slower", "faster") for case in cases) <= 2
     assert sum(not case.low <= 1 <= case.high for case in cases) <= 4
 
@@ -116,6 +121,11 @@ def test_more_cases_share_one_error_rate():
 )
 def test_same_needs_an_interval_that_rules_a_change_out(figures, verdict):
     assert Estimate(*figures).verdict(0.02) == verdict
+
+
+def test_a_stall_in_one_turn_of_ten_counts_in_full():
+    samples = [[1.0, 5.2 if index % 10 == 3 else 1.0] for index in range(20)]
+    assert summarize(samples, parallel=False)[0] == pytest.approx(1.42)
 
 
 def test_with_workers_the_turns_that_wait_for_a_batch_count():

@@ -85,6 +85,33 @@ def test_an_error_that_rises_from_zero_is_wrong_output():
     assert review.findings == [Finding("a", "b", ERROR.name, "wrong")] and not answers
 
 
+def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
+    peak = Case("m.C.track_peak", timed=False, unit="bytes")
+    review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
+    assert review.findings == [Finding("b", "c", peak.name, "more memory")] and not answers
+
+
+def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
+    line, answers = [Commit(letter, 0, None, False) for letter in "abcde"], []
+    while True:
+        review = Review(line, {"e": {TIMED.name: 1}}, answers, bool)
+        review.check("e", [TIMED], {TIMED.name: Baseline(TIMED.name, "a", 1, 0)})
+        if not review.wanted:
+            break
+        assert not answers or review.wanted[0] in review.exact
+        base, head, _ = question = review.wanted[0]
+        worse = ("memory",) if base < "d" <= head else ()
+        found = None, None, None, "inconclusive", False
+        answers.append(Confirmation(*question, *found, "m", 0, worse=worse))
+    assert review.findings == [Finding("c", "d", TIMED.name, "more memory")]
+
+
+def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
+    review, _ = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
+    text = Summary("refanto", "b", "m", compared=2, unsettled=review.unsettled("b")).markdown()
+    assert text.startswith("## Not settled: 1 case") and "No new regression" not in text
+
+
 @pytest.mark.parametrize(
     ("raised", "ratio", "known"),
     [

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from loaderbench.compare.outputs import difference
+from loaderbench.runner.outputs import difference
 
 VALUES = np.array([0, 0.1, np.nan, 250, np.inf], np.float32)
 
