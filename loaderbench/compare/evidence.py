@@ -19,12 +19,12 @@ from loaderbench.project import Project, packages
 from loaderbench.runner import client, observe
 from loaderbench.runner.messages import Difference, Evidence, Failure, Pair, Task, Usage
 
-# A measure is worse beyond so many times the base's, and so much more.
+# A measure is worse if it rises by this share of the case's own on the base, and by this amount.
 LIMITS = {
-    "peak": (1.15, 20e6),
-    "growth": (1.5, 1000),
-    "files": (1.5, 32),
-    "file_growth": (1.5, 0.04),
+    "peak": (0.2, 30e6),
+    "growth": (0.5, 1000),
+    "files": (0.5, 32),
+    "file_growth": (0.5, 0.04),
 }
 REPEATS, STRETCH = 2, 3  # to confirm that: more pairs of processes, each with more calls
 BATCH = 16  # cases between two lines of progress
@@ -93,8 +93,8 @@ class Examiner:
         def measure(key: str) -> Measure:
             old = max(getattr(pair[0], key) for pair in runs)
             new = min(getattr(pair[1], key) for pair in runs)
-            factor, more = LIMITS[key]
-            return Measure(old, new, "worse" if new > max(factor * old, old + more) else "same")
+            (share, amount), own = LIMITS[key], old - base.inherited if key == "peak" else old
+            return Measure(old, new, "worse" if new - old > max(share * own, amount) else "same")
 
         jobs = [(task, checkout) for checkout in checkouts]
         for _ in range(REPEATS):

@@ -73,7 +73,7 @@ class RunningCase:
         def digests(names: Iterable[str]) -> dict[str, str]:
             return {name: step(self.output, name).digest for name in names}
 
-        began, work, used = time.perf_counter(), None, None
+        inherited, began, work, used = usage.held(), time.perf_counter(), None, None
         tracer.start_everywhere(self._checkout, f"{self._scratch}/{LOG}")
         step(self.start, 0)
         setup, timed = time.perf_counter() - began, issubclass(self._benchmark, Timed)
@@ -81,7 +81,8 @@ class RunningCase:
             work = step(usage.work, self.operation, self._checkout)
         found = digests(checks.of_queries(self.operation))  # which fills any cache of them
         if timed:
-            used = step(usage.usage, self.operation, read_trace(self._scratch).files, stretch)
+            files = read_trace(self._scratch).files
+            used = step(usage.usage, self.operation, files, inherited, stretch)
         if stretch == 1:
             found |= digests(step(lambda: self._other_checks))
         signal.alarm(0)

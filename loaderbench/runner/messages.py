@@ -74,6 +74,7 @@ class Work:
 @dataclass(frozen=True)
 class Usage:
     peak: int  # bytes, with workers and shared memory
+    inherited: int  # of those, what the process began with: the third-party packages
     growth: float  # bytes with each call
     files: int  # open at once, in one process
     file_growth: float  # with each call

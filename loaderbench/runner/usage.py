@@ -78,7 +78,11 @@ class _Reading(NamedTuple):
     files: int  # the most that one process has open
 
 
-def usage(operation: Operation, named: Iterable[str], stretch: int) -> Usage:
+def held() -> int:
+    return _read(()).pages
+
+
+def usage(operation: Operation, named: Iterable[str], inherited: int, stretch: int) -> Usage:
     """`named` are the files that it opened. `stretch` makes the windows so many times as long."""
     readings, seconds = [_read(named)], list[float]()
     growth = file_growth = math.inf
@@ -95,7 +99,7 @@ def usage(operation: Operation, named: Iterable[str], stretch: int) -> Usage:
         growth = min(growth, max(0, pages, heap) / calls)
         file_growth = min(file_growth, max(0, new.files - old.files) / calls)
     peak = max(reading.peak for reading in readings[:2])  # as many calls, however it goes on
-    return Usage(peak, growth, readings[1].files, file_growth, seconds[0])
+    return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0])
 
 
 def _is_alone() -> bool:
@@ -126,10 +130,10 @@ def _read(named: Iterable[str]) -> _Reading:
     for path in shared:
         with contextlib.suppress(OSError):
             blocks[path.stat().st_ino] = path.stat().st_blocks
-    held = 1024 * pages + max(512 * sum(blocks.values()), 1024 * own["RssShmem"])
+    total = 1024 * pages + max(512 * sum(blocks.values()), 1024 * own["RssShmem"])
     books = psutil.heap_info()
     heap = books.heap_used + books.mmap_used + SMALL_OBJECT * sys.getallocatedblocks()
-    return _Reading(held + 1024 * let_go, held, heap, files)
+    return _Reading(total + 1024 * let_go, total, heap, files)
 
 
 def _family() -> list[psutil.Process]:
