@@ -29,6 +29,7 @@ SECONDS_A_CASE = 6
 LEAST_BUDGET, MOST_BUDGET = 30, 120  # by default
 TIMEOUT = 60  # seconds for one step of one process, as in asv
 HINT = 1.5  # times the base's rough time, beyond which a case is timed early
+ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
 
 
 def check(
@@ -139,7 +140,8 @@ class Comparer:
         reached = {name for name in names if change.reached(base[name].trace)}
         # What stopped a case on the base may be something that no trace shows, as it is absent.
         wanted = [name for name in names if name in reached or base[name].failure]
-        head = examiner.evidence(change.head, wanted, "head")
+        worked = [name for name in wanted if not base[name].failure]
+        head = examiner.evidence(change.head, wanted, "head", worked)
         for name in wanted:
             old, new = base[name].failure, head[name].failure
             if name in reached or not new or not old or old.outcome != new.outcome:
@@ -200,13 +202,16 @@ def _steer(
         assert base.usage and head.usage
         slowest = max(base.usage.seconds, head.usage.seconds)
         test.expected = head.setup + 4 * slowest + interleave.block_seconds(head.setup, slowest)
-        calls = (cases[test.name].work or {}).get("calls", (0, 0))
-        moved = cases[test.name].work_moved() or calls[0] != calls[1]
-        test.suspect = bool(moved) or head.usage.seconds > HINT * base.usage.seconds
+        moves = [
+            abs(new - old) / max(old, new) for old, new in cases[test.name].work_moved().values()
+        ]
+        slower = head.usage.seconds > HINT * base.usage.seconds
+        test.suspicion = max([*moves, ROUGHLY_SLOWER if slower else 0])
     seen: set[reach.Place] = set()
     for test, base, _ in sorted(known, key=lambda each: each[0].expected):
         parts = change.reached(base.trace)
-        test.suspect |= not parts <= seen
+        if not parts <= seen:
+            test.suspicion = max(test.suspicion, RUNS_A_CHANGE)
         seen |= parts
 
 

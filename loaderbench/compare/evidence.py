@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from loaderbench.compare.results import CaseResult, Measure, Resources
 from loaderbench.progress import Progress
 from loaderbench.project import Project, packages
 from loaderbench.runner import client, observe
-from loaderbench.runner.messages import Difference, Evidence, Failure, Pair, Task, Usage
+from loaderbench.runner.messages import Difference, Evidence, Failure, Pair, Task, Trace, Usage
 
 # A measure is worse if it rises by this share of the case's own on the base, and by this amount.
 LIMITS = {
@@ -28,6 +28,7 @@ LIMITS = {
 }
 REPEATS, STRETCH = 2, 3  # to confirm that: more pairs of processes, each with more calls
 BATCH = 16  # cases between two lines of progress
+_NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
 _adapter = TypeAdapter(Evidence)
 
 
@@ -38,8 +39,10 @@ class Examiner:
     task: Callable[[str], Task]
     progress: Progress
 
-    def evidence(self, checkout: Checkout, names: Sequence[str], side: str) -> dict[str, Evidence]:
-        """From the cache where it can be."""
+    def evidence(
+        self, checkout: Checkout, names: Sequence[str], side: str, worked: Collection[str] = ()
+    ) -> dict[str, Evidence]:
+        """From the cache where it can be. It ends when a case that `worked` on the base hangs."""
         found = {}
         for name in names:
             with contextlib.suppress(OSError, ValueError):
@@ -49,12 +52,14 @@ class Examiner:
             self.progress(f"Checking {side}: {len(found)} of {len(names)} cases. {now[0]}")
             jobs = [(self.task(name), str(checkout.folder)) for name in now]
             gathered = self.runner.call(observe.evidence, jobs)
-            for name, each in zip(now, gathered, strict=True):
+            for name, each in zip(now, gathered, strict=False):
                 found[name] = each
                 lacking.remove(name)
                 # A failure or a skip may be the machine's, and a lab's sessions may change.
                 if not each.failure and self.task(name).data is None:
                     write_atomically(self._file(checkout, name), _adapter.dump_json(each).decode())
+            if any(e.failure and e.failure.hung and n in worked for n, e in found.items()):
+                return found | dict.fromkeys(lacking, Evidence(Trace(), _NO_TURN))
         return found
 
     def _file(self, checkout: Checkout, name: str) -> Path:
@@ -99,9 +104,10 @@ class Examiner:
         jobs = [(task, checkout) for checkout in checkouts]
         for _ in range(REPEATS):
             if any(measure(key).verdict == "worse" for key in LIMITS):
-                old, new = self.runner.call(observe.evidence, jobs, STRETCH)
-                if old.usage and new.usage:  # a large leak may not survive more calls
-                    runs.append((old.usage, new.usage))
+                again = self.runner.call(observe.evidence, jobs, STRETCH)
+                used = [side.usage for side in again if side.usage]
+                if len(used) == 2:  # a large leak may not survive more calls
+                    runs.append((used[0], used[1]))
         return Resources(**{key: measure(key) for key in LIMITS})
 
 

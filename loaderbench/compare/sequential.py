@@ -13,7 +13,7 @@ from loaderbench.runner.messages import Block, Failure, Pair
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75
 FAVOUR = 3  # times the others' time, for a case that looks like a change
-SUSPECT, FIRST_LOOK = 4, 6  # the same for one that exact evidence points at, for so many blocks
+FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
 
 
@@ -28,7 +28,7 @@ class PairedTest:
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
     failures: Pair[Failure | None] | None = None
-    suspect: bool = False  # the exact evidence points at it
+    suspicion: float = 0  # the share by which the exact evidence says that its work moved
     expected: float = 0  # seconds for a block, until one has run
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
@@ -104,21 +104,28 @@ class PairedTest:
 
 
 def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
-    """The open or rough case that has had least time, among those whose block fits in `seconds`.
+    """An open or rough case whose block fits in `seconds`.
 
-    A case counts as if it had the blocks for a first interval, so the cheap ones go first.
+    Suspects go first, while they look like a change. None begins in the second half of the budget.
+    Then it is the one that has had least time, counted as if it had the blocks for an interval.
     Whether the last reading would give a verdict must play no part, or it would err more often.
     """
-    most = FAVOUR * (seconds + sum(sum(test.costs) for test in tests)) / len(tests)
+    spent = sum(sum(test.costs) for test in tests)
+    most = FAVOUR * (seconds + spent) / len(tests)
 
-    def share(test: PairedTest) -> float:
-        suspect = test.suspect and len(test.blocks) < FIRST_LOOK
-        spent = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
-        return spent / (FAVOUR if test.promising(most) else 1) / (SUSPECT if suspect else 1)
+    def is_suspect(test: PairedTest) -> bool:
+        if not test.suspicion or len(test.blocks) >= FIRST_LOOK:
+            return False
+        return test.promising(FIRST_LOOK * test.cost) if test.blocks else spent < seconds
 
-    wanted = (test for test in tests if test.open or test.rough)
-    fitting = [test for test in wanted if test.cost < seconds]
-    return min(fitting, key=lambda test: (share(test), len(test.blocks)), default=None)
+    def share(test: PairedTest) -> tuple[float, int]:
+        had = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
+        return had / (FAVOUR if test.promising(most) else 1), len(test.blocks)
+
+    fitting = [test for test in tests if (test.open or test.rough) and test.cost < seconds]
+    if suspects := list(filter(is_suspect, fitting)):
+        return min(suspects, key=lambda test: test.cost / test.suspicion)
+    return min(fitting, key=share, default=None)
 
 
 def _medians(pairs: Sequence[Pair[float]]) -> Pair[float]:

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from harness import process
 from loaderbench.runner.case import RunningCase, read_trace
-from loaderbench.runner.messages import Call, Failure, Reply, Task, serve
+from loaderbench.runner.messages import HUNG, Call, Failure, Reply, Task, serve
 
 Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate[RunningCase, Arguments], Reply]
@@ -33,7 +33,7 @@ class Fork:
     def __init__(self, task: Task, checkout: str, scratch: str) -> None:
         self.failure: Failure | None = None
         self.timeout, self.trace = task.timeout, partial(read_trace, scratch)
-        self._hung = f"it hung: no answer in {self.timeout:g} s"
+        self._hung = f"{HUNG}: no answer in {self.timeout:g} s"
         self.connection, theirs = Pipe()
         self.pid = os.fork()
         if not self.pid:

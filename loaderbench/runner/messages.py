@@ -16,6 +16,7 @@ Pair = tuple[Reply, Reply]  # base and head
 Side = Literal["base", "head"]
 
 REFERENCE = ""  # in place of a checkout: the reference library
+HUNG = "it hung"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Failure:
     outcome: Literal["skipped", "failed"]
     reason: str
     for_user: str = ""  # the whole message of a UserError
+
+    @property
+    def hung(self) -> bool:
+        return self.reason.startswith(HUNG)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ ENOUGH = 4  # differences that are no fix. More of them tell a reviewer nothing 
 
 
 def evidence(jobs: Sequence[tuple[Task, str]], stretch: int = 1) -> list[Evidence]:
-    """Run each case on its checkout."""
+    """Run each case on its checkout. None starts after one has hung, so the list may end early."""
     call, found = Call(RunningCase.observe, (stretch,), {}), dict[int, Evidence]()
     waiting, running = deque(range(len(jobs))), dict[Fork, tuple[int, int, ExitStack]]()
     with ExitStack() as all_forks:
@@ -42,7 +42,9 @@ def evidence(jobs: Sequence[tuple[Task, str]], stretch: int = 1) -> list[Evidenc
                     found[index] = fork.receive(call)
                 except Stopped:
                     found[index] = Evidence(fork.trace(), fork.failure)
-    return [found[index] for index in range(len(jobs))]
+            if fork.failure and fork.failure.hung:
+                waiting = deque(index for index in waiting if index in found)
+    return [found[index] for index in sorted(found)]
 
 
 def recordings() -> int:

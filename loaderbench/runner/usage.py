@@ -4,7 +4,6 @@ import contextlib
 import gc
 import math
 import os
-import resource
 import sys
 import threading
 import time
@@ -28,11 +27,15 @@ SMALL_OBJECT = 64  # bytes, about
 
 
 def work(operation: Operation, checkout: str) -> Work | None:
-    """The mean of one burst of calls, unless workers, threads or other programs take part."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    if not _is_alone() or operation.time(operation.burst) > LONGEST_CALL:  # and it warms up
-        return None
-    if not _is_alone() or resource.getrusage(resource.RUSAGE_CHILDREN) != children:
+    """The mean of one burst of calls, unless workers or threads take part.
+
+    Of a program that it runs, only the bytes read are counted.
+    """
+    forks, began = list[bool](), time.process_time()
+    os.register_at_fork(before=lambda: forks.append(True))
+    if _is_alone():
+        operation.time(operation.burst)  # the first calls do more
+    if forks or not _is_alone() or time.process_time() - began > LONGEST_CALL * operation.burst:
         return None
     allocated = calls = level = read = 0
 
@@ -66,7 +69,7 @@ def work(operation: Operation, checkout: str) -> Work | None:
 
 def _bytes_read(less_this_read: bool = False) -> int:
     with contextlib.suppress(OSError):  # some sandboxes have no I/O counters
-        text = Path("/proc/thread-self/io").read_bytes()
+        text = Path("/proc/self/io").read_bytes()  # with the children that have ended
         return int(text.split()[1]) + (0 if less_this_read else len(text))
     return 0
 

@@ -123,12 +123,14 @@ def test_a_missing_feature_is_skipped(comparer, clone):
     assert case.verdict == "skipped" and "on head: this commit has no" in case.reason
 
 
-def test_a_hang_fails_and_leaves_no_process(comparer, clone, monkeypatch):
+def test_a_hang_fails_ends_the_checks_and_leaves_no_process(comparer, clone, monkeypatch):
     before = psutil.Process().children(recursive=True)
     plant(clone, "os.system('sleep 600')")
     monkeypatch.setattr(driver, "TIMEOUT", 3)
-    [case] = comparer.compare("HEAD", None, [INTERVAL]).cases
-    assert case.verdict == "failed" and "hung" in case.reason
+    result = comparer.compare("HEAD", None, comparer.cases(["TimeInterval|time_interval"]))
+    case, *_, last = result.cases
+    assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
+    assert "never got a turn" in last.reason and last.name in result.not_covered[-1]
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 

@@ -155,6 +155,13 @@ def test_more_work_is_shown_and_fails_nothing(comparer, edit):
     assert (spikes.reached, spikes.verdict, spikes.work) == (False, "same", None)
 
 
+def test_a_heavier_import_shows_in_the_bytes_read(comparer, edit):
+    edit("files", "", "import asyncio, unittest, xml.dom.minidom")
+    result = comparer.compare("HEAD", None, ["interpolators.Import.time_import"], timing=False)
+    before, after = result.cases[0].work_moved()["read"]
+    assert after > before + 500_000
+
+
 @pytest.mark.parametrize("name", [SHIFTED, ITEM, WORKERS])
 def test_a_refactoring_has_the_same_output_work_and_memory(comparer, edit, name):
     edit(

@@ -102,6 +102,20 @@ def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
     assert next_test([hopeless, unchanged], 30) is unchanged
 
 
+@pytest.mark.parametrize(
+    ("truth", "verdict", "blocks"), [(1.4, "slower", 6), (1, "inconclusive", 1)]
+)
+def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth, verdict, blocks):
+    rng, budget, error = random.Random(0), 120, paired.error_rate(50)
+    costly = PairedTest("costly", error, 0.02, suspicion=0.3, expected=9)
+    tests = [*(PairedTest("cheap", error, 0.02, expected=0.5) for _ in range(49)), costly]
+    while test := next_test(tests, budget):
+        ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)
+        test.add(Block(ratio), test.cost)
+        budget -= test.cost
+    assert costly.result().verdict == verdict and 1 <= len(costly.blocks) <= blocks
+
+
 def test_more_cases_share_one_error_rate():
     assert paired.error_rate(1) == 1 / 200
     assert 100 * paired.error_rate(100) == pytest.approx(1 / 20)
