@@ -13,6 +13,8 @@ from types import FrameType
 from typing import Any
 
 _STARTS_A_PROGRAM = {"os.exec", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"}
+# These open a source file to import, compile or quote it. Code is judged by what ran.
+_OF_CODE = "<frozen importlib", "/importlib/metadata/", "/tokenize.py", "/numba/core/caching.py"
 
 
 def start(checkout: str, log: str) -> None:
@@ -36,7 +38,8 @@ def start(checkout: str, log: str) -> None:
         if event in ("open", "os.listdir", "os.scandir") and not isinstance(args[0], int | None):
             path = os.path.normpath(os.fsdecode(args[0]))
             ours = os.path.join(path, "").startswith((top, "/dev/shm/"))
-            if ours and "<frozen importlib" not in sys._getframe(1).f_code.co_filename:
+            opener = sys._getframe(1).f_code.co_filename if ours else ""
+            if ours and not any(name in opener for name in _OF_CODE):
                 note("file", path + "/" if path == checkout else path)
         elif event in _STARTS_A_PROGRAM and not follows(event, args):
             note("blind")

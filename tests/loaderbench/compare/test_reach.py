@@ -15,7 +15,7 @@ from loaderbench.runner.case import LOG, read_trace
 from loaderbench.runner.messages import Task
 
 LIBRARY = '''"""Words."""
-import functools, multiprocessing, pathlib, subprocess, sys, threading
+import functools, multiprocessing, pathlib, subprocess, sys, threading, warnings
 LIMIT = 1
 def njit(function):  # stands for a compiler: the function's own lines never run
     return lambda: 0
@@ -36,7 +36,7 @@ def in_child(): return 8
 def idle(): return 9
 def generator(): yield 10
 def main():
-    Thing().used(), kernel(), generator()
+    Thing().used(), kernel(), generator(), warnings.warn("which quotes this file")
     (pathlib.Path(__file__).parents[1] / "configs/used.yaml").read_text()
     for runner, target in (threading.Thread, in_thread), (multiprocessing.Process, in_worker):
         (started := runner(target=target)).start(), started.join()
