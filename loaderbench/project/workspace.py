@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,8 +52,10 @@ def as_asv_errors() -> Iterator[None]:
         raise util.UserError(str(error)) from None
 
 
-def _end_with_us() -> None:
+def _end_with(parent: int) -> None:
     die_with_parent()  # or after a kill, asv would hold its lock and go on
+    if os.getppid() != parent:  # it was killed just before that
+        os._exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background job starts with it ignored
 
 
@@ -98,7 +101,7 @@ class Workspace:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            preexec_fn=_end_with_us,
+            preexec_fn=partial(_end_with, os.getpid()),
         ) as asv:
             try:
                 return asv.wait()

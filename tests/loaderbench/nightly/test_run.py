@@ -160,7 +160,7 @@ def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clon
     full = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
     assert full.returncode == 2 and "Traceback" not in full.stderr
     assert measured(results) == {head} and not Store(results).damaged()
-    assert not any(c.is_running() and c.status() != psutil.STATUS_ZOMBIE for c in children)
+    assert all(c.status() == psutil.STATUS_ZOMBIE for c in psutil.wait_procs(children, 2)[1])
 
     [file] = results.glob(RESULT_FILES)
     file.write_text(cut := file.read_text()[:100])
