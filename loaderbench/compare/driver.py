@@ -26,7 +26,7 @@ from loaderbench.runner.profiler import Change, changes
 
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6
-LEAST_BUDGET, MOST_BUDGET = 30, 120  # by default
+LEAST_BUDGET, MOST_BUDGET = 60, 120  # by default
 TIMEOUT = 60  # seconds for one step of one process, as in asv
 HINT = 1.5  # times the base's rough time, beyond which a case is timed early
 ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares

@@ -29,6 +29,7 @@ from loaderbench.results.store import LISTING, RESULT_FILES, Store
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
 STEP_THRESHOLD = 0.1  # half of a stored step: ruling that out refutes it
 LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come
+LEAST_SECONDS = 30  # for a comparison
 # experanto's first commit that reads today's file format. Most cases fail on those before it.
 OLDEST_SUPPORTED = "2c91107882a30d4f2648df10b3def83610153a05"
 
@@ -229,7 +230,7 @@ class Night:
         if not self.answers and (newest or not self.summary.measured):
             seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
         needed = [driver.SECONDS_A_CASE * shares for shares in accumulate(allowed.values())]
-        seconds = min(seconds, max([driver.LEAST_BUDGET, *needed]))
+        seconds = min(seconds, max([LEAST_SECONDS, *needed]))
         fitting = list(allowed)[: bisect(needed, seconds)]
         if review.exact.issuperset(allowed):
             seconds = 0
