@@ -30,14 +30,15 @@ from loaderbench.results import jsonl
 
 KINDS = "outside", "screen", "commits", "planted", "workers", "identical"
 INTERPOLATORS = "Screen", "TimeInterval", "PhaseShiftedSequence", "Spike", "Sequence"
+# By the CPU time of all threads: a compiled kernel runs in one of its own.
 SLOWED = """
 import time as clock
-began = clock.thread_time()
+began = clock.process_time()
 try:
     pass
 finally:
-    until = began + {} * (clock.thread_time() - began)
-    while clock.thread_time() < until:
+    until = began + {} * (clock.process_time() - began)
+    while clock.process_time() < until:
         pass
 """
 Outcome = tuple[int, list[dict[str, Any]]]  # the exit status and the cases
