@@ -40,6 +40,20 @@ class Case:
         return ", ".join(value.strip("'") for value in self.params)
 
     @property
+    def settings(self) -> dict[str, str]:
+        values = (value.strip("'") for value in self.params)
+        return dict(zip(self.param_names, values, strict=False))
+
+    @property
+    def named_label(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.settings.items())
+
+    @property
+    def is_check(self) -> bool:
+        """Any value above 0 is a fault."""
+        return self.unit in ("error", "errors")
+
+    @property
     def revision(self) -> int:
         """From 2 on, the version starts with it."""
         return int(later[1]) if (later := re.match(r"r(\d+)-", self.version)) else 1
@@ -48,6 +62,11 @@ class Case:
 def is_control(name: str) -> bool:
     """Whether a benchmark or case never calls the library."""
     return ".Control" in name
+
+
+def is_count(name: str) -> bool:
+    """Counts explain a step. They raise no alarm, since time can go the other way."""
+    return name.startswith("work.")
 
 
 def brackets(params: Sequence[str]) -> str:

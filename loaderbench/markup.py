@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -22,8 +23,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def page(template: Path, **values: object) -> str:
-    loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
+    return _pages(template.parent).get_template(template.name).render(values)
+
+
+@cache
+def _pages(folder: Path) -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader([folder, Path(__file__).parent])
     pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {"duration": duration, "times": times, "plural": plural}
     pages.globals |= {"duration": duration, "size": size}
-    return pages.get_template(template.name).render(values)
+    return pages

@@ -149,7 +149,8 @@ def declared() -> Iterator[Any]:
     for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
         for member in vars(import_module(module.name)).values():
             own = isinstance(member, type) and member.__module__ == module.name
-            if own and getattr(member, "declared", False):
+            # A class of counts takes its revision from the class that it counts.
+            if own and getattr(member, "declared", False) and not hasattr(member, "timed"):
                 yield member
 
 

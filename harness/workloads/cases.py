@@ -17,8 +17,11 @@ from typing import Any, ClassVar
 
 from harness import synthetic
 from harness.errors import Skip, explain
+from harness.folders import digest
+from harness.library import measured
 from harness.process import case_timeout
 from harness.system import UndisturbedClock
+from harness.workloads import counts
 from harness.workloads.data import OWN_DATA, Data, as_default
 from harness.workloads.operation import Operation
 
@@ -34,6 +37,7 @@ class Benchmark:
     declared: ClassVar[bool]
     revision: ClassVar[int]  # raise it when earlier numbers are no longer comparable
     params: ClassVar[Sequence[list[Any]]] = ()
+    param_names: ClassVar[Sequence[str]] = ()
 
     def __init_subclass__(cls) -> None:
         cls.declared = "revision" in vars(cls)
@@ -134,6 +138,35 @@ class Tracked(Benchmark):
     def setup(self, *params: Any) -> None:
         value = self._begin(params)
         self.value = {"samples": value, "number": 1} if isinstance(value, list) else value
+
+
+class Counted(Benchmark):
+    """The work in one call of a `timed` class's cases. A `track_` method returns one count."""
+
+    timed: ClassVar[type[Timed]]
+    COUNTING = 1  # raise it when the way of counting changes
+
+    def __init_subclass__(cls) -> None:
+        if timed := vars(cls).get("timed"):
+            cls.declared, cls.revision = True, timed.revision + cls.COUNTING - 1
+            cls.workload, cls.params = timed.workload, vars(cls).get("params", timed.params)
+            cls.param_names = timed.param_names
+
+    def setup_cache(self) -> None:
+        """With this, asv runs all of these cases in one folder, where they share their counts."""
+
+    def setup(self, *params: Any) -> None:
+        file = Path(f"{digest(self.label(params))}.json")
+        if not file.exists():
+            operation = self._begin(params)
+            file.write_text(json.dumps(vars(self._noting(partial(_count, operation)))))
+        self.work = counts.Work(**json.loads(file.read_bytes()))
+
+
+def _count(operation: Operation) -> counts.Work:
+    if work := counts.work(operation, str(measured().checkout)):
+        return work
+    raise Skip(f"it starts workers or threads, or a call takes over {counts.LONGEST_CALL} s")
 
 
 @cache

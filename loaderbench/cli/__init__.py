@@ -13,10 +13,22 @@ from harness.errors import UserError
 from loaderbench.cli.loader import loader
 from loaderbench.cli.options import one_session_each
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
-from loaderbench.cli.suite import data, demo, merge, nightly, publish, use
+from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
 
-COMMANDS = demo, use, data, loader, publish, profile, nightly, merge, compare, bisect, calibrate
-SUITE_MODULES = {"asv", "asv_runner", "av", "gprof2dot", "jinja2", "scipy", "virtualenv"}
+COMMANDS = (
+    *(demo, use, data, loader, publish, profile),
+    *(nightly, confirm, merge, compare, bisect, calibrate),
+)
+SUITE_MODULES = {
+    "asv",
+    "asv_runner",
+    "av",
+    "gprof2dot",
+    "jinja2",
+    "matplotlib",
+    "scipy",
+    "virtualenv",
+}
 
 app = typer.Typer(
     no_args_is_help=True,

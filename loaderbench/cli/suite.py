@@ -13,6 +13,8 @@ from harness.folders import SUITE, home
 from harness.units import plural
 from loaderbench.cli.options import Bench, Results
 
+Range = Annotated[str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")]
+
 
 def demo(
     out: Annotated[
@@ -131,9 +133,7 @@ def publish(
 
 
 def nightly(
-    revisions: Annotated[
-        str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")
-    ] = "HEAD",
+    revisions: Range = "HEAD",
     bench: Bench = None,
     budget: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Leave the rest for the next run.")
@@ -183,6 +183,33 @@ def nightly(
         every_commit=every_commit,
     )
     raise typer.Exit(run.nightly(request, partial(typer.echo, err=True), typer.echo))
+
+
+def confirm(
+    revisions: Range = "HEAD",
+    bench: Bench = None,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="For timing. The rest stays open.")
+    ] = None,
+    timing: Annotated[bool, typer.Option(help="Or gather only the exact evidence.")] = True,
+    results: Results = None,
+) -> None:
+    """Find which changes in the stored results are real, whichever machine measured them.
+
+    It gathers the exact evidence on every pair of commits, and times the steps that are then open.
+    It carries on where it was interrupted. `nightly` does this too.
+
+    \b
+    Examples:
+      loaderbench confirm --budget 3600
+      loaderbench confirm HEAD~5.. --bench Screen
+    """
+    from loaderbench.compare.confirm import settle
+    from loaderbench.project import chosen
+
+    project = chosen()
+    folder, say = (results or project.results()).expanduser(), partial(typer.echo, err=True)
+    typer.echo(settle(project, folder, revisions, bench or (), budget, timing, say))
 
 
 def merge(

@@ -125,6 +125,14 @@ class Comparer:
         found = tuple(replace(cases[name], revision=self.revisions[name]) for name in names)
         return Comparison(base, head, threshold, 1 - error, spent, found, tuple(gaps))
 
+    def time(self, base: str, head: str, name: str, budget: float, threshold: float) -> CaseResult:
+        """The clock alone, for a case whose exact evidence is known."""
+        test = PairedTest(name, paired.error_rate(1), threshold)
+        with exported(self.project, base) as old, exported(self.project, head) as new:
+            self._time([test], [str(old.resolve()), str(new.resolve())], budget, None)
+            self.runner.call(forks.reap)
+        return replace(test.result(), revision=self.revisions[name])
+
     def _task(self, name: str) -> Task:
         return Task(name, self.data, case_timeout(TIMEOUT))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.errors import UserError
 from harness.folders import require_replaceable
+from loaderbench.compare import confirm
 from loaderbench.progress import Progress
 from loaderbench.project import Project, git, packages
 from loaderbench.project.workspace import Workspace
@@ -20,10 +21,17 @@ BENCHMARKS = [
     r"^dataloaders\.(Stages\.|DefaultConfig\..*'item')",
     r"^dataloaders\.(Steady|EpochEnd)\..*'multisession'(, 0)?\)",
     r"^decoding\.ControlChunk\..*'(h264_pyav|npy)'",
-    r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
+    r"^work\.(Labels\.|ShiftedSignals\..*'memmap'|Frames\..*'(none|same_size)', False)",
     r"^against_reference\.Correctness\.",
     r"^against_reference\.Headroom\..*'(\w+ nearest|screen|time_interval)'",
 ]
+# On the last commit alone, for a lab's choices.
+CHOICES = [
+    r"^decoding\.Control(Size|(Open|Chunk)\..*'(h264_pyav|png_opencv|npy)')",
+    r"^numpy_loading\..*'npy(_mmap)?', '(chunk|whole)'",
+    r"^dataloaders\.(Cached|Threaded|(Steady|Memory)\..*'multisession')",
+]
+TIMING = 90  # seconds
 MARK = ".loaderbench-demo"
 
 
@@ -38,12 +46,16 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
     say(f"Library: {project.description}")
     packages.installed(project.pins)
     commits = git.log(project.clone, "%h %s")
-    selection = [f"--bench={pattern}" for pattern in patterns or BENCHMARKS]
     started = time.monotonic()
     workspace.log.write_text("")
     for number, commit in enumerate(commits, 1):
         say(f"[{number}/{len(commits)}, {time.monotonic() - started:3.0f} s] {commit}")
-        workspace.measure(commit.split()[0], "--skip-existing", *selection)
-    if not any(Store(results).results()) or workspace.asv("publish"):
+        chosen = patterns or BENCHMARKS + (CHOICES if number == len(commits) else [])
+        options = (f"--bench={pattern}" for pattern in chosen)
+        workspace.measure(commit.split()[0], "--skip-existing", *options)
+    if not any(Store(results).results()):
+        raise UserError(f"asv measured nothing. See {workspace.log}")
+    say(confirm.settle(project, results, "HEAD", (), TIMING, True, say))
+    if workspace.asv("publish"):
         raise UserError(f"asv could not publish. See above, and {workspace.log}")
     return workspace.html

@@ -1,183 +1,183 @@
 """The overview page: what each of its sections shows. The template only lays it out."""
 
-import itertools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlencode
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
 
-from loaderbench import markup
-from loaderbench.cases import Case
+from loaderbench.cases import Case, is_control, is_count
+from loaderbench.dashboard import choices
+from loaderbench.dashboard.views import Site, View, amount, bench, runs
 from loaderbench.results import steps
-from loaderbench.results.history import History, Series, numbers
+from loaderbench.results.history import Series, numbers
 from loaderbench.results.rows import Point, Setup
 
-SHOWN = 40  # groups of changes, and reasons; asv's pages and the CSV have the rest
-STAGES = ("read", "transform", "fetch", "batchify", "handover", "forward", "backward")
-CHECKS = ("against_reference.Correctness", "dataloaders.EpochEnd")
-View = dict[str, Any]
+SHOWN = 40  # reasons and changes of output; the benchmarks' pages and the CSV have the rest
+STAGES = {
+    "The loader": ("read", "transform", "fetch", "batchify", "handover"),
+    "The training loop, meanwhile": ("wait", "forward", "backward"),
+}
+BATCH = "dataloaders.Steady.time_batch('multisession', 0)"
+# The timed case of each operation whose distance from the reference library is measured.
+OPERATIONS = {
+    "batch": BATCH,
+    "item": "dataloaders.Item.time_item(False)",
+    "experiment": "interpolators.Experiment.time_interpolate(False)",
+    "spikes": "interpolators.Spikes.time_interpolate",
+    "time_interval": "interpolators.TimeInterval.time_interpolate(False)",
+    "screen": "interpolators.Screen.time_interpolate('none', False)",
+    "screen same_size": "interpolators.Screen.time_interpolate('same_size', False)",
+    "screen quarter": "interpolators.Screen.time_interpolate('quarter', False)",
+    "sequence nearest": "interpolators.Sequence.time_interpolate('nearest', 'memmap')",
+    "sequence linear": "interpolators.Sequence.time_interpolate('linear', 'memmap')",
+    "phase_shifted nearest": "interpolators.PhaseShifted.time_interpolate('nearest', 'memmap')",
+    "phase_shifted linear": "interpolators.PhaseShifted.time_interpolate('linear', 'memmap')",
+}
 
 
-def write(history: History, site: Path, **about: object) -> None:
-    measured = sorted({place for series in history.merged.values() for place in series})
-    page = markup.page(
-        Path(__file__).with_name("overview.html"),
-        history=history,
-        measured=measured,
+def write(site: Site, **values: object) -> None:
+    kinds: dict[str, dict[int, list[steps.Change]]] = {kind: {} for kind in steps.KINDS}
+    for step in site.steps:
+        kinds[step.kind].setdefault(step.head, []).append(step)
+    changes = (change for own in site.changes.values() for change in own)
+    checks = [_check(case, series) for case, series in site.history.merged.items() if case.is_check]
+    site.write(
+        "overview.html",
+        "overview.html",
         shown=SHOWN,
-        stage_names=STAGES,
-        changes=_changes(history),
-        stages=_stages(history),
-        floor=_floor(history),
-        checks=_checks(history),
-        altered=_altered(history),
-        troubles=_troubles(history, measured),
-        machines=_machines(history),
-        graph=_graph,
-        when=lambda seconds, form="%F": datetime.fromtimestamp(seconds, UTC).strftime(form),
-        **about,
+        broken=list(_broken(site)),
+        kinds=kinds,
+        unchecked=len({c.head for c in changes if not (c.evidence or c.paired)}),
+        gains=sorted(_gains(site), key=lambda row: (-(row["saved"] or 0), -row["ratio"])),
+        stages=_stages(site),
+        choices=choices.of(site),
+        checks=sorted(checks, key=lambda row: (not row["wrong"], row["case"])),
+        altered=_altered(site),
+        troubles=_troubles(site),
+        machines=_machines(site),
+        index={case.benchmark: case for case in sorted(site.history.merged, reverse=True)},
+        **values,
     )
-    (site / "overview.html").write_text(page, encoding="utf-8", errors="replace")
 
 
-def _graph(case: Case) -> str:
-    names = [f"p-{name}" for name in case.param_names]
-    query = urlencode(list(zip(names, case.params, strict=False)), quote_via=quote)
-    return f"index.html#{quote(case.benchmark)}?{query}"
+def _state(case: Case, point: Point) -> str:
+    return "wrong" if case.is_check and point.value > 0 else point.outcome
 
 
-def _spark(values: dict[int, float], mark: int | None = None) -> View:
-    """Points in a box of 100 by 24 that starts at zero, for up to 15 commits around the mark."""
-    places = list(values)
-    at = places.index(mark) if mark in values else len(places) - 1
-    places = places[max(0, at - 15) : at + 16]
-    top = max(values[place] for place in places)
-    xs = [round(100 * n / max(1, len(places) - 1), 1) for n in range(len(places))]
-    ys = [round(24 - 24 * values[place] / top, 1) for place in places]
-    points = dict(zip(places, zip(xs, ys, strict=True), strict=True))
-    return {"line": " ".join(f"{x},{y}" for x, y in points.values()), "dot": points.get(mark or -1)}
+def _broken(site: Site) -> Iterator[View]:
+    """What is wrong, fails or takes more memory at its last commit, by how that shows."""
+    found: dict[tuple[int, str], View] = {}
+    evidence, code = steps.evidence(site.history), site.history.code
+    for case, series in sorted(site.history.merged.items()):
+        if is_control(case.name) or is_count(case.name):
+            continue
+        *earlier, last = runs(series, lambda place: _state(case, series[place]))  # noqa: B023
+        since, point, base = last["places"][0], series[max(series)], None
+        if last["state"] == "failed":
+            symptom = f"It fails: {point.reason}"
+        elif last["state"] == "wrong":
+            symptom = f"Its values differ from the reference library's by up to {point.value:.3g}."
+            if case.group == "dataloaders.EpochEnd":
+                symptom = "A plain loop over the loader raises after the last batch, or goes on."
+            if earlier and earlier[-1]["state"] == "ok":
+                base = earlier[-1]["places"][-1]
+                if exact := evidence[case.name].get((code[base], code[since])):
+                    symptom += "".join(f" {text.split(': ', 2)[-1]}" for text in exact.findings)
+        elif rise := _more_memory(site, case):
+            since, symptom = rise
+        else:
+            continue
+        new = {"since": since, "base": base, "symptom": symptom, "cases": []}
+        found.setdefault((since, symptom), new)["cases"].append(case)
+    yield from (found[key] for key in sorted(found, reverse=True))
 
 
-def _changes(history: History) -> list[View]:
-    """Steps, gathered by the commits that may have caused them, newest first."""
-    found = steps.find(history)
-    by_case: dict[Case, list[steps.Step]] = defaultdict(list)
-    for step in sorted(found, key=lambda step: step.head):
-        by_case[step.case].append(step)
-    latest = {case: series for (_, case), series in history.series.items()}
-    groups: dict[tuple[int, ...], list[View]] = defaultdict(list)
-    for step in sorted(found, key=lambda step: -abs(math.log(step.ratio))):
-        series = numbers(history.series[step.setup, step.case] if step.setup else latest[step.case])
-        # Undone when later steps the other way give back most of it.
-        back = {other.head: other.ratio for other in by_case[step.case] if other.head > step.head}
-        undone = math.log(math.prod(back.values())) / math.log(step.ratio) < -0.7
-        span = range(step.base + 1, step.head + 1)
-        suspects = [place for place in span if not history.commits[place].passed_over] or span
-        values = {place: point.value for place, point in series.items()}
-        row = {"step": step, "undone": undone, "spark": values and _spark(values, step.head)}
-        groups[suspects[-1], suspects[0], len(suspects)].append(row)
-    return [
-        {"first": first, "last": last, "count": count, "rows": rows}
-        for (last, first, count), rows in sorted(groups.items(), reverse=True)
-    ]
+def _more_memory(site: Site, case: Case) -> tuple[int, str] | None:
+    peaks = numbers(site.history.machines[case][site.newest(case)]) if case.unit == "bytes" else {}
+    least, code = float("inf"), site.history.code
+    for head, base in pairwise(reversed(peaks)):
+        least = min(least, peaks[head])
+        if least > steps.MEMORY_STEP * peaks[base] and code[base] != code[head]:
+            old, new = (amount(peaks[place], "bytes") for place in (base, head))
+            return head, f"Its peak memory rose from {old} to {new}, and stayed high."
+    return None
 
 
-def _spread(places: Sequence[int], count: int = 12) -> list[int]:
-    """The latest few places and some evenly from all of them, newest first."""
-    even = (places[n * (len(places) - 1) // (count - 1)] for n in range(count))
-    return sorted({*even, *places[-4:]}, reverse=True)
+def _lately(site: Site, case: Case, timed: str) -> float | None:
+    """The median of a tracked case, since the last step of the timed case that goes with it."""
+    if site.now(case.name) is None:
+        return None
+    changes = site.changes.get(site.cases[timed], []) if timed in site.cases else []
+    series = site.history.machines[case][site.newest(case)]
+    moves = [change.head for change in changes if change.status != "level"]
+    start = min(max(moves, default=0), max(series)) if changes else max(series)
+    return median(p.value for at, p in series.items() if at >= start and p.outcome == "ok")
 
 
-def _stages(history: History) -> list[View]:
-    """For each machine, a bar for each of some commits. The wait overlaps the loader's stages."""
-    seconds: dict[Setup, dict[int, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for (setup, case), series in history.series.items():
-        if case.group == steps.STAGES:
-            for place, point in series.items():
-                if point.outcome == "ok":
-                    seconds[setup][place][case.label] = max(0.0, point.value)
-    charts = []
-    for setup in filter(seconds.__contains__, history.measured):
-        bars: list[View] = []
-        for place in _spread(sorted(seconds[setup])):
-            times = seconds[setup][place]
-            parts = {stage: times[stage] for stage in STAGES if stage in times}
-            total = sum(parts.values())
-            bars.append({"place": place, "parts": parts, "total": total, "wait": times.get("wait")})
-        charts.append({"setup": setup, "bars": bars, "top": max(bar["total"] for bar in bars)})
-    return [chart for chart in charts if chart["top"]]
+def _gains(site: Site) -> Iterator[View]:
+    """How much time each operation would save at the reference library's speed."""
+    for case in site.history.merged:
+        timed = OPERATIONS.get(case.label, "")
+        if case.group == "against_reference.Headroom" and (ratio := _lately(site, case, timed)):
+            seconds = site.now(timed)
+            saved = seconds and seconds * max(0, 1 - 1 / ratio)
+            command = seconds and f"loaderbench profile HEAD {bench(site.cases[timed])}"
+            shown = site.cases[timed] if seconds else case
+            found = {"ratio": ratio, "seconds": seconds, "saved": saved, "command": command}
+            yield {"name": case.label, "case": shown, "floor": case, **found}
 
 
-def _floor(history: History) -> list[View]:
-    """Each operation at the latest commit that it was tried on, furthest from the floor first."""
-    rows: list[View] = [
-        {"case": case, "place": max(series), "point": series[max(series)]}
-        for case, series in history.merged.items()
-        if case.group == "against_reference.Headroom"
-    ]
-    return sorted(rows, key=lambda row: -row["point"].value if row["point"].value > 0 else 0)
-
-
-def _state(point: Point) -> str:
-    if point.outcome != "ok":
-        return point.outcome
-    return "wrong" if point.value > 0 else "correct"
-
-
-def _runs(places: Iterable[int], state: Callable[[int], object]) -> list[View]:
-    """The stretches of neighbouring places that have one state."""
-    return [{"state": key, "places": list(run)} for key, run in itertools.groupby(places, state)]
+def _stages(site: Site) -> View:
+    cases = {case.label: case for case in site.history.merged if case.group == "dataloaders.Stages"}
+    seconds = {name: _lately(site, case, BATCH) for name, case in cases.items()}
+    groups = {
+        title: [(cases[name], max(0, seconds[name] or 0)) for name in names if seconds.get(name)]
+        for title, names in STAGES.items()
+    }
+    return {"groups": groups, "top": max((value or 0 for value in seconds.values()), default=0)}
 
 
 def _check(case: Case, series: Series) -> View:
-    runs = _runs(series, lambda place: _state(series[place]))
-    wrong = [run for run in runs if run["state"] == "wrong"]
-    error = max((point.value for point in numbers(series).values()), default=0)
-    return {"case": case, "runs": runs, "wrong": wrong, "now": runs[-1]["state"], "error": error}
+    stretches = runs(series, lambda place: _state(case, series[place]))
+    wrong = [run for run in stretches if run["state"] == "wrong"]
+    error = max(numbers(series).values(), default=0)
+    return {"case": case, "runs": stretches, "wrong": wrong, "error": error}
 
 
-def _checks(history: History) -> list[View]:
-    rows = [_check(case, series) for case, series in history.merged.items() if case.group in CHECKS]
-    return sorted(rows, key=lambda row: (row["now"] != "wrong", not row["wrong"], row["case"]))
-
-
-def _altered(history: History) -> list[tuple[tuple[int, int], set[str]]]:
-    """The cases whose output differed between two commits in a paired comparison."""
-    cases = defaultdict(set)
-    for run in history.confirmations:
-        if run.output_changed and {run.base, run.head} <= history.places.keys():
-            cases[history.places[run.base], history.places[run.head]].add(run.case)
+def _altered(site: Site) -> list[tuple[tuple[int, int], set[str]]]:
+    """The cases whose output differed between two commits."""
+    history, cases = site.history, defaultdict[tuple[int, int], set[str]](set)
+    found = [(e.base, e.head, e.cases) for e in history.evidence if e.output_changed]
+    found += [(c.base, c.head, (c.case,)) for c in history.confirmations if c.output_changed]
+    for base, head, names in found:
+        if {base, head} <= history.places.keys():
+            cases[history.places[base], history.places[head]].update(names)
     return sorted(cases.items(), reverse=True)
 
 
-def _troubles(history: History, measured: list[int]) -> list[View]:
-    """Failures and skips, gathered by reason: those that still hold first."""
+def _troubles(site: Site) -> list[View]:
+    """Failures and skips, gathered by reason, the latest first."""
     found: dict[tuple[str, str], View] = {}
-    for case, series in history.merged.items():
-        last = max(series)
+    for case, series in site.history.merged.items():
         for place, point in series.items():
             if point.outcome != "ok":
-                empty = {"point": point, "cases": set(), "places": set(), "now": set()}
+                empty = {"point": point, "cases": set(), "places": set()}
                 row = found.setdefault((point.outcome, point.reason), empty)
                 row["cases"].add(case)
                 row["places"].add(place)
-                if place == last:
-                    row["now"].add(case)
-    rows = sorted(
-        found.values(), key=lambda row: (row["point"].outcome, not row["now"], -max(row["places"]))
-    )
-    return [row | {"runs": _runs(measured, row["places"].__contains__)} for row in rows]
+    rows = sorted(found.values(), key=lambda row: (row["point"].outcome, -max(row["places"])))
+    return [row | {"runs": runs(site.measured, row["places"].__contains__)} for row in rows]
 
 
-def _machines(history: History) -> list[View]:
+def _machines(site: Site) -> list[View]:
+    modules: dict[Setup, set[str]] = defaultdict(set)
     places: dict[Setup, set[int]] = defaultdict(set)
-    for (setup, _), series in history.series.items():
+    for (setup, case), series in site.history.series.items():
+        modules[setup].add(case.benchmark.partition(".")[0])
         places[setup] |= series.keys()
-    drifts = {s: {"drift": d.values(), "spark": _spark(d)} for s, d in steps.drift(history).items()}
+    drift = steps.drift(site.history)
     return [
-        {"setup": setup, "last": last, "commits": len(places[setup]), **drifts.get(setup, {})}
-        for setup, last in history.measured.items()
+        {"setup": setup, "last": last, "commits": len(places[setup])}
+        | {"modules": sorted(modules[setup]), "drift": drift.get(setup, {}).values()}
+        for setup, last in site.history.measured.items()
     ]

@@ -14,9 +14,10 @@ from asv.repo import Repo
 from filelock import FileLock
 
 from harness.errors import UserError
-from harness.folders import cache_root, digest, home, require_replaceable
+from harness.folders import SUITE, cache_root, digest, home, require_replaceable
 from loaderbench.compare import profiling
-from loaderbench.dashboard import export, offline, overview
+from loaderbench.dashboard import asv_pages, benchmarks, export, offline, overview
+from loaderbench.dashboard.views import Site
 from loaderbench.project import EXPERANTO_COMMITS, Project, git
 from loaderbench.project.workspace import as_asv_errors, asv_settings
 from loaderbench.results import history
@@ -27,13 +28,8 @@ SITE = {
     *(file.name for file in Path(asv.__file__).with_name("www").iterdir()),
     *("graphs", "index.json", "info.json", "regressions.json", "regressions.xml"),
     *("vendor", "overview.html", "results.csv", "profiles", "nightly.md", "nightly.json"),
+    *("benchmarks", "steps.csv"),
 }
-# The site's bare address opens the overview. index.html and asv's own links stay asv's.
-LANDING = """<head>
-    <script>
-      if (location.pathname.endsWith("/") && !location.hash) location.replace("overview.html");
-    </script>"""
-GRID_TAB = '<li id="nav-li-" '
 OFF_BRANCH = (
     "no readable result is of a commit on this branch. Check out the branch that was measured, "
     "or choose its clone with: loaderbench use PATH"
@@ -55,7 +51,8 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
         )
     work = html.with_name(f".{html.name}.partial")
     ours = {"dvcs": Recorded.dvcs, "repo": (project, commits), "results_dir": str(results)}
-    conf = Config.from_json(asv_settings() | ours | {"html_dir": str(work / "new")})
+    folders = {"html_dir": str(work / "new"), "benchmark_dir": str(SUITE / "benchmarks")}
+    conf = Config.from_json(asv_settings() | ours | folders)
     with FileLock(cache_root() / f"publish-{digest(html)}.lock"):
         shutil.rmtree(work, ignore_errors=True)  # left by a kill
         try:
@@ -129,10 +126,10 @@ class Overview(OutputPublisher):
 
     name = "overview"
     button_label = description = ""
-    order = 0
+    order = 99  # after asv's own, some of whose files it replaces
 
     @classmethod
-    def publish(cls, conf: Config, repo: Any, _listing: Any, _graphs: Any, revisions: Any) -> None:
+    def publish(cls, conf: Config, repo: Any, listing: Any, graphs: Any, revisions: Any) -> None:
         store, site, project = Store(Path(conf.results_dir)), Path(conf.html_dir), repo.project
         with as_asv_errors():
             commits = repo.commits if isinstance(repo, Recorded) else _commits(project, store)
@@ -146,12 +143,17 @@ class Overview(OutputPublisher):
             log.warning(remark)
         conf.project, conf.show_commit_url = about["title"], about["commit_url"]
         conf.project_url = conf.show_commit_url.removesuffix("/commit/")
-        call_graphs = profiling.copy(home() / "profiles", site / "profiles", about["package"])
-        export.write(shown, store, about["subjects"], site / "results.csv")
-        overview.write(shown, site, remarks=remarks, call_graphs=call_graphs, **about)
-        page = site / "index.html"
-        tabs = f'<li><a href="overview.html">Overview</a></li>\n{GRID_TAB}'
-        page.write_text(page.read_text().replace("<head>", LANDING).replace(GRID_TAB, tabs))
+        about["call_graphs"] = profiling.copy(
+            home() / "profiles", site / "profiles", about["package"]
+        )
+        pages, described = (
+            Site(site, shown, about),
+            benchmarks.descriptions(Path(conf.benchmark_dir)),
+        )
+        export.write(pages, store)
+        overview.write(pages, remarks=remarks, described=described)
+        benchmarks.write(pages, store.suite(), described)
+        asv_pages.align(pages, conf, listing, graphs, revisions)
         try:
             offline.localize(site)
         except UserError as error:

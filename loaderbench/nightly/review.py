@@ -1,4 +1,4 @@
-"""What the stored numbers and confirmations say, and which comparisons are still wanted.
+"""What got worse since each case's baseline, and which comparisons are still wanted to say so.
 
 Nothing here measures or writes, so a run that starts again comes to the same conclusions.
 """
@@ -7,19 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
-from statistics import median
+from itertools import accumulate
 from typing import NamedTuple
 
 from loaderbench.cases import Case
 from loaderbench.compare.bisection import Search, Span
 from loaderbench.nightly.measure import Values
 from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation
+from loaderbench.results.steps import MEMORY_STEP
 
-STEP = 1.2  # stored neighbours that differ by more are compared in turns
-LEVEL = 4  # commits on each side of a step
+CLEARLY_WORSE = 1.2  # than a known alarm
 ATTEMPTS = 2  # for one question
-SECOND_ATTEMPT = 5  # times a case's usual time, for the second attempt at a step
 OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
 ALARMS = {
     "failure": "stopped",
@@ -27,7 +25,6 @@ ALARMS = {
     "memory": "more memory",
     "time": "slower",
 }
-MEMORY_STEP = 1.25  # stored peaks of the same code differ by up to a tenth
 
 
 class Question(NamedTuple):
@@ -53,19 +50,8 @@ def worse(answer: Confirmation) -> list[str]:
     return [kind for kind, found in kinds.items() if found]
 
 
-def _stepped(ratio: float) -> bool:
-    return max(ratio, 1 / ratio) > STEP
-
-
 def _is_below(limit: float, value: float | None) -> bool:
     return value is not None and value <= limit
-
-
-def _lasts(times: Sequence[float], place: int) -> bool:
-    """Whether the step up to this place doubles or halves the time, or moves the level too."""
-    ratio = times[place] / times[place - 1]
-    level = median(times[place : place + LEVEL]) / median(times[max(0, place - LEVEL) : place])
-    return max(ratio, 1 / ratio) > 2 or (_stepped(level) and (level > 1) == (ratio > 1))
 
 
 class Review:
@@ -83,11 +69,8 @@ class Review:
         for each in confirmations:
             self.attempts[Question(each.base, each.head, each.case)].append(each)
         self.wanted: list[Question] = []  # the most urgent first
-        self.urgent: list[Question] = []  # those of them that may raise an alarm
         self.undecided: list[Question] = []  # tried as often as we will
         self.findings: list[Finding] = []
-        self.steps: dict[Question, Confirmation | None] = {}
-        self.noise: set[Question] = set()  # steps that are probably noise, so they come last
         self.exact: set[Question] = set()  # those that place a change which needs no clock
         self.checked: list[str] = []  # the cases whose baseline can move up to the head
 
@@ -111,7 +94,7 @@ class Review:
                 if baseline.value is not None:
                     self._from_stored(baseline, head, "stopped", lambda value: value is not None)
                 continue
-            if case.unit in ("error", "errors") and baseline.value == 0 and value > 0:
+            if case.is_check and baseline.value == 0 and value > 0:
                 self._from_stored(baseline, head, "wrong", lambda value: value == 0)
             if case.unit == "bytes" and value > (limit := MEMORY_STEP * (baseline.value or value)):
                 self._from_stored(baseline, head, "more memory", partial(_is_below, limit))
@@ -123,53 +106,21 @@ class Review:
             self.checked.append(case.name)
         for question, kind in found:
             self._narrow(question, kind)
-        self.urgent = list(self.wanted)
-
-    def confirm_steps(self, commits: set[str], cases: Sequence[Case]) -> None:
-        """Ask about each step between neighbouring stored times, up to one of `commits`."""
-        found = []
-        for name in (case.name for case in cases if case.timed):
-            for run in self._neighbours(name, commits):
-                times = [self.values[commit][name] or 0 for commit in run]
-                for place, (base, head) in enumerate(pairwise(run), 1):
-                    ratio = times[place] / times[place - 1]
-                    if _stepped(ratio) and head in commits and self._differ(base, head):
-                        found.append(Question(base, head, name))
-                        if not _lasts(times, place):
-                            self.noise.add(found[-1])
-        for question in sorted(found, key=lambda question: -self.position[question.head]):
-            if self.available(question.base):
-                # Trying again is worth it only while the turns too make it look like a step.
-                gone = any(not _stepped(a.ratio) for a in self.attempts[question] if a.ratio)
-                self.steps[question] = self._ask(question, 1 if gone else ATTEMPTS)
 
     def unsettled(self, head: str | None) -> list[str]:
         """The cases of which it is not known whether they got worse at `head`."""
-        questions = (*self.urgent, *self.undecided)
+        questions = (*self.wanted, *self.undecided)
         return sorted({question.case for question in questions if question.head == head})
 
-    def next_comparison(self, steps: bool) -> dict[Question, int]:
-        """The questions on one pair of commits, each with its multiple of a case's usual time."""
-        lasting = [question for question in self.wanted if question not in self.noise]
-        wanted = self.urgent or (lasting or self.wanted if steps else [])
-        wanted = sorted(wanted, key=lambda question: len(self.attempts[question]))
-        return {
-            question: SECOND_ATTEMPT if self.attempts[question] and not self.urgent else 1
+    def next_comparison(self) -> list[Question]:
+        """The questions on one pair of commits."""
+        wanted = sorted(self.wanted, key=lambda question: len(self.attempts[question]))
+        return [
+            question
             for question in wanted
             if question[:2] == wanted[0][:2]
             and (question in self.exact) == (wanted[0] in self.exact)
-        }
-
-    def _neighbours(self, name: str, commits: set[str]) -> list[list[str]]:
-        """Runs of commits that have a time, broken where one is yet to be measured."""
-        runs: list[list[str]] = [[]]
-        for commit in self.line:
-            values = self.values.get(commit.hash, {})
-            if values.get(name):
-                runs[-1].append(commit.hash)
-            elif name not in values and commit.hash in commits and not commit.passed_over:
-                runs.append([])
-        return runs
+        ]
 
     def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
         """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
@@ -187,7 +138,7 @@ class Review:
             elif alarm.base == finding.base:  # force-pushed: known unless it is clearly worse now
                 answers = self.attempts.get(Question(finding.base, finding.head, finding.case))
                 least = answers[-1].low if answers else finding.ratio
-                if (least or 1) <= (alarm.ratio or 1) * STEP:
+                if (least or 1) <= (alarm.ratio or 1) * CLEARLY_WORSE:
                     return True
         return False
 
@@ -196,11 +147,11 @@ class Review:
             return True
         return self._changes[self.position[base]] != self._changes[self.position[head]]
 
-    def _ask(self, question: Question, most: int = ATTEMPTS) -> Confirmation | None:
+    def _ask(self, question: Question) -> Confirmation | None:
         attempts = self.attempts[question]
         if attempts and (attempts[-1].verdict not in OPEN or worse(attempts[-1])):
             return attempts[-1]
-        pending = self.wanted if len(attempts) < most else self.undecided
+        pending = self.wanted if len(attempts) < ATTEMPTS else self.undecided
         if question not in pending:
             pending.append(question)
         return None

@@ -1,20 +1,20 @@
 """One nightly run: what is done in which order, within the budget."""
 
 import math
+import re
 import time
 import zlib
-from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import accumulate
 from pathlib import Path
 
 from harness.errors import UserError
 from harness.folders import digest, home, write_atomically
 from harness.units import plural
-from loaderbench.cases import Case, is_control, matches
-from loaderbench.compare import driver
+from loaderbench.cases import Case, is_control, is_count, matches
+from loaderbench.compare import confirm, driver
 from loaderbench.compare.answer import details
 from loaderbench.compare.results import CaseResult
 from loaderbench.dashboard.site import publish
@@ -23,11 +23,11 @@ from loaderbench.nightly.review import ATTEMPTS, Finding, Question, Review
 from loaderbench.nightly.summary import Summary
 from loaderbench.progress import Progress
 from loaderbench.project import Project, checkouts, chosen, git
+from loaderbench.results import steps
 from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation
 from loaderbench.results.store import LISTING, RESULT_FILES, Store
 
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
-STEP_THRESHOLD = 0.1  # half of a stored step: ruling that out refutes it
 LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come
 LEAST_SECONDS = 30  # for a comparison
 # experanto's first commit that reads today's file format. Most cases fail on those before it.
@@ -111,7 +111,9 @@ class Night:
     ) -> None:
         self.source, self.measurer, self.cases, self.summary = source, measurer, cases, summary
         self.deadline, self.say, self.store = deadline, say, measurer.store
-        self.watched = [case for case in cases if not is_control(case.name)]
+        self.watched = [
+            case for case in cases if not (is_control(case.name) or is_count(case.name))
+        ]
         self.available = cache(lambda commit: bool(git.find(source.clone, commit)))
         self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
         self.earlier = list(filter(self._is_current, self.store.read(Confirmation)))
@@ -130,6 +132,10 @@ class Night:
             passed.update(commits[commits.index(OLDEST_SUPPORTED) + 1 :])
         self.line, self.commits = line, [c for c in commits if every_commit or c not in passed]
         self.head = self.summary.head = next((c for c in commits if c not in passed), None)
+        names = "|".join(re.escape(case.name) for case in self.watched)
+        self.past = confirm.Confirmer(
+            self.source, self.store, set(commits), [f"^({names})$"], self.say, self.deadline
+        )
         self.summary.passed_over = len(commits) - len(self.commits)
         if not self.cases:
             self.summary.remarks.append("No chosen benchmark falls to this shard.")
@@ -140,12 +146,15 @@ class Night:
         if self.head and self._lacking(self.head):
             cost = self._measure(self.head)
             self._set_baselines()
-        self._answer_questions(steps=False)
+        self._answer_questions()
         for commit in filter(self._lacking, self.commits):
             if self._left() < cost and (self.summary.measured or self.answers):
                 break
             cost = self._measure(commit)
-        self._answer_questions(steps=True)
+        self._answer_questions()
+        if not (self.summary.measured or self.answers):  # so that every run makes progress
+            self.past.deadline = max(self.deadline, time.monotonic() + LEAST_SECONDS)
+        self.past.run()
 
     def conclude(self) -> None:
         review, summary = self._review(), self.summary
@@ -153,15 +162,25 @@ class Night:
         for finding in review.findings:
             known = review.is_known(finding, alarms)
             (summary.known if known else summary.alarms).append(self._explained(finding))
-        summary.steps = [step for step in review.steps.values() if step and step in asked]
+        self._report_steps({*asked, *self.past.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
         summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
-        summary.compared, summary.comparisons_left = len(self.answers), len(review.wanted)
+        summary.compared = len(self.answers) + len(self.past.timed) + self.past.examined
+        left = review.wanted, self.past.unexamined(), self.past.untimed()
+        summary.comparisons_left = sum(map(len, left))
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
         tried = self.cases and self.commits and not (review.findings or summary.errors)
         if tried and all(number is None for number in numbers):
             summary.errors.append("No case has given a number. The dashboard says why.")
+
+    def _report_steps(self, asked: set[Confirmation]) -> None:
+        found = steps.among(steps.changes(self.past.load()))
+        self.summary.history = dict(Counter(step.kind for step in found))
+        for step in found:
+            if step.paired and step.paired in asked:
+                self.summary.steps.append(step.paired)
+                self.summary.statuses.append(step.status)
 
     def acknowledge(self) -> None:
         machine, now = self.measurer.machine, int(time.time())
@@ -199,14 +218,10 @@ class Night:
         review = Review(self.line, self.measurer.values, answers, self.available)
         if self.head:
             review.check(self.head, self.watched, self.baselines)
-        review.confirm_steps(set(self.commits), self.watched)
         return review
 
-    def _questions(self, steps: bool) -> tuple[list[Question], float, float]:
-        """Store what is settled. Returns questions on one pair, their seconds and threshold.
-
-        No seconds means that they need no timing.
-        """
+    def _questions(self) -> tuple[list[Question], float]:
+        """Store what is settled. Returns questions on one pair, and their seconds of timing."""
         review = self._review()
         last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
@@ -214,31 +229,26 @@ class Night:
             for question, answer in last.items()
             if question not in review.wanted
             # That nothing changed is said by the baseline, in far fewer bytes.
-            and (
-                answer.verdict != "same"
-                or answer.output_changed
-                or answer.worse
-                or question in review.steps
-            )
+            and (answer.verdict != "same" or answer.worse or self._moved(question))
         )
         self.store.add(Confirmation, telling)
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
-        allowed = review.next_comparison(steps)
+        allowed = review.next_comparison()
         seconds = self._left()
         newest = any(question.head == self.head for question in allowed)
         if not self.answers and (newest or not self.summary.measured):
             seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
-        needed = [driver.SECONDS_A_CASE * shares for shares in accumulate(allowed.values())]
-        seconds = min(seconds, max([LEAST_SECONDS, *needed]))
-        fitting = list(allowed)[: bisect(needed, seconds)]
-        if review.exact.issuperset(allowed):
-            seconds = 0
-        return fitting, seconds, THRESHOLD if review.urgent else STEP_THRESHOLD
+        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * driver.SECONDS_A_CASE))
+        fitting = allowed[: max(0, int(seconds // driver.SECONDS_A_CASE))]
+        return fitting, 0 if review.exact.issuperset(allowed) else seconds
 
-    def _answer_questions(self, steps: bool) -> None:
-        """Those that may raise an alarm, and then with `steps` those about the past."""
-        questions, seconds, threshold = self._questions(steps)
+    def _moved(self, question: Question) -> bool:
+        """Whether the history will ask for this time."""
+        return self.details[question].output_changed or bool(self.details[question].work_moved())
+
+    def _answer_questions(self) -> None:
+        questions, seconds = self._questions()
         if not questions:
             return
         # It ends before asv runs again: its pages would count against memory figures.
@@ -247,20 +257,13 @@ class Night:
                 base, head, names = *questions[0][:2], [question.case for question in questions]
                 self.say(f"Comparing {base[:8]} and {head[:8]}: {len(names)} cases")
                 result = comparer.compare(
-                    base, head, names, seconds, threshold, explain=False, timing=seconds > 0
+                    base, head, names, seconds, THRESHOLD, explain=False, timing=seconds > 0
                 )
+                confirm.store_evidence(base, head, result.cases, self.store)
                 for case in result.cases:
-                    self.answers.append(self._confirmation(base, head, case))
+                    self.answers.append(confirm.confirmation(base, head, case, self.store))
                     self.details[base, head, case.name] = case
-                questions, seconds, threshold = self._questions(steps)
-
-    def _confirmation(self, base: str, head: str, case: CaseResult) -> Confirmation:
-        ratio, low, high = (x and round(x, 4) for x in (case.ratio, case.low, case.high))
-        if case.verdict == "same" and not case.reached:
-            ratio = low = high = 1.0
-        found = case.name, ratio, low, high, case.verdict, case.output_changed
-        about = self.measurer.machine, int(time.time()), case.revision
-        return Confirmation(base, head, *found, *about, case.worse)
+                questions, seconds = self._questions()
 
     def _set_baselines(self) -> None:
         """Start a case at its last measured commit, on any machine, and replace a lost baseline."""

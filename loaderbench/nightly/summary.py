@@ -7,6 +7,7 @@ from harness.units import plural
 from loaderbench.markup import code, table
 from loaderbench.nightly.review import Finding, Question
 from loaderbench.results.entries import Confirmation
+from loaderbench.results.steps import tally
 
 VERSION = 1
 COLUMNS = "Case", "Change", "After", "By"
@@ -27,6 +28,8 @@ class Summary:
     alarms: list[Finding] = field(default_factory=list)
     known: list[Finding] = field(default_factory=list)
     steps: list[Confirmation] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)  # of each of the steps
+    history: dict[str, int] = field(default_factory=dict)  # all steps, by kind
     undecided: list[Question] = field(default_factory=list)
     unsettled: list[str] = field(default_factory=list)  # cases that may have got worse at head
     remarks: list[str] = field(default_factory=list)
@@ -57,20 +60,15 @@ class Summary:
                 f"Left for the next run: {self.commits_left} of the commits, and "
                 f"{self.comparisons_left} of the comparisons."
             )
+        parts += [tally(self.history)] if self.history else []
         parts += [f"- {code(text)}" for text in (*self.errors, *self.remarks)]
         for heading, findings in (("New", self.alarms), ("Known", self.known)):
             parts += self._table(heading, [(f, _what(f.kind, f.ratio, f.reason)) for f in findings])
         steps = [
-            (
-                step,
-                _what(
-                    step.verdict + (", output changed" if step.output_changed else ""), step.ratio
-                ),
-            )
-            for step in self.steps
-            if step.verdict != "same" or step.output_changed
+            (step, _what(status, step.ratio))
+            for step, status in zip(self.steps, self.statuses, strict=False)
         ]
-        parts += self._table("Steps in the stored times, compared in turns", steps)
+        parts += self._table("Steps that this run timed", steps)
         parts += self._table("Undecided", [(each, "inconclusive") for each in self.undecided])
         return "\n\n".join(parts) + "\n"
 

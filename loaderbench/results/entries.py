@@ -51,6 +51,28 @@ class Confirmation(Entry):
     date: int
     revision: int = 1  # of the case
     worse: tuple[str, ...] | None = None  # as in `loaderbench compare`. Version 1 lacks it
+    budget: float = 0  # seconds that `confirm` allowed this case
+
+
+@dataclass(frozen=True)
+class ExactEvidence(Entry):
+    """What a comparison with no clock found, for the cases of which it found the same.
+
+    Of two on the same commits and case, the later one holds.
+    """
+
+    FILE: ClassVar = "evidence.jsonl"
+    base: str
+    head: str
+    machine: str
+    date: int
+    reached: bool
+    moved: dict[str, tuple[float, float]] | None = None  # counts. None if the case has none
+    output_changed: bool = False
+    worse: tuple[str, ...] = ()  # as in `loaderbench compare`
+    findings: tuple[str, ...] = ()  # on failures, output and memory, in words
+    revision: int = 1
+    cases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

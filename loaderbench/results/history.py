@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 
 from harness.units import plural
 from loaderbench.cases import Case
-from loaderbench.results.entries import Commit, Confirmation
+from loaderbench.results.entries import Commit, Confirmation, ExactEvidence
 from loaderbench.results.rows import Point, Row, Setup
 from loaderbench.results.store import LISTING, Store
 
@@ -18,6 +19,7 @@ Series = dict[int, Point]  # by place in the list of commits, oldest first
 class History:
     commits: Sequence[Commit]
     confirmations: list[Confirmation]  # of today's revisions
+    evidence: list[ExactEvidence]
     series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
     measured: dict[Setup, float]  # when last, latest first
     left_out: list[str]  # a sentence on each kind of stored result that is in no series
@@ -25,6 +27,19 @@ class History:
     @cached_property
     def places(self) -> dict[str, int]:
         return {commit.hash: place for place, commit in enumerate(self.commits)}
+
+    @cached_property
+    def code(self) -> list[int]:
+        """For each place, that of the commit which last changed the library."""
+        changes = (0 if commit.passed_over else place for place, commit in enumerate(self.commits))
+        return list(accumulate(changes, max))
+
+    @cached_property
+    def machines(self) -> dict[Case, dict[Setup, Series]]:
+        found: dict[Case, dict[Setup, Series]] = defaultdict(dict)
+        for (setup, case), series in self.series.items():
+            found[case][setup] = series
+        return dict(found)
 
     @cached_property
     def merged(self) -> dict[Case, Series]:
@@ -75,6 +90,7 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
     return History(
         commits,
         [each for each in paired if each.revision == revisions.get(each.case, each.revision)],
+        store.read(ExactEvidence),
         {key: dict(sorted(series[key].items())) for key in in_order},
         dict(sorted(measured.items(), key=lambda item: -item[1])),
         [_left_out(*kind) for kind in kinds if kind[0]],
@@ -88,6 +104,6 @@ def _left_out(counts: Counter[str], what: str, why: str, file: str) -> str:
     return f"Not drawn: {plural(counts.total(), what)} {why} ({names}). Find them in {file}."
 
 
-def numbers(series: Series) -> Series:
-    """The points that a ratio can be taken of."""
-    return {place: point for place, point in series.items() if point.value > 0}
+def numbers(series: Series) -> dict[int, float]:
+    """The values that a ratio can be taken of."""
+    return {place: point.value for place, point in series.items() if point.value > 0}

@@ -7,7 +7,15 @@ from typing import Any
 
 from harness.errors import UserError
 from loaderbench.cases import brackets
-from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation, Origin, joined
+from loaderbench.results.entries import (
+    Alarm,
+    Baseline,
+    Commit,
+    Confirmation,
+    ExactEvidence,
+    Origin,
+    joined,
+)
 from loaderbench.results.rows import ResultFile, Row
 from loaderbench.results.store import LISTING, MACHINE_FILES, RESULT_FILES, Store
 
@@ -41,8 +49,8 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
         for shard in shards:
             target.add(Row, _replaced(shard, target))
         target.write(Commit, commits)
-        target.write(Confirmation, _by_date(stores, Confirmation))
-        target.write(Alarm, _by_date(stores, Alarm))
+        for kind in Confirmation, ExactEvidence, Alarm:
+            target.write(kind, _by_date(stores, kind))
         target.write(Baseline, {each.case: each for each in _by_date(stores, Baseline)}.values())
     done = f"Merged {len(shards)} folders into {target.folder}: {len(files)} files changed."
     return [*said, done]

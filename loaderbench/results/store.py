@@ -18,7 +18,15 @@ from harness.errors import UserError
 from harness.folders import SUITE, home, write_atomically
 from loaderbench.cases import Case
 from loaderbench.results import jsonl
-from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation, Note, Origin
+from loaderbench.results.entries import (
+    Alarm,
+    Baseline,
+    Commit,
+    Confirmation,
+    ExactEvidence,
+    Note,
+    Origin,
+)
 from loaderbench.results.jsonl import Entry, Kind
 from loaderbench.results.rows import ResultFile, Row
 
@@ -165,7 +173,7 @@ class Store:
         return [name for name in names if name not in sound]
 
     def _our_files(self) -> dict[Path, type[Entry]]:
-        kinds = Origin, Commit, Confirmation, Alarm, Baseline, Row
+        kinds = Origin, Commit, Confirmation, ExactEvidence, Alarm, Baseline, Row
         return {Path(k.FILE): k for k in kinds} | dict.fromkeys(self.names("notes/*.jsonl"), Note)
 
     def repair(self) -> list[str]:

@@ -22,7 +22,7 @@ import psutil
 import harness
 from harness import library, system
 from harness.errors import Skip
-from harness.workloads import checks
+from harness.workloads import checks, counts
 from harness.workloads.cases import Timed, compared_cases
 from harness.workloads.operation import Operation
 from loaderbench.runner import heap, tracer, usage
@@ -78,7 +78,7 @@ class RunningCase:
         step(self.start, 0)
         setup, timed = time.perf_counter() - began, issubclass(self._benchmark, Timed)
         if timed and stretch == 1:
-            work = step(usage.work, self.operation, self._checkout)
+            work = step(counts.work, self.operation, self._checkout)
         found = digests(checks.of_queries(self.operation))  # which fills any cache of them
         if timed:
             files = read_trace(self._scratch).files

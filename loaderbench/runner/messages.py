@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
 from harness.errors import Skip, UserError, explain
+from harness.workloads.counts import Work
 from harness.workloads.data import Data
 
 Reply = TypeVar("Reply")
@@ -65,15 +66,6 @@ class Trace:
     lines: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by file and function
     files: list[str] = field(default_factory=list)  # and folders that it listed
     blind: bool = False  # some of its work could not be followed
-
-
-@dataclass(frozen=True)
-class Work:
-    """Of one call."""
-
-    allocated: float  # bytes, by Python and NumPy
-    read: float  # bytes, not counting mapped files
-    calls: float
 
 
 @dataclass(frozen=True)

@@ -1,77 +1,26 @@
-"""What a case uses, counted without the clock: its work in a call, its memory and its files."""
+"""The memory and the files that a case uses, and how they grow with each call."""
 
 import contextlib
 import gc
 import math
 import os
 import sys
-import threading
 import time
-import tracemalloc
 from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 import psutil
 
+from harness.workloads.counts import is_alone
 from harness.workloads.operation import Operation
-from loaderbench.runner.messages import Usage, Work
+from loaderbench.runner.messages import Usage
 
-LONGEST_CALL = 3  # seconds, for one to be counted. That makes pure Python many times as slow
 WINDOWS = 3  # growth counts only if it goes on in each
 WINDOW_SECONDS, WINDOW_CALLS = 0.1, 100
 OUR_OWN = 8192  # bytes by which a window may grow from reading it
 COARSE = 1e6  # bytes a call. Pages come and go, so less than this is seen only in the heap's books
 SMALL_OBJECT = 64  # bytes, about
-
-
-def work(operation: Operation, checkout: str) -> Work | None:
-    """The mean of one burst of calls, unless workers or threads take part.
-
-    Of a program that it runs, only the bytes read are counted.
-    """
-    forks, began = list[bool](), time.process_time()
-    os.register_at_fork(before=lambda: forks.append(True))
-    if _is_alone():
-        operation.time(operation.burst)  # the first calls do more
-    if forks or not _is_alone() or time.process_time() - began > LONGEST_CALL * operation.burst:
-        return None
-    allocated = calls = level = read = 0
-
-    def count(frame: FrameType, event: str, _: object) -> None:
-        nonlocal allocated, calls, level
-        if event == "call" or event == "c_call":
-            calls += 1
-        if frame.f_code.co_filename.startswith(checkout):
-            now, peak = tracemalloc.get_traced_memory()
-            allocated += max(0, peak - level)  # what is freed between two events still shows
-            level = now
-            tracemalloc.reset_peak()
-
-    gc.disable()
-    for _ in range(operation.burst):
-        if operation.prepare:
-            operation.prepare()
-        before, level = _bytes_read(), 0
-        tracemalloc.start()
-        sys.setprofile(count)
-        try:
-            operation.call()
-        finally:
-            sys.setprofile(None)
-            allocated += max(0, tracemalloc.get_traced_memory()[1] - level)
-            tracemalloc.stop()
-        read += _bytes_read(less_this_read=True) - before
-    gc.enable()
-    return Work(*(total / operation.burst for total in (allocated, read, calls)))
-
-
-def _bytes_read(less_this_read: bool = False) -> int:
-    with contextlib.suppress(OSError):  # some sandboxes have no I/O counters
-        text = Path("/proc/self/io").read_bytes()  # with the children that have ended
-        return int(text.split()[1]) + (0 if less_this_read else len(text))
-    return 0
 
 
 class _Reading(NamedTuple):
@@ -98,15 +47,11 @@ def usage(operation: Operation, named: Iterable[str], inherited: int, stretch: i
         readings.append(_read(named))
         old, new = readings[-2:]
         pages = new.pages - old.pages if new.pages - old.pages > COARSE * calls else 0
-        heap = new.heap - old.heap - OUR_OWN if _is_alone() else 0
+        heap = new.heap - old.heap - OUR_OWN if is_alone() else 0
         growth = min(growth, max(0, pages, heap) / calls)
         file_growth = min(file_growth, max(0, new.files - old.files) / calls)
     peak = max(reading.peak for reading in readings[:2])  # as many calls, however it goes on
     return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0])
-
-
-def _is_alone() -> bool:
-    return threading.active_count() == 1 and not psutil.Process().children()
 
 
 def _read(named: Iterable[str]) -> _Reading:
@@ -157,7 +102,7 @@ def _kilobytes(pid: int, file: str) -> dict[str, int]:
 def _wait_until_idle() -> None:
     """Until workers and threads have prefetched all that they will, or for some seconds."""
     quiet, deadline = 0, time.monotonic() + 5
-    while quiet < 3 and not _is_alone() and time.monotonic() < deadline:
+    while quiet < 3 and not is_alone() and time.monotonic() < deadline:
         states = []
         for process in _family():
             with contextlib.suppress(OSError):

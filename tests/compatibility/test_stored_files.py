@@ -62,8 +62,8 @@ def test_the_results_publish_as_they_did_and_stay_as_they_are(loaderbench, home)
     def rows(folder):
         return sorted(csv.reader((folder / "results.csv").read_text().splitlines()))
 
-    assert rows(home / "site") == rows(OLD)
-    assert '<span class="tag sure">confirmed' in (home / "site/overview.html").read_text()
+    assert [row[: len(rows(OLD)[0])] for row in rows(home / "site")] == rows(OLD)
+    assert (home / "site/steps.csv").read_text().count(",standing,") == 2
     assert contents(results) == contents(OLD / "results")
 
 

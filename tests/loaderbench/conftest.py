@@ -22,13 +22,14 @@ class Results:
         ]
         Store(self.folder).write(entries.Commit, commits)
 
-    def add(self, name, series, unit="seconds", machine="box", version="1"):
+    def add(self, name, series, unit="seconds", machine="box", version="1", varies="variant"):
         """`series` is one value a commit, or a mapping from a parameter's value to such a list."""
         named = isinstance(series, dict)
         params = [list(map(repr, series))] if named else []
+        kind = "time" if ".time_" in name else "track"
         self.benchmarks[name] = {
-            **{"name": name, "unit": unit, "type": "track", "code": "", "version": "1"},
-            **{"params": params, "param_names": ["variant"] if named else []},
+            **{"name": name, "unit": unit, "type": kind, "code": "", "version": "1"},
+            **{"params": params, "param_names": [varies] if named else []},
         }
         about = {"machine": machine, "cpu": "Abacus", "num_cpu": "2"}
         (self.folder / machine).mkdir(exist_ok=True)
@@ -47,12 +48,17 @@ class Results:
             }
             file.write_text(json.dumps(content | {"results": stored}))
 
-    def paired(self, case, base, head, ratio, verdict, output_changed=False, revision=1):
-        commits = self.hashes[base], self.hashes[head]
+    def paired(self, case, base, head, ratio, verdict, changed=False, revision=1, interval=None):
+        commits, ends = (self.hashes[base], self.hashes[head]), interval or (None, None)
         run = entries.Confirmation(
-            *commits, case, ratio, None, None, verdict, output_changed, "box", 1, revision
+            *commits, case, ratio, *ends, verdict, changed, "box", 1, revision
         )
         Store(self.folder).add(entries.Confirmation, [run])
+
+    def exact(self, case, head, reached=True, base=None, **found):
+        commits = self.hashes[head - 1 if base is None else base], self.hashes[head]
+        entry = entries.ExactEvidence(*commits, "counter", 1, reached, cases=(case,), **found)
+        Store(self.folder).add(entries.ExactEvidence, [entry])
 
 
 @pytest.fixture

@@ -22,9 +22,11 @@ class Quiet(http.server.SimpleHTTPRequestHandler):
 def visit(browser):
     """Opens a site under a sub-path, with all else blocked, and holds it to needing no more."""
     problems, servers = [], []
-    context = browser.new_context()
+    contexts = {
+        scripts: browser.new_context(java_script_enabled=scripts) for scripts in (True, False)
+    }
 
-    def open_site(site, address="", width=1200):
+    def open_site(site, address="", width=1200, scripts=True):
         handler = functools.partial(Quiet, directory=site.parent)
         servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
@@ -34,7 +36,7 @@ def visit(browser):
             problems.append(route.request.url)
             route.abort()
 
-        page = context.new_page()
+        page = contexts[scripts].new_page()
         page.set_default_timeout(90_000)
         page.set_viewport_size({"width": width, "height": 900})
         page.route(lambda url: not url.startswith(root), block)
@@ -43,7 +45,8 @@ def visit(browser):
         return page
 
     yield open_site
-    context.close()
+    for context in contexts.values():
+        context.close()
     for server in servers:
         server.shutdown()
         server.server_close()

@@ -27,29 +27,73 @@ def rows(site):
 
 
 def test_recorded_results_are_shown_without_a_clone(results, home, loaderbench, visit):
-    results.add(CASE, {"a": [0.001, 0.004, 0.004], "b": [0.002, 0.002, 0.001]})
-    results.paired(f"{CASE}('a')", 0, 1, 4.0, "slower", output_changed=True)
+    results.add(CASE, {"a": [0.001, 0.004, 0.004], "b": [0.002, 0.002, 0.0005]})
+    results.paired(f"{CASE}('a')", 0, 1, 4.0, "slower", changed=True)
     stages = {"read": [0.01, 0.03, 0.03], "forward": [0.01] * 3, "wait": [0, 0.02, 0.02]}
     results.add("dataloaders.Stages.track_stage", stages)
-    results.add("against_reference.Headroom.track_ratio", {"item": [2, 2, 7]}, "times")
+    results.add("dataloaders.Item.time_item", {False: [0.008] * 3})
+    results.add("against_reference.Headroom.track_ratio", {"item": [4, 4, 7]}, "times")
     results.add("against_reference.Correctness.track_error", {"spikes": [3, 3, 0]}, "error")
     results.add("dataloaders.EpochEnd.track_errors", {"concat": [0, 0, 1]}, "errors")
+    results.add("dataloaders.ThreadedMemory.track_peak", [2e8, 4e8, 3.9e8], "bytes")
     assert loaderbench("publish", "--recorded", "--html", home / "site").returncode == 0
 
     page = visit(home / "site", "overview.html", width=360)
-    assert page.locator(".tiles b").all_inner_texts() == ["1", "1", "1", "0"]
-    faster, slower = page.locator("#changes .card").all()
-    assert all(text in faster.inner_text() for text in ("#102", "2.0× faster", "unconfirmed"))
-    assert "4.0× slower" in slower.inner_text()
-    assert slower.locator(".tag").inner_text() == "confirmed"
-    assert slower.locator("h3 a").get_attribute("href").endswith(f"/commit/{results.hashes[1]}")
-    assert "40 ms · wait 20 ms" in page.locator("#stages .row").first.inner_text()
-    assert "7.0×" in page.inner_text("#floor")
+    assert page.locator(".tiles b").all_inner_texts() == ["2", "1", "0", "0", "1"]
+    epoch, memory = page.locator("#broken .card").all_inner_texts()
+    assert "raises after the last batch" in epoch and "compare 01010101 02020202" in epoch
+    assert "from 200 MB to 400 MB" in memory
+    assert "4.0× slower" in page.inner_text("#slower")
+    assert page.get_attribute("#slower h3 a", "href").endswith(f"/commit/{results.hashes[1]}")
+    assert "stored times stay 4.0× faster" in page.text_content("#open")
+    assert "30 ms" in page.inner_text("#stages") and "40 ms" not in page.inner_text("#stages")
+    assert "6 ms item takes 8 ms, 4.0× as long" in " ".join(page.inner_text("#floor").split())
     assert "wrong 00000000 #100 to 01010101 #101" in page.inner_text("#output")
-    assert "1 case gave other output on 01010101" in page.inner_text("#output")
+    assert "1 case gave other output on 01010101" in page.text_content("#output")
     assert "2025-06-15 15:06 UTC" in page.inner_text("#machines")
+    assert "loaderbench confirm" in page.inner_text(".notice")
     assert "example" not in page.inner_text("body")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_benchmarks_page_explains_each_step_gap_and_level_commit(results, home, visit):
+    results.add(CASE, {"a": [0.025, 0.05, None, 0.1, 0.03, 0.05], "b": [None] * 6})
+    case = f"{CASE}('a')"
+    note(results, 2, "interpolators.Screen('a')", "failed", "KeyError: tier")
+    results.exact(case, 1, moved={"allocated": (1_920_000, 3_840_000)})
+    results.paired(case, 0, 1, 2.0, "slower", interval=(1.8, 2.2))
+    results.exact(case, 3, reached=False, base=1)
+    results.exact(case, 4, moved={})
+    results.exact(case, 5, moved={"calls": (10, 20)})
+    publish(None, results.folder, home / "site")
+
+    page = visit(home / "site", f"benchmarks/{CASE}.html", width=360)
+    text = " ".join(page.text_content("#a").split())
+    for part in (
+        "variant=a 50 ms",
+        "bytes allocated 1.92 MB → 3.84 MB (on counter)",
+        "Paired timing on box: 2.0× slower (interval 1.8 to 2.2)",
+        "failed 02020202 #102 KeyError: tier",
+        "any jump in the stored times is noise: 03030303",
+        "The output and the counts are the same, and the stored times do not stay shifted: 0404",
+        "calls 10 → 20 (on counter). It has had no paired timing yet",
+    ):
+        assert part in text
+    assert [page.locator(f"#a svg [id={kind}]").count() for kind in ("standing", "open")] == [1, 1]
+    assert "There is no graph: it gave no number" in page.inner_text("#b")
+    assert "Frames of one video trial" in page.inner_text("body")
+
+
+def test_a_labs_choices_compare_items_and_name_no_winner_within_the_noise(results, home, visit):
+    results.add("dataloaders.BatchSize.time_batch", {1: [0.01], 16: [0.04]}, varies="batch_size")
+    sources = {"npy": [0.0011], "png_opencv": [0.001], "h264_pyav": [0.02]}
+    results.add("decoding.ControlChunk.time_read", sources)
+    results.add("decoding.ControlSize.track_bytes", {"npy": [11.1e6], "h264": [2e5]}, "bytes")
+    publish(None, results.folder, home / "site")
+    storage, loaders = visit(home / "site", "overview.html").locator("#choices .card").all()
+    assert "About equally quick: PNG with OpenCV; .npy, mapped." in storage.inner_text()
+    assert "200 kB" in storage.locator("tr", has_text="PyAV").inner_text()
+    assert "Quickest: No workers, batches of 16." in loaders.inner_text()
+    assert loaders.locator("td a").all_inner_texts() == ["400", "100"]
 
 
 def test_the_csv_tells_skips_crashes_and_unselected_cases_apart(results, home):
@@ -77,8 +121,10 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
     publish(choose(clone), results.folder, home / "site")
 
     page = visit(home / "site", "overview.html")
-    assert HOSTILE in page.inner_text("#changes") and HOSTILE in page.inner_text("#failures")
+    assert HOSTILE in page.inner_text("#open") and HOSTILE in page.inner_text("#broken")
     assert page.locator("img").count() == 0
+    page = visit(home / "site", f"benchmarks/{CASE}.html")
+    assert HOSTILE in page.inner_text("#b") and page.locator("img").count() == 0
     [failed] = [row for row in rows(home / "site") if row["outcome"] == "failed"]
     assert failed["subject"] == failed["reason"] == f"'{HOSTILE}"
 
@@ -90,6 +136,7 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
 
 def test_a_change_links_to_its_call_graph_within_the_site(results, home, visit):
     results.add(CASE, [1, 5])
+    results.paired(CASE, 0, 1, 5.0, "slower")
     (home / "profiles").mkdir()
     (home / "profiles/it.svg").write_text('<svg xmlns="http://www.w3.org/2000/svg" id="drawn"/>')
     manifest = {"library": "experanto", "call_graphs": {CASE: "it.svg"}, "files": ["it.svg"]}
@@ -211,4 +258,4 @@ def test_a_verdict_on_another_revision_confirms_nothing_and_is_counted(results, 
     results.paired(CASE, 0, 1, 5.0, "slower", revision=2)
     publish(None, results.folder, home / "site")
     page = (home / "site/overview.html").read_text()
-    assert "tag sure" not in page.partition("</style>")[2] and "1 paired verdict of an" in page
+    assert 'data-kind="slower' not in page and "1 paired verdict of an" in page

@@ -22,7 +22,6 @@ def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
     while True:
         review = Review(commits, values, answers, lambda _: True)
         review.check(line[-1], [case], marks)
-        review.confirm_steps(set(stored), [case])
         if not review.wanted:
             return review, answers
         base, head, name = review.wanted[0]
@@ -47,22 +46,6 @@ def test_every_slower_commit_is_found_though_only_the_head_is_stored(slower):
 def test_a_step_in_stored_times_that_the_comparison_denies_is_no_finding():
     review, answers = settle("ab", {"a": 1, "b": 3}, {"a": 1, "b": 1}, mark="a")
     assert not review.findings and len(answers) == 1 and review.checked == [TIMED.name]
-
-
-def test_old_steps_are_confirmed_newest_first_across_broken_commits_without_a_finding():
-    stored = {"a": 1, "b": 1.1, "c": None, "e": 2, "f": 1, "g": 1}
-    review, answers = settle("abcDefg", stored, mark="g")
-    assert [(a.base + a.head, a.verdict) for a in answers] == [("ef", "faster"), ("be", "slower")]
-    assert not review.findings
-
-
-def test_a_step_waits_until_the_commits_within_it_are_measured():
-    line = [Commit(letter, 0, None, False) for letter in "abc"]
-    review = Review(line, {"a": {TIMED.name: 1}, "c": {TIMED.name: 9}}, [], lambda _: True)
-    review.confirm_steps(set("abc"), [TIMED])
-    assert not review.wanted
-    review.confirm_steps({"c"}, [TIMED])
-    assert review.wanted == [("a", "c", TIMED.name)]
 
 
 def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
@@ -141,30 +124,3 @@ def test_a_library_error_stays_text_in_the_summary():
     finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
     row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
     assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"
-
-
-@pytest.mark.parametrize(("truth", "attempts"), [(1.1, 1), (1.5, 2)])
-def test_an_open_step_is_tried_again_only_if_the_turns_show_it_too(truth, attempts):
-    review, answers = settle("ab", {"a": 1, "b": 2}, {"a": 1, "b": truth}, verdict="inconclusive")
-    assert len(answers) == attempts and review.undecided == [("a", "b", TIMED.name)]
-
-
-def test_only_the_second_attempt_at_a_step_gets_more_time():
-    line = [Commit(letter, 0, None, False) for letter in "ab"]
-    values, question = {"a": {TIMED.name: 1}, "b": {TIMED.name: 3}}, ("a", "b", TIMED.name)
-    first = Confirmation(*question, 3, None, None, "inconclusive", False, "m", 0)
-
-    def times(answers, mark):
-        review = Review(line, values, answers, bool)
-        review.check("b", [TIMED], {TIMED.name: Baseline(TIMED.name, mark, 1, 0)})
-        review.confirm_steps({"b"}, [TIMED])
-        return review.next_comparison(steps=True)[question]
-
-    assert (times([], "b"), times([first], "b"), times([first], "a")) == (1, 5, 1)
-
-
-def test_a_step_that_the_next_commits_take_back_is_noise_unless_it_is_large():
-    times = [1, 1, 1.4, 1, 1, 1, 3, 1, 1, 1, 1, 1.5, 1.5, 1.5]
-    review, _ = settle("abcdefghijklmn", dict(zip("abcdefghijklmn", times, strict=True)))
-    lasting = {step.head for step in review.steps if step not in review.noise}
-    assert (lasting, {step.head for step in review.noise}) == ({*"ghl"}, {*"cd"})

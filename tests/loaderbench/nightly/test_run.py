@@ -78,6 +78,8 @@ def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
     assert [c.passed_over for c in Store(results).read(entries.Commit) if c.hash == docs] == [True]
     confirmed = {(c.base, c.head) for c in Store(results).read(entries.Confirmation)}
     assert (first, slow) in confirmed
+    assert summary["history"] == {"slower": 1} and summary["statuses"] == ["standing"]
+    assert [step["ratio"] for step in summary["steps"]] == [alarm["ratio"]]
 
     git(clone, "reset", "--soft", first)
     squashed = commit(clone, "The same, squashed")
@@ -220,5 +222,6 @@ def test_an_older_clone_and_a_new_revision_lose_nothing(night, append, clone, ho
     # A baseline of another revision is no base for a comparison.
     store.write(entries.Baseline, [replace(baseline, commit=first, revision=2)])
     choose(clone).save(home)
-    assert night("HEAD^!", *ONE_CASE)["compared"] == 0
+    assert night("HEAD^!", *ONE_CASE)["compared"] == 1  # the history's pair, which has no clock
+    assert not store.read(entries.Confirmation)
     assert [(each.commit, each.revision) for each in store.read(entries.Baseline)] == [(later, 1)]
