@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo dashboard test lint
+.PHONY: install demo dashboard test test-frameworks lint
 
 install: .venv/.suite
 
@@ -13,6 +13,15 @@ dashboard: .venv/.suite
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# These need another torch and the training frameworks: 7 GB, in an environment of their own.
+test-frameworks: .venv/.frameworks
+	.venv/frameworks/bin/pytest tests/frameworks
+
+.venv/.frameworks: pyproject.toml | $(BIN)/pip
+	$(PYTHON) -m venv .venv/frameworks
+	.venv/frameworks/bin/pip install --disable-pip-version-check --editable '.[frameworks]'
+	@touch $@
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

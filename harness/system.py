@@ -147,6 +147,15 @@ class Clocks(NamedTuple):
         return self.cpu - start.cpu if self.waits == start.waits and _cpu_clock_works() else None
 
 
+def scheduled(thread: int) -> tuple[float, float]:
+    """A thread's seconds on a core, and in line for one. Zeros where the system does not tell."""
+    try:
+        running, queued, _ = Path(f"/proc/{thread}/schedstat").read_bytes().split()
+    except OSError:
+        return 0, 0
+    return int(running) / 1e9, int(queued) / 1e9
+
+
 def read_clocks() -> Clocks:
     import resource  # Windows has none, and `benchmark` works there
 

@@ -1,9 +1,10 @@
-"""Race ThreadedDataLoader against torch's DataLoader, torchdata.nodes and SPDL.
+"""Race ThreadedDataLoader against torch's DataLoader, torchdata.nodes, SPDL and Grain.
 
-    python scripts/loader_speed.py [clips] [chunks] [tiny] [python]
+    python scripts/loader_speed.py [clips] [chunks] [jpeg] [tiny] [rows] [python]
 
 All settings of all contenders take turns, and each contender is shown at its best median.
 Exits with 1 if a target is missed. `chunks` uses experanto where it can be imported.
+The extra `frameworks` has the contenders.
 """
 
 import argparse
@@ -19,14 +20,23 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    RandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from harness import ThreadedDataLoader, synthetic
 from harness.batches import map_leaves
+from harness.folders import build_once, cache_root
 from harness.library import measured
 from harness.system import tree_pss
 from harness.workloads import configs
@@ -51,6 +61,19 @@ class Clips:
         return self.video[index : index + 60].float()
 
 
+class Tiny:
+    """64 floats, from a dataset that can only be asked for one item at a time."""
+
+    def __init__(self) -> None:
+        self.rows = torch.rand(200_000, 64)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.rows[index]
+
+
 class Arithmetic:
     """A loop that holds the GIL."""
 
@@ -69,6 +92,28 @@ def chunks() -> Any:
         return library.dataset(scratch_view(folder), library.config(configs.training()))
 
 
+def photographs() -> Any:
+    """512 JPEG files of ImageNet's usual size and about its bytes, with the usual crop and flip."""
+    from PIL import Image
+    from torchvision import datasets, transforms
+
+    def write(folder: Path) -> None:
+        (folder / "class").mkdir()
+        rng = np.random.default_rng(0)
+        for number in range(512):
+            coarse = Image.fromarray(rng.integers(256, size=(94, 125, 3), dtype=np.uint8))
+            coarse.resize((500, 375)).save(folder / f"class/{number}.jpg", quality=90)
+
+    usual = transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()
+    folder = build_once(cache_root() / "photographs", write)
+    images = datasets.ImageFolder(folder, transforms.Compose([*usual, transforms.ToTensor()]))
+    return ConcatDataset([images] * 20)
+
+
+def rows() -> Any:
+    return TensorDataset(torch.rand(200_000, 16), torch.rand(200_000))
+
+
 @dataclass(frozen=True)
 class Work:
     dataset: Callable[[], Any]
@@ -78,9 +123,11 @@ class Work:
 
 
 WORK = {
-    "clips": Work(Clips, 16, 2.0, 2.5),
-    "chunks": Work(chunks, 16, 2.5, 1.25),
-    "tiny": Work(lambda: torch.rand(200_000, 64), 64, 0.7, 0.8),
+    "clips": Work(Clips, 16, 2.0, 4),
+    "chunks": Work(chunks, 16, 2.5, 1.5),
+    "jpeg": Work(photographs, 64, 2.0, 1),
+    "tiny": Work(Tiny, 64, 0.7, 1),
+    "rows": Work(rows, 2048, 0.7, 10),
     "python": Work(Arithmetic, 16, 0.7, None),
 }
 
@@ -124,6 +171,18 @@ def spdl(dataset: Any, size: int, *, by: str, threads: int) -> Iterator[Any]:
         yield from pipeline
 
 
+def grain(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
+    import grain
+
+    items, options = grain.MapDataset.source(dataset).shuffle(seed=0), grain.ReadOptions
+    if by == "item":
+        return items.to_iter_dataset(options(threads, 2 * size)).batch(size, True, default_collate)
+    batches = items.batch(size, True, default_collate)
+    if by == "batch":
+        return batches.to_iter_dataset(options(threads, threads))
+    return batches.to_iter_dataset(options(0, 0)).mp_prefetch(grain.MultiprocessingOptions(WORKERS))
+
+
 def contenders() -> dict[str, dict[str, Setting]]:
     def prefetching(kind: Any) -> dict[str, Setting]:
         return {
@@ -135,7 +194,7 @@ def contenders() -> dict[str, dict[str, Setting]]:
         "torch, no workers": {"": partial(torch_like, DataLoader)},
         PROCESSES: prefetching(DataLoader),
     }
-    for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl):
+    for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl), ("grain", grain):
         if not find_spec(package := name.partition(".")[0]):
             print(f"{package} is not installed, and is left out.")
             continue
@@ -144,6 +203,8 @@ def contenders() -> dict[str, dict[str, Setting]]:
             f"by {by}, threads {threads}": partial(build, by=by, threads=threads)
             for by, threads in [("item", WORKERS), ("batch", WORKERS), ("batch", 1)]
         }
+    if "grain" in found:
+        found["grain"]["no threads"] = partial(grain, by="batch", threads=0)
     return found | {OURS: prefetching(ThreadedDataLoader)}
 
 

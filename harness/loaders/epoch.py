@@ -1,81 +1,113 @@
 """One pass of the threaded loader: it draws indices, keeps batches ready, and ends its threads."""
 
 import math
+import os
 import threading
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import Subset, default_collate
 
-from harness.batches import pinned
-from harness.loaders.buffers import Assembly, Buffers
+from harness.loaders import LoaderError, safety
+from harness.loaders.fetching import Exhausted, Fetcher, Job, Order, Streams, fetcher_for
 from harness.loaders.pool import GRACE, ThreadPool
-from harness.stages import for_batch, stage
+from harness.loaders.workers import Worker, current
+from harness.stages import for_batch
 
 if TYPE_CHECKING:
     from harness.loaders.threaded import ThreadedDataLoader
 
 _TINY_ITEM = 50e-6  # seconds; below this, passing the GIL between threads costs more than it gains
 _TINY_BATCH = 1e-3  # seconds; below this, so does handing a batch from one thread to another
-
-_Order = tuple[int, list[Any], int]  # a batch's number, its indices, and how many are padding
+_GIL_WORK = 2  # seconds of the threads' work, after which it is known whether they run at once
 
 
 class LoaderTimeout(TimeoutError, RuntimeError):
     """No batch came in time. torch raises a RuntimeError here, so this is one too."""
 
 
+class LoaderWarning(UserWarning):
+    """Of something in the dataset that its author would want to change."""
+
+
 class Epoch(Iterator[Any]):
     """An iterator of batches. `padded` counts the padding in the latest."""
 
     def __init__(self, loader: "ThreadedDataLoader") -> None:
-        self.padded = 0
-        self._loader, self._fetcher = loader, Fetcher(loader)
-        batched = self._fetcher.batched
-        groups = iter(loader.batch_sampler) if batched else ([i] for i in iter(loader.sampler))
-        # torch draws its workers' seed here. Without the same draw, our shuffle would differ.
-        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        self.padded, self._yielded, self._loader = 0, 0, loader
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        sampler: Any = iter(loader._index_sampler)
+        groups = sampler if loader.batch_sampler is not None else ([i] for i in sampler)
+        self._fetcher = fetcher_for(loader, loader._kept or self._new_workers())
         pad_to = loader.batch_size if loader.pad_last else 0
         self._orders: Any = map(partial(_order, pad_to or 0), enumerate(groups))
         self._pending: deque[Job] = deque()
         self._pool: ThreadPool | None = None
-        self._item_seconds = math.inf  # until a batch has been timed
-        self._batch_size = 1
-        # The consumer cannot time itself out, and has no dataset instance of its own.
-        self._may_inline = not loader.timeout and loader.dataset_factory is None
-        self._prefetch()
+        self._by_item = type(self._fetcher) is Fetcher
+        self._streams = self._fetcher if isinstance(self._fetcher, Streams) else None
+        self._threads = 1 if self._streams else len(self._fetcher.workers)
+        self._checked = not self._by_item or bool(loader._hazard)
+        self._item_seconds = math.inf if self._by_item or self._streams else 0  # until one is timed
+        self._batch_size, self._work, self._waited = 1, math.nan, 0.0
+        self._preloaded = 0  # batches that have items from the check, so their time tells nothing
+        self._timeout = loader.timeout if 0 < loader.timeout < threading.TIMEOUT_MAX else None
+        # The consumer cannot time itself out, and is no worker with a set-up of its own.
+        self._may_inline = not (self._timeout or loader.dataset_factory or self._fetcher.dealt)
+
+    def _new_workers(self) -> list[Worker]:
+        loader = self._loader
+        # torch draws this here. Without the same draw, our shuffle would differ.
+        seed = int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+        workers = [Worker(loader, number, seed) for number in range(loader.num_workers or 1)]
+        loader._kept = workers if loader.persistent_workers else []
+        return workers
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        try:
-            if not self._pending:
-                self._prefetch()
-            order = self._pending[0].order if self._pending else next(self._orders, None)
-            if order is not None:
-                batch = self._wait() if self._pending else self._load_here(order)
-                self.padded = self._loader.padded = order[2]
-                return batch
-        except BaseException as error:
-            # A traceback keeps this iterator alive, so the threads cannot wait for it to go.
-            self._pause(0 if isinstance(error, LoaderTimeout) else GRACE)
-            if isinstance(error, StopIteration):  # it would pass for the end of the epoch
-                raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
-            raise
-        self.close()
+        if os.getpid() != self._pid:
+            raise LoaderError(
+                "this iterator was made before the process forked, and its threads stayed behind. "
+                "Loop over the loader anew in this process."
+            )
+        with self._lock:
+            try:
+                if not self._pending:
+                    self._begin()
+                if self._pending and not (self._loader.in_order or self._streams):
+                    self._put_a_ready_one_first()
+                order = self._pending[0].order if self._pending else next(self._orders, None)
+                if order is not None:
+                    batch = self._wait() if self._pending else self._load_now(order)
+                    self.padded = self._loader.padded = order[2]
+                    if self._streams:
+                        self._count_a_batch()
+                    return batch
+            except Exhausted:
+                pass
+            except BaseException as error:
+                # A traceback keeps this iterator alive, so the threads cannot wait for it to go.
+                self._pause(0 if isinstance(error, LoaderTimeout) else GRACE)
+                if isinstance(error, StopIteration):  # it would pass for the end of the epoch
+                    raise RuntimeError("the dataset or collate_fn raised StopIteration") from error
+                raise
+            self.close()
         raise StopIteration
 
     def close(self) -> None:
         """End the epoch and its threads now. Dropping the iterator does the same."""
-        self._pause(GRACE)
-        self._orders = iter(())
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._pause(GRACE)
+                self._pending.clear()
+                self._orders = iter(())
 
     def _pause(self, grace: float) -> None:
         """End the threads. As with torch, a consumer that catches an error can go on."""
@@ -83,191 +115,192 @@ class Epoch(Iterator[Any]):
             self._stop_when_dropped.detach()
             self._pool.stop(grace)
             self._pool = None
-        if self._pending:
-            self._orders = chain([job.order for job in self._pending], self._orders)
-            self._pending.clear()
+        again = []
+        while self._pending and not (self._streams and self._pending[-1].begun):  # cannot go back
+            again.append(self._pending.pop().order)
+        self._orders = chain(again[::-1], self._orders) if again else self._orders
         self._fetcher.buffers.clear()
 
-    def _wait(self) -> Any:
-        job = self._pending[0]
-        number, indices, _ = job.order
-        if not job.done.wait(self._loader.timeout or None):
-            raise LoaderTimeout(
-                f"the loader timed out after {self._loader.timeout} seconds on batch {number} "
-                f"(indices {indices}). Look for a stuck read, or raise `timeout`."
+    def _begin(self) -> None:
+        if not self._checked:
+            self._check()
+        elif self._streams and self._streams.is_starting and self._may_inline:
+            for worker in self._streams.workers:
+                worker.start()
+        self._prefetch()
+
+    def _check(self) -> None:
+        fetcher, first = self._fetcher, list[Order]()
+        for order in islice(self._orders, safety.ITEMS):
+            first.append(order)
+            if sum(len(indices) for _, indices, _ in first) >= safety.ITEMS:
+                break
+        self._orders = chain(first, self._orders)
+        indices = list(islice((index for order in first for index in order[1]), safety.ITEMS))
+        if not indices:
+            return
+        pool = self._pool or self._start_pool()
+        owners = fetcher.collate_fn, *(worker.dataset for worker in fetcher.workers[:2])
+        generators, pair = safety.Generators(*owners), self._threads > 1
+        check = safety.Check(fetcher.try_out, indices, generators, pair, fetcher.keeps)
+        try:
+            for number, task in enumerate((check.lead, check.follow)[: 1 + pair]):
+                pool.submit(task, number)
+            self._wait_for(check.done, first[0], lambda: check.loads)
+        finally:
+            check.cancel()
+        self._checked, self._work = True, 0 if check.computes and pair else math.nan
+        pool.clocks()
+        if check.hazard:
+            self._load_one_at_a_time(*check.hazard)
+        elif fetcher.keeps:
+            fetcher.ready = {id(index): (index, item) for index, item in check.items}
+            self._preloaded = len(first)
+
+    def _load_one_at_a_time(self, cause: str, remedy: str) -> None:
+        if not self._loader._hazard:
+            self._loader._hazard = cause
+            self._warn(f"loads one batch at a time, because it {cause}. {remedy}.")
+
+    def _warn(self, text: str) -> None:
+        name = type(self._loader.dataset).__name__
+        warnings.warn(f"With ThreadedDataLoader, {name} {text}", LoaderWarning, stacklevel=6)
+
+    def _count_a_batch(self) -> None:
+        self._yielded += 1
+        if (length := self._loader._IterableDataset_len_called) and self._yielded > length:
+            self._warn(  # in torch's words, by which people filter it
+                f"is too long. Length of IterableDataset was reported to be {length}, but "
+                f"{self._yielded} samples have been fetched. Give each worker its own part."
             )
+
+    def _wait_for(self, done: threading.Event, order: Order, progress: Any = int) -> None:
+        before = None
+        while before != (before := progress()):
+            if done.wait(self._timeout):
+                return
+        raise LoaderTimeout(
+            f"the loader timed out after {self._timeout} seconds on batch {order[0]} "
+            f"(indices {order[1]}). Look for a stuck read, or raise `timeout`."
+        )
+
+    def _put_a_ready_one_first(self) -> None:
+        start = perf_counter()
+        while not (ready := [job for job in self._pending if job.done.is_set()]):
+            self._wait_for(self._fetcher.progress, self._pending[0].order)
+            self._fetcher.progress.clear()
+        self._waited += perf_counter() - start
+        self._pending.remove(ready[0])
+        self._pending.appendleft(ready[0])
+
+    def _wait(self) -> Any:
+        job, start = self._pending[0], perf_counter()
+        self._wait_for(job.done, job.order)
         self._pending.popleft()
         if job.error:
             raise job.error
-        self._learn(job.seconds, len(indices))
+        self._learn(job.seconds, job.order)
+        self._work, self._waited = self._work + job.seconds, self._waited + perf_counter() - start
+        if self._work > _GIL_WORK and job.order[0] >= self._preloaded:
+            self._judge_the_gil()
         self._prefetch()
-        if not self._pending:
+        if not self._pending and self._may_inline:
             self._pause(GRACE)
         return job.batch
 
-    def _load_here(self, order: _Order) -> Any:
+    def _load_now(self, order: Order) -> Any:
+        """With nothing ahead: for batches that are tiny, or that must not load beside anything."""
+        if not self._may_inline:
+            self._submit(order, whole=True)
+            return self._wait()
         number, indices, _ = order
-        start = perf_counter()
-        with for_batch(number):
-            batch = self._fetcher.batchify(self._fetcher.fetch(indices))
-        self._learn(perf_counter() - start, len(indices))
+        start, outer, current.worker = perf_counter(), current.worker, None
+        try:
+            with for_batch(number):
+                batch = self._fetcher.batchify(self._fetcher.fetch(indices))
+        finally:
+            current.worker = outer
+        self._learn(perf_counter() - start, order)
         return batch
 
-    def _learn(self, seconds: float, items: int) -> None:
-        latest = seconds / max(items, 1)
+    def _learn(self, seconds: float, order: Order) -> None:
+        if order[0] < self._preloaded:
+            return
+        self._batch_size = max(len(order[1]), 1)
+        latest = seconds / self._batch_size
         # Smoothed, so that one odd batch does not change the way we load.
         earlier = latest if math.isinf(self._item_seconds) else self._item_seconds
         self._item_seconds = 0.75 * earlier + 0.25 * latest
+        if self._streams and self._streams.generators.were_seeded:
+            self._load_one_at_a_time(*safety.SEEDS)
+
+    def _judge_the_gil(self) -> None:
+        work, self._work = self._work, math.nan
+        if self._loader._told_of_gil or self._item_seconds < _TINY_ITEM or not self._pool:
+            return
+        if holds_gil(work, self._waited, *self._pool.clocks()):
+            self._loader._told_of_gil = True
+            self._warn(
+                "runs on one core, because it holds the GIL. torch's DataLoader with worker "
+                "processes would be quicker."
+            )
 
     def _prefetch(self) -> None:
         """Draw indices on the consumer's thread, so that a seed fixes the order."""
         tiny = self._item_seconds < _TINY_ITEM
         if tiny and self._may_inline and self._item_seconds * self._batch_size < _TINY_BATCH:
             return
+        if self._loader._hazard or (self._streams and self._streams.is_starting):
+            return
         while len(self._pending) < self._depth() and (order := next(self._orders, None)):
-            _, indices, _ = order
-            self._batch_size = max(len(indices), 1)
-            whole = tiny or self._fetcher.in_bulk or not indices
-            job, pool = Job(self._fetcher, order, whole), self._pool or self._start_pool()
-            self._pending.append(job)
-            if whole:
-                pool.submit(job.load_all_in_turn if tiny else job.load_all)
-            else:
-                for position in range(len(indices)):
-                    pool.submit(partial(job.load_one, position))
+            self._batch_size = max(len(order[1]), 1)
+            self._submit(order, whole=tiny or self._is_whole or not order[1])
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._fetcher.in_bulk or self._fetcher.dealt or not self._by_item
+
+    def _submit(self, order: Order, whole: bool) -> None:
+        job, pool = Job(self._fetcher, order, whole), self._pool or self._start_pool()
+        self._pending.append(job)
+        if not whole:
+            for position in range(len(order[1])):
+                pool.submit(partial(job.load_one, position), order[0])
+        elif self._streams or self._loader._hazard or self._item_seconds < _TINY_ITEM:
+            pool.submit(job.load_all_in_turn, order[0])
+        else:
+            pool.submit(job.load_all, order[0])
 
     def _depth(self) -> int:
         """`prefetch_factor` times as many batches as it takes to give each thread a task."""
-        tasks = 1 if self._fetcher.in_bulk else self._batch_size
-        return self._loader.prefetch_factor * math.ceil(self._loader.num_workers / tasks)
+        tasks = 1 if self._is_whole else self._batch_size
+        return (self._loader.prefetch_factor or 2) * math.ceil(self._threads / tasks)
 
     def _start_pool(self) -> ThreadPool:
         device = torch.cuda.current_device() if self._fetcher.pin else None
-        self._pool = pool = ThreadPool(self._loader.num_workers, device)
+        workers = self._fetcher.workers
+        groups = [workers] if self._streams else [[worker] for worker in workers]
+        self._pool = pool = ThreadPool(
+            [partial(_become, group) for group in groups], device, self._fetcher.dealt
+        )
         self._stop_when_dropped = weakref.finalize(self, pool.stop)  # at exit, too
         pool.start()
         return pool
 
 
-def _order(pad_to: int, numbered: tuple[int, Any]) -> _Order:
+def holds_gil(work: float, waited: float, elapsed: float, running: float, queued: float) -> bool:
+    """Threads that wait for nothing when alone, yet stand still together, wait for the GIL."""
+    busy = running + queued
+    return waited > elapsed / 4 and 0.7 < busy / elapsed < 1.25 and busy < 0.65 * work
+
+
+def _become(workers: Sequence[Worker]) -> None:
+    current.worker = workers[0]
+    for worker in workers:
+        worker.start()
+
+
+def _order(pad_to: int, numbered: tuple[int, Any]) -> Order:
     number, indices = numbered[0], list(numbered[1])
     padded = max(pad_to - len(indices), 0)
     return number, indices + indices[:1] * padded, padded
-
-
-class Fetcher:
-    """What the threads of one epoch share. It refers to no iterator, so that one can be dropped."""
-
-    def __init__(self, loader: "ThreadedDataLoader") -> None:
-        self._dataset, self._factory = loader.dataset, loader.dataset_factory
-        self._collate_fn, self._own = loader.collate_fn, threading.local()
-        self.batched = loader.batch_sampler is not None
-        self.pin = loader.pin_memory and torch.cuda.is_available()
-        self.in_bulk = self.batched and _reads_in_bulk(loader.dataset)
-        self.in_place = self.batched and loader.collate_fn is default_collate
-        self.buffers = Buffers(self.pin)
-        self.turn = threading.Lock()
-
-    def fetch(self, indices: list[Any]) -> Any:
-        items: list[Any] = []
-        with stage("fetch"):
-            dataset = self._dataset if self._factory is None else self._own_dataset(self._factory)
-            try:
-                if self.in_bulk:
-                    return dataset.__getitems__(indices)
-                for index in indices:
-                    items.append(dataset[index])
-            except Exception as error:
-                where = f"indices {indices}" if self.in_bulk else f"index {indices[len(items)]}"
-                _annotate(error, f"while loading the dataset's {where}")
-                raise
-        return items
-
-    def _own_dataset(self, factory: Callable[[], Any]) -> Any:
-        if not hasattr(self._own, "dataset"):
-            self._own.dataset = factory()
-        return self._own.dataset
-
-    def batchify(self, items: Any, assembly: Assembly | None = None) -> Any:
-        with stage("batchify"):
-            collate = assembly.finish if assembly else self._collate_fn
-            batch = collate(items if self.batched else items[0])
-        if not self.pin:
-            return batch
-        with stage("pin"):
-            return pinned(batch)
-
-
-class Job:
-    """One batch in the making. Once `done` is set, it has its `batch` or its `error`."""
-
-    def __init__(self, fetcher: Fetcher, order: _Order, whole: bool) -> None:
-        self.order, self.done = order, threading.Event()
-        self.batch: Any = None
-        self.error: BaseException | None = None
-        self.seconds = 0.0  # of work, over all threads
-        self._fetcher, self._lock = fetcher, threading.Lock()
-        self._number, self._indices, _ = order
-        self._left = len(self._indices)
-        self._items: list[Any] = [None] * self._left
-        self._errors: dict[int, BaseException] = {}
-        in_place = fetcher.in_place and not whole
-        self._assembly = Assembly(fetcher.buffers, self._left) if in_place else None
-
-    def load_all(self) -> None:
-        self._finish(lambda: self._fetcher.fetch(self._indices))
-
-    def load_all_in_turn(self) -> None:
-        """For tiny items, over which two threads would only fight for the GIL."""
-        with self._fetcher.turn:
-            self.load_all()
-
-    def load_one(self, position: int) -> None:
-        start = perf_counter()
-        try:
-            with for_batch(self._number):
-                (item,) = self._fetcher.fetch([self._indices[position]])
-                if self._assembly:
-                    with stage("batchify"):
-                        item = self._assembly.place(position, item)
-            self._items[position] = item
-        except BaseException as error:
-            self._errors[position] = error
-        with self._lock:
-            self.seconds += perf_counter() - start
-            self._left -= 1
-            last = self._left == 0
-        if last:
-            self._finish(self._gathered)
-
-    def _gathered(self) -> list[Any]:
-        if self._errors:
-            raise self._errors[min(self._errors)]  # the one that a plain loop would meet
-        return self._items
-
-    def _finish(self, items: Callable[[], Any]) -> None:
-        start = perf_counter()
-        try:
-            with for_batch(self._number):
-                self.batch = self._fetcher.batchify(items(), self._assembly)
-        except BaseException as error:
-            self.error = error
-        self._items, self._assembly = [], None
-        self.seconds += perf_counter() - start
-        self.done.set()
-
-
-def _reads_in_bulk(dataset: Any) -> bool:
-    # A Subset always has `__getitems__`, and only passes the call on.
-    while getattr(type(dataset), "__getitems__", None) is getattr(Subset, "__getitems__", False):
-        dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
-
-
-def _annotate(error: Exception, where: str) -> None:
-    """In the message where that is plain text; else in a note, as with a KeyError's key."""
-    plain = type(error).__str__ is BaseException.__str__
-    if plain and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]} ({where})",)
-    else:
-        error.add_note(where)

@@ -6,10 +6,11 @@
 import copy
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -18,11 +19,14 @@ import numpy as np
 from harness.loaders import LoaderError
 
 _LONGEST = 2000  # a longer container holds indices or data, not loaders
+_SMALL = 1_000_000  # elements, of an array that may be a worker's scratch or order
 _PASSES = 4  # over a sampler of an unknown kind
 
 
 def is_torch_loader(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.utils.data"), "DataLoader", ()))
+    """One that loads by torch's own iterators."""
+    kind = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
+    return isinstance(value, kind) and not getattr(value, "uses_threads", False)
 
 
 def _is_loader(value: Any) -> bool:
@@ -54,6 +58,15 @@ def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
             if name != "dataset" and not name.endswith("sampler"):
                 inner += [loader for part in parts for loader in inner_loaders(part, seen)]
         yield from inner or ([value] if "dataset" in vars(value) else [])
+
+
+def datasets_in(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The dataset, and those that it wraps."""
+    if id(dataset) not in outer and isinstance(getattr(dataset, "__dict__", None), dict):
+        yield dataset
+        several = vars(dataset).get("datasets")
+        for inner in [vars(dataset).get("dataset"), *(several if type(several) is list else ())]:
+            yield from datasets_in(inner, (*outer, id(dataset)))
 
 
 def setting(loader: Any, name: str, default: int = 0) -> int:
@@ -96,27 +109,37 @@ def overwrite(loader: Any, **settings: Any) -> None:
         object.__setattr__(loader, name, value)
 
 
-def copy_of(value: Any, copies: dict[int, Any]) -> Any:
-    """Loaders, samplers and their bookkeeping are copied. Datasets and the rest are shared."""
+def copy_of(value: Any, copies: dict[int, Any], everything: bool = False) -> Any:
+    """Loaders, samplers and their bookkeeping are copied. Datasets and the rest are shared.
+
+    With `everything`, only large data and what cannot be copied is shared, much as after a fork.
+    """
     if id(value) in copies:
         return copies[id(value)]
+    torch, inner = sys.modules["torch"], partial(copy_of, copies=copies, everything=everything)
     generators = random.Random, np.random.RandomState, np.random.Generator
-    if isinstance(value, (*generators, sys.modules["torch"].Generator)):
+    if isinstance(value, (*generators, torch.Generator)):
         with suppress(TypeError, NotImplementedError):  # old torch cannot copy a generator
             return copies.setdefault(id(value), copy.deepcopy(value))
     elif type(value) is tuple and len(value) <= _LONGEST:
-        return tuple(copy_of(item, copies) for item in value)
-    elif isinstance(value, dict | list | set):
-        twin = copies[id(value)] = copy.copy(value)
-        if not isinstance(twin, set) and len(twin) <= _LONGEST:
+        return tuple(map(inner, value))
+    elif isinstance(value, dict | list | set | deque):
+        twin: Any = copies.setdefault(id(value), copy.copy(value))
+        if isinstance(twin, dict | list) and len(twin) <= _LONGEST:
             for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
-                twin[key] = copy_of(twin[key], copies)
+                twin[key] = inner(twin[key])
         return twin
-    elif _is_loader(value) and _can_copy(type(value)):
+    elif everything and type(value) is np.ndarray and (value.ndim == 1 or value.size < _SMALL):
+        return copies.setdefault(id(value), value.copy()) if value.flags.owndata else value
+    elif everything and type(value) is torch.Tensor and value.numel() < _SMALL:
+        return value if value.is_shared() else copies.setdefault(id(value), value.clone())
+    elif (hasattr(value, "__dict__") if everything else _is_loader(value)) and _can_copy(
+        type(value)
+    ):
         twin = copies[id(value)] = object.__new__(type(value))
         for name, held in vars(value).items():
-            shared = name in ("dataset", "data_source")
-            vars(twin)[name] = held if shared else copy_of(held, copies)
+            shared = name in ("dataset", "data_source") and not everything
+            vars(twin)[name] = held if shared else inner(held)
         return twin
     return value
 
@@ -144,6 +167,12 @@ def sampling_of(loader: Any) -> Sampling:
         raise _refusal(
             "its dataset is iterable, so it has no indices to share out",
             "Use a map-style dataset, or build a loader over its own files for each device",
+        )
+    if next(inner_loaders(loader), loader) is not loader:
+        raise _refusal(
+            "it only passes on the batches of another loader, as one from accelerate's `prepare` "
+            "does",
+            "Split the loader that you gave it, or leave the sharding to accelerate",
         )
     sampler = loader.sampler if loader.batch_sampler is None else _batcher(loader).sampler
     if _behaves_as(sampler, data.SequentialSampler):
@@ -177,13 +206,10 @@ def _try_out(sampler: Any, generator: Any) -> Sampling:
     return Sampling(sorted(first), True, getattr(sampler, "generator", generator))
 
 
-def with_sampling(loader: Any, sampling: Sampling) -> Any:
+def with_sampler(loader: Any, sampler: Any) -> Any:
     """A copy of the loader, of its own class and settings, that draws other items."""
-    from torch.utils.data import DataLoader, SubsetRandomSampler
+    from torch.utils.data import DataLoader
 
-    sampler: Any = sampling.indices
-    if sampling.shuffled:
-        sampler = SubsetRandomSampler(sampling.indices, sampling.generator)
     # A subclass may take any arguments, and DataLoader forbids setting these attributes.
     twin = copy.copy(loader)
     state = vars(twin)
@@ -193,6 +219,9 @@ def with_sampling(loader: Any, sampling: Sampling) -> Any:
         state["batch_sampler"] = _over(batcher, sampler)
         if batcher is not loader.batch_sampler:
             state["batch_sampler"] = _over(loader.batch_sampler, state["batch_sampler"])
+    # A copy starts anew: without the threads' workers, or torchdata's saved place.
+    fresh = {"_kept": (), "next_iter_state": None, "_initial_iter_for_state_dict": False}
+    state.update({name: value for name, value in fresh.items() if name in state})
     running = running_iterators(twin)
     state.update(dict.fromkeys(running))
     for name in set(running) - {"_iterator"}:  # torch starts that one again itself
@@ -224,7 +253,18 @@ def _over(wrapper: Any, sampler: Any) -> Any:
 
 
 def _behaves_as(sampler: Any, kind: Any) -> bool:
-    return getattr(type(sampler), "__iter__", None) is kind.__iter__
+    loop = getattr(type(sampler), "__iter__", None)
+    # torchdata's do what torch's of the same name do, and can save their place.
+    resumable = _is_torchdatas(loop) and loop and loop.__qualname__ == kind.__iter__.__qualname__
+    return loop is kind.__iter__ or bool(resumable)
+
+
+def _is_torchdatas(code: Any) -> bool:
+    return getattr(code, "__module__", "").startswith("torchdata.stateful_dataloader")
+
+
+def is_resumable(loader: Any) -> bool:
+    return _is_torchdatas(type(loader).__iter__)
 
 
 def _listed(indices: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 from harness import library
+from harness.loaders.introspection import datasets_in
 from harness.stages import stage
 from harness.timing.timer import finish_cuda
 
@@ -58,7 +59,7 @@ def _same(value: Any) -> Any:
 
 def attach(dataset: Any, undo: ExitStack) -> None:
     """Time the reading, decoding and transforms of `dataset` and of the datasets that it wraps."""
-    for part in _datasets(dataset, set()):
+    for part in datasets_in(dataset):
         for name in _TRANSFORMS:
             held = vars(part).get(name)
             if isinstance(held, dict | list):
@@ -70,15 +71,6 @@ def attach(dataset: Any, undo: ExitStack) -> None:
             _swap_attribute(part, "loader", "decode", undo)
         for device, method, name in library.device_methods(part):
             _swap_attribute(device, method, name, undo)
-
-
-def _datasets(dataset: Any, seen: set[int]) -> Iterator[Any]:
-    if id(dataset) not in seen and isinstance(getattr(dataset, "__dict__", None), dict):
-        seen.add(id(dataset))
-        yield dataset
-        several = vars(dataset).get("datasets")
-        for inner in [vars(dataset).get("dataset"), *(several if type(several) is list else ())]:
-            yield from _datasets(inner, seen)
 
 
 def _swap_attribute(owner: Any, attribute: str, name: str, undo: ExitStack) -> None:

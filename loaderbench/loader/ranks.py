@@ -1,14 +1,18 @@
 """Measuring a loader under torchrun: each rank takes its shard, and rank 0 hears from all."""
 
 import os
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, Subset
 
+from harness.batches import digest
 from harness.loaders import LoaderError
-from harness.loaders.introspection import is_sharded
+from harness.loaders.introspection import inner_loaders, is_sharded, sampling_of
 from harness.loaders.split import split_dataloader
 from harness.timing.diagnose import Report
 from harness.timing.result import VERSION
@@ -46,6 +50,36 @@ class Ranks:
         }
 
 
+def _own_part(loader: Any, devices: list[torch.device], rank: int, group: Any) -> Any:
+    """The rank's shard, or the loader itself if the user's code has sharded it."""
+    if is_sharded(loader):
+        return loader
+    try:
+        with warnings.catch_warnings(action="ignore"):  # what is in a shard does not matter here
+            shard, refusal = split_dataloader(loader, devices, "pad")[rank], ""
+        held = [_items(inner) for inner in inner_loaders(loader)]
+    except LoaderError as error:
+        shard, refusal, held = loader, str(error), []
+    everyones: list[Any] = [None] * len(devices)
+    dist.all_gather_object(everyones, (refusal, held), group)
+    if not refusal and all(each == everyones[0] for each in everyones):
+        return shard
+    if rank == 0:
+        why = f"It is not split ({refusal.partition('. ')[0]})" if refusal else "It differs by rank"
+        print(f"Note: each rank measures its loader as it is. {why}.", file=sys.stderr)
+    return loader
+
+
+def _items(loader: Any) -> list[Any]:
+    """Which items it loads, as far as its indices and those of a Subset tell."""
+    held = [sampling_of(loader).indices] if isinstance(loader, DataLoader) else []
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        held.append(sorted(map(int, dataset.indices)))
+        dataset = dataset.dataset
+    return [digest(held), len(dataset)]
+
+
 def on_each_rank(loader: Any, measure: Callable[[Any, int], Any]) -> list[Any]:
     """What `measure(shard, rank)` gave on every rank. The list is empty except on rank 0.
 
@@ -65,8 +99,7 @@ def on_each_rank(loader: Any, measure: Callable[[Any, int], Any]) -> list[Any]:
         group = None
     try:
         rank, count = dist.get_rank(), dist.get_world_size()
-        if not is_sharded(loader):
-            loader = split_dataloader(loader, [device] * count, "pad")[rank]
+        loader = _own_part(loader, [device] * count, rank, group)
         dist.barrier(group)  # so that the ranks compete for the disk as they do in training
         results = [None] * count if rank == 0 else None
         dist.gather_object(measure(loader, rank), results, dst=0, group=group)

@@ -94,7 +94,7 @@ class LabLoader:
         return f"{unsafe[0]} devices may not be thread-safe" if unsafe else None
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
-        config, loaders = self.config(settings), {}
+        config, loaders = self.config(settings), dict[str, Any]()
         for key, dataset in zip(self._keys, self._opened(settings), strict=True):
             arguments = config["dataloader"]
             if batches:

@@ -83,6 +83,7 @@ class PlainLoader:
         loader, more = self._loader, []
         if settings.threads:
             more = ["pad_last", "dataset_factory"]
+            more += ["worker_init_fn"] if self.present.threads else []
         elif settings.num_workers:
             more = ["worker_init_fn", "in_order", *_PROCESS_OPTIONS]
         arguments = arguments_of(loader, *more) | settings.arguments()
@@ -110,9 +111,9 @@ class PlainLoader:
         loader, present = self._loader, self.present
         if self._iterable and (settings.threads or settings.num_workers != present.num_workers):
             return "what an iterable dataset yields depends on its workers"
-        in_processes = settings.num_workers and not settings.threads
-        if getattr(loader, "worker_init_fn", None) and not in_processes:
-            return "worker_init_fn would not be called" if present.num_workers else None
+        alike = settings.num_workers and settings.threads == present.threads
+        if loader.worker_init_fn and present.num_workers and not alike:
+            return "worker_init_fn would not be called as it is now"
         if present.threads and not settings.threads and (loader.pad_last or loader.dataset_factory):
             return "torch's DataLoader has no pad_last or dataset_factory"
         return None

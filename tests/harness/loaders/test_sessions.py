@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset, DataLoader
 from harness import split_dataloader
 from reference.refanto.utils import FastSessionDataLoader, LongCycler, MultiEpochsDataLoader
 
+pytestmark = pytest.mark.filterwarnings("ignore:this loader shuffles")
 TWO = ["cpu", "cpu"]
 SESSIONS = {"a": range(8), "b": range(100, 105)}
 HALVES = [{"a": [0, 1, 2, 3], "b": [100, 101]}, {"a": [4, 5, 6, 7], "b": [102, 103, 104]}]

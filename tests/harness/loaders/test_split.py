@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from harness import ThreadedDataLoader, split_dataloader
 
+pytestmark = pytest.mark.filterwarnings("ignore:this loader shuffles")
 TWO = ["cpu", "cpu"]
 both_kinds = pytest.mark.parametrize("kind", [DataLoader, ThreadedDataLoader])
 
@@ -97,6 +98,33 @@ def test_shuffling_stays_in_the_shard_changes_each_epoch_and_follows_the_seed(ki
     assert epochs(0) == (first, second) != epochs(1)
 
 
+def test_contiguous_slices_of_a_shuffled_loader_draw_a_warning():
+    with warnings.catch_warnings(action="error"):
+        split_dataloader(DataLoader(range(8)), TWO)
+        split_dataloader(DataLoader(range(8), shuffle=True), TWO, reshuffle=True)
+    with pytest.warns(UserWarning, match="reshuffle=True"):
+        split_dataloader(DataLoader(range(8), shuffle=True), TWO)
+
+
+@both_kinds
+@pytest.mark.parametrize("more", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("remainder, sizes", [("last", [20, 21]), ("pad", [21, 21])])
+def test_reshuffling_deals_anew_each_epoch_and_alike_on_every_rank(kind, more, remainder, sizes):
+    def shard(rank, seed=0):
+        torch.manual_seed(rank)  # as ranks often do
+        loader = kind(range(41), 4, shuffle=True, **more)
+        return split_dataloader(loader, TWO, remainder, reshuffle=True, seed=seed)[rank]
+
+    ranks = shard(0), shard(1)
+    epochs = [list(map(items, ranks)) for _ in range(3)]
+    for first, second in epochs:
+        assert [len(first), len(second)] == sizes == [rank.num_items() for rank in ranks]
+        assert {*first, *second} == set(range(41))
+    assert len({frozenset(first) for first, _ in epochs}) == 3
+    ranks[0].set_epoch(1)
+    assert items(ranks[0]) == epochs[1][0] and items(shard(0, seed=1)) != epochs[0][0]
+
+
 ODD = list(range(1, 60, 2))
 
 
@@ -139,6 +167,15 @@ def test_persistent_workers_are_not_shared_and_end_with_the_shard():
     assert set(multiprocessing.active_children()) <= before
 
 
+class Forwarding(DataLoader):
+    def __init__(self):
+        super().__init__(range(4))
+        self.inner = DataLoader(range(4))
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 def sampling(sampler):
     return DataLoader(range(50), sampler=sampler)
 
@@ -154,6 +191,7 @@ def sampling(sampler):
         (sampling(Sampled(lambda: random.sample(range(50), 20))), "other items each epoch"),
         (sampling(iter(range(50))), "no length"),
         (DataLoader(range(4), batch_sampler=[[0], [1, 2]]), "batch sampler"),
+        (Forwarding(), "another loader"),
         ([1, 2], "cannot split a list"),
     ],
 )

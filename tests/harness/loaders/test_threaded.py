@@ -1,19 +1,31 @@
+import inspect
+import multiprocessing
 import os
+import random
 import signal
 import subprocess
 import sys
 import threading
 import time
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import ChainDataset, DataLoader, Subset, WeightedRandomSampler
+from torch.utils.data import (
+    ChainDataset,
+    DataLoader,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 from harness import ThreadedDataLoader
+from harness.loaders.fetching import Fetcher
 from harness.stages import tracing
 from harness.system import usable_cores
 
@@ -146,8 +158,8 @@ def test_what_the_consumer_holds_is_never_overwritten(keep):
 
 def test_the_items_of_one_batch_are_fetched_together():
     meeting = threading.Barrier(4, timeout=30)
-    dataset = Subset(Items(4, lambda index: meeting.wait()), range(4))
-    (batch,) = lists(ThreadedDataLoader(dataset, 4, num_workers=4, oversubscribe=True))
+    dataset = Subset(Items(12, lambda index: slow(0) if index < 8 else meeting.wait()), range(12))
+    *_, batch = lists(ThreadedDataLoader(dataset, 4, num_workers=4, oversubscribe=True))
     assert sorted(batch) == [0, 1, 2, 3]
 
 
@@ -156,9 +168,9 @@ def test_a_bounded_number_of_batches_is_kept_ready():
     dataset = Items(400, lambda index: seen.append(slow(index)) or index)
     batches = iter(ThreadedDataLoader(dataset, 4, num_workers=2, prefetch_factor=3))
     next(batches)
-    assert eventually(lambda: len(seen) >= 16)
+    assert eventually(lambda: len(set(seen)) >= 16)
     time.sleep(0.05)
-    assert sorted(seen) == list(range(16))
+    assert sorted(set(seen)) == list(range(16))
 
 
 def test_tiny_items_leave_the_threads_and_slow_ones_return_to_them():
@@ -267,7 +279,7 @@ try:
     next(interrupted)
 except KeyboardInterrupt:
     print("interrupted", threading.active_count())
-running = iter(ThreadedDataLoader(Slow(), 10**4))
+next(running := iter(ThreadedDataLoader(Slow(), 4, prefetch_factor=1000)))
 """
     code = "import signal; signal.signal(2, signal.default_int_handler)" + code
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
@@ -295,7 +307,9 @@ def test_each_thread_can_have_its_own_dataset():
 @pytest.mark.parametrize(
     ("dataset", "arguments", "reason"),
     [
-        (ChainDataset([]), {}, "map-style"),
+        (iter([]), {}, "cannot be indexed"),
+        (ChainDataset([]), {"pad_last": True}, "map-style"),
+        (Items(1), {"timeout": float("nan")}, "Give seconds"),
         (Items(1), {"pad_last": True, "drop_last": True}, "pad_last"),
         (Items(1), {"prefetch_factor": 0}, "at least 1"),
         (Items(1), {"batch_size": 0}, "batch_size"),
@@ -305,6 +319,139 @@ def test_each_thread_can_have_its_own_dataset():
 def test_bad_arguments_are_refused(dataset, arguments, reason):
     with pytest.raises(ValueError, match=reason):
         ThreadedDataLoader(dataset, **arguments)
+
+
+def test_it_takes_every_argument_of_torchs_loader_in_its_place():
+    ours, torchs = (inspect.signature(kind).parameters for kind in (ThreadedDataLoader, DataLoader))
+    assert list(ours)[: len(torchs)] == list(torchs)
+    assert isinstance(ThreadedDataLoader([1]), DataLoader)
+
+
+def test_persistent_workers_are_set_up_once_and_shuffle_as_torchs_do():
+    def epochs(kind, **more):
+        torch.manual_seed(0)
+        loader = kind(Items(9), 2, True, num_workers=1, persistent_workers=True, **more)
+        return [lists(loader) for _ in range(3)]
+
+    started = []
+    assert epochs(ThreadedDataLoader, worker_init_fn=started.append) == epochs(DataLoader)
+    assert started == [0]
+
+
+def test_each_thread_is_a_worker_whose_set_up_changes_only_its_own_dataset():
+    class Marked(Items):
+        def __getitem__(self, index):
+            info = get_worker_info()
+            return slow(self.owner == info.id and info.dataset.dataset is self), info.num_workers
+
+    def set_up(number):
+        get_worker_info().dataset.dataset.owner = number
+        np.random.seed(0), random.seed(0), torch.manual_seed(0)
+
+    dataset, before = Subset(Marked(60), range(60)), (random.getstate(), torch.initial_seed())
+    loader = ThreadedDataLoader(
+        dataset, 4, num_workers=3, oversubscribe=True, worker_init_fn=set_up
+    )
+    for own, count in loader:
+        assert own.all() and set(count.tolist()) == {3} and not own.is_shared()
+        assert get_worker_info() is None
+    assert (random.getstate(), torch.initial_seed()) == before
+    assert not hasattr(dataset.dataset, "owner")
+
+
+def test_generators_that_the_set_up_gives_each_worker_draw_what_they_do_in_torch():
+    class Noisy(Items):
+        def set_up(self, number):  # a method, so it never asks for the worker's own dataset
+            self.generator = np.random.default_rng(get_worker_info().seed)
+
+        def __getitem__(self, index):
+            return self.generator.random()
+
+    def epoch(kind, **more):
+        torch.manual_seed(0)
+        dataset = Noisy(30)
+        return lists(kind(dataset, 4, num_workers=2, worker_init_fn=dataset.set_up, **more))
+
+    assert epoch(ThreadedDataLoader, oversubscribe=True) == epoch(DataLoader)
+
+
+def test_out_of_order_a_slow_batch_lets_others_pass():
+    passed = threading.Event()
+    dataset = Items(12, lambda index: index if index != 8 or passed.wait(30) else None)
+    seen = []
+    for batch in ThreadedDataLoader(dataset, num_workers=2, oversubscribe=True, in_order=False):
+        seen.append(int(batch))
+        if seen[-1] == 9:
+            passed.set()
+    assert sorted(seen) == list(range(12)) and seen.index(9) < seen.index(8)
+
+
+def test_an_error_in_a_workers_set_up_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        list(ThreadedDataLoader(Items(4), worker_init_fn=lambda number: 1 / number))
+
+
+def test_rebuilt_as_a_plain_loader_it_still_loads_from_the_factory():
+    ours = ThreadedDataLoader(range(4), 2, dataset_factory=lambda: Items(4, lambda index: -index))
+    assert lists(DataLoader(ours.dataset, 2, num_workers=1)) == lists(ours) == [[0, -1], [-2, -3]]
+
+
+def test_threads_that_share_an_iterator_get_every_batch_once():
+    batches = iter(ThreadedDataLoader(Items(200, slow), 2, timeout=float("inf")))
+    with ThreadPoolExecutor(4) as consumers:
+        parts = list(consumers.map(lists, [batches] * 4))
+    assert sorted(sum(parts, [])) == [[n, n + 1] for n in range(0, 200, 2)]
+
+
+def test_after_a_fork_the_iterator_says_so_and_the_loader_works():
+    loader = ThreadedDataLoader(Items(40, slow), 2)
+    next(batches := iter(loader))
+
+    def child():
+        with pytest.raises(ValueError, match="forked"):
+            next(batches)
+        assert len(lists(loader)) == 20
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(60)
+    assert process.exitcode == 0 and len(lists(batches)) == 19
+
+
+ROWS = np.arange(60).reshape(20, 3)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        TensorDataset(torch.tensor(ROWS).T.contiguous().T, torch.arange(20.0).half()),
+        Subset(
+            Subset(TensorDataset(torch.tensor(ROWS)), [9, -1, 3, 3, 7]), torch.tensor([4, 1, 2])
+        ),
+        torch.tensor(ROWS) > 7,
+        Subset(ROWS.astype(np.uint8), range(3, 17)),
+        ROWS[::-1, 0].astype(np.float32),
+    ],
+)
+def test_rows_in_memory_are_gathered_at_once_and_equal_torchs(dataset, monkeypatch):
+    def epoch(kind):
+        torch.manual_seed(0)
+        return list(kind(dataset, 4, shuffle=True))
+
+    expected = epoch(DataLoader)
+    monkeypatch.delattr(Fetcher, "fetch")  # which takes one row at a time
+    torch.testing.assert_close(
+        epoch(ThreadedDataLoader), expected, rtol=0, atol=0, check_stride=True
+    )
+
+
+def test_a_dataset_that_changes_its_rows_is_not_gathered_and_a_bad_index_is_named():
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * self.tensors[0][index]
+
+    assert lists(ThreadedDataLoader(Doubled(torch.arange(2)), 2)) == [[0, 2]]
+    with pytest.raises(IndexError, match="index 25"):
+        list(ThreadedDataLoader(ROWS, 2, sampler=[1, 25]))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -26,16 +26,36 @@ results = on_each_rank(torch.utils.data.DataLoader(torch.arange(11.0)[:, None], 
 assert not torch.distributed.is_initialized()
 print(json.dumps(results))
 """
+SHARDED = """
+import json, torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
+from loaderbench.loader.ranks import on_each_rank
+
+torch.distributed.init_process_group("gloo")
+own = list(range(torch.distributed.get_rank(), 8, 2))
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(own)
+
+loaders = (
+    DataLoader(Stream()),
+    DataLoader(range(8), sampler=own),
+    DataLoader(Subset(range(8), own)),
+    DataLoader(range(8), batch_sampler=[[index] for index in own]),
+)
+print(json.dumps([on_each_rank(each, lambda shard, _: list(map(int, shard))) for each in loaders]))
+"""
 
 
-def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both():
+def on_two_ranks(code):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     shared |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", TRAINING],
+            [sys.executable, "-c", code],
             env={**os.environ, **shared, "RANK": str(rank)},
             stdout=subprocess.PIPE,
             text=True,
@@ -49,7 +69,15 @@ def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both():
             rank.kill()
             rank.wait()
     assert [rank.returncode for rank in ranks] == [0, 0]
-    (first, second), nothing = (json.loads(text.splitlines()[-1]) for text in said)
+    return [json.loads(text.splitlines()[-1]) for text in said]
+
+
+def test_a_loader_that_is_sharded_in_its_own_way_is_measured_as_it_is():
+    assert on_two_ranks(SHARDED)[0] == [[[0, 2, 4, 6], [1, 3, 5, 7]]] * 4
+
+
+def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both():
+    (first, second), nothing = on_two_ranks(TRAINING)
     assert (first[2], second[2], nothing) == (0, 1, [])
     assert (first[0], second[0]) == ([0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 0])
     assert first[1] == second[1]

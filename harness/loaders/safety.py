@@ -1,0 +1,324 @@
+"""Finding out whether threads can share a dataset, by experiment and not by luck.
+
+The first items are loaded one by one, under watch. Some are then loaded again by two threads that
+take turns at every line, which is the worst that threads can do to each other.
+"""
+
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from harness import system
+from harness.batches import digest, leaves
+
+SEEDS = (
+    "seeds or restores a random generator that all threads share",
+    "Draw the random parameters once for each item, or make a generator within the item",
+)
+SHARES = (
+    "gives other data when two items load at once: it may fill one buffer, or seek in one file",
+    "Pass dataset_factory, so that each thread has a dataset of its own",
+)
+ITEMS, SECONDS = 8, 0.25  # watched at most, if they come so quickly
+CHEAP = 0.02  # seconds; items that come within them are all loaded again, and else only two
+ROUNDS = 8  # in which a difference must come again, as a coin that we cannot seed might cause it
+_PYTHON_SEEDING = random.Random.seed.__code__, random.Random.setstate.__code__
+_KINDS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+_GLOBAL = random.random.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
+
+
+class Generators:
+    """The global random generators, and those that some objects hold."""
+
+    def __init__(self, *owners: Any) -> None:
+        self.each, self.were_seeded = list[Any](_GLOBAL), False
+        seen = set(map(id, _GLOBAL))
+        for _ in range(6):  # levels of datasets and transforms
+            new = {id(owner): owner for owner in owners if id(owner) not in seen}
+            seen |= new.keys()
+            self.each += [o for o in new.values() if isinstance(o, _KINDS) and _has_state(o)]
+            owners = tuple(part for owner in new.values() for part in _parts(owner))
+
+    def get(self) -> list[Any]:
+        return list(map(_state, self.each))
+
+    def set(self, states: Sequence[Any]) -> None:
+        for generator, state in zip(self.each, states, strict=True):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            else:
+                (getattr(generator, "set_state", None) or generator.setstate)(state)
+
+    @contextmanager
+    def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
+        """Put them back afterwards. `states` are used meanwhile, and brought up to date."""
+        before = self.get()
+        if states:
+            self.set(states)
+        try:
+            yield
+        finally:
+            if states:
+                states[:] = self.get()
+            self.set(before)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Note whether this thread seeds or restores one."""
+        thread = threading.get_ident()
+
+        def profile(frame: FrameType, event: str, called: Any) -> None:
+            if event == "call" and frame.f_code in _PYTHON_SEEDING:
+                self.were_seeded |= any(frame.f_locals["self"] is each for each in self.each)
+            elif event == "c_call" and called.__name__ in ("manual_seed", "seed", "set_state"):
+                self.were_seeded |= any(called.__self__ is each for each in self.each)
+
+        def noted(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self.were_seeded |= threading.get_ident() == thread
+            return original(*args, **kwargs)
+
+        # No hook sees NumPy's compiled functions.
+        with ExitStack() as undo:
+            for name in "seed", "set_state":
+                original = getattr(np.random, name)
+                setattr(np.random, name, partial(noted, original))
+                undo.callback(setattr, np.random, name, original)
+            with _hooks(profile, sys.gettrace()):
+                yield
+
+
+def _has_state(generator: Any) -> bool:
+    return not isinstance(generator, random.SystemRandom)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _parts(owner: Any) -> Sequence[Any]:
+    if isinstance(owner, type | ModuleType):
+        return ()
+    held = owner if isinstance(owner, list | tuple | dict) else getattr(owner, "__dict__", ())
+    return () if len(held) > 100 else list(held.values() if isinstance(held, dict) else held)
+
+
+@contextmanager
+def _hooks(profile: Any, trace: Any) -> Iterator[None]:
+    profiler, tracer = sys.getprofile(), sys.gettrace()
+    sys.setprofile(profile)
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
+        getattr(profiler, "enable", partial(sys.setprofile, profiler))()  # cProfile is no function
+
+
+class _Load(NamedTuple):
+    index: Any
+    start: list[Any]  # the generators' states
+    end: list[Any]
+    digests: list[str]  # of the item's leaves
+
+
+class Check:
+    """One thread runs `lead`, and a second one `follow`, while the consumer waits for `done`."""
+
+    def __init__(
+        self,
+        load: Callable[[Any], Any],
+        indices: Sequence[Any],
+        generators: Generators,
+        pair: bool,
+        kept: bool,
+    ) -> None:
+        """Unless the items are `kept` for the first batches, the generators are put back."""
+        self._kept = kept
+        self._load, self._indices, self._generators = load, indices, generators
+        self.done, self.loads = threading.Event(), 0
+        self.hazard: tuple[str, str] | None = None  # its cause and remedy
+        self.items: list[tuple[Any, Any]] = []  # after their indices, for the first batches
+        self.computes = False  # an item hardly waits for anything
+        self.cancelled, self._pair, self._patience = False, pair, 0.0
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def lead(self) -> None:
+        before = self._generators.get()
+        try:
+            loads = self._one_by_one()
+            after = self._generators.get()
+            if self._generators.were_seeded or (loads and self._ends_alike(loads[0])):
+                self.hazard = SEEDS
+            elif any(map(self._disturb, loads[::2], loads[1::2])):
+                self.hazard = SHARES
+            if not self.cancelled:
+                self._generators.set(after if self._kept and not self.hazard else before)
+        finally:
+            self.done.set()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._calls.put(None)
+
+    def follow(self) -> None:
+        for call in iter(self._calls.get, None):
+            call()
+
+    def _outcome(self, index: Any) -> Any:
+        self.loads += 1
+        try:
+            return None if self.cancelled else self._load(index)
+        except BaseException as error:  # it comes again in its own batch
+            return error
+
+    def _one_by_one(self) -> list[_Load]:
+        """Returns the loads to repeat, whose items all differ."""
+        loads, began = list[_Load](), time.perf_counter()
+        for index in self._indices:
+            start, wall, cpu = self._generators.get(), time.perf_counter(), time.thread_time()
+            if loads[1:] and wall - began > SECONDS:
+                break
+            _, before = system.scheduled(threading.get_native_id())
+            with self._generators.watched():
+                item = self._outcome(index)
+            seconds, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+            queued = system.scheduled(threading.get_native_id())[1] - before
+            self.computes |= cpu + queued > 0.8 * seconds
+            self._patience = max(self._patience, 2 * seconds + 0.02)
+            if not isinstance(item, BaseException):
+                self.items.append((index, item))
+                if not loads[1:] or wall - began < CHEAP:
+                    load = _Load(index, start, self._generators.get(), _digests(item))
+                    if all(load.digests != other.digests for other in loads):
+                        loads.append(load)
+        return loads
+
+    def _again(self, index: Any, states: list[Any]) -> Any:
+        if not self.cancelled:
+            self._generators.set(states)
+        return self._outcome(index)
+
+    def _ends_alike(self, load: _Load) -> bool:
+        """Whether a generator ends where it did, from another start: then it was seeded."""
+        for at, (start, end) in enumerate(zip(load.start, load.end, strict=True)):
+            if digest(start) != digest(end):
+                self._again(load.index, [*load.start[:at], end, *load.start[at + 1 :]])
+                if digest(self._generators.get()[at]) == digest(end):
+                    return True
+        return False
+
+    def _disturb(self, *loads: _Load) -> bool:
+        """Whether a leaf is always the same when its item loads alone, and never beside another."""
+
+        def same(side: int, item: Any) -> set[tuple[int, int]]:
+            pairs = zip(loads[side].digests, _digests(item), strict=False)
+            return {(side, leaf) for leaf, (old, new) in enumerate(pairs) if old == new}
+
+        suspects = {(side, n) for side in (0, 1) for n in range(len(loads[side].digests))}
+        for _ in range(ROUNDS):
+            first, second = self._together(loads)
+            suspects -= same(0, first) | same(1, second)
+            for side in {side for side, _ in suspects}:
+                # On the same thread as before, since an item may depend on its worker.
+                again = partial(self._again, loads[side].index, loads[side].start)
+                steady = same(
+                    side, self._result(self._hand_over(again)) if side and self._pair else again()
+                )
+                suspects = {leaf for leaf in suspects if leaf[0] != side or leaf in steady}
+            if not suspects or self.cancelled:
+                return False
+        return True
+
+    def _together(self, loads: Sequence[_Load]) -> list[Any]:
+        if (
+            self.cancelled or not self._pair
+        ):  # the second may still overwrite what the first returned
+            return [self._again(load.index, load.start) for load in loads]
+        draws = any(digest(load.start) != digest(load.end) for load in loads)
+        turns = _Turns(self._generators, [load.start for load in loads], draws, self._patience)
+        run = [partial(self._outcome, load.index) for load in loads]
+        second = self._hand_over(partial(turns.take_part, 1, run[1]))
+        return [turns.take_part(0, run[0]), self._result(second)]
+
+    def _hand_over(self, call: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put(lambda: future.set_result(call()))
+        return future
+
+    def _result(self, future: Future[Any]) -> Any:
+        while not (self.cancelled or wait([future], 0.1).done):
+            pass
+        return None if self.cancelled else future.result()
+
+
+def _digests(item: Any) -> list[str]:
+    found = []
+    for _, leaf in leaves(item):
+        found.append("")
+        with suppress(Exception):  # what cannot be pickled cannot be compared
+            found[-1] = digest(leaf)
+    return found
+
+
+class _Turns:
+    """Two threads, of which only one runs. Each has states of its own for the generators."""
+
+    def __init__(
+        self, generators: Generators, states: list[list[Any]], draws: bool, patience: float
+    ) -> None:
+        self._generators, self._states, self._draws = generators, states, draws
+        self._patience, self._stalls = patience, 0
+        self._changed, self._turn = threading.Condition(), 0
+        self._parked = {1}
+        generators.set(states[0])
+
+    def take_part(self, side: int, work: Callable[[], Any]) -> Any:
+        seen = set()
+
+        def hook(frame: FrameType, event: str, _: object) -> Any:
+            if event in ("line", "c_call") and (at := (frame.f_code, frame.f_lasti)) not in seen:
+                seen.add(at)
+                self._pass(side)
+            return hook
+
+        self._pass(side)
+        with _hooks(hook, hook):
+            result = work()
+        self._pass(side)
+        with self._changed:
+            self._give(1 - side)
+        return result
+
+    def _pass(self, side: int) -> None:
+        with self._changed:
+            if self._turn == side:
+                if 1 - side not in self._parked or self._stalls > 3:
+                    return
+                self._give(1 - side)
+            self._parked.add(side)
+            if not self._changed.wait_for(lambda: self._turn == side, self._patience):
+                self._stalls += 1  # the other waits for a lock that we hold
+                self._give(side)
+
+    def _give(self, side: int) -> None:
+        if self._draws and side != self._turn:
+            self._states[self._turn] = self._generators.get()
+            self._generators.set(self._states[side])
+        self._turn = side
+        self._parked.discard(side)
+        self._changed.notify_all()
