@@ -175,9 +175,10 @@ def grain(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
     import grain
 
     items, options = grain.MapDataset.source(dataset).shuffle(seed=0), grain.ReadOptions
+    batching = {"drop_remainder": True, "batch_fn": default_collate}
     if by == "item":
-        return items.to_iter_dataset(options(threads, 2 * size)).batch(size, True, default_collate)
-    batches = items.batch(size, True, default_collate)
+        return items.to_iter_dataset(options(threads, 2 * size)).batch(size, **batching)
+    batches = items.batch(size, **batching)
     if by == "batch":
         return batches.to_iter_dataset(options(threads, threads))
     return batches.to_iter_dataset(options(0, 0)).mp_prefetch(grain.MultiprocessingOptions(WORKERS))

@@ -57,8 +57,9 @@ class Epoch(Iterator[Any]):
         self._batch_size, self._work, self._waited = 1, math.nan, 0.0
         self._preloaded = 0  # batches that have items from the check, so their time tells nothing
         self._timeout = loader.timeout if 0 < loader.timeout < threading.TIMEOUT_MAX else None
-        # The consumer cannot time itself out, and is no worker with a set-up of its own.
-        self._may_inline = not (self._timeout or loader.dataset_factory or self._fetcher.dealt)
+        # The consumer cannot time itself out, and has none of what a worker opened for itself.
+        own = loader.dataset_factory or self._fetcher.dealt or self._streams
+        self._may_inline = not (self._timeout or own)
 
     def _new_workers(self) -> list[Worker]:
         loader = self._loader
@@ -80,7 +81,9 @@ class Epoch(Iterator[Any]):
         with self._lock:
             try:
                 if not self._pending:
-                    self._begin()
+                    if not self._checked:
+                        self._check()
+                    self._prefetch()
                 if self._pending and not (self._loader.in_order or self._streams):
                     self._put_a_ready_one_first()
                 order = self._pending[0].order if self._pending else next(self._orders, None)
@@ -121,14 +124,6 @@ class Epoch(Iterator[Any]):
         self._orders = chain(again[::-1], self._orders) if again else self._orders
         self._fetcher.buffers.clear()
 
-    def _begin(self) -> None:
-        if not self._checked:
-            self._check()
-        elif self._streams and self._streams.is_starting and self._may_inline:
-            for worker in self._streams.workers:
-                worker.start()
-        self._prefetch()
-
     def _check(self) -> None:
         fetcher, first = self._fetcher, list[Order]()
         for order in islice(self._orders, safety.ITEMS):
@@ -139,6 +134,8 @@ class Epoch(Iterator[Any]):
         indices = list(islice((index for order in first for index in order[1]), safety.ITEMS))
         if not indices:
             return
+        if fetcher.keeps:
+            fetcher.batch_of = {id(index): order[0] for order in first for index in order[1]}
         pool = self._pool or self._start_pool()
         owners = fetcher.collate_fn, *(worker.dataset for worker in fetcher.workers[:2])
         generators, pair = safety.Generators(*owners), self._threads > 1
@@ -164,7 +161,7 @@ class Epoch(Iterator[Any]):
 
     def _warn(self, text: str) -> None:
         name = type(self._loader.dataset).__name__
-        warnings.warn(f"With ThreadedDataLoader, {name} {text}", LoaderWarning, stacklevel=6)
+        warnings.warn(f"With ThreadedDataLoader, {name} {text}", LoaderWarning, stacklevel=5)
 
     def _count_a_batch(self) -> None:
         self._yielded += 1
@@ -175,6 +172,7 @@ class Epoch(Iterator[Any]):
             )
 
     def _wait_for(self, done: threading.Event, order: Order, progress: Any = int) -> None:
+        """The time-out starts anew while `progress()` changes."""
         before = None
         while before != (before := progress()):
             if done.wait(self._timeout):

@@ -48,6 +48,7 @@ class Fetcher:
         self.progress = threading.Event()  # set whenever a batch is done
         self.buffers = Buffers(self.pin)
         self.turn = threading.Lock()
+        self.batch_of: dict[int, int] = {}  # for the stage timers of the check's items
         self.ready: dict[int, tuple[Any, Any]] = {}  # the check's items, by the index's identity
 
     def fetch(self, indices: list[Any]) -> Any:
@@ -71,8 +72,9 @@ class Fetcher:
 
     def try_out(self, index: Any) -> Any:
         """One item for the check, through the user's collate_fn too: threads share that as well."""
-        items = self.fetch([index])
-        return items[0] if self.keeps else self.collate_fn(items if self.batched else items[0])
+        with for_batch(self.batch_of.pop(id(index), "the check")):
+            items = self.fetch([index])
+            return items[0] if self.keeps else self.collate_fn(items if self.batched else items[0])
 
     def batchify(self, items: Any, assembly: Assembly | None = None) -> Any:
         with stage("batchify"):

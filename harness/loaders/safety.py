@@ -245,9 +245,8 @@ class Check:
         return True
 
     def _together(self, loads: Sequence[_Load]) -> list[Any]:
-        if (
-            self.cancelled or not self._pair
-        ):  # the second may still overwrite what the first returned
+        if self.cancelled or not self._pair:
+            # With one thread, the second item may still overwrite what the first returned.
             return [self._again(load.index, load.start) for load in loads]
         draws = any(digest(load.start) != digest(load.end) for load in loads)
         turns = _Turns(self._generators, [load.start for load in loads], draws, self._patience)
@@ -267,12 +266,14 @@ class Check:
 
 
 def _digests(item: Any) -> list[str]:
-    found = []
-    for _, leaf in leaves(item):
-        found.append("")
+    def of(leaf: Any) -> str:
         with suppress(Exception):  # what cannot be pickled cannot be compared
-            found[-1] = digest(leaf)
-    return found
+            return digest(leaf)
+        return ""
+
+    with suppress(Exception):
+        return [of(leaf) for _, leaf in leaves(item)]
+    return []
 
 
 class _Turns:

@@ -53,7 +53,8 @@ def align(
             case = Case.listed(entry, params)
             values = ((at, row if graph.scalar_series else row[index]) for at, row, _ in data)
             stored = {places[at]: value for at, value in values if at in places and value}
-            if not stored or is_count(case.name) or case.is_check:  # these are exact
+            exact = is_count(case.name) or case.is_check
+            if exact or not stored or case not in site.history.machines:
                 continue
             own = site.changes.get(case, ())
             level = steps.level(own, stored) if case.timed else dict([max(stored.items())])

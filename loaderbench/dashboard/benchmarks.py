@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from loaderbench.cases import Case
+from loaderbench.compare import source
 from loaderbench.dashboard.choices import items
 from loaderbench.dashboard.views import Site, View, basis, page_of, runs
 
@@ -18,7 +19,8 @@ def descriptions(folder: Path) -> dict[str, str]:
     """
     found = {}
     for file in folder.glob("*.py"):
-        module = ast.parse(file.read_bytes())
+        if not (module := source.parse(file.read_bytes())):  # it is being edited
+            continue
         found[file.stem] = ast.get_docstring(module)
         for owner in (node for node in module.body if isinstance(node, ast.ClassDef)):
             found[name := f"{file.stem}.{owner.name}"] = ast.get_docstring(owner)

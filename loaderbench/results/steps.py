@@ -107,7 +107,8 @@ def changes(history: History) -> dict[Case, list[Change]]:
     found, slowness = evidence(history), drift(history)
     return {
         case: _of_case(history, case, paired[case.name], found, slowness)
-        for case in sorted(filter(is_judged, history.merged))
+        for case in sorted(history.merged)
+        if is_judged(case) and numbers(history.merged[case])
     }
 
 
