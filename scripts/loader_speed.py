@@ -93,7 +93,7 @@ def chunks() -> Any:
 
 
 def photographs() -> Any:
-    """512 JPEG files of ImageNet's usual size and about its bytes, with the usual crop and flip."""
+    """512 JPEG files of ImageNet's usual size, with the usual crop and flip."""
     from PIL import Image
     from torchvision import datasets, transforms
 
@@ -179,9 +179,7 @@ def grain(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
     if by == "item":
         return items.to_iter_dataset(options(threads, 2 * size)).batch(size, **batching)
     batches = items.batch(size, **batching)
-    if by == "batch":
-        return batches.to_iter_dataset(options(threads, threads))
-    return batches.to_iter_dataset(options(0, 0)).mp_prefetch(grain.MultiprocessingOptions(WORKERS))
+    return batches.to_iter_dataset(options(threads, threads))
 
 
 def contenders() -> dict[str, dict[str, Setting]]:

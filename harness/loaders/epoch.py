@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _TINY_ITEM = 50e-6  # seconds; below this, passing the GIL between threads costs more than it gains
 _TINY_BATCH = 1e-3  # seconds; below this, so does handing a batch from one thread to another
+_LONG_CHECK = 2  # seconds; one that takes longer is not repeated in every short epoch
 _GIL_WORK = 2  # seconds of the threads' work, after which it is known whether they run at once
 
 
@@ -52,7 +53,7 @@ class Epoch(Iterator[Any]):
         self._by_item = type(self._fetcher) is Fetcher
         self._streams = self._fetcher if isinstance(self._fetcher, Streams) else None
         self._threads = 1 if self._streams else len(self._fetcher.workers)
-        self._checked = not self._by_item or bool(loader._hazard)
+        self._checked = not self._by_item or bool(loader._hazard) or monotonic() < loader._check_due
         self._item_seconds = math.inf if self._by_item or self._streams else 0  # until one is timed
         self._batch_size, self._work, self._waited = 1, math.nan, 0.0
         self._preloaded = 0  # batches that have items from the check, so their time tells nothing
@@ -140,6 +141,7 @@ class Epoch(Iterator[Any]):
         owners = fetcher.collate_fn, *(worker.dataset for worker in fetcher.workers[:2])
         generators, pair = safety.Generators(*owners), self._threads > 1
         check = safety.Check(fetcher.try_out, indices, generators, pair, fetcher.keeps)
+        began = monotonic()
         try:
             for number, task in enumerate((check.lead, check.follow)[: 1 + pair]):
                 pool.submit(task, number)
@@ -148,6 +150,8 @@ class Epoch(Iterator[Any]):
             check.cancel()
         self._checked, self._work = True, 0 if check.computes and pair else math.nan
         pool.clocks()
+        if (seconds := monotonic() - began) > _LONG_CHECK:
+            self._loader._check_due = monotonic() + 20 * seconds
         if check.hazard:
             self._load_one_at_a_time(*check.hazard)
         elif fetcher.keeps:

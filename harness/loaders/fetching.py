@@ -59,8 +59,11 @@ class Fetcher:
             with stage("fetch"):
                 if self.in_bulk:
                     return dataset.__getitems__(indices)
-                for index in indices:
-                    ready = self.ready.pop(id(index), None) if self.ready else None
+                if not self.ready:
+                    for index in indices:
+                        items.append(dataset[index])
+                for index in indices[len(items) :]:
+                    ready = self.ready.pop(id(index), None)
                     items.append(ready[1] if ready else dataset[index])
         except Exception as error:
             where = f"indices {indices}" if self.in_bulk else f"index {indices[len(items)]}"

@@ -4,6 +4,7 @@ The first items are loaded one by one, under watch. Some are then loaded again b
 take turns at every line, which is the worst that threads can do to each other.
 """
 
+import os
 import random
 import sys
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import compress
 from queue import SimpleQueue
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -33,6 +35,7 @@ SHARES = (
 ITEMS, SECONDS = 8, 0.25  # watched at most, if they come so quickly
 CHEAP = 0.02  # seconds; items that come within them are all loaded again, and else only two
 ROUNDS = 8  # in which a difference must come again, as a coin that we cannot seed might cause it
+_STATELESS = tuple(f"{package.__path__[0]}{os.sep}" for package in (np, torch))
 _PYTHON_SEEDING = random.Random.seed.__code__, random.Random.setstate.__code__
 _KINDS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
 _GLOBAL = random.random.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
@@ -108,6 +111,13 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """Of two states of a generator."""
+    if isinstance(one, dict):
+        return any(_differ(one[key], other[key]) for key in one)
+    return one != other if isinstance(one, tuple | str) else not np.array_equal(one, other)
 
 
 def _parts(owner: Any) -> Sequence[Any]:
@@ -216,9 +226,9 @@ class Check:
     def _ends_alike(self, load: _Load) -> bool:
         """Whether a generator ends where it did, from another start: then it was seeded."""
         for at, (start, end) in enumerate(zip(load.start, load.end, strict=True)):
-            if digest(start) != digest(end):
+            if _differ(start, end):
                 self._again(load.index, [*load.start[:at], end, *load.start[at + 1 :]])
-                if digest(self._generators.get()[at]) == digest(end):
+                if not _differ(self._generators.get()[at], end):
                     return True
         return False
 
@@ -248,8 +258,12 @@ class Check:
         if self.cancelled or not self._pair:
             # With one thread, the second item may still overwrite what the first returned.
             return [self._again(load.index, load.start) for load in loads]
-        draws = any(digest(load.start) != digest(load.end) for load in loads)
-        turns = _Turns(self._generators, [load.start for load in loads], draws, self._patience)
+        # Each turn swaps only the generators that these items draw from.
+        moved = [
+            any(_differ(x.start[n], x.end[n]) for x in loads) for n in range(len(loads[0].end))
+        ]
+        (drawn := Generators()).each = list(compress(self._generators.each, moved))
+        turns = _Turns(drawn, [list(compress(x.start, moved)) for x in loads], self._patience)
         run = [partial(self._outcome, load.index) for load in loads]
         second = self._hand_over(partial(turns.take_part, 1, run[1]))
         return [turns.take_part(0, run[0]), self._result(second)]
@@ -279,10 +293,8 @@ def _digests(item: Any) -> list[str]:
 class _Turns:
     """Two threads, of which only one runs. Each has states of its own for the generators."""
 
-    def __init__(
-        self, generators: Generators, states: list[list[Any]], draws: bool, patience: float
-    ) -> None:
-        self._generators, self._states, self._draws = generators, states, draws
+    def __init__(self, generators: Generators, states: list[list[Any]], patience: float) -> None:
+        self._generators, self._states = generators, states
         self._patience, self._stalls = patience, 0
         self._changed, self._turn = threading.Condition(), 0
         self._parked = {1}
@@ -292,6 +304,8 @@ class _Turns:
         seen = set()
 
         def hook(frame: FrameType, event: str, _: object) -> Any:
+            if frame.f_code.co_filename.startswith(_STATELESS):
+                return None
             if event in ("line", "c_call") and (at := (frame.f_code, frame.f_lasti)) not in seen:
                 seen.add(at)
                 self._pass(side)
@@ -317,7 +331,7 @@ class _Turns:
                 self._give(side)
 
     def _give(self, side: int) -> None:
-        if self._draws and side != self._turn:
+        if side != self._turn:
             self._states[self._turn] = self._generators.get()
             self._generators.set(self._states[side])
         self._turn = side

@@ -107,7 +107,7 @@ class ThreadedDataLoader(DataLoader[Item]):
         self.pin_memory_device, self.in_order = pin_memory_device, in_order
         self.pad_last, self.padded = pad_last, 0
         self.oversubscribe, self.dataset_factory = oversubscribe, dataset_factory
-        self._hazard, self._told_of_gil = "", False
+        self._hazard, self._told_of_gil, self._check_due = "", False, 0.0
         self._kept: Sequence[Worker] = ()  # with persistent_workers
 
     def check_worker_number_rationality(self) -> None:
