@@ -1,4 +1,4 @@
-"""One training chunk, 60 times at 30 Hz, from each kind of device."""
+"""Each kind of device. A query asks for one training chunk: 60 times at 30 Hz."""
 
 from harness.workloads import interpolators
 from harness.workloads.cases import Timed

@@ -34,8 +34,11 @@ LOADERS = {
         "Steady.time_batch('concat', 2)",
         "Memory.track_peak('concat', False)",
     ),
-    "ThreadedDataLoader, 1 thread": ("Threaded.time_batch(1)", ""),
-    "ThreadedDataLoader, 2 threads": ("Threaded.time_batch(2)", "ThreadedMemory.track_peak"),
+    "ThreadedDataLoader on one session, 1 thread": ("Threaded.time_batch(1)", ""),
+    "ThreadedDataLoader on one session, 2 threads": (
+        "Threaded.time_batch(2)",
+        "ThreadedMemory.track_peak",
+    ),
 }
 
 

@@ -81,8 +81,10 @@ def _broken(site: Site) -> Iterator[View]:
                 symptom = "A plain loop over the loader raises after the last batch, or goes on."
             if earlier and earlier[-1]["state"] == "ok":
                 base = earlier[-1]["places"][-1]
-                if exact := evidence[case.name].get((code[base], code[since])):
-                    symptom += "".join(f" {text.split(': ', 2)[-1]}" for text in exact.findings)
+                exact = evidence[case.name].get((code[base], code[since]))
+                if exact and "failure" in exact.worse:
+                    error = exact.findings[0].split(": ", 2)[-1]
+                    symptom = f"{symptom.removesuffix(', or goes on.').rstrip('.')}: {error}"
         elif rise := _more_memory(site, case):
             since, symptom = rise
         else:
@@ -121,7 +123,7 @@ def _gains(site: Site) -> Iterator[View]:
         if case.group == "against_reference.Headroom" and (ratio := _lately(site, case, timed)):
             seconds = site.now(timed)
             saved = seconds and seconds * max(0, 1 - 1 / ratio)
-            command = seconds and f"loaderbench profile HEAD {bench(site.cases[timed])}"
+            command = seconds and f"loaderbench profile {bench(site.cases[timed])}"
             shown = site.cases[timed] if seconds else case
             found = {"ratio": ratio, "seconds": seconds, "saved": saved, "command": command}
             yield {"name": case.label, "case": shown, "floor": case, **found}

@@ -82,8 +82,11 @@ def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[Change]) -> None:
         colour, filled = COLOURS[step.kind], "full" if step.confirmed else "none"
         axes.plot(x, y, shape, color=colour, fillstyle=filled, markersize=7, gid=step.status)
         label = times(max(step.ratio, 1 / step.ratio)) if step.confirmed else "?"
-        beside: View = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(label, (x, y), color=colour, weight="bold", **beside)
+        falls = step.confirmed and step.ratio < 1  # then the line comes down from above
+        beside: View = {"xytext": (4 * falls, 6), "ha": "left" if falls else "center"}
+        axes.annotate(
+            label, (x, y), color=colour, weight="bold", textcoords="offset points", **beside
+        )
 
 
 def _axes(axes: Axes, site: Site, case: Case, values: Sequence[float]) -> None:

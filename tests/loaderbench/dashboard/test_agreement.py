@@ -1,13 +1,18 @@
 """Every page of the recorded history tells of the same steps."""
 
 import csv
+import html
 import re
+import shlex
 from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
+import typer
 
 from harness.folders import SUITE
+from loaderbench.cases import matches
+from loaderbench.cli import app
 from loaderbench.dashboard.site import publish
 from loaderbench.results.store import Store
 
@@ -73,6 +78,15 @@ def test_every_link_within_the_site_leads_somewhere(site):
             target = (file.parent / path).resolve() if path else file
             assert target.exists(), (file.name, path)
             assert not anchor or target not in pages or f'id="{anchor}"' in pages[target]
+
+
+def test_each_command_on_the_overview_parses_and_selects_one_case(site):
+    names = [case.name for case in Store(SUITE / "results").suite()]
+    commands = re.findall("<pre>loaderbench (.*?)</pre>", (site / "overview.html").read_text())
+    for name, *arguments in map(shlex.split, map(html.unescape, commands)):
+        context = typer.main.get_command(app).commands[name].make_context(name, arguments)
+        assert sum(matches(each, context.params["bench"]) for each in names) == 1
+    assert {command.split()[0] for command in commands} == {"compare", "profile"}
 
 
 def test_asvs_regressions_and_the_feed_list_what_is_still_slower(site, steps, visit):
