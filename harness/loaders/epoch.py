@@ -170,7 +170,7 @@ class Epoch(Iterator[Any]):
     def _count_a_batch(self) -> None:
         self._yielded += 1
         if (length := self._loader._IterableDataset_len_called) and self._yielded > length:
-            self._warn(  # in torch's words, by which people filter it
+            self._warn(
                 f"is too long. Length of IterableDataset was reported to be {length}, but "
                 f"{self._yielded} samples have been fetched. Give each worker its own part."
             )
