@@ -24,7 +24,7 @@ def demo(
 ) -> None:
     """Measure the bundled library's example history with asv, and publish its dashboard.
 
-    It takes a few minutes after the installs, and carries on where it was interrupted.
+    It takes up to ten minutes after the installs, and carries on where it was interrupted.
 
     \b
     Examples:

@@ -179,7 +179,7 @@ def _went_wrong(case: Case, before: float, after: float) -> bool:
 
 
 def _promise(step: steps.Change) -> float:
-    """How far the counts moved, the stored times shifted and an earlier comparison leant."""
+    """How far the counts moved, the stored times jumped and an earlier comparison leant."""
     counts = (abs(new - old) / max(old, new) for old, new in step.moved.values())
-    clocks = step.shift, step.paired and step.paired.ratio
+    clocks = step.shift or step.stored, step.paired and step.paired.ratio
     return max(counts, default=0) + sum(abs(math.log(ratio or 1)) for ratio in clocks)

@@ -31,7 +31,7 @@ CHOICES = [
     r"^numpy_loading\..*'npy(_mmap)?', '(chunk|whole)'",
     r"^dataloaders\.(Cached|Threaded|(Steady|Memory)\..*'multisession')",
 ]
-TIMING = 90  # seconds
+TIMING = 180  # seconds at most
 MARK = ".loaderbench-demo"
 
 
