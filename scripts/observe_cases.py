@@ -150,7 +150,7 @@ def declared() -> Iterator[Any]:
         for member in vars(import_module(module.name)).values():
             own = isinstance(member, type) and member.__module__ == module.name
             # A class of counts takes its revision from the class that it counts.
-            if own and getattr(member, "declared", False) and not hasattr(member, "timed"):
+            if own and getattr(member, "declared", False) and not issubclass(member, cases.Counted):
                 yield member
 
 

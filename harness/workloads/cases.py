@@ -147,8 +147,9 @@ class Counted(Benchmark):
     COUNTING = 1  # raise it when the way of counting changes
 
     def __init_subclass__(cls) -> None:
+        cls.declared, cls.revision = True, cls.COUNTING
         if timed := vars(cls).get("timed"):
-            cls.declared, cls.revision = True, timed.revision + cls.COUNTING - 1
+            cls.revision += timed.revision - 1
             cls.workload, cls.params = timed.workload, vars(cls).get("params", timed.params)
             cls.param_names = timed.param_names
 

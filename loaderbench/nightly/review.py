@@ -138,7 +138,9 @@ class Review:
             elif alarm.base == finding.base:  # force-pushed: known unless it is clearly worse now
                 answers = self.attempts.get(Question(finding.base, finding.head, finding.case))
                 least = answers[-1].low if answers else finding.ratio
-                if (least or 1) <= (alarm.ratio or 1) * CLEARLY_WORSE:
+                earlier = self.attempts.get(Question(alarm.base, alarm.head, alarm.case))
+                most = (earlier and earlier[-1].high) or alarm.ratio
+                if (least or 1) <= (most or 1) * CLEARLY_WORSE:
                     return True
         return False
 

@@ -24,10 +24,11 @@ from loaderbench.results.store import RESULT_FILES, Store
 INTERVALS = "interpolators.TimeInterval.time_interpolate(False)"
 SPIKES = "interpolators.Spikes.time_interpolate"
 ONE_CASE = "--bench", r"TimeInterval.*\(False"
+# More of the same work, so that the ratio does not move with the machine's speed.
 SLOW = """
 import time
 _quick = TimeIntervalInterpolator.interpolate
-TimeIntervalInterpolator.interpolate = lambda *a, **k: time.sleep(0.005) or _quick(*a, **k)
+TimeIntervalInterpolator.interpolate = lambda *a, **k: [_quick(*a, **k) for _ in range(20)][0]
 """
 
 
@@ -174,7 +175,7 @@ def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clon
 
 def test_a_background_run_ends_when_it_is_terminated(append, results, tmp_path):
     began = tmp_path / "began"
-    append(SLOW.replace("time.sleep(0.005)", f"open({str(began)!r}, 'w') and time.sleep(600)"))
+    append(SLOW.replace("_quick(*a, **k)", f"open({str(began)!r}, 'w') and time.sleep(600)"))
     arguments = "HEAD^!", *ONE_CASE, "--results", results
     command = [sys.executable, "-m", "loaderbench", "nightly", *arguments]
     as_a_job = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
