@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from harness.stages import stage
     from harness.timing.benchmark import benchmark
     from harness.timing.diagnose import diagnose
+    from harness.timing.watch import watch
 
-__all__ = ["ThreadedDataLoader", "benchmark", "diagnose", "split_dataloader", "stage"]
+__all__ = ["ThreadedDataLoader", "benchmark", "diagnose", "split_dataloader", "stage", "watch"]
 
 # Imported on first use, so that `import harness` does not import torch.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "diagnose": "harness.timing.diagnose",
     "split_dataloader": "harness.loaders.split",
     "stage": "harness.stages",
+    "watch": "harness.timing.watch",
 }
 
 

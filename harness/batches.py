@@ -8,7 +8,8 @@ import pickle
 import sys
 from collections import UserDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from types import SimpleNamespace
+from contextlib import suppress
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -90,17 +91,35 @@ def arrays(output: Any) -> dict[str, np.ndarray]:
     }
 
 
-def size_of(batch: Any, batch_size: int | None) -> tuple[int | None, int | None]:
-    """Items and bytes. Arrays that agree on their first axis give the number of items."""
-    sized = [(leaf, nbytes) for _, leaf in leaves(batch) if (nbytes := _bytes(leaf)) is not None]
-    lengths = {int(leaf.shape[0]) for leaf, _ in sized if len(getattr(leaf, "shape", ()))}
+def size_of(
+    batch: Any, batch_size: int | None, stacked: bool = False
+) -> tuple[int | None, int | None]:
+    """Items and bytes, each None where it is in doubt.
+
+    The first axis may be time, or hold the parts of many items. It counts items if the batch is
+    known to be `stacked`, if it is `batch_size` long, or if it has a label for each row.
+    """
+    found = [(keys, leaf, _bytes(leaf)) for keys, leaf in leaves(batch)]
+    sizes = [nbytes for _, _, nbytes in found if nbytes is not None]
+    shapes = {keys: shape for keys, leaf, nbytes in found if nbytes and (shape := _shape(leaf))}
+    lengths = {int(shape[0]) for shape in shapes.values()}
     items = lengths.pop() if len(lengths) == 1 else None
     if batch_size is not None:
-        if type(batch) is list and (len(batch) == batch_size != items or not sized):
-            items = len(batch)  # left as a list of items
-        if items is not None and items > batch_size:
-            items = None
-    return items, sum(nbytes for _, nbytes in sized) if sized else None
+        if type(batch) is list and len(batch) == batch_size != items and not stacked:
+            items = batch_size  # left as a list of items
+        elif stacked and not sizes:  # words, in a list or in one for each field
+            texts = [part for part in (_children(batch) or {}).values() if _children(part)]
+            items = len(texts[0] if texts else batch) if _children(batch) else None
+        known = items == batch_size or (stacked and (items or 0) <= batch_size)
+    else:
+        ranks = {len(shape) for shape in shapes.values()}
+        zipped = len({keys[0] for keys, shape in shapes.items() if keys[1:] and len(shape) > 1}) > 1
+        known = stacked or (1 in ranks and len(ranks) > 1 and not zipped)
+    return items if known else None, sum(sizes) if sizes else None
+
+
+def _shape(leaf: Any) -> tuple[int, ...]:
+    return () if getattr(leaf, "is_nested", False) else tuple(getattr(leaf, "shape", ()))
 
 
 def _bytes(leaf: Any) -> int | None:
@@ -135,10 +154,23 @@ def digest(batch: Any) -> str:
             elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
                 content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             else:
-                return None
+                return digest(dict(value)) if isinstance(value, MappingProxyType) else None
             return f"{value.dtype} {tuple(value.shape)} {hashlib.sha1(content.data).hexdigest()}"
 
     pickler = Pickler(stream := io.BytesIO())
     pickler.fast = True  # or equal values differ by which of them are the same object
     pickler.dump(batch)
     return hashlib.sha1(stream.getvalue()).hexdigest()
+
+
+def leaf_digests(item: Any) -> list[str]:
+    """One for each leaf. It is empty for a leaf that cannot be pickled, and so not compared."""
+
+    def of(leaf: Any) -> str:
+        with suppress(Exception):
+            return digest(leaf)
+        return ""
+
+    with suppress(Exception):
+        return [of(leaf) for _, leaf in leaves(item)]
+    return []

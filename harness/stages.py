@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 StagePath = tuple[str, ...]  # a stage's name, after those of the stages around it
 Row = tuple[int, str, str]  # process id, process name, thread name
 Span = tuple[StagePath, int, int, Row]  # with its start and end in ns
+Open = tuple[object, StagePath, Hashable, int]  # a stage under way: owner, path, batch key, start
 
 # These bound the memory of a tracer, however many spans it sees.
 MAX_SPANS = 1000
@@ -27,6 +28,7 @@ class SpanLog:
     def __init__(self) -> None:
         self.totals: dict[StagePath, int] = {}
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
+        self.facts: deque[Any] = deque(maxlen=MAX_SPANS)  # what else was seen, such as a sample
 
     def add(self, path: StagePath, start: int, end: int, row: Row) -> None:
         totals = self.totals
@@ -41,15 +43,16 @@ class SpanLog:
             if path in self.totals or len(self.totals) < 4 * MAX_STAGES:
                 self.totals[path] = self.totals.get(path, 0) + total
         self.spans.extend(other.spans)
+        self.facts.extend(other.facts)
 
 
 class _Thread(threading.local):
-    def __init__(self, process: str) -> None:
+    def __init__(self, process: str, everyones: dict[int, tuple[int, list[Open]]]) -> None:
         self.row: Row = (os.getpid(), process, threading.current_thread().name)
-        # The open stages, innermost last: (owner, path, batch key, start).
-        self.open: list[tuple[object, StagePath, Hashable, int]] = [(None, (), None, 0)]
+        self.open: list[Open] = [(None, (), None, 0)]  # innermost last
+        everyones[threading.get_ident()] = threading.get_native_id(), self.open
 
-    def close(self, owner: object) -> tuple[object, StagePath, Hashable, int] | None:
+    def close(self, owner: object) -> Open | None:
         """Generators close stages out of order, and a stage may be older than the tracer."""
         for index in range(len(self.open) - 1, 0, -1):
             if self.open[index][0] is owner:
@@ -62,7 +65,8 @@ class Tracer:
 
     def __init__(self, process: str = "main") -> None:
         self.logs: dict[Hashable, SpanLog] = {}
-        self.thread = _Thread(process)
+        self.threads: dict[int, tuple[int, list[Open]]] = {}  # with the system's id for each
+        self.thread = _Thread(process, self.threads)
         self.lock = threading.RLock()
 
     def take(self, key: Hashable = None) -> SpanLog:
@@ -71,24 +75,23 @@ class Tracer:
             return self.logs.pop(key, None) or SpanLog()
 
     def merge(self, log: SpanLog) -> None:
-        """Add what another process recorded."""
+        """Add what was recorded elsewhere to the calling thread's batch."""
         with self.lock:
-            self._log(None).merge(log)
+            self.log(self.thread.open[-1][2]).merge(log)
 
-    def waiting(self) -> list[Hashable]:
-        """The batch keys that have not been taken, oldest first."""
-        with self.lock:
-            return [key for key in self.logs if key is not None]
-
-    def _log(self, key: Hashable) -> SpanLog:
+    def log(self, key: Hashable) -> SpanLog:
+        """Call it with the lock held. The oldest batches that nobody took are dropped."""
         if key not in self.logs:
             self.logs[key] = SpanLog()
-            for oldest in self.waiting()[:-MAX_BATCHES]:
-                self.merge(self.take(oldest))
+            for oldest in [key for key in self.logs if key is not None][:-MAX_BATCHES]:
+                del self.logs[oldest]
         return self.logs[key]
 
 
 active: Tracer | None = None
+
+
+_nested: list[Tracer] = []
 
 
 def activate(new: Tracer | None) -> None:
@@ -97,20 +100,26 @@ def activate(new: Tracer | None) -> None:
     active = new
 
 
+def _forget() -> None:
+    """A child would fill a copy that nobody reads, and might inherit its lock while held."""
+    _nested.clear()
+    activate(None)
+
+
 if hasattr(os, "register_at_fork"):
-    # A child would fill a copy that nobody reads, and might inherit its lock while held.
-    os.register_at_fork(after_in_child=lambda: activate(None))
+    os.register_at_fork(after_in_child=_forget)
 
 
 @contextmanager
 def tracing() -> Iterator[Tracer]:
     """Record the stages of every thread of this process."""
-    previous, new = active, Tracer()
+    _nested.append(new := Tracer())
     activate(new)
     try:
         yield new
     finally:
-        activate(previous)
+        _nested[:] = [other for other in _nested if other is not new]
+        activate(_nested[-1] if _nested else None)
 
 
 class stage:
@@ -153,7 +162,7 @@ class stage:
                 log.spans.append((path, start, end, thread.row))
             except KeyError:
                 with tracer.lock:
-                    tracer._log(key).add(path, start, end, thread.row)
+                    tracer.log(key).add(path, start, end, thread.row)
 
     def __call__(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -163,35 +172,47 @@ class stage:
         def generate(*args: Any, **kwargs: Any) -> Any:
             # A generator works when it is asked for an item, not when it is called.
             items = function(*args, **kwargs)
+            resume, value = items.send, None
             while True:
                 try:
                     with self:
-                        item = next(items)
+                        item = resume(value)
                 except StopIteration as stop:
                     return stop.value
-                yield item
+                try:
+                    resume, value = items.send, (yield item)
+                except GeneratorExit:
+                    items.close()
+                    raise
+                except BaseException as thrown:
+                    resume, value = items.throw, thrown
 
         timed = generate if inspect.isgeneratorfunction(function) else call
         return cast(Function, functools.wraps(function)(timed))
 
 
 class for_batch:
-    """Tie the calling thread's spans to a batch that it prepares ahead of the consumer.
+    """Tie the calling thread's spans to a batch, which its consumer then has to `claim`.
 
-    `key` is the batch's position in this pass over the loader: 0, 1, 2 and so on. Other keys are
-    matched to the consumer's batches in the order of their first spans.
+    With `path`, they lie under those stages and not under the ones that are open.
     """
 
-    __slots__ = ("key",)
+    __slots__ = ("key", "path")
 
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
+    def __init__(self, key: Hashable, path: StagePath | None = None) -> None:
+        self.key, self.path = key, path
 
     def __enter__(self) -> None:
         if tracer := active:
             opened = tracer.thread.open
-            opened.append((self, opened[-1][1], self.key, 0))
+            opened.append((self, opened[-1][1] if self.path is None else self.path, self.key, 0))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if tracer := active:
             tracer.thread.close(self)
+
+
+def claim(key: Hashable) -> None:
+    """Count what threads recorded under `key` for the batch that this thread is waiting for."""
+    if tracer := active:
+        tracer.merge(tracer.take(key))

@@ -95,10 +95,27 @@ def _tree_sum(pid: int | None, measure: Callable[[psutil.Process], int]) -> int:
     return total
 
 
+def private_memory() -> int:
+    """Bytes that this process alone has written, less files and shared memory. Linux only."""
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+    kb = {name: int(amount) for name, amount, _ in map(str.split, lines)}
+    mapped = kb["Pss_Dirty:"] - kb["Pss_Anon:"] if "Pss_Dirty:" in kb else kb.get("Pss_Shmem:", 0)
+    return 1024 * (kb["Private_Dirty:"] - mapped)
+
+
+def allowed_cores(thread: int = 0) -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(thread)
+    return set(range(os.cpu_count() or 1))
+
+
 def core_limit() -> float:
     """The cores that this process may run on, within the quotas of its cgroups."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits: list[float] = [cores or 1]
+    return min(len(allowed_cores()), core_quota())
+
+
+def core_quota() -> float:
+    limits = [math.inf]
     for folder, version in _cgroups("cpu"):
         with suppress(OSError, ValueError):
             text = " ".join((folder / name).read_text() for name in _CPU_FILES[version])

@@ -1,5 +1,7 @@
 """Quantities as people write them."""
 
+import math
+
 _SECONDS = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")
 
 
@@ -7,7 +9,13 @@ def duration(seconds: float) -> str:
     """Three digits and a unit."""
     seconds = float(f"{seconds:.3g}")
     scale, unit = next((step for step in _SECONDS if abs(seconds) >= step[0]), _SECONDS[-1])
-    return f"{seconds / scale:.4g} {unit}" if seconds else "0"
+    return f"{number(seconds / scale)} {unit}" if seconds else "0"
+
+
+def number(value: float) -> str:
+    """Three digits or all that come before the point, and never an exponent."""
+    places = 2 - math.floor(math.log10(abs(value))) if value and math.isfinite(value) else 0
+    return f"{value:,.{places}f}".rstrip("0").rstrip(".") if places > 0 else f"{value:,.0f}"
 
 
 def milliseconds(seconds: float) -> str:
@@ -18,7 +26,9 @@ def milliseconds(seconds: float) -> str:
 def size(nbytes: float) -> str:
     if nbytes >= 1e9:
         return f"{nbytes / 1e9:,.1f} GB"
-    return f"{nbytes / 1e3:.0f} kB" if 0 < nbytes < 1e6 else f"{nbytes / 1e6:,.0f} MB"
+    if 0 < nbytes < 1e6:
+        return f"{nbytes / 1e3:.0f} kB" if nbytes >= 1e3 else f"{nbytes:.0f} B"
+    return f"{nbytes / 1e6:,.0f} MB"
 
 
 def times(ratio: float) -> str:
@@ -28,4 +38,5 @@ def times(ratio: float) -> str:
 
 
 def plural(count: int, word: str) -> str:
-    return f"{count:,} {word}" if count == 1 else f"{count:,} {word}s"
+    ending = "" if count == 1 else "es" if word.endswith(("ch", "ss")) else "s"
+    return f"{count:,} {word}{ending}"

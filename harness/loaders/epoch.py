@@ -16,9 +16,10 @@ import torch
 
 from harness.loaders import LoaderError, safety
 from harness.loaders.fetching import Exhausted, Fetcher, Job, Order, Streams, fetcher_for
+from harness.loaders.generators import Generators
 from harness.loaders.pool import GRACE, ThreadPool
 from harness.loaders.workers import Worker, current
-from harness.stages import for_batch
+from harness.stages import claim
 
 if TYPE_CHECKING:
     from harness.loaders.threaded import ThreadedDataLoader
@@ -90,6 +91,7 @@ class Epoch(Iterator[Any]):
                 order = self._pending[0].order if self._pending else next(self._orders, None)
                 if order is not None:
                     batch = self._wait() if self._pending else self._load_now(order)
+                    claim((self._fetcher.key, order[0]))
                     self.padded = self._loader.padded = order[2]
                     if self._streams:
                         self._count_a_batch()
@@ -139,7 +141,7 @@ class Epoch(Iterator[Any]):
             fetcher.batch_of = {id(index): order[0] for order in first for index in order[1]}
         pool = self._pool or self._start_pool()
         owners = fetcher.collate_fn, *(worker.dataset for worker in fetcher.workers[:2])
-        generators, pair = safety.Generators(*owners), self._threads > 1
+        generators, pair = Generators(*owners), self._threads > 1
         check = safety.Check(fetcher.try_out, indices, generators, pair, fetcher.keeps)
         began = monotonic()
         try:
@@ -215,11 +217,9 @@ class Epoch(Iterator[Any]):
         if not self._may_inline:
             self._submit(order, whole=True)
             return self._wait()
-        number, indices, _ = order
         start, outer, current.worker = perf_counter(), current.worker, None
         try:
-            with for_batch(number):
-                batch = self._fetcher.batchify(self._fetcher.fetch(indices))
+            batch = self._fetcher.batchify(self._fetcher.fetch(order[1]))
         finally:
             current.worker = outer
         self._learn(perf_counter() - start, order)
@@ -265,10 +265,11 @@ class Epoch(Iterator[Any]):
     def _submit(self, order: Order, whole: bool) -> None:
         job, pool = Job(self._fetcher, order, whole), self._pool or self._start_pool()
         self._pending.append(job)
+        tiny = self._item_seconds < _TINY_ITEM
         if not whole:
             for position in range(len(order[1])):
                 pool.submit(partial(job.load_one, position), order[0])
-        elif self._streams or self._loader._hazard or self._item_seconds < _TINY_ITEM:
+        elif self._streams or self._loader._hazard or (tiny and self._loader.in_order):
             pool.submit(job.load_all_in_turn, order[0])
         else:
             pool.submit(job.load_all, order[0])

@@ -20,7 +20,8 @@ from torch.utils.data import (
 
 from harness.batches import pinned
 from harness.loaders.buffers import Assembly, Buffers
-from harness.loaders.safety import Generators
+from harness.loaders.generators import Generators
+from harness.loaders.introspection import reads_in_bulk
 from harness.loaders.workers import Worker, current
 from harness.stages import for_batch, stage
 
@@ -39,13 +40,14 @@ class Fetcher:
         self.workers, self.collate_fn = workers, loader.collate_fn
         self.batched = loader.batch_sampler is not None
         self.pin = loader.pin_memory and torch.cuda.is_available()
-        self.in_bulk = self.batched and _reads_in_bulk(loader.dataset)
+        self.in_bulk = self.batched and reads_in_bulk(loader.dataset)
         self.in_place = self.batched and loader.collate_fn is default_collate
         # Whole batches go to the workers in turn, as in torch, where it may matter which has one.
         self.dealt = bool(loader.worker_init_fn) or not loader.in_order
         plain = loader.collate_fn in (default_collate, default_convert)
         self.keeps = plain and not (self.in_bulk or self.dealt)  # the items that the check loaded
         self.progress = threading.Event()  # set whenever a batch is done
+        self.key = object()  # with a batch's number, it names the batch to the stage timers
         self.buffers = Buffers(self.pin)
         self.turn = threading.Lock()
         self.batch_of: dict[int, int] = {}  # for the stage timers of the check's items
@@ -75,7 +77,7 @@ class Fetcher:
 
     def try_out(self, index: Any) -> Any:
         """One item for the check, through the user's collate_fn too: threads share that as well."""
-        with for_batch(self.batch_of.pop(id(index), "the check")):
+        with for_batch((self.key, self.batch_of.pop(id(index), None))):
             items = self.fetch([index])
             return items[0] if self.keeps else self.collate_fn(items if self.batched else items[0])
 
@@ -203,7 +205,7 @@ class Job:
         self.error: BaseException | None = None
         self.seconds = 0.0  # of work, over all threads
         self._fetcher, self._lock = fetcher, threading.Lock()
-        self._number, self._indices, _ = order
+        self._key, self._indices = (fetcher.key, order[0]), order[1]
         self._left = len(self._indices)
         self._items: list[Any] = [None] * self._left
         self._errors: dict[int, BaseException] = {}
@@ -222,7 +224,7 @@ class Job:
     def load_one(self, position: int) -> None:
         start = perf_counter()
         try:
-            with for_batch(self._number):
+            with for_batch(self._key):
                 (item,) = self._fetcher.fetch([self._indices[position]])
                 if self._assembly:
                     with stage("batchify"):
@@ -245,7 +247,7 @@ class Job:
     def _finish(self, items: Callable[[], Any]) -> None:
         start = perf_counter()
         try:
-            with for_batch(self._number):
+            with for_batch(self._key):
                 self.batch = self._fetcher.batchify(items(), self._assembly)
         except BaseException as error:
             self.error = error
@@ -253,13 +255,6 @@ class Job:
         self.seconds += perf_counter() - start
         self.done.set()
         self._fetcher.progress.set()
-
-
-def _reads_in_bulk(dataset: Any) -> bool:
-    # A Subset always has `__getitems__`, and only passes the call on.
-    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
 
 
 def _annotate(error: Exception, where: str) -> None:

@@ -4,22 +4,28 @@
 """
 
 import copy
-import random
+import os
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
 
 from harness.loaders import LoaderError
+from harness.loaders.generators import is_generator
 
-_LONGEST = 2000  # a longer container holds indices or data, not loaders
+LONGEST = 2000  # a longer container holds indices or data, not loaders
 _SMALL = 1_000_000  # elements, of an array that may be a worker's scratch or order
+_NOT_USERS = (
+    "<frozen",
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
 _PASSES = 4  # over a sampler of an unknown kind
 
 
@@ -53,7 +59,7 @@ def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
     if _is_loader(value):
         for name, held in vars(value).items():
             parts = held.values() if isinstance(held, dict) else held
-            if not isinstance(held, dict | list | tuple) or len(held) > _LONGEST:
+            if not isinstance(held, dict | list | tuple) or len(held) > LONGEST:
                 parts = [held]
             if name != "dataset" and not name.endswith("sampler"):
                 inner += [loader for part in parts for loader in inner_loaders(part, seen)]
@@ -109,37 +115,44 @@ def overwrite(loader: Any, **settings: Any) -> None:
         object.__setattr__(loader, name, value)
 
 
-def copy_of(value: Any, copies: dict[int, Any], everything: bool = False) -> Any:
-    """Loaders, samplers and their bookkeeping are copied. Datasets and the rest are shared.
+def reads_in_bulk(dataset: Any) -> bool:
+    from torch.utils.data import Subset
 
-    With `everything`, only large data and what cannot be copied is shared, much as after a fork.
-    """
+    # A Subset always has `__getitems__`, and only passes the call on.
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
+@cache
+def is_users(file: str) -> bool:
+    """Whether this source file is none of Python's, of an installed package's or of ours."""
+    return not (file.startswith(_NOT_USERS) or "-packages" + os.sep in file)
+
+
+def copy_of(value: Any, copies: dict[int, Any]) -> Any:
+    """Only large data and what cannot be copied is shared, much as after a fork."""
     if id(value) in copies:
         return copies[id(value)]
-    torch, inner = sys.modules["torch"], partial(copy_of, copies=copies, everything=everything)
-    generators = random.Random, np.random.RandomState, np.random.Generator
-    if isinstance(value, (*generators, torch.Generator)):
-        with suppress(TypeError, NotImplementedError):  # old torch cannot copy a generator
+    torch, inner = sys.modules["torch"], partial(copy_of, copies=copies)
+    if is_generator(value):
+        with suppress(TypeError):  # old torch cannot copy a generator
             return copies.setdefault(id(value), copy.deepcopy(value))
-    elif type(value) is tuple and len(value) <= _LONGEST:
+    elif type(value) is tuple and len(value) <= LONGEST:
         return tuple(map(inner, value))
     elif isinstance(value, dict | list | set | deque):
         twin: Any = copies.setdefault(id(value), copy.copy(value))
-        if isinstance(twin, dict | list) and len(twin) <= _LONGEST:
+        if isinstance(twin, dict | list) and len(twin) <= LONGEST:
             for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
                 twin[key] = inner(twin[key])
         return twin
-    elif everything and type(value) is np.ndarray and (value.ndim == 1 or value.size < _SMALL):
+    elif type(value) is np.ndarray and (value.ndim == 1 or value.size < _SMALL):
         return copies.setdefault(id(value), value.copy()) if value.flags.owndata else value
-    elif everything and type(value) is torch.Tensor and value.numel() < _SMALL:
+    elif type(value) is torch.Tensor and value.numel() < _SMALL:
         return value if value.is_shared() else copies.setdefault(id(value), value.clone())
-    elif (hasattr(value, "__dict__") if everything else _is_loader(value)) and _can_copy(
-        type(value)
-    ):
+    elif hasattr(value, "__dict__") and _can_copy(type(value)):
         twin = copies[id(value)] = object.__new__(type(value))
-        for name, held in vars(value).items():
-            shared = name in ("dataset", "data_source") and not everything
-            vars(twin)[name] = held if shared else inner(held)
+        vars(twin).update({name: inner(held) for name, held in vars(value).items()})
         return twin
     return value
 

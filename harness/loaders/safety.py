@@ -5,24 +5,22 @@ take turns at every line, which is the worst that threads can do to each other.
 """
 
 import os
-import random
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import compress
 from queue import SimpleQueue
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from harness import system
-from harness.batches import digest, leaves
+from harness.batches import leaf_digests
+from harness.loaders.generators import Generators, differ, hooks
 
 SEEDS = (
     "seeds or restores a random generator that all threads share",
@@ -36,107 +34,6 @@ ITEMS, SECONDS = 8, 0.25  # watched at most, if they come so quickly
 CHEAP = 0.02  # seconds; items that come within them are all loaded again, and else only two
 ROUNDS = 8  # in which a difference must come again, as a coin that we cannot seed might cause it
 _STATELESS = tuple(f"{package.__path__[0]}{os.sep}" for package in (np, torch))
-_PYTHON_SEEDING = random.Random.seed.__code__, random.Random.setstate.__code__
-_KINDS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
-_GLOBAL = random.random.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
-
-
-class Generators:
-    """The global random generators, and those that some objects hold."""
-
-    def __init__(self, *owners: Any) -> None:
-        self.each, self.were_seeded = list[Any](_GLOBAL), False
-        seen = set(map(id, _GLOBAL))
-        for _ in range(6):  # levels of datasets and transforms
-            new = {id(owner): owner for owner in owners if id(owner) not in seen}
-            seen |= new.keys()
-            self.each += [o for o in new.values() if isinstance(o, _KINDS) and _has_state(o)]
-            owners = tuple(part for owner in new.values() for part in _parts(owner))
-
-    def get(self) -> list[Any]:
-        return list(map(_state, self.each))
-
-    def set(self, states: Sequence[Any]) -> None:
-        for generator, state in zip(self.each, states, strict=True):
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = state
-            else:
-                (getattr(generator, "set_state", None) or generator.setstate)(state)
-
-    @contextmanager
-    def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
-        """Put them back afterwards. `states` are used meanwhile, and brought up to date."""
-        before = self.get()
-        if states:
-            self.set(states)
-        try:
-            yield
-        finally:
-            if states:
-                states[:] = self.get()
-            self.set(before)
-
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Note whether this thread seeds or restores one."""
-        thread = threading.get_ident()
-
-        def profile(frame: FrameType, event: str, called: Any) -> None:
-            if event == "call" and frame.f_code in _PYTHON_SEEDING:
-                self.were_seeded |= any(frame.f_locals["self"] is each for each in self.each)
-            elif event == "c_call" and called.__name__ in ("manual_seed", "seed", "set_state"):
-                self.were_seeded |= any(called.__self__ is each for each in self.each)
-
-        def noted(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.were_seeded |= threading.get_ident() == thread
-            return original(*args, **kwargs)
-
-        # No hook sees NumPy's compiled functions.
-        with ExitStack() as undo:
-            for name in "seed", "set_state":
-                original = getattr(np.random, name)
-                setattr(np.random, name, partial(noted, original))
-                undo.callback(setattr, np.random, name, original)
-            with _hooks(profile, sys.gettrace()):
-                yield
-
-
-def _has_state(generator: Any) -> bool:
-    return not isinstance(generator, random.SystemRandom)
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _differ(one: Any, other: Any) -> bool:
-    """Of two states of a generator."""
-    if isinstance(one, dict):
-        return any(_differ(one[key], other[key]) for key in one)
-    return one != other if isinstance(one, tuple | str) else not np.array_equal(one, other)
-
-
-def _parts(owner: Any) -> Sequence[Any]:
-    if isinstance(owner, type | ModuleType):
-        return ()
-    held = owner if isinstance(owner, list | tuple | dict) else getattr(owner, "__dict__", ())
-    return () if len(held) > 100 else list(held.values() if isinstance(held, dict) else held)
-
-
-@contextmanager
-def _hooks(profile: Any, trace: Any) -> Iterator[None]:
-    profiler, tracer = sys.getprofile(), sys.gettrace()
-    sys.setprofile(profile)
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(tracer)
-        getattr(profiler, "enable", partial(sys.setprofile, profiler))()  # cProfile is no function
 
 
 class _Load(NamedTuple):
@@ -213,7 +110,7 @@ class Check:
             if not isinstance(item, BaseException):
                 self.items.append((index, item))
                 if not loads[1:] or wall - began < CHEAP:
-                    load = _Load(index, start, self._generators.get(), _digests(item))
+                    load = _Load(index, start, self._generators.get(), leaf_digests(item))
                     if all(load.digests != other.digests for other in loads):
                         loads.append(load)
         return loads
@@ -226,9 +123,9 @@ class Check:
     def _ends_alike(self, load: _Load) -> bool:
         """Whether a generator ends where it did, from another start: then it was seeded."""
         for at, (start, end) in enumerate(zip(load.start, load.end, strict=True)):
-            if _differ(start, end):
+            if differ(start, end):
                 self._again(load.index, [*load.start[:at], end, *load.start[at + 1 :]])
-                if not _differ(self._generators.get()[at], end):
+                if not differ(self._generators.get()[at], end):
                     return True
         return False
 
@@ -236,7 +133,7 @@ class Check:
         """Whether a leaf is always the same when its item loads alone, and never beside another."""
 
         def same(side: int, item: Any) -> set[tuple[int, int]]:
-            pairs = zip(loads[side].digests, _digests(item), strict=False)
+            pairs = zip(loads[side].digests, leaf_digests(item), strict=False)
             return {(side, leaf) for leaf, (old, new) in enumerate(pairs) if old == new}
 
         suspects = {(side, n) for side in (0, 1) for n in range(len(loads[side].digests))}
@@ -259,9 +156,7 @@ class Check:
             # With one thread, the second item may still overwrite what the first returned.
             return [self._again(load.index, load.start) for load in loads]
         # Each turn swaps only the generators that these items draw from.
-        moved = [
-            any(_differ(x.start[n], x.end[n]) for x in loads) for n in range(len(loads[0].end))
-        ]
+        moved = [any(differ(x.start[n], x.end[n]) for x in loads) for n in range(len(loads[0].end))]
         (drawn := Generators()).each = list(compress(self._generators.each, moved))
         turns = _Turns(drawn, [list(compress(x.start, moved)) for x in loads], self._patience)
         run = [partial(self._outcome, load.index) for load in loads]
@@ -277,17 +172,6 @@ class Check:
         while not (self.cancelled or wait([future], 0.1).done):
             pass
         return None if self.cancelled else future.result()
-
-
-def _digests(item: Any) -> list[str]:
-    def of(leaf: Any) -> str:
-        with suppress(Exception):  # what cannot be pickled cannot be compared
-            return digest(leaf)
-        return ""
-
-    with suppress(Exception):
-        return [of(leaf) for _, leaf in leaves(item)]
-    return []
 
 
 class _Turns:
@@ -312,7 +196,7 @@ class _Turns:
             return hook
 
         self._pass(side)
-        with _hooks(hook, hook):
+        with hooks(hook, hook):
             result = work()
         self._pass(side)
         with self._changed:

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from harness.batches import map_leaves, pinned
-from harness.stages import for_batch, stage
+from harness.stages import stage
 
 
 def on_device(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     if device.type == "cuda":
         return _overlapped(batches, device)
-    return (_moved(n, batch, device, lambda t: t.to(device)) for n, batch in enumerate(batches))
+    return (_moved(batch, device, lambda tensor: tensor.to(device)) for batch in batches)
 
 
-def _moved(number: int, batch: Any, device: torch.device, send: Callable[[Any], Any]) -> Any:
+def _moved(batch: Any, device: torch.device, send: Callable[[Any], Any]) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return send(leaf)
         return leaf.to(device) if hasattr(type(leaf), "to") else leaf
 
-    with for_batch(number), stage("transfer"):
+    with stage("transfer"):
         return map_leaves(move, batch, "to")
 
 
@@ -30,7 +30,7 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """Copy the next batch on a stream of our own, while the GPU works on this one."""
     stream = torch.cuda.Stream(device)
 
-    def start(number: int, batch: Any) -> tuple[Any, list[torch.Tensor], Any]:
+    def start(batch: Any) -> tuple[Any, list[torch.Tensor], Any]:
         copies = []
 
         def send(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,17 +40,26 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
                 copies.append(tensor.to(device, non_blocking=True))
             return copies[-1]
 
-        with torch.cuda.device(device), for_batch(number), stage("pin"):
+        with torch.cuda.device(device), stage("pin"):
             batch = pinned(batch)
-        return _moved(number, batch, device, send), copies, stream.record_event()
+        return _moved(batch, device, send), copies, stream.record_event()
 
-    for batch, copies, copied in one_ahead(start(*each) for each in enumerate(batches)):
+    for batch, copies, copied in one_ahead(map(start, _drawn_on(device, batches))):
         consumer = torch.cuda.current_stream(device)
         consumer.wait_event(copied)
         for tensor in copies:
             # Or a later copy could reuse this memory while queued kernels still read it.
             tensor.record_stream(consumer)
         yield batch
+
+
+def _drawn_on(device: torch.device, batches: Iterable[Any]) -> Iterator[Any]:
+    """A loader pins its batches on the device that is current when it starts."""
+    with torch.cuda.device(device):
+        first = list(islice(rest := iter(batches), 1))
+    if first:
+        yield first.pop()
+        yield from rest
 
 
 def one_ahead(values: Iterator[Any]) -> Iterator[Any]:

@@ -12,8 +12,8 @@ from torch.utils.data import Dataset, IterableDataset
 from torch.utils.data._utils import worker as torchs
 
 from harness.loaders import LoaderError
+from harness.loaders.generators import Generators
 from harness.loaders.introspection import copy_of, datasets_in
-from harness.loaders.safety import Generators
 
 
 class _Current(threading.local):
@@ -46,7 +46,7 @@ class Worker:
         _answer_for_threads()
         changed = self._init or isinstance(self.dataset, IterableDataset)  # by the worker itself
         if changed and not loader.dataset_factory:
-            self.dataset = copy_of(self.dataset, {}, everything=True)
+            self.dataset = copy_of(self.dataset, {})
             if count > 1 and self.dataset is loader.dataset and isinstance(self.dataset, Dataset):
                 raise LoaderError(
                     f"each worker needs a copy of the {type(self.dataset).__name__}, whose "

@@ -1,9 +1,13 @@
 """A diagnosis in plain words, with what to try."""
 
-from harness.timing.attribution import STARVED, Stage
+from dataclasses import dataclass
+
+from harness.timing.attribution import OTHERS, STARVED, Profile, Stage, outwards
+from harness.timing.observer import LoaderSettings
+from harness.units import duration, plural
 
 _ADVICE = {
-    "fetch": 'Put harness.stage("name") around the parts of __getitem__ to see which it is.',
+    "fetch": "Make the items cheaper, or prepare them once, ahead of training.",
     "read": "Read less for each item, memory-map or cache the data, or move it to a local disk.",
     "decode": "Store the data smaller or already decoded, or use a faster decoder.",
     "transform": "Do fixed transforms once, ahead of training, and the rest on the whole batch, "
@@ -18,48 +22,124 @@ _ADVICE = {
     "use harness.ThreadedDataLoader, which reuses their memory.",
     "unexplained": "It is in the sampler or in code with no timer: "
     'put harness.stage("name") around the suspects.',
+    "wrapper": "That is the code between the DataLoader and your loop. Move it into the workers.",
+    OTHERS: "Look at their reports.",
 }
+_ROW_BY_ROW = (
+    "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
+    "workers do not cure. Fetch a whole batch at once: give a BatchSampler as `sampler`, with "
+    "batch_size=None."
+)
 
 
-def verdict(stages: dict[str, Stage], worst: str, workers: int, cores: int) -> str:
-    wait, stage, around = stages["wait"].mean, stages[worst], _outwards(stages, worst)
-    loop = wait + stages["step"].mean if "step" in stages else wait
-    what = "time that no stage explains" if worst == "unexplained" else worst
-    if stage.own < 0.99 * stage.mean:
-        what += " (outside the stages in it)"
-    words = [f"The largest cost is {what}, at {stage.own * 1e3:.3g} ms a batch."]
+@dataclass(frozen=True)
+class Facts:
+    """What a verdict rests on. Times are seconds a batch, unless they are of an epoch's start."""
+
+    stages: dict[str, Stage]
+    loaders: list[LoaderSettings]
+    wait: float  # with the start of epochs
+    loop: float
+    start: float  # of one epoch, beyond making its first batch
+    once: str  # words for a start that does not come again
+    item: float | None  # the usual time of one
+    cores: int
+    busy: bool  # other programs hold the cores
+    together: bool  # the workers deliver at the same time
+
+
+def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
+    """The stages outside the step, the costliest first."""
+    parents = {name: stage.parent for name, stage in stages.items()}
+    loading = [n for n in stages if n == "wrapper" or "step" not in outwards(parents, n)]
+    return sorted(loading, key=lambda name: (-stages[name].cost, -stages[name].own))
+
+
+def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
+    stages, wait, loop = facts.stages, facts.wait, facts.loop
+    others = stages[OTHERS].mean if OTHERS in stages else 0
+    words = [f"The largest cost is {_cost(stages, worst)}."]
     if "step" in stages:
-        words.insert(0, f"The step waits for data {wait / loop:.0%} of the time.")
-        words.append(f"With free loading, the loop would be {_gain(loop, wait)}.")
+        more = f", and {others / loop:.0%} for other loaders" if others > 0.01 * loop else ""
+        words.insert(0, f"The step waits for data {wait / loop:.0%} of the time{more}.")
+        words.append(f"With free loading, the loop would be {_gain(loop, wait + others)}.")
     else:
         words.insert(0, "With no step, all of the time is spent waiting for data.")
-        words.append(f"Without it, loading would at best be {_gain(loop, stage.cost)}.")
+        words.append(f"Without it, loading would at best be {_gain(loop, stages[worst].cost)}.")
 
-    if wait < STARVED * loop:
+    if wait + others < STARVED * loop:
         return " ".join([*words, "The loader keeps up: look at the step."])
-    if "step" in around:
-        words.append("Look at the step first.")
-    else:
-        known = next((name for name in around if name in _ADVICE), "fetch")
-        own_name = known == "fetch" and worst not in ("fetch", "prefetch")
-        words.append(f"Make {worst} cheaper, or cache it." if own_name else _ADVICE[known])
-    if "fetch" in stages and "prefetch" in around:
-        if workers < cores:
-            words.append(f"Try more workers: there are {workers}, on {cores} cores.")
-        else:
-            words.append(
-                f"There are {workers} workers on {cores} cores, so more will help only if they "
-                "wait on storage."
-            )
+    if facts.busy:
+        return " ".join([*words, "Other work held the cores, so see to that first."])
+    if worst == OTHERS:
+        return " ".join([*words, _ADVICE[OTHERS]])
+    if (loading := loading_by_cost(stages)[0]) != worst:
+        words.append(f"Look at the step first. In loading, it is {_cost(stages, loading)}.")
+    slow_start = "start" in stages and facts.start > 0.2
+    if loading == "start" or (slow_start and stages["start"].mean > STARVED * loop):
+        words.append(_start(facts))
+    if loading != "start":
+        words += _remedy(facts, loading, profile)
     return " ".join(words)
+
+
+def _cost(stages: dict[str, Stage], name: str) -> str:
+    what = {"unexplained": "time that no stage explains", "start": "the start of an epoch"}
+    outside = " (outside the stages in it)" if stages[name].own < 0.99 * stages[name].mean else ""
+    return f"{what.get(name, name)}{outside}, at {duration(stages[name].own)} a batch"
+
+
+def _start(facts: Facts) -> str:
+    if facts.once:
+        return f"Starting took {duration(facts.start)}. {facts.once}"
+    remedy = "Do less in __iter__ and in the sampler, or make the epochs longer."
+    if any(one.num_workers and not one.persistent_workers for one in facts.loaders):
+        remedy = (
+            "Set persistent_workers=True, unless you change the dataset between epochs: workers "
+            "that stay would not see that."
+        )
+    return f"Every epoch takes {duration(facts.start)} to start. {remedy}"
+
+
+def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
+    around = outwards({name: stage.parent for name, stage in facts.stages.items()}, name)
+    if name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
+        return [_ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))]
+    known = next((name for name in around if name in _ADVICE), "fetch")
+    sleeps = profile is not None and (profile.waiting_on_storage or 0) > 0.5
+    if known == "fetch" and name not in ("fetch", "prefetch"):
+        words = [f"Make {name} cheaper, or cache it."]
+    elif known == "unexplained" and profile:
+        words = ["It is outside the dataset's items: see the lines."]
+    else:
+        words = [_ADVICE["read" if known == "fetch" and sleeps else known]]
+    if not facts.loaders or "prefetch" not in around:
+        return words
+    workers = sum(one.num_workers for one in facts.loaders)
+    if facts.together:
+        words.append(f"The workers deliver together, so every {workers} batches one wait is long.")
+    have = f"{plural(workers, 'worker')} on {plural(facts.cores, 'core')}"
+    if workers >= facts.cores and not sleeps:
+        return [*words, f"With {have}, more will help only if they wait on storage."]
+    if any(one.stream for one in facts.loaders):
+        return [
+            *words,
+            f"With {have}, more may help, but only if __iter__ shards the stream by "
+            "get_worker_info(): otherwise each worker repeats all of it.",
+        ]
+    return [*words, f"Try more workers{', as they mostly wait' if sleeps else ''}: it has {have}."]
+
+
+def _rows_from_memory(facts: Facts) -> int:
+    """The batch size, where items cost little more than the indexing."""
+    if len(facts.loaders) != 1 or facts.item is None:
+        return 0
+    rows, limit = facts.loaders[0].batch_size or 0, 2e-4 if facts.loaders[0].in_memory else 0
+    return rows if rows >= 16 and facts.item < limit else 0
 
 
 def _gain(loop: float, saved: float) -> str:
     if saved > 0.99 * loop:
         return "100 times as fast or more"
-    return f"{loop / (loop - saved):.2f} times as fast"
-
-
-def _outwards(stages: dict[str, Stage], name: str) -> list[str]:
-    parent = stages[name].parent
-    return [name, *(_outwards(stages, parent) if parent else [])]
+    gain = loop / (loop - saved)
+    return f"{gain:.{2 if gain < 2 else 1 if gain < 20 else 0}f} times as fast"

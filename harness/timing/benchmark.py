@@ -1,14 +1,21 @@
 """How long a consumer waits for each batch of any iterable."""
 
-from collections.abc import Iterable, Sequence
+import inspect
+import threading
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from harness.loaders.introspection import inner_loaders, is_users
+from harness.loaders.snapshot import Snapshot
 from harness.timing import render
 from harness.timing.result import Result
-from harness.timing.timer import BatchTimer
+from harness.timing.series import Series
+from harness.timing.timer import BatchTimer, InTurn, Wait
+
+# Two measurements at once would disturb each other's times, and put back each other's state.
+one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,33 +50,63 @@ def benchmark(
 
     A loader that ends is restarted. That cost, up to the next batch, goes to `restart_times`.
     `verbose` prints each batch. A wait longer than `timeout` seconds raises TimeoutError.
+    DataLoaders, their datasets and the global random generators are left as they were.
     """
-    with BatchTimer(loader, n_batches, n_warmup, timeout, verbose) as timer:
+    loader = InTurn.if_several(loader)
+    timer = BatchTimer(loader, n_batches, n_warmup, timeout, verbose)
+    # An iterable of the user's own that holds no dataset is only looped over: it may keep count.
+    library = not is_users(getattr(inspect.getmodule(type(loader)), "__file__", ""))
+    plain = not (library or hasattr(loader, "__getitem__") or list(inner_loaders(loader)))
+    with one_at_a_time, Snapshot(None if plain else loader) as snapshot, timer:
         for _ in timer:
             pass
-    return timing_of(timer)
+    for warning in snapshot.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    waits = Waits()
+    for wait in timer.timed:
+        waits.add(wait)
+    restarts = [wait.seconds for wait in timer.waits if wait.restart]
+    return waits.timing(timer.first_batch_time, restarts, timer.notes + snapshot.warnings)
 
 
-def timing_of(timer: BatchTimer, busy: float = 0) -> Timing:
-    """`busy` is the time that the consumer spent on the timed batches, which the rates include."""
-    timed = timer.timed
-    times = [wait.seconds for wait in timed]
-    known = np.array(times or [np.nan])
-    p50, p95, p99 = np.percentile(known, [50, 95, 99]).tolist()
-    return Timing(
-        avg_time=float(known.mean()),
-        std_time=float(known.std()),
-        p50_time=p50,
-        p95_time=p95,
-        p99_time=p99,
-        first_batch_time=timer.first_batch_time,
-        items_per_second=_rate([wait.items for wait in timed], sum(times) + busy),
-        bytes_per_second=_rate([wait.bytes for wait in timed], sum(times) + busy),
-        batch_times=times,
-        restart_times=[wait.seconds for wait in timer.waits if wait.restart],
-        warnings=timer.notes,
-    )
+class Waits:
+    """The waits for timed batches. Only the latest `window` of them are kept one by one."""
+
+    def __init__(self, window: int | None = None) -> None:
+        self.seconds, self.numbers = Series(window), Series(window)
+        self._items, self._bytes = _Rate(), _Rate()
+
+    def add(self, wait: Wait, step: float = 0) -> None:
+        """The rates include the `step`."""
+        self.seconds.add(wait.seconds)
+        self.numbers.add(wait.number)
+        self._items.add(wait.items, wait.seconds + step)
+        self._bytes.add(wait.bytes, wait.seconds + step)
+
+    @property
+    def batch_bytes(self) -> float:
+        return self._bytes.amount / max(1, self._bytes.count)
+
+    def timing(self, first: float, restarts: list[float], notes: list[str]) -> Timing:
+        times, count = self.seconds, self.seconds.count
+        p50, p95, p99 = times.percentiles(50, 95, 99)
+        rates = self._items.of(count), self._bytes.of(count)
+        return Timing(
+            times.mean, times.std, p50, p95, p99, first, *rates, list(times.recent), restarts, notes
+        )
 
 
-def _rate(amounts: Sequence[int | None], seconds: float) -> float | None:
-    return sum(filter(None, amounts)) / seconds if seconds and None not in amounts else None
+@dataclass
+class _Rate:
+    count: int = 0
+    amount: int = 0
+    seconds: float = 0
+
+    def add(self, amount: int | None, seconds: float) -> None:
+        if amount is not None:
+            self.count, self.amount = self.count + 1, self.amount + amount
+            self.seconds += seconds
+
+    def of(self, batches: int) -> float | None:
+        """Over the batches whose size is known, if nearly all are: an epoch's last may not be."""
+        return self.amount / self.seconds if self.seconds and self.count >= 0.8 * batches else None

@@ -1,76 +1,37 @@
 """Where the time of each batch goes, from the dataset to the end of the step."""
 
-import json
-import os
-from collections import deque
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import psutil
 
 from harness import system
 from harness.loaders import LoaderError
-from harness.loaders.introspection import copy_of, inner_loaders, is_torch_loader, setting
-from harness.stages import Span, SpanLog, Tracer, tracing
-from harness.timing import probes, render
-from harness.timing.advice import verdict
-from harness.timing.attribution import BatchCost, Stage, attribute, summarize
-from harness.timing.benchmark import Timing, timing_of
-from harness.timing.result import Result
-from harness.timing.timer import BatchTimer, Wait
-
-MAX_TRACE = 200_000
+from harness.loaders.introspection import inner_loaders, is_torch_loader
+from harness.loaders.snapshot import Snapshot
+from harness.timing import probes
+from harness.timing.attribution import BatchCost
+from harness.timing.benchmark import one_at_a_time
+from harness.timing.observer import Observer
+from harness.timing.report import Diagnosis, Epochs, Report, Usage
+from harness.timing.timer import BatchTimer, InTurn
 
 _REBUILT = (
     "The loader's workers were already running, so a rebuilt copy was measured. "
     "The memory includes the original's idle workers."
 )
 _CONSUMER_ONLY = (
-    "This loader cannot be rebuilt with timers inside, so this is the consumer's side, with any "
-    "stages of your own in this process. Give the DataLoader itself, not an iterator over it."
+    "No DataLoader was found inside this loader, so this is the consumer's side, with any stages "
+    "of your own in this process."
 )
-_CACHED = (
-    "Almost nothing came from storage: the page cache served this run, unless the data is in "
-    "memory or on a network. Data that does not fit in memory will be slower to read."
+_NODE_PROCESSES = (
+    "A ParallelMapper with method='process' cannot be seen into, so its time is unexplained. "
+    "With method='thread' it can."
 )
-
-
-@dataclass(frozen=True)
-class Usage(Result):
-    """Of the whole process tree. The counts are over `batches`, which include the warm-up."""
-
-    pss: int  # bytes, at the last batch
-    page_faults: int
-    storage_bytes: int
-    from_cache: bool
-    batches: int
-
-
-@dataclass(frozen=True, repr=False)
-class Report(Result):
-    stages: dict[str, Stage]
-    bottleneck: str | None  # None only when no batch was timed
-    stall: float  # the share of the loop that is spent waiting for data
-    verdict: str
-    timing: Timing
-    usage: Usage | None  # on Linux
-    rebuilt: bool
-    notes: list[str]  # how it was measured
-    warnings: list[str]
-    _spans: list[tuple[int, Span]]
-
-    def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace, to open in Perfetto."""
-        Path(path).write_text(json.dumps(render.chrome_trace(self._spans)))
-
-    def __repr__(self) -> str:
-        return render.report_text(self)
-
-    def _repr_html_(self) -> str:
-        return render.report_html(self)
+_NO_END = "No epoch ended and their length is unknown, so the stall leaves out their start."
 
 
 def diagnose(
@@ -88,68 +49,77 @@ def diagnose(
     """
     if step is not None and not callable(step):
         raise LoaderError(f"step must be a function of a batch, not {step!r}.")
+    loader = InTurn.if_several(loader)
+    timer, diagnosis = BatchTimer(loader, n_batches, n_warmup, timeout), Diagnosis()
     costs: list[BatchCost] = []
-    spans: deque[tuple[int, Span]] = deque(maxlen=MAX_TRACE)
-    with ExitStack() as undo:
-        before = _counters()
-        tracer = undo.enter_context(tracing())
-        twin, rebuilt = _instrumented(loader, undo)
+    with one_at_a_time, ExitStack() as undo:
+        before, observer = _counters(), Observer()
+        undo.enter_context(observer.observing())
+        if "torch.utils.data" in sys.modules:
+            from harness.timing.iterators import patched
+
+            undo.enter_context(patched(observer))
+        snapshot = undo.enter_context(Snapshot(loader))
+        undo.enter_context(_probes(loader, snapshot.objects, observer))
         run_step = probes.timed_step(step, undo) if step is not None else None
-        with BatchTimer(twin, n_batches, n_warmup, timeout) as timer:
+        with timer:
             for wait in timer:
                 if run_step:
                     run_step(timer.batch)
-                log = _log_of(wait, tracer)
-                costs.append(attribute(log, wait))
-                spans.extend([(wait.number, span) for span in log.spans])
-            usage = _usage(before, len(costs))  # while the workers are still there
+                costs.append(diagnosis.cost_of(wait, observer.tracer.take()))
+            # While the workers are still there.
+            usage, machine = _usage(before, len(costs)), observer.load.machine()
+            for wait in timer.timed:
+                diagnosis.add(wait, costs[wait.number])
+            epochs = None if isinstance(loader, Iterator) else _epochs(timer, diagnosis, observer)
 
-    timed = [costs[wait.number] for wait in timer.timed]
-    stages = summarize(timed)
-    busy = sum(stages["step"].samples) if "step" in stages else 0
-    timing = timing_of(timer, busy)
-    worst, stall, words = None, float("nan"), "There is nothing to diagnose."
-    if timed:
-        worst = max(stages, key=lambda name: stages[name].cost)
-        stall = sum(timing.batch_times) / (sum(timing.batch_times) + busy)
-        workers = sum(setting(inner, "num_workers") for inner in inner_loaders(loader))
-        words = verdict(stages, worst, workers, system.usable_cores())
-    notes = [_REBUILT] if rebuilt else []
-    if timed and "fetch" not in stages:
+    diagnosis.first = timer.first_batch_time
+    for wait in timer.waits:
+        if wait.restart:
+            diagnosis.restarts.add(wait.seconds)
+    notes = ([_REBUILT] if snapshot.had_workers else []) + sorted(observer.notes)
+    if timer.timed and not (observer.passes or notes or "fetch" in diagnosis.totals.stages()):
         notes.append(_CONSUMER_ONLY)
-    warnings = timing.warnings + ([_CACHED] if usage and usage.from_cache else [])
-    return Report(stages, worst, stall, words, timing, usage, rebuilt, notes, warnings, list(spans))
+    loaders, cautions = [one.settings for one in observer.passes], timer.notes + snapshot.warnings
+    rebuilt = snapshot.had_workers
+    return diagnosis.report(loaders, machine, epochs, notes, cautions, usage=usage, rebuilt=rebuilt)
 
 
-def _instrumented(loader: Any, undo: ExitStack) -> tuple[Any, bool]:
-    """What to measure, and whether the original's workers were running. `undo` ends it all.
-
-    A torch loader is copied, so that the original keeps its workers and its place.
-    """
+def _probes(loader: Any, objects: list[Any], observer: Observer) -> ExitStack:
+    """Timers for what loads with no DataLoader. Those inside one are set by its iterator."""
     inside = list(inner_loaders(loader))
-    for inner in inside:
-        if not (is_torch_loader(inner) and inner.num_workers):  # workers attach their own
-            probes.attach(inner.dataset, undo)
-    if not inside:
-        probes.attach(loader, undo)  # it may be a dataset itself
-    if not any(map(is_torch_loader, inside)):
-        return loader, False
+    found = [probes.Probes(one.dataset) for one in inside if not is_torch_loader(one)]
+    if not inside and not any(map(is_torch_loader, objects)):
+        found.append(probes.Probes(loader))  # it may be a dataset itself
+    for node in objects:
+        if type(node).__module__.startswith("torchdata.nodes") and hasattr(node, "method"):
+            if node.method == "process" and node.num_workers:
+                observer.notes.add(_NODE_PROCESSES)
+            else:
+                found.append(probes.Probes(getattr(node.map_fn, "__self__", None)))
+                found[-1].add(node, "map_fn", "fetch")
+    stack = ExitStack()
+    for each in found:
+        stack.enter_context(each)
+    return stack
 
-    from harness.timing.workers import instrument
 
-    copies: dict[int, Any] = {}
-    twin = copy_of(loader, copies)
-    twins = [copies[id(one)] for one in inside if is_torch_loader(one) and id(one) in copies]
-    running = [instrument(inner, undo) for inner in twins]
-    return twin, any(running)
-
-
-def _log_of(wait: Wait, tracer: Tracer) -> SpanLog:
-    """What ended since the last batch, and what threads did for this one under `for_batch`."""
-    log = tracer.take()
-    if keys := tracer.waiting():
-        log.merge(tracer.take(wait.position if wait.position in keys else keys[0]))
-    return log
+def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> Epochs | None:
+    if not timer.timed:
+        return None
+    if restarts := [wait for wait in timer.waits if wait.restart]:
+        return Epochs(fmean(wait.seconds for wait in restarts), restarts[-1].number / len(restarts))
+    stages = diagnosis.totals.stages()
+    loop = stages["wait"].mean + (stages["step"].mean if "step" in stages else 0)
+    if timer.first_batch_time < 0.02 * loop * (timer.length or len(timer.waits)):
+        return None
+    if not timer.length:
+        if timer.first_batch_time > 0.25:
+            observer.notes.add(_NO_END)
+        return None
+    # The first start may have done what no later one does, so time another.
+    start = timer.time_a_start()
+    return Epochs(start, timer.length) if start else None
 
 
 def _counters() -> list[int]:

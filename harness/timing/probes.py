@@ -5,14 +5,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import wraps
+from operator import getitem
 from typing import Any
 
 from harness import library
 from harness.loaders.introspection import datasets_in
 from harness.stages import stage
-from harness.timing.timer import finish_cuda
+from harness.timing.timer import cuda_devices, finish_cuda
 
+MEMBER = "· "  # begins the name of a stage that is one member of a Compose
 _TRANSFORMS = "transform", "transforms", "target_transform"
+_ABSENT = object()
 
 
 class _Probe:
@@ -35,7 +38,16 @@ class _Probe:
         setattr(self._inner, name, value)
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        return _same, (self._inner,)
+        return getitem, ((self._inner,), 0)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._inner == other)
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
 
     __class__ = property(lambda self: type(self._inner))
 
@@ -53,46 +65,71 @@ class _SequenceProbe(_Probe):
         return iter(self._inner)
 
 
-def _same(value: Any) -> Any:
-    return value
+class Probes:
+    """Times the reading, decoding and transforms of a dataset and of the datasets that it wraps.
+
+    They are in place only within `with`, so between batches the dataset is as its owner left it.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._swaps: list[tuple[Any, Any, Any, _Probe]] = []  # holder, key, original, probe
+        self._depth = 0
+        for part in datasets_in(dataset):
+            for name in _TRANSFORMS:
+                held = vars(part).get(name)
+                if isinstance(held, dict | list):
+                    for key in list(held) if isinstance(held, dict) else range(len(held)):
+                        self._add(held, key, "transform")
+                else:
+                    self.add(part, name, "transform")
+            if "samples" in vars(part):  # a folder of files, whose `loader` opens and decodes one
+                self.add(part, "loader", "decode")
+            for device, method, name in library.device_methods(part):
+                self.add(device, method, name)
+
+    def add(self, owner: Any, attribute: str, name: str) -> None:
+        own = getattr(owner, "__dict__", {})
+        if attribute in own:
+            self._add(own, attribute, name)
+        elif callable(getattr(type(owner), attribute, None)):  # a method: shadow it on the instance
+            self._swaps.append((own, attribute, _ABSENT, _Probe(name, getattr(owner, attribute))))
+
+    def _add(self, holder: Any, key: Any, name: str) -> None:
+        original = holder[key]
+        if not callable(original) or issubclass(type(original), _Probe):
+            return
+        kind = _SequenceProbe if hasattr(type(original), "__len__") else _Probe
+        self._swaps.append((holder, key, original, kind(name, original)))
+        members = getattr(original, "__dict__", {}).get("transforms")
+        if name == "transform" and type(members) is list:
+            for number, member in enumerate(members):
+                called = getattr(member, "__name__", type(member).__name__)
+                self._add(members, number, f"{MEMBER}{number + 1} {called}")
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            for holder, key, original, probe in self._swaps:
+                _exchange(holder, key, original, probe)
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            for holder, key, original, probe in self._swaps:
+                _exchange(holder, key, probe, original)
 
 
-def attach(dataset: Any, undo: ExitStack) -> None:
-    """Time the reading, decoding and transforms of `dataset` and of the datasets that it wraps."""
-    for part in datasets_in(dataset):
-        for name in _TRANSFORMS:
-            held = vars(part).get(name)
-            if isinstance(held, dict | list):
-                for key in list(held) if isinstance(held, dict) else range(len(held)):
-                    _swap(held, key, "transform", undo)
-            else:
-                _swap_attribute(part, name, "transform", undo)
-        if "samples" in vars(part):  # a folder of files, whose `loader` opens and decodes one
-            _swap_attribute(part, "loader", "decode", undo)
-        for device, method, name in library.device_methods(part):
-            _swap_attribute(device, method, name, undo)
-
-
-def _swap_attribute(owner: Any, attribute: str, name: str, undo: ExitStack) -> None:
-    own = getattr(owner, "__dict__", {})
-    if attribute in own:
-        _swap(own, attribute, name, undo)
-    elif callable(getattr(type(owner), attribute, None)):  # a method: shadow it on the instance
-        own[attribute] = _Probe(name, getattr(owner, attribute))
-        undo.callback(own.pop, attribute, None)
-
-
-def _swap(holder: Any, key: Any, name: str, undo: ExitStack) -> None:
-    original = holder[key]
-    if not callable(original) or issubclass(type(original), _Probe):
-        return
-    kind = _SequenceProbe if hasattr(type(original), "__len__") else _Probe
-    probe = holder[key] = kind(name, original)
-
-    @undo.callback
-    def restore() -> None:
-        if holder[key] is probe:  # the dataset may have put another there since
-            holder[key] = original
+def _exchange(holder: Any, key: Any, old: Any, new: Any) -> None:
+    """Unless the dataset has put something else there."""
+    try:
+        present = holder[key]
+    except LookupError:
+        present = _ABSENT
+    if present is old:
+        if new is _ABSENT:
+            del holder[key]
+        else:
+            holder[key] = new
 
 
 def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any], None]:
@@ -100,6 +137,7 @@ def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any]
     # The step's thread, while it is in the step and in neither pass. Modules that run inside
     # another, or as a dataset's transform, are thus left alone.
     watched: list[int] = []
+    devices: set[Any] = set()  # on which a batch, or the input of a pass, has been
 
     def watch(owner: Any, attribute: str, name: str) -> None:
         original = getattr(owner, attribute)
@@ -111,10 +149,12 @@ def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any]
                 return original(*args, **kwargs)
             thread = watched.pop()
             try:
-                finish_cuda()
+                inputs = args[1:] if name == "forward" else args
+                devices.update(cuda_devices((inputs, kwargs)))
+                finish_cuda(devices)
                 with stage(name):
                     result = original(*args, **kwargs)
-                    finish_cuda()
+                    finish_cuda(devices)
                 return result
             finally:
                 watched.append(thread)
@@ -129,10 +169,11 @@ def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any]
 
     def run(batch: Any) -> None:
         watched.append(threading.get_ident())
+        devices.update(cuda_devices(batch))
         try:
             with stage("step"):
                 step(batch)
-                finish_cuda()
+                finish_cuda(devices)
         finally:
             watched.clear()
 

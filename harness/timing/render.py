@@ -1,5 +1,6 @@
 """Results as plain text for a terminal, as HTML for a notebook, and as a Chrome trace."""
 
+import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -7,15 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from harness.stages import Row, Span
 from harness.timing.result import VERSION
+from harness.units import duration, number, plural, size
 from harness.units import milliseconds as _ms
-from harness.units import plural, size
 
 if TYPE_CHECKING:
     from harness.timing.benchmark import Timing
-    from harness.timing.diagnose import Report
+    from harness.timing.report import Report
+    from harness.timing.watch import Diagnoses
 
 _BAR = 30
 _WIDTH = 88
+_MOST_REPORTS = 4  # of a run, that are shown in full
 
 
 def timing_text(timing: "Timing") -> str:
@@ -29,8 +32,58 @@ def report_text(report: "Report") -> str:
     for label, mean, p95, share, worst in rows:
         bar = "█" * round(share * _BAR) + (" ◀ bottleneck" if worst else "")
         table.append(f"{label:{width}} {mean:>9} {p95:>9}  {bar}".rstrip())
-    parts = _wrapped(_timing_lines(report.timing)), "\n".join(table), _wrapped(_remarks(report))
-    return "\n\n".join(filter(None, parts))
+    head, remarks = (
+        _wrapped(_timing_lines(report.timing, report.batches)),
+        _wrapped(_remarks(report)),
+    )
+    return "\n\n".join(filter(None, [head, "\n".join(table), _profile_text(report), remarks]))
+
+
+def run_text(run: "Diagnoses") -> str:
+    if not run.loaders:
+        return _wrapped(["No DataLoader gave a batch.", *run.notes])
+    waited = [report.stall * report.seconds_per_batch * report.batches for report in run.loaders]
+    least = sorted(waited)[-_MOST_REPORTS:][0]
+    parts = []
+    for position, (report, seconds) in enumerate(zip(run.loaders, waited, strict=True), 1):
+        one = report.settings[0]
+        words = [
+            f"{one.type} of {one.dataset}",
+            "" if one.length is None else plural(one.length, "item"),
+        ]
+        words += [
+            f"batches of {one.batch_size}" if one.batch_size else "",
+            plural(one.num_workers, "worker"),
+        ]
+        title = f"Loader {position}: {', '.join(filter(None, words))}"
+        brief = _wrapped([report.verdict, *(f"Warning: {text}" for text in report.warnings)])
+        parts.append(f"{title}\n{report if seconds >= least else brief}")
+    remarks = [f"Note: {note}" for note in run.notes]
+    if run.loaders[1:] and run.stall >= 0:
+        remarks.insert(0, f"Over all loaders, the run waits for data {run.stall:.0%} of the time.")
+    return "\n\n".join(filter(None, [*parts, _wrapped(remarks)]))
+
+
+def _profile_text(report: "Report") -> str:
+    if (profile := report.profile) is None:
+        return ""
+    states = (
+        (profile.computing, "computing"),
+        (profile.waiting_on_storage, "waiting on storage or asleep"),
+        (profile.waiting_for_a_core, "waiting for a core"),
+    )
+    said = ", ".join(f"{share:.0%} {words}" for share, words in states if share and share >= 0.1)
+    lines = [f"In {profile.stage}, by {plural(profile.samples, 'sample')}: {said}".rstrip(" ")]
+    for line in profile.lines[:5]:
+        if line.share >= 0.05 or line is profile.lines[0]:
+            lines.append(f"{line.share:5.0%}  {_short(line.file)}:{line.line} in {line.function}")
+            lines += [f"         {line.code}"[:_WIDTH]] if line.code else []
+    return "\n".join(map(_printable, lines))
+
+
+def _short(file: str) -> str:
+    """From its package, or from the current folder if it lies there."""
+    return file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
 
 def report_html(report: "Report") -> str:
@@ -42,9 +95,10 @@ def report_html(report: "Report") -> str:
         for label, mean, p95, share, worst in _rows(report)
     )
     head = '<tr><th style="text-align:left">ms a batch</th><th>mean</th><th>p95</th></tr>'
-    before = "<br>".join(map(escape, _timing_lines(report.timing)))
+    before = "<br>".join(map(escape, _timing_lines(report.timing, report.batches)))
     after = "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
-    return f"<div><p>{before}</p><table>{head}{rows}</table>{after}</div>"
+    lines = f"<pre>{escape(_profile_text(report))}</pre>" if report.profile else ""
+    return f"<div><p>{before}</p><table>{head}{rows}</table>{lines}{after}</div>"
 
 
 def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
@@ -63,24 +117,24 @@ def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"version": VERSION}}
 
 
-def _timing_lines(timing: "Timing") -> list[str]:
+def _timing_lines(timing: "Timing", batches: int = 0) -> list[str]:
     lines = ["No batch was timed."]
     if timing.batch_times:
         lines = [
-            f"{len(timing.batch_times)} batches: waited {_ms(timing.avg_time)} ± "
-            f"{_ms(timing.std_time)} ms for each (median {_ms(timing.p50_time)}, "
-            f"p95 {_ms(timing.p95_time)}, p99 {_ms(timing.p99_time)})"
+            f"{plural(batches or len(timing.batch_times), 'batch')}: waited "
+            f"{duration(timing.avg_time)} ± {duration(timing.std_time)} for each (median "
+            f"{duration(timing.p50_time)}, p95 {duration(timing.p95_time)}, p99 "
+            f"{duration(timing.p99_time)})"
         ]
     facts = []
     if timing.items_per_second is not None:
-        facts.append(f"{timing.items_per_second:,.1f} items/s")
+        facts.append(f"{number(timing.items_per_second)} items/s")
     if timing.bytes_per_second is not None:
-        facts.append(f"{timing.bytes_per_second / 1e6:,.1f} MB/s")
+        facts.append(f"{size(timing.bytes_per_second)}/s")
     if timing.first_batch_time >= 0:
-        facts.append(f"first batch after {_ms(timing.first_batch_time)} ms")
+        facts.append(f"first batch after {duration(timing.first_batch_time)}")
     if count := len(timing.restart_times):
-        mean = sum(timing.restart_times) / count
-        facts.append(f"{plural(count, 'restart')} of {_ms(mean)} ms")
+        facts.append(f"{plural(count, 'restart')} of {duration(sum(timing.restart_times) / count)}")
     return [*lines, ", ".join(facts)] if facts else lines
 
 
@@ -97,6 +151,14 @@ def _rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
                 share = stage.mean / longest
                 yield label, _ms(stage.mean), _ms(stage.p95), share, worst and not inner
                 yield from inner
+                for member, seconds in report.transforms.items() if name == "transform" else ():
+                    yield (
+                        f"{indent}  · {_printable(member)}",
+                        _ms(seconds),
+                        "",
+                        seconds / longest,
+                        False,
+                    )
                 if inner and (worst or stage.own > 0.01 * stage.mean):
                     yield f"{indent}  (the rest)", _ms(stage.own), "", stage.own / longest, worst
 
@@ -106,15 +168,22 @@ def _rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
 def _remarks(report: "Report") -> list[str]:
     remarks = [report.verdict]
     if usage := report.usage:
+        source = f"{size(usage.storage_bytes / usage.batches)} read from storage"
+        if usage.from_cache:
+            source = "almost nothing from storage: the data was in memory or in the page cache"
         remarks.append(
             f"All processes: {size(usage.pss)} of memory (PSS); for each batch, "
-            f"{usage.page_faults / usage.batches:,.0f} page faults and "
-            f"{usage.storage_bytes / usage.batches / 1e6:,.2f} MB read from storage."
+            f"{usage.page_faults / usage.batches:,.0f} page faults and {source}."
         )
     remarks += [f"Note: {note}" for note in report.notes]
     return remarks + [f"Warning: {note}" for note in report.warnings]
 
 
 def _wrapped(paragraphs: list[str]) -> str:
-    printable = ("".join(c if c.isprintable() else " " for c in text) for text in paragraphs)
-    return "\n".join(textwrap.fill(text, _WIDTH) for text in printable)
+    return "\n".join(
+        textwrap.fill(_printable(text), _WIDTH, break_on_hyphens=False) for text in paragraphs
+    )
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)

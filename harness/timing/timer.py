@@ -3,13 +3,15 @@
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from harness.batches import size_of
+from harness.batches import is_tensor, leaves, size_of
 from harness.loaders import LoaderError
 from harness.loaders.introspection import inner_loaders, setting
 from harness.stages import now, stage
@@ -33,11 +35,52 @@ class Wait:
         return (self.end - self.start) / 1e9
 
 
-def finish_cuda() -> None:
-    """Wait for the current stream only: a loader may be copying ahead on another."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
+def uses_cuda() -> bool:
+    return (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized()
+
+
+def cuda_devices(batch: Any) -> set[Any]:
+    found = leaves(batch) if uses_cuda() else ()
+    return {leaf.device for _, leaf in found if is_tensor(leaf) and leaf.is_cuda}
+
+
+def finish_cuda(devices: Collection[Any]) -> None:
+    """Wait for these devices, or else the current one.
+
+    Only for their current streams: a loader may be copying ahead on another.
+    """
+    for device in devices or ([None] if uses_cuda() else []):
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
+
+
+class InTurn:
+    """A dict or list of loaders, as one loader that takes a batch from each in turn."""
+
+    def __init__(self, loaders: list[Any]) -> None:
+        self.loaders = loaders
+
+    @staticmethod
+    def if_several(loader: Any) -> Any:
+        if not isinstance(loader, dict | list | tuple):
+            return loader
+        parts = loader.values() if isinstance(loader, dict) else loader
+        loaders = []
+        for part in map(InTurn.if_several, parts):
+            if next(inner_loaders(part), None) is None:
+                return loader
+            loaders.append(part)
+        return InTurn(loaders) if loaders else loader
+
+    def __len__(self) -> int:
+        return sum(map(len, self.loaders))
+
+    def __iter__(self) -> Iterator[Any]:
+        running = deque(map(iter, self.loaders))
+        while running:
+            batches = running.popleft()
+            for batch in islice(batches, 1):
+                running.append(batches)
+                yield batch
 
 
 class BatchTimer(AbstractContextManager["BatchTimer"]):
@@ -57,14 +100,18 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         self.first_batch_time = float("nan")
         self.notes: list[str] = []
         self._loader, self._timeout, self._verbose = loader, timeout, verbose
-        self._length = _length(loader)
+        self.length = _length(loader)
         self._one_epoch = n_batches is None
-        self._wanted = self._length if n_batches is None else n_batches
+        self._wanted = self.length if n_batches is None else n_batches
         self._warmup = n_warmup if self._wanted is None else min(n_warmup, self._wanted)
         self._iterator: Iterator[Any] | None = None
         self._position = 0
         self._inner = list(inner_loaders(loader))
-        self._batch_size = max((setting(one, "batch_size") for one in self._inner), default=0)
+        orders = [getattr(one, "_index_sampler", None) for one in self._inner]
+        self._batch_size = max((setting(o, "batch_size") for o in self._inner + orders), default=0)
+        collates = {getattr(getattr(o, "collate_fn", None), "__name__", "") for o in self._inner}
+        self._stacked = collates == {"default_collate"}
+        self._devices: set[Any] = set()
         self._progress = _Progress()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -88,12 +135,12 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
             return
         timed = restarts = 0
         while self._wanted is None or timed < self._wanted:
-            finish_cuda()
+            finish_cuda(self._devices)
             wait = within(self._timeout, self._wait)
             if wait is None:
                 self._ran_out()
                 break
-            wait.items, wait.bytes = size_of(self.batch, self._batch_size or None)
+            wait.items, wait.bytes = self._size()
             self.waits.append(wait)
             restarts = restarts + 1 if wait.restart else 0
             label = "restart" if wait.restart else "warm-up"
@@ -113,6 +160,25 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
                 break
         self._check_prefetch()
 
+    def time_a_start(self) -> float | None:
+        """The seconds from `iter(loader)` to the first batch of one more epoch."""
+        self._iterator = None
+        wait = within(self._timeout, self._wait)
+        return wait.seconds if wait else None
+
+    def _size(self) -> tuple[int | None, int | None]:
+        batch = self.batch
+        items, nbytes = size_of(batch, self._batch_size or None, self._stacked)
+        keyed = isinstance(batch, tuple) and isinstance(next(iter(batch), None), str)
+        several = len(self._inner) > 1 and not (keyed or isinstance(self._loader, InTurn))
+        return None if several or isinstance(self._loader, zip) else items, nbytes  # maybe zipped
+
+    def _finish_transfer(self) -> None:
+        """Whatever the GPU still has to do is the loader's own work."""
+        self._devices = cuda_devices(self.batch)
+        with stage("transfer") if self._devices else nullcontext():
+            finish_cuda(self._devices)
+
     def _wait(self) -> Wait | None:
         with stage("wait"):
             called = start = now()
@@ -122,7 +188,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
                     self._iterator, self._position = iter(self._loader), 0
                     start = start if self.waits else now()
                 if self._advance(self._iterator):
-                    finish_cuda()  # the loader's own work
+                    self._finish_transfer()
                     restart = bool(attempt and self.waits)
                     wait = Wait(len(self.waits), self._position - 1, start, now(), restart)
                     if not self.waits:
@@ -139,7 +205,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         except StopIteration:
             return False
         except Exception as error:
-            if self._position != self._length or dead_worker(error):
+            if self._position != self.length or dead_worker(error):
                 raise
             note = (
                 f"The loader raised {type(error).__name__} after its last batch, "

@@ -1,111 +1,180 @@
-"""Stage timers inside a torch DataLoader.
+"""Stage timers where a torch DataLoader makes its batches: in a worker, or else in its consumer.
 
-Each batch is wrapped in a _TimedBatch, which carries the worker's spans to the consumer's process
-and times its own way there. The iterator unwraps it, so no code of the user's ever sees one.
+A batch travels in a TimedBatch, which carries the worker's spans to the consumer's process and
+times its own way there. The iterator unwraps it, so no code of the user's ever sees one.
 """
 
+import os
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, Self
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import torch.utils.data
-from torch.utils.data import DataLoader, _utils
-from torch.utils.data.dataloader import _DatasetKind
+from torch.utils.data import IterableDataset, _utils
 
 from harness import stages
-from harness.loaders.introspection import running_iterators
+from harness.loaders.introspection import reads_in_bulk
 from harness.stages import Row, SpanLog, now, stage
-from harness.timing import probes
+from harness.timing import evidence
+from harness.timing.lines import Sampler, collections
+from harness.timing.probes import Probes
 
 # `since`: when this thread was last ready to receive a batch. One that lies in the queue
 # until then is not being handed over.
-_ready = threading.local()
+ready = threading.local()
 
 
-def instrument(twin: DataLoader, undo: ExitStack) -> bool:
-    """Make our own copy of a loader report its stages. Says whether the original was running."""
-    own = vars(twin)
-    running = running_iterators(twin)
-    with_workers = any(hasattr(own[name], "_workers") for name in running)
-    own["_get_iterator"] = partial(_start, twin, undo)
-    undo.callback(own.clear)  # which breaks that cycle
-    for name in running:
-        # torch starts persistent workers when it needs them; a subclass expects its own running.
-        own[name] = None if name == "_iterator" else twin._get_iterator()
-    return with_workers
+@dataclass
+class Collate:
+    """Stands in for an iterator's collate_fn, which is how we get into its workers."""
+
+    inner: Callable[[Any], Any]
+    ticks: int  # of the consumer's sampler, whose pace the workers take up
+    packages: set[str]
+    compare: bool  # whether the workers' first items and draws are wanted
+    has_init: bool
+    started: Callable[[], None] | None = None  # with no workers: called once there is a fetcher
+    pid: int = field(default_factory=os.getpid)
+
+    def __call__(self, items: Any) -> Any:
+        return self.inner(items)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned worker has none of the consumer's patches."""
+        vars(self).update(state)
+        kind: Any = torch.utils.data.dataloader._DatasetKind
+        kind.create_fetcher = staticmethod(timed_creation(kind.create_fetcher))
 
 
-def _start(twin: DataLoader, undo: ExitStack) -> "_Unwrapper":
-    init = twin.worker_init_fn
-    twin.worker_init_fn = partial(_start_worker, init)
+def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `create_fetcher`, which a worker calls after worker_init_fn and at every epoch."""
+
+    def create_fetcher(kind: Any, dataset: Any, batched: Any, collate: Any, *more: Any) -> Any:
+        if type(collate) is not Collate:
+            return create(kind, dataset, batched, collate, *more)
+        worker = _this_worker(collate) if collate.pid != os.getpid() else None
+        with (probes := Probes(dataset)):  # a stream may take hold of its transform now
+            fetcher = create(kind, dataset, batched, collate.inner, *more)
+        time_fetcher(fetcher, probes, worker)
+        if collate.started:
+            collate.started()
+        return fetcher
+
+    return create_fetcher
+
+
+class _Worker:
+    """Nothing here is undone: it ends with its process."""
+
+    def __init__(self, collate: Collate) -> None:
+        info: Any = torch.utils.data.get_worker_info()
+        self.tracer, self.vitals = stages.Tracer(f"worker {info.id}"), evidence.VitalsCheck()
+        self.repeats = None
+        if collate.compare and info.num_workers > 1:
+            self.repeats = evidence.RepeatCheck(info, collate.inner, collate.has_init)
+        self._threads = torch.get_num_threads()
+        stages.activate(self.tracer)
+        self.sampler = Sampler(self.tracer, collate.ticks, self._note_vitals)
+        self.sampler.packages = collate.packages
+
+    def _note_vitals(self) -> None:
+        for vitals in self.vitals.read():
+            with self.tracer.lock:
+                threads = max(vitals.threads, self._threads)
+                self.tracer.log(None).facts.append(vitals._replace(threads=threads))
+
+
+_workers: dict[int, _Worker] = {}
+
+
+def _this_worker(collate: Collate) -> _Worker:
+    if os.getpid() not in _workers:
+        _workers[os.getpid()] = _Worker(collate)
+    return _workers[os.getpid()]
+
+
+def time_fetcher(fetcher: Any, probes: Probes, worker: _Worker | None = None) -> None:
+    fetcher.__class__ = _timed(fetcher.__class__)
+    fetcher._probes, fetcher._worker, fetcher._warm = probes, worker, False
+    if worker:
+        probes.__enter__()  # for good, as nobody else looks at this copy of the dataset
+
+
+@cache
+def _timed(kind: Any) -> type:
+    class Fetcher(kind):
+        def fetch(self, indices: Any) -> Any:
+            return _fetch(self, super().fetch, indices) if stages.active else super().fetch(indices)
+
+    return Fetcher
+
+
+class _Stamped(list[Any]):
+    """Indices that note the time whenever the next is asked for."""
+
+    stamps: list[int]
+
+    def __iter__(self) -> Iterator[Any]:
+        note = self.stamps.append
+        for index in super().__iter__():
+            note(now())
+            yield index
+        note(now())
+
+
+def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBatch":
+    """torch's fetch, with fetching and collating taken apart."""
+    worker, batched = fetcher._worker, fetcher.auto_collation
+    streams, stamps = isinstance(fetcher.dataset, IterableDataset), list[int]()
+    facts: list[Any] = []
+    if worker:
+        worker.sampler.wake()
+    asked, collected = indices, collections.total
+    if batched and type(indices) is list and not (streams or reads_in_bulk(fetcher.dataset)):
+        asked = _Stamped(indices)
+        asked.stamps = stamps
+    collate, fetcher.collate_fn = fetcher.collate_fn, lambda items: items
     try:
-        iterator: Any = type(twin)._get_iterator(twin)
+        with fetcher._probes, stage("prefetch"), stage("fetch"):
+            start = now()
+            items = fetch(asked)
+            end = now()
     finally:
-        twin.worker_init_fn = init
-    if hasattr(iterator, "_dataset_fetcher"):  # it has no workers
-        iterator._dataset_fetcher = _Fetcher(iterator._dataset_fetcher, None)
-    else:
-        undo.callback(_stop, weakref.ref(iterator))
-    return _Unwrapper(iterator)
+        fetcher.collate_fn = collate
+    count = len(items if streams else indices) if batched or type(indices) is list else None
+    if worker and worker.repeats and streams:
+        facts += worker.repeats.of_items(items if batched else [items])
+    with stage("prefetch"), stage("batchify"):
+        batch = collate(items)
+        del items
+    if not (batched or streams):
+        indices, stamps = [indices], [start, end]
+    # The first item may open files, and any may have to wait for the garbage collector.
+    disturbed = not fetcher._warm or collections.total - collected > evidence.SLOW_ITEM / 2
+    facts.append(evidence.fetched(indices, count, [] if disturbed else stamps))
+    fetcher._warm = True
+    if worker is None:
+        return TimedBatch(batch, SpanLog(), facts)
+    worker.vitals.batches += 1
+    facts += worker.repeats.of_draws() if worker.repeats else ()
+    pid, name, _ = worker.tracer.thread.row
+    return TimedBatch(batch, worker.tracer.take(), facts, (pid, name, "sender"))
 
 
-def _stop(reference: Callable[[], Any]) -> None:
-    if hasattr(iterator := reference(), "_shutdown_workers"):
-        iterator._shutdown_workers()
-
-
-def _start_worker(init: Callable[[int], None] | None, number: int) -> None:
-    """Nothing here is undone: the process is our copy's, and ends with it."""
-    if init is not None:
-        init(number)
-    info: Any = torch.utils.data.get_worker_info()
-    tracer = stages.Tracer(f"worker {number}")
-    stages.activate(tracer)
-    probes.attach(info.dataset, ExitStack())
-    create = _DatasetKind.create_fetcher
-
-    def create_fetcher(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        fetcher = create(kind, dataset, *args, **kwargs)
-        return _Fetcher(fetcher, tracer) if dataset is info.dataset else fetcher
-
-    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
-
-
-class _Fetcher:
-    """torch's fetcher, with fetching and collating taken apart."""
-
-    def __init__(self, inner: Any, in_worker: stages.Tracer | None) -> None:
-        self._inner, self._in_worker = inner, in_worker
-        self._collate, inner.collate_fn = inner.collate_fn, lambda items: items
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def fetch(self, indices: Any) -> "_TimedBatch":
-        with stage("prefetch"):
-            with stage("fetch"):
-                items = self._inner.fetch(indices)
-            with stage("batchify"):
-                batch = self._collate(items)
-                del items
-        if self._in_worker is None:
-            return _TimedBatch(batch, SpanLog())
-        pid, name, _ = self._in_worker.thread.row
-        return _TimedBatch(batch, self._in_worker.take(), (pid, name, "sender"))
-
-
-class _TimedBatch:
-    def __init__(self, batch: Any, log: SpanLog, sender: Row | None = None) -> None:
+class TimedBatch:
+    def __init__(
+        self, batch: Any, log: SpanLog, facts: list[Any], sender: Row | None = None
+    ) -> None:
         self.batch, self.log, self._sender = batch, log, sender
+        log.facts.extend(facts)
 
     def __reduce__(self) -> Any:
         # Arguments are pickled and unpickled in order, so the stamps time both for the batch.
         return _arrive, (_Stamp(), self.batch, self.log, self._sender, _Stamp())
 
-    def pin_memory(self, *device: Any) -> Self:
+    def pin_memory(self, *device: Any) -> "TimedBatch":
         """torch calls this on what it does not know how to pin."""
         start = now()
         self.batch = _utils.pin_memory.pin_memory(self.batch, *device)
@@ -113,10 +182,10 @@ class _TimedBatch:
         return self
 
     def note(self, name: str, start: int) -> None:
-        _ready.since = now()
+        ready.since = now()
         if tracer := stages.active:
             path = (*tracer.thread.open[-1][1], name)
-            self.log.add(path, start, _ready.since, tracer.thread.row)
+            self.log.add(path, start, ready.since, tracer.thread.row)
 
 
 class _Stamp:
@@ -132,31 +201,9 @@ def _stamped(pickled: int) -> tuple[int, int]:
 
 def _arrive(
     before: tuple[int, int], batch: Any, log: SpanLog, sender: Row, after: tuple[int, int]
-) -> _TimedBatch:
+) -> TimedBatch:
     sent = after[0]
     log.add(("handover",), before[0], sent, sender)
-    timed = _TimedBatch(batch, log)
-    timed.note("handover", max(sent, getattr(_ready, "since", 0)))
+    timed = TimedBatch(batch, log, [])
+    timed.note("handover", max(sent, getattr(ready, "since", 0)))
     return timed
-
-
-class _Unwrapper(Iterator[Any]):
-    """torch's iterator, with the batches unwrapped."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def __next__(self) -> Any:
-        _ready.since = now()
-        timed = next(self._inner)
-        if type(timed) is not _TimedBatch:  # a subclass with a worker loop of its own
-            return timed
-        if tracer := stages.active:
-            tracer.merge(timed.log)
-        return timed.batch

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from harness.errors import UserError
-from loaderbench.cli.loader import loader
+from loaderbench.cli.loader import loader, run
 from loaderbench.cli.options import one_session_each
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
@@ -54,6 +54,8 @@ def _options(
     """Benchmark experanto across its history, or time any dataloader."""
 
 
+# All that follows the script's name is the script's.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 for _command in COMMANDS:
     app.command()(_command)
 
@@ -63,7 +65,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     color = False if os.environ.get("NO_COLOR") else None  # None: only on a terminal
     try:
-        app(one_session_each(sys.argv[1:]), prog_name="loaderbench", color=color)
+        arguments = sys.argv[1:] if sys.argv[1:2] == ["run"] else one_session_each(sys.argv[1:])
+        app(arguments, prog_name="loaderbench", color=color)
         return
     except UserError as error:
         message = str(error)

@@ -12,7 +12,8 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.library import measured
-from harness.timing.diagnose import Report, diagnose
+from harness.timing.diagnose import diagnose
+from harness.timing.report import Report
 from loaderbench.lab.data import Lab
 from loaderbench.loader.target import find, find_loader, users_code
 
@@ -37,6 +38,10 @@ def under_torchrun() -> bool:
 def run(request: Request, lab: Lab | None = None, library: str = "") -> str | None:
     """What to print, or None on a rank other than 0. The modules that need torch load late."""
     with _stdout_to_stderr():
+        if under_torchrun():
+            from loaderbench.loader.ranks import own_device
+
+            own_device()  # before the user's code puts a model on "cuda"
         if lab:
             from loaderbench.loader.sessions import LabLoader
 

@@ -14,7 +14,7 @@ from harness.batches import digest
 from harness.loaders import LoaderError
 from harness.loaders.introspection import inner_loaders, is_sharded, sampling_of
 from harness.loaders.split import split_dataloader
-from harness.timing.diagnose import Report
+from harness.timing.report import Report
 from harness.timing.result import VERSION
 from harness.units import duration
 
@@ -25,7 +25,7 @@ class Ranks:
     def __init__(self, reports: list[Report]) -> None:
         self.reports = reports
         # Of the whole loop: the wait for a batch, and the step.
-        self.batch_times = [report.timing.avg_time / report.stall for report in reports]
+        self.batch_times = [report.seconds_per_batch for report in reports]
         self.batches_per_second = sum(1 / seconds for seconds in self.batch_times)
         rates: list[Any] = [report.timing.items_per_second for report in reports]
         self.items_per_second = None if None in rates else sum(rates)
@@ -80,6 +80,15 @@ def _items(loader: Any) -> list[Any]:
     return [digest(held), len(dataset)]
 
 
+def own_device() -> torch.device:
+    """The rank's GPU, which is made current, or else the CPU."""
+    if not (gpus := torch.cuda.device_count()):
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
 def on_each_rank(loader: Any, measure: Callable[[Any, int], Any]) -> list[Any]:
     """What `measure(shard, rank)` gave on every rank. The list is empty except on rank 0.
 
@@ -87,10 +96,7 @@ def on_each_rank(loader: Any, measure: Callable[[Any, int], Any]) -> list[Any]:
     """
     if not dist.is_available():
         raise LoaderError("this torch has no torch.distributed. Run without torchrun.")
-    device = torch.device("cpu")
-    if gpus := torch.cuda.device_count():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        torch.cuda.set_device(device)
+    device = own_device()
     # Results are small Python objects, so gloo serves on any machine.
     if dist.is_initialized():
         group = dist.new_group(backend="gloo")

@@ -37,6 +37,8 @@ loader = LongCycler({{
 class LabLoader:
     """A multi-session loader under any settings: a `Tunable`."""
 
+    streams = False
+
     def __init__(self, lab: Lab, library: Library) -> None:
         self.lab, self.library = lab, library
         loading = lab.settings["dataloader"]

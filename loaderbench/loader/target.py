@@ -3,17 +3,22 @@
 import importlib
 import importlib.util
 import re
+import signal
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 from harness.errors import UserError
+from loaderbench.loader.script import once_torch_is_imported
 
 _OURS = r"site-packages|<frozen|harness/|loaderbench/(loader|runner)/"
+_USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 
 
 def find(target: str) -> Any:
@@ -24,7 +29,7 @@ def find(target: str) -> Any:
     if not hasattr(module, name):
         raise UserError(
             f"{place} has no {name!r}. Define it at the top level, outside any "
-            "`if __name__ == '__main__'`."
+            f"`if __name__ == '__main__'`. {_USE_RUN}"
         )
     return getattr(module, name)
 
@@ -50,6 +55,10 @@ def users_code(what: str) -> Iterator[None]:
         yield
     except UserError:
         raise
+    except SystemExit as end:
+        if end.code == 128 + signal.SIGTERM:  # ours
+            raise
+        raise UserError(f"{what} exited, with {end.code!r}. {_USE_RUN}") from None
     except Exception as error:
         # torch puts a worker's traceback into the message, so look for the place in all the text.
         text = "".join(traceback.format_exception(error, chain=False)).replace("\\n", "\n")
@@ -76,7 +85,7 @@ def _run_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     sys.argv[:] = [str(path)]  # a training script may parse them
-    with users_code(path.name):
+    with users_code(path.name), _no_training(path.name):
         spec.loader.exec_module(module)
     return module
 
@@ -84,5 +93,51 @@ def _run_file(path: Path) -> ModuleType:
 def _import(name: str) -> ModuleType:
     sys.path.insert(0, str(Path.cwd()))
     del sys.argv[1:]
-    with users_code(f"importing {name}"):
+    with users_code(f"importing {name}"), _no_training(name):
         return importlib.import_module(name)
+
+
+class _Trains(BaseException):
+    """Not an Exception, which a training loop may swallow."""
+
+
+@contextmanager
+def _no_training(what: str) -> Iterator[None]:
+    """Stop a script with no main guard. It may warm a model up, or read its data for statistics."""
+    counts: Counter[object] = Counter()
+
+    def count(kind: object, most: int) -> None:
+        counts[kind] += 1
+        if counts[kind] > most:
+            raise _Trains
+
+    def guard() -> None:
+        from torch import autograd
+        from torch.utils.data.dataloader import _BaseDataLoaderIter as Batches
+
+        backward, advance = autograd.backward, Batches.__next__
+
+        def counted_backward(*args: Any, **kwargs: Any) -> None:
+            count("backward", 2)
+            backward(*args, **kwargs)
+
+        def counted_next(batches: Any) -> Any:
+            try:
+                return advance(batches)
+            except StopIteration:
+                if not counts:
+                    print(f"Note: {what} loops over a loader. {_USE_RUN}", file=sys.stderr)
+                count(id(batches._dataset), 2)
+                raise
+
+        undo.enter_context(patch.object(autograd, "backward", counted_backward))
+        undo.enter_context(patch.object(Batches, "__next__", counted_next))
+
+    try:
+        with ExitStack() as undo, once_torch_is_imported(guard):
+            yield
+    except _Trains:
+        raise UserError(
+            f"{what} starts to train when it is imported. {_USE_RUN} Or put the training under "
+            "`if __name__ == '__main__':`."
+        ) from None

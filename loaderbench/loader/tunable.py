@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.batches import size_of
@@ -46,9 +45,13 @@ class Settings(Result):
 class Tunable(Protocol):
     present: Settings
     loaders: int  # each has num_workers of its own
+    streams: bool  # what it yields, and in which order, depends on its workers
 
     def build(self, settings: Settings, batches: int | None = None) -> Iterable[Any]:
-        """A new loader. With `batches`, its first so many always hold the same indices."""
+        """A new loader. With `batches`, its first so many always hold the same indices.
+
+        A stream then yields its items one by one.
+        """
 
     def need(self, settings: Settings) -> Need: ...
 
@@ -75,7 +78,7 @@ class PlainLoader:
                 f"a {kind.__name__} cannot be rebuilt with other settings. Give --tune a plain "
                 "torch DataLoader or a ThreadedDataLoader, or experanto's sessions with --data."
             )
-        self._loader, self._iterable = loader, isinstance(loader.dataset, IterableDataset)
+        self._loader, self.streams = loader, isinstance(loader.dataset, IterableDataset)
         self._fixed: dict[int, list[Any]] = {}
         self.present = Settings(loader.num_workers, loader.prefetch_factor or 2, threads)
 
@@ -88,7 +91,9 @@ class PlainLoader:
             more = ["worker_init_fn", "in_order", *_PROCESS_OPTIONS]
         arguments = arguments_of(loader, *more) | settings.arguments()
         if batches:
-            arguments["generator"] = torch.Generator().manual_seed(0)
+            arguments["generator"] = None  # so that the global seed decides
+            if self.streams:
+                arguments |= {"batch_size": None, "drop_last": False, "collate_fn": None}
             for order in arguments.keys() & {"sampler", "batch_sampler"}:
                 indices = islice(arguments[order], batches * (loader.batch_size or 1))
                 arguments[order] = self._fixed.setdefault(batches, list(indices))
@@ -99,7 +104,7 @@ class PlainLoader:
     def _batch_bytes(self) -> int:
         # With workers if it has any: the dataset may count on them, or open files that they share.
         least = Settings(min(1, self.present.num_workers), 1, self.present.threads)
-        return size_of(next(iter(self.build(least, 1)), None), None)[1] or 0
+        return size_of(next(iter(self.build(least)), None), None)[1] or 0
 
     def need(self, settings: Settings) -> Need:
         batch, workers = self._batch_bytes, settings.num_workers
@@ -109,8 +114,8 @@ class PlainLoader:
 
     def objection(self, settings: Settings) -> str | None:
         loader, present = self._loader, self.present
-        if self._iterable and (settings.threads or settings.num_workers != present.num_workers):
-            return "what an iterable dataset yields depends on its workers"
+        if self.streams and settings.threads and not present.threads:
+            return "threads read a stream no faster"
         alike = settings.num_workers and settings.threads == present.threads
         if loader.worker_init_fn and present.num_workers and not alike:
             return "worker_init_fn would not be called as it is now"

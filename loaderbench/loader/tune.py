@@ -8,13 +8,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-
-from harness.batches import digest
 from harness.errors import UserError
 from harness.system import tree_pss, usable_cores
 from harness.timing import paired
@@ -22,13 +18,13 @@ from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
 from harness.timing.timer import BatchTimer
 from harness.units import size
+from loaderbench.loader.sameness import Sameness
 from loaderbench.loader.tunable import Settings, Tunable
 from loaderbench.progress import Progress, status
 
 GAIN = 0.05  # less than this is not worth a change
 SEARCH_SHARE = 0.5  # of the budget; the rest is for the confirmation
 MOST_WORKERS = 64
-CHANGES_DATA = "it changes the data"
 
 Step = Callable[[Any], object] | None
 
@@ -82,7 +78,7 @@ class _Tuner:
     trials: dict[Settings, Candidate] = field(default_factory=dict)
     best: Settings | None = None
     best_rate: float = 0
-    expected: tuple[int, str] | None = None  # how many batches are compared, and their digest
+    sameness: Sameness | None = None
 
     def run(self) -> Tuning:
         began, self.baseline = time.monotonic(), tree_pss()
@@ -105,8 +101,7 @@ class _Tuner:
                     self._try(settings)
         except Stuck:
             notes.append("The budget ended the search early. Raise --budget to try more.")
-        if any(candidate.rejected == CHANGES_DATA for candidate in self.trials.values()):
-            notes.append("Random augmentation counts as a change: each worker draws its own.")
+        notes += sorted(self.sameness.notes) if self.sameness else []
         self.deadline = began + self.budget
         return self._conclude(fits, notes)
 
@@ -160,8 +155,8 @@ class _Tuner:
         if self.limit is not None and memory > self.limit:
             return Candidate(settings, rate, memory, f"the limit is {size(self.limit)}")
         if rate > self.best_rate * (1 + GAIN):
-            if not (is_present or self._same_data(settings, seconds)):
-                return Candidate(settings, rate, memory, CHANGES_DATA)
+            if not is_present and (change := self._change_of_data(settings, seconds)):
+                return Candidate(settings, rate, memory, change)
             self.best, self.best_rate = settings, rate
         return Candidate(settings, rate, memory)
 
@@ -183,14 +178,15 @@ class _Tuner:
                         return spent / number, tree_pss()
         raise UserError("the loader gives too few batches to be tuned. Use more data.")
 
-    def _same_data(self, settings: Settings, seconds: float) -> bool:
-        if self.expected is None:
+    def _change_of_data(self, settings: Settings, seconds: float) -> str | None:
+        if self.sameness is None:
             present = self.trials[self.subject.present]
             reference = self._least(present.settings) if present.rejected else present.settings
             seconds = max(seconds, 1 / (present.batches_per_second or 1))
             count = max(4, self.subject.loaders, min(200, int(self.sample_seconds / seconds)))
-            self.expected = count, self._digest(reference, count)
-        return self._digest(settings, self.expected[0]) == self.expected[1]
+            learn = partial(Sameness, self.subject, reference, count, 8 * self.sample_seconds)
+            self.sameness = within(self._remaining(), learn)
+        return within(self._remaining(), partial(self.sameness.objection, settings))
 
     def _least(self, settings: Settings) -> Settings:
         """The nearest settings that fit, to stand in for present ones that do not."""
@@ -204,14 +200,6 @@ class _Tuner:
             ):
                 return smaller
         raise UserError("nothing like the present settings fits, so the data cannot be compared.")
-
-    def _digest(self, settings: Settings, count: int) -> str:
-        def read() -> str:
-            for seed in random.seed, np.random.seed, torch.manual_seed:
-                seed(0)
-            return "".join(map(digest, islice(self.subject.build(settings, count), count)))
-
-        return within(self._remaining(), read)
 
     def _remaining(self) -> float:
         """Every wait is limited to this, so Stuck always means that the time is up."""

@@ -22,6 +22,9 @@ def fake_clock(monkeypatch):
     """For the timers and `time.sleep`. A worker process would not share it."""
     clock = FakeClock()
     # `stages` comes last, or a first import of the others would keep the fake for good.
-    for module in "timing.timer", "timing.workers", "stages":
+    for module in (
+        *("timing.timer", "timing.workers", "timing.observer", "timing.iterators", "timing.watch"),
+        "stages",
+    ):
         monkeypatch.setattr(f"harness.{module}.now", clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)

@@ -48,7 +48,6 @@ def test_sizes_and_outputs_count_every_tensor(make):
     assert [array.shape for array in batches.arrays(make()).values()] == [SHAPE, SHAPE, ()]
 
 
-@pytest.mark.parametrize("make", PICKLABLE, indirect=True)
 def test_a_digest_depends_on_the_innermost_tensor(make):
     assert batches.digest(make()) == batches.digest(make()) != batches.digest(make(inner=3.0))
 

@@ -50,6 +50,33 @@ def test_a_decorated_generator_is_timed_while_it_works(fake_clock):
     assert totals["read",] >= 6e6
 
 
+def test_a_decorated_generator_takes_send_throw_and_close():
+    closed = []
+
+    @stage("echo")
+    def echo():
+        said = None
+        try:
+            while True:
+                try:
+                    said = yield said
+                except KeyError:
+                    said = "caught"
+        finally:
+            closed.append(True)
+
+    with tracing():
+        talk = echo()
+        assert [next(talk), talk.send(1), talk.throw(KeyError()), talk.send(2)] == [
+            None,
+            1,
+            "caught",
+            2,
+        ]
+        talk.close()
+    assert closed == [True]
+
+
 def test_threads_share_one_timer_and_keep_their_own_batches():
     shared, together = stage("work"), threading.Barrier(4)
 
@@ -94,7 +121,11 @@ def test_memory_does_not_grow_with_spans_names_or_batches():
     finally:
         tracemalloc.stop()
     assert late - early < 100_000
-    assert len(tracer.waiting()) == MAX_BATCHES
+    assert len(tracer.logs) == MAX_BATCHES
+    with tracing() as tracer:
+        for _ in range(2 * MAX_SPANS):
+            with stage("same"):
+                pass
     assert len(tracer.take().spans) == MAX_SPANS
 
 

@@ -210,9 +210,8 @@ def test_the_last_batch_is_padded_with_its_first_item():
 @pytest.mark.parametrize("make", [int, clip])
 def test_each_batch_reports_its_stages(make):
     with tracing() as tracer:
-        list(ThreadedDataLoader(Items(40, make), 4))
-    for number in range(10):
-        assert set(tracer.take(number).totals) == {("fetch",), ("batchify",)}
+        logs = [tracer.take() for _ in ThreadedDataLoader(Items(40, make), 4)]
+    assert [set(log.totals) for log in logs] == [{("fetch",), ("batchify",)}] * 10
 
 
 def test_iterators_are_independent_and_outlive_their_loader():

@@ -122,7 +122,7 @@ def test_a_loader_with_workers_is_usable_afterwards(persistent):
     others = set(multiprocessing.active_children())
     loader = DataLoader(range(24), 4, num_workers=2, persistent_workers=persistent)
     assert len(benchmark(loader, 8, 1).restart_times) == 1
-    assert len(set(multiprocessing.active_children()) - others) == (2 if persistent else 0)
+    assert len(set(multiprocessing.active_children()) - others) == 0
     assert torch.cat(list(loader)).tolist() == list(range(24))
 
 

@@ -283,7 +283,7 @@ def test_a_stages_name_stays_text(fake_clock):
     assert "&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
 
 
-def test_it_warns_when_the_page_cache_serves_the_run_and_not_when_storage_does(tmp_path):
+def test_it_says_when_the_page_cache_serves_the_run_and_not_when_storage_does(tmp_path):
     path = tmp_path / "data"
     path.write_bytes(np.random.default_rng(0).bytes(4_000_000))
 
@@ -295,11 +295,12 @@ def test_it_warns_when_the_page_cache_serves_the_run_and_not_when_storage_does(t
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 yield file.read()
 
-    assert "page cache" in diagnose(reads(cold=False), None, 20, 0).warnings[0]
+    cached = diagnose(reads(cold=False), None, 20, 0)
+    assert cached.usage.from_cache and "page cache" in " ".join(str(cached).split())
     cold = diagnose(reads(cold=True), None, 3, 0)
     if cold.usage.storage_bytes < 4_000_000:
         pytest.skip("the temporary folder is not on a disk")
-    assert not cold.warnings
+    assert not cold.usage.from_cache
 
 
 def test_an_empty_loader_gives_an_empty_report():

@@ -51,6 +51,10 @@ broken = torch.utils.data.DataLoader(
 def folder(tmp_path):
     (tmp_path / "plain.py").write_text(PLAIN)
     (tmp_path / "train.py").write_text(TORCH)
+    (tmp_path / "exits.py").write_text("import sys; sys.exit(0)")
+    (tmp_path / "unguarded.py").write_text(
+        TORCH + "while True:\n    torch.ones(1, requires_grad=True).backward()\n"
+    )
     return tmp_path
 
 
@@ -84,6 +88,8 @@ def test_json_is_all_that_reaches_standard_output(loaderbench, folder):
         ("plain.py:stuck --timeout 0.1", "no batch for 0.1 s"),
         ("plain.py:batches --step number", "step must be a function"),
         ("plain.py:batches --trace no/trace.json", "no folder no"),
+        ("exits.py:loader", "loaderbench run"),
+        ("unguarded.py:loader", "loaderbench run"),
         ("train.py:broken", "train.py:14: KeyError: 'no such key'"),
     ],
 )

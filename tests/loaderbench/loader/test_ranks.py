@@ -91,8 +91,8 @@ def test_a_plain_shell_is_not_torchrun(monkeypatch):
 
 def test_totals_add_the_rates_and_the_straggler_has_the_slowest_batches():
     def report(wait, stall, items_per_second):
-        timing = SimpleNamespace(avg_time=wait, items_per_second=items_per_second)
-        return SimpleNamespace(timing=timing, stall=stall)
+        timing = SimpleNamespace(items_per_second=items_per_second)
+        return SimpleNamespace(timing=timing, seconds_per_batch=wait / stall)
 
     ranks = Ranks([report(0.1, 1, 40), report(0.0625, 0.125, 8)])  # the second has a slow step
     assert (ranks.batches_per_second, ranks.items_per_second, ranks.straggler) == (12, 48, 1)

@@ -3,23 +3,25 @@ import threading
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from scipy.special import stdtrit
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from harness.batches import digest
 from harness.errors import UserError
 from harness.system import Need
 from harness.timing import paired
+from loaderbench.loader.sameness import CHANGES_DATA, Sameness
 from loaderbench.loader.tunable import PlainLoader, Settings
-from loaderbench.loader.tune import CHANGES_DATA, tune
+from loaderbench.loader.tune import tune
 
 
 class Scripted:
     """Slow as it stands. Threads are fastest but wrong, and cache_data is fast but large."""
 
-    present, loaders = Settings(0, cache_data=False), 1
+    present, loaders, streams = Settings(0, cache_data=False), 1, False
 
     def __init__(self):
         self.now = 0.0
@@ -85,14 +87,56 @@ def test_a_dataset_that_threads_would_change_is_found_out():
     assert plain == forked != threaded
 
 
-def test_an_iterable_dataset_keeps_its_workers_and_a_wrapper_is_refused():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(range(9))
+class Stream(IterableDataset):
+    def __init__(self, sharded, length):
+        self.sharded, self.length = sharded, length
 
-    subject = PlainLoader(DataLoader(Stream(), num_workers=2))
-    assert subject.objection(Settings(1)) and subject.objection(Settings(2, threads=True))
-    assert subject.objection(Settings(2, 4)) is None
+    def __iter__(self):
+        info = get_worker_info() if self.sharded else None
+        numbers = range(info.id, self.length, info.num_workers) if info else range(self.length)
+        return ((number, torch.rand(2)) for number in numbers)
+
+
+class Augmented(list):
+    def __getitem__(self, index):
+        return index, self.draw()
+
+
+def augmented(draw):
+    (items := Augmented(range(99))).draw = draw
+    return items
+
+
+class Own(Augmented):
+    rng = None
+
+    def draw(self):
+        return self.rng.random()
+
+
+(OWN := Own(range(99))).rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "dataset, objection",
+    [
+        (augmented(np.random.rand), None),
+        (augmented(lambda: bool(get_worker_info())), CHANGES_DATA),
+        (OWN, "same random numbers"),
+        (Stream(True, 40), None),
+        (Stream(False, 40), CHANGES_DATA),
+        (Stream(True, 10**12), None),
+        (Stream(False, 10**12), "repeat the whole stream"),
+    ],
+)
+def test_workers_are_allowed_for_random_and_streamed_data_where_that_is_safe(dataset, objection):
+    seconds = 0.2 if getattr(dataset, "length", 0) > 99 else 60
+    sameness = Sameness(PlainLoader(DataLoader(dataset, 4)), Settings(0), 4, seconds)
+    found = sameness.objection(Settings(2))
+    assert objection in found if objection else found is None
+
+
+def test_a_wrapper_is_refused():
     with pytest.raises(UserError, match="a list cannot be rebuilt"):
         tune(PlainLoader([1]), budget=1)
 

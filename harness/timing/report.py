@@ -1,0 +1,182 @@
+"""A diagnosis: adding up a loader's batches, and the report on them."""
+
+import json
+import math
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+from harness.stages import Span, SpanLog
+from harness.timing import advice, render
+from harness.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
+from harness.timing.benchmark import Timing, Waits
+from harness.timing.evidence import Fetched
+from harness.timing.faults import Evidence, recurring_stall
+from harness.timing.load import Machine
+from harness.timing.observer import LoaderSettings
+from harness.timing.result import Result
+from harness.timing.series import Series
+from harness.timing.timer import Wait
+from harness.units import duration
+
+MAX_TRACE = 200_000
+
+
+@dataclass(frozen=True)
+class Usage(Result):
+    """Of the whole process tree. The counts are over `batches`, which include the warm-up."""
+
+    pss: int  # bytes, at the last batch
+    page_faults: int
+    storage_bytes: int
+    from_cache: bool
+    batches: int
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Result):
+    stages: dict[str, Stage]
+    bottleneck: str | None  # None only when no batch was timed
+    stall: float  # the share of the loop that is spent waiting for data
+    verdict: str
+    timing: Timing
+    usage: Usage | None  # on Linux
+    rebuilt: bool
+    notes: list[str]  # how it was measured
+    warnings: list[str]
+    _spans: list[tuple[int, Span]]
+    batches: int = 0
+    seconds_per_batch: float = math.nan  # of the whole loop
+    profile: Profile | None = None  # of the costliest stage of loading
+    transforms: dict[str, float] = field(default_factory=dict)  # seconds a batch, for each member
+    settings: list[LoaderSettings] = field(default_factory=list)  # of each DataLoader inside
+    machine: Machine | None = None
+    _evidence: Evidence = field(default_factory=Evidence)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace, to open in Perfetto."""
+        Path(path).write_text(json.dumps(render.chrome_trace(self._spans)))
+
+    def __repr__(self) -> str:
+        return render.report_text(self)
+
+    def _repr_html_(self) -> str:
+        return render.report_html(self)
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """How the start of an epoch weighs on the loop."""
+
+    start: float  # seconds, from the end of one epoch to the first batch of the next
+    length: float  # batches
+    once: str = ""  # words for a start that does not come again
+
+
+class Diagnosis:
+    """With a `window`, only so many of the latest batches are kept one by one."""
+
+    def __init__(self, window: int | None = None) -> None:
+        self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Evidence()
+        self.first, self.restarts = math.nan, Series(window)
+        self._spans: deque[tuple[int, Span]] = deque(maxlen=window or MAX_TRACE)
+
+    def cost_of(self, wait: Wait, log: SpanLog) -> BatchCost:
+        """Call it for every batch, and then `add` those that count."""
+        cost = attribute(log, wait)
+        self.evidence.add(cost.facts)
+        self._spans.extend([(wait.number, span) for span in log.spans])
+        # torch's own count is better than a look at the shapes. Several batches may be zipped.
+        if counts := [fact.items for fact in cost.facts if type(fact) is Fetched]:
+            wait.items = None if counts[1:] else counts[0] or wait.items
+        return cost
+
+    def add(self, wait: Wait, cost: BatchCost) -> None:
+        self.totals.add(cost)
+        self.waits.add(wait, sum(ns for path, ns in cost.own.items() if path[0] == "step") / 1e9)
+
+    def report(
+        self,
+        loaders: list[LoaderSettings],
+        machine: Machine,
+        epochs: Epochs | None,
+        notes: list[str],
+        cautions: list[str],
+        *,
+        usage: Usage | None = None,
+        rebuilt: bool = False,
+        step: float | None = None,
+        sharing: float = 1,
+        batches: int = 0,
+    ) -> Report:
+        """`step` and `batches` are for a loop that had more batches than those added here."""
+        timing = self.waits.timing(self.first, list(self.restarts.recent), cautions)
+        if not self.totals.count:
+            words = "There is nothing to diagnose."
+            return Report({}, None, math.nan, words, timing, usage, rebuilt, notes, cautions, [])
+        stages, wait, start = self.totals.stages(0, sharing), timing.avg_time, 0.0
+        if step is None:
+            step = stages["step"].mean if "step" in stages else 0
+        if epochs:
+            wait += (epochs.start - wait) / epochs.length
+            making = sum(stages[name].mean for name in ("prefetch", "handover") if name in stages)
+            start = max(0, epochs.start - making)
+            if start / epochs.length > 0.01 * (wait + step):
+                stages = self.totals.stages(start / epochs.length, sharing)
+        loop = wait + step
+        if "wrapper" in stages:
+            wait += step * stages["wrapper"].mean / stages["step"].mean
+
+        workers, evidence = sum(one.num_workers for one in loaders), self.evidence
+        busy = evidence.busy_machine(workers, machine)
+        period, seconds = recurring_stall(self.waits.seconds, self.waits.numbers, loop) or (0, 0)
+        fetching = stages["fetch"].mean * self.totals.count if "fetch" in stages else 0
+        faults = [
+            evidence.repeated_items() if len(loaders) == 1 else None,
+            evidence.repeated_draws(),
+            evidence.growth(self.waits.batch_bytes),
+            busy,
+            evidence.too_few_cores(workers, machine),
+            evidence.too_many_threads(workers, machine),
+            None if busy else evidence.slow_items(fetching),
+            _recurring(period, seconds) if period > max(workers, len(loaders)) else None,
+        ]
+        item = median(evidence.item_ns.recent) / 1e9 if evidence.item_ns.count else None
+        cores, once = math.ceil(machine.usable_cores), epochs.once if epochs else ""
+        together = period == workers > 1
+        facts = advice.Facts(
+            stages, loaders, wait, loop, start, once, item, cores, bool(busy), together
+        )
+        worst = max(stages, key=lambda name: stages[name].cost)
+        # Starting and handing over have no lines. A stage of their size may be the next to mend.
+        loading = advice.loading_by_cost(stages)
+        large = (name for name in loading if stages[name].own >= stages[loading[0]].own / 2)
+        profile = next(filter(None, map(self.totals.profile, large)), None)
+        return Report(
+            stages=stages,
+            bottleneck=worst,
+            stall=wait / loop,
+            verdict=advice.verdict(facts, worst, profile),
+            timing=timing,
+            usage=usage,
+            rebuilt=rebuilt,
+            notes=notes,
+            warnings=cautions + list(filter(None, faults)),
+            _spans=list(self._spans),
+            batches=batches or self.totals.count,
+            seconds_per_batch=loop,
+            profile=profile,
+            transforms=self.totals.members(),
+            settings=loaders,
+            machine=machine,
+            _evidence=evidence,
+        )
+
+
+def _recurring(period: int, seconds: float) -> str:
+    return (
+        f"A stall of {duration(seconds)} recurs every {period} batches. Look for what the loader "
+        "does that often, such as opening a shard or refilling a buffer, and do it ahead of time."
+    )

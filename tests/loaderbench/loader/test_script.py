@@ -1,0 +1,93 @@
+"""`loaderbench run`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+TRAIN = """
+import os, sys
+print(__name__, sys.argv[1:], os.path.isabs(__file__), {"torch", "numpy"} & set(sys.modules))
+import time, torch, sibling
+
+class Items:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return index
+
+if __name__ == "__main__":
+    os.chdir("/")
+    context = "spawn" if "spawn" in sys.argv else None
+    loader = torch.utils.data.DataLoader(Items(), 2, num_workers=1, multiprocessing_context=context)
+    for epoch in range(10**6 if "forever" in sys.argv else 2):
+        for batch in loader:
+            print("step", flush=True)
+    if "fail" in sys.argv:
+        raise OSError("no space")
+    sys.exit(7 if "seven" in sys.argv else None)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my code").mkdir()
+    (tmp_path / "my code/train.py").write_text(TRAIN)
+    (tmp_path / "my code/sibling.py").touch()
+    return tmp_path
+
+
+def test_the_script_runs_as_under_python_and_its_status_comes_through(loaderbench, folder):
+    own = ["seven", "spawn", "--batches", "1", "--data", "a", "b", "--help"]
+    done = loaderbench("run", "--save", "run.json", "my code/train.py", *own, cwd=folder)
+    assert done.returncode == 7 and done.stdout.startswith(f"__main__ {own} True set()\n")
+    assert "Loader 1: DataLoader of Items" in done.stderr and "Loader" not in done.stdout
+    [report] = json.loads((folder / "run.json").read_text())["loaders"]
+    assert report["batches"] == 16 and report["stages"]["fetch"]["mean"] >= 0.01
+
+
+def test_batches_ends_a_module_after_so_many_steps(loaderbench, folder):
+    done = loaderbench("run", "--batches", 21, "-m", "train", "forever", cwd=folder / "my code")
+    assert (done.returncode, done.stdout.count("step\n")) == (0, 21)
+    assert "21 batches" in done.stderr and "train.py:11 in Items.__getitem__" in done.stderr
+
+
+def started(folder, word):
+    command = [sys.executable, "-m", "loaderbench", "run", "my code/train.py", word]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    interruptible = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    return subprocess.Popen(command, cwd=folder, text=True, preexec_fn=interruptible, **pipes)
+
+
+def test_ctrl_c_gives_the_report(folder):
+    run = started(folder, "forever")
+    for _ in range(4):
+        run.stdout.readline()
+    run.send_signal(signal.SIGINT)
+    assert "Loader 1" in run.communicate(timeout=60)[1] and run.returncode == 130
+
+
+def test_an_error_shows_the_scripts_traceback_and_the_report(folder):
+    run = started(folder, "fail")
+    said = run.communicate(timeout=60)[1]
+    assert run.returncode == 1 and "OSError: no space" in said and "Loader 1" in said
+    assert "runpy" not in said and "script.py" not in said
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ([], "name the script"),
+        (["missing.py"], "no file missing.py"),
+        (["-m", "missing.train"], "no module missing.train"),
+        (["--save", "no/run.json", "my code/train.py"], "cannot save into no"),
+        (["my code/sibling.py"], "nothing was measured"),
+    ],
+)
+def test_bad_input_is_explained(loaderbench, folder, arguments, message):
+    done = loaderbench("run", *arguments, cwd=folder)
+    assert done.returncode == 2 and message in done.stderr
