@@ -14,18 +14,31 @@ HARNESS = Path(__file__).resolve().parent
 # Holds benchmarks/, reference/ and asv.conf.json. A wheel carries them inside the package.
 IN_CHECKOUT = not (HARNESS / "_suite").exists()
 SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
+# What a file system, git or a web host keeps in a folder. It stays when we fill the folder anew.
+KEPT = {".nojekyll", "CNAME", "lost+found", ".DS_Store", ".git", ".gitignore", ".gitkeep"}
+_WORK = ".loaderbench-partial"
+
+
+def expanded(path: str | Path) -> Path:
+    """With ~ as a shell reads it."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(
+            f"{path} names an unknown user's home. Write ~/ or the whole path."
+        ) from None
 
 
 def home() -> Path:
     """The folder for the chosen library, `results` and `.asv`."""
     default = SUITE if IN_CHECKOUT else Path.cwd()
-    return Path(os.environ.get("LOADERBENCH_HOME") or default).expanduser().absolute()
+    return expanded(os.environ.get("LOADERBENCH_HOME") or default).absolute()
 
 
 def cache_root() -> Path:
     chosen = os.environ.get("LOADERBENCH_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loaderbench"
-    return Path(chosen or default).expanduser().absolute()
+    return expanded(chosen or default).absolute()
 
 
 def digest(*parts: object) -> str:
@@ -35,8 +48,9 @@ def digest(*parts: object) -> str:
 
 def require_replaceable(folder: Path, mark: str = "", ours: Collection[str] | None = None) -> None:
     """Refuse a folder unless it is new, empty, or has our `mark` and, if given, only `ours`."""
-    names = set(os.listdir(folder)) if folder.exists() else set()
-    foreign = names - set(ours or names) if mark in names else names
+    names = set(os.listdir(folder)) - KEPT if folder.exists() else set()
+    marked = mark in names or (ours and _WORK in names)  # a kill may have come before the mark
+    foreign = (names - set(ours or names) if marked else names) - {_WORK}
     if foreign:
         raise UserError(
             f"{folder} is not an empty folder: it holds other files, such as {min(foreign)!r}, "
@@ -65,6 +79,29 @@ def build_in(partial: Path, folder: Path, build: Callable[[Path], object]) -> No
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def refill(folder: Path, build: Callable[[Path], object]) -> None:
+    """Have `build` fill a new folder, whose contents then replace those of `folder`.
+
+    A folder that exists is never renamed: it may be a mount point, or a shell's current one.
+    """
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = folder.with_name(f".{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)  # left by a kill
+        return build_in(partial, folder, build)
+    work = folder / _WORK
+    shutil.rmtree(work, ignore_errors=True)
+    try:
+        (work / "old").mkdir(parents=True)
+        build_in(work / "partial", work / "new", build)
+        for name in set(os.listdir(folder)) - KEPT - {_WORK}:
+            (folder / name).rename(work / "old" / name)
+        for name in os.listdir(work / "new"):
+            (work / "new" / name).replace(folder / name)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def view(recording: Path, destination: Path) -> Path:

@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import sys
+import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -215,6 +216,8 @@ def measured() -> Library:
     if not package:
         package = "experanto" if installed() else "refanto"
         if not find_spec(package):
+            # It names typing.Self, of Python 3.11. An edit would change its history's hashes.
+            vars(typing).setdefault("Self", Any)
             sys.path.append(str(SUITE / "reference"))
     return Library(package)
 

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import warnings
 from importlib import import_module
 
@@ -39,6 +40,21 @@ def case_timeout(seconds: int) -> int:
 def die_with_parent(by: int = signal.SIGKILL) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(1, by)  # PR_SET_PDEATHSIG
+
+
+def end_forks_with_us() -> None:
+    """Only those of the main thread: Linux ends a child when the thread that forked it ends."""
+    by_main = [False]
+
+    def before() -> None:
+        by_main[0] = threading.current_thread() is threading.main_thread()
+
+    def in_child() -> None:
+        if by_main[0]:
+            die_with_parent()
+
+    if sys.platform == "linux":
+        os.register_at_fork(before=before, after_in_child=in_child)
 
 
 def preload() -> None:

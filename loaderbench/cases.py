@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from harness.errors import UserError
+
+LONGEST_PATTERN = 10_000
 
 
 @dataclass(frozen=True, order=True)
@@ -18,7 +20,7 @@ class Case:
     timed: bool = False
 
     @classmethod
-    def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...]) -> Self:
+    def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...]) -> "Case":
         """From the benchmark's entry in benchmarks.json."""
         names, timed = tuple(entry.get("param_names", ())), entry["type"] == "time"
         return cls(entry["name"], params, names, entry["version"], entry["unit"], timed)
@@ -79,9 +81,11 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 def check_patterns(patterns: Sequence[str]) -> None:
     for pattern in patterns:
+        if len(pattern) > LONGEST_PATTERN:
+            raise UserError(f"a pattern is over {LONGEST_PATTERN:,} characters. Give several.")
         try:
             re.compile(pattern)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise UserError(
-                f"{pattern!r} is not a regular expression ({error}). Put \\ before ( and )."
+                f"{pattern!r:.200} is not a regular expression ({error}). Put \\ before ( and )."
             ) from None

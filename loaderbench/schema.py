@@ -1,8 +1,9 @@
 """The files that users write: parsed by their libraries, and checked by pydantic."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -16,6 +17,7 @@ from pydantic_core import PydanticCustomError
 from harness.errors import UserError
 
 LARGEST = 64_000_000  # bytes
+DEEPEST, MOST_REPEATED = 50, 100_000  # levels of a file, and values that its aliases stand for
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # JSON5 starts a comment with //, and we allow # too.
 _HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|//[^\r\n]*|/\*.*?\*/)|#[^\r\n]*""", re.DOTALL)
@@ -26,9 +28,15 @@ def _remedy(words: str) -> pydantic.WrapValidator:
         try:
             return handler(value)
         except ValidationError:
-            raise ValueError(f"is {value!r}. Write {words}") from None
+            raise ValueError(f"is {value!r:.60}. Write {words}") from None
 
     return pydantic.WrapValidator(validate)
+
+
+def _sensible(number: float) -> float:
+    if abs(number) > 1e30:
+        raise ValueError
+    return number
 
 
 # Through text, so that true is no number and " on" is a flag. YAML reads 1e3 as text anyway.
@@ -37,7 +45,12 @@ _AS_TEXT = BeforeValidator(
 )
 Text = Annotated[str, BeforeValidator(str)]
 Flag = Annotated[bool, _AS_TEXT, _remedy("true or false")]
-Number = Annotated[int | FiniteFloat, _AS_TEXT, _remedy("a finite number, such as 8, 0.5 or 1e3")]
+Number = Annotated[
+    int | FiniteFloat,
+    AfterValidator(_sensible),
+    _AS_TEXT,
+    _remedy("a finite number, such as 8, 0.5 or 1e3"),
+]
 Positive = Annotated[Number, Field(gt=0), _remedy("a number above 0")]
 Whole = Annotated[
     Number, Field(ge=0, multiple_of=1), AfterValidator(int), _remedy("a whole number, 0 or more")
@@ -78,15 +91,57 @@ def check(section: type[Section], content: Any, file: Path, under: str = "") -> 
     try:
         return cast(dict[str, Any], section.model_validate(content))
     except ValidationError as errors:
-        error = errors.errors()[0]
+        raise UserError(_problem(errors.errors()[0], file, under)) from None
+
+
+def tidy(
+    section: type[Section],
+    content: dict[str, Any],
+    file: Path,
+    notes: list[str],
+    needed: Collection[str] = (),
+) -> dict[str, Any]:
+    """For another program's file: what is not as expected stays as it is, with a note.
+
+    Only a section with no keys, or a bad value for a key that is `needed`, is an error.
+    """
+    rest = content
+    while True:
+        try:
+            return _overlaid(content, section.model_validate(rest))
+        except ValidationError as errors:
+            error = errors.errors()[0]
+        problem, keys = _problem(error, file), list(error["loc"])
+        if error["type"] == "misspelt":
+            keys.append(error["ctx"]["key"])
+        elif "with no keys" in problem or error["type"] == "dict_type" or set(keys) & {*needed}:
+            raise UserError(problem)
+        notes.append(problem)
+        rest = _without(rest, keys)
+
+
+def _without(content: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
+    key, *deeper = keys
+    if deeper and isinstance(content[key], dict):
+        return content | {key: _without(content[key], deeper)}
+    return {other: value for other, value in content.items() if other != key}
+
+
+def _overlaid(raw: Any, checked: Any) -> Any:
+    if not (isinstance(raw, dict) and isinstance(checked, dict)):
+        return checked
+    return {key: _overlaid(raw[key], checked[key]) if key in checked else raw[key] for key in raw}
+
+
+def _problem(error: Any, file: Path, under: str = "") -> str:
     keys, details = [*filter(None, [under]), *map(str, error["loc"])], error.get("ctx", {})
     if error["type"] == "misspelt":
         key = ".".join([*keys, str(details["key"])])
-        raise UserError(f"{file}: unknown key {key}. Did you mean {details['meant']}?")
+        return f"{file}: unknown key {key}. Did you mean {details['meant']}?"
     if error["type"] == "missing":
         require(error["input"], keys[-1:], file, ".".join(keys[:-1]))
-    problem = details.get("error") or f"is {error['input']!r}. {error['msg']}"
-    raise UserError(f"{file}: {'.'.join(keys) or 'it'} {problem}.")
+    problem = details.get("error") or f"is {error['input']!r:.60}. {error['msg']}"
+    return f"{file}: {'.'.join(keys) or 'it'} {problem}."
 
 
 def require(content: Mapping[str, Any], keys: Iterable[str], file: Path, under: str = "") -> None:
@@ -117,11 +172,14 @@ def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
             f"{file}, line {line}: {error.problem}. Write valid YAML, indented with spaces."
         ) from None
     except pyjson5.Json5Exception as error:
-        raise UserError(f"{file} is not valid JSON: {error.message}. Correct it.") from None
+        raise UserError(f"{file} is not valid JSON: {error.message:.200}. Correct it.") from None
     except (yaml.YAMLError, UnicodeError):
         raise UserError(f"{file} is not Unicode text. Save it as UTF-8.") from None
-    except ValueError as error:  # a date that does not exist
-        raise UserError(f"{file} holds an impossible value: {error}. Put it in quotes.") from None
+    except OverflowError as error:
+        raise UserError(f"{file} {error}. Is it the right file?") from None
+    except ValueError as error:  # a date that does not exist, or thousands of digits
+        cause = str(error).partition(";")[0]
+        raise UserError(f"{file} holds an impossible value: {cause}. Put it in quotes.") from None
     except OSError as error:
         raise UserError(
             f"{file} cannot be read: {error.strerror}. Check its permissions."
@@ -130,6 +188,24 @@ def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
 
 
 def parse_yaml(data: bytes) -> Any:
+    """Its size is found first: a few lines of anchors can stand for more than fits in memory."""
+    sizes: dict[str | None, float] = {}
+    opened, total, repeated = list[tuple[str | None, float]](), 0.0, 0.0
+    for event in yaml.parse(data, _YAML_LOADER):
+        total += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = math.inf  # an alias within its own anchor has no end
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        elif isinstance(event, yaml.AliasEvent):
+            size = sizes.get(event.anchor, 1)
+            total, repeated = total + size, repeated + size
+        if repeated > MOST_REPEATED:
+            raise OverflowError(f"has anchors that expand to over {MOST_REPEATED:,} values")
+        if len(opened) > DEEPEST:
+            raise OverflowError(f"is nested over {DEEPEST} levels deep")
     return yaml.load(data, _YAML_LOADER)
 
 

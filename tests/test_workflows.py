@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from loaderbench.project import chosen
 from loaderbench.project.git import git
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +23,8 @@ GH = """#!/bin/sh
 echo "$1 $2" >>gh.log
 case "$1 $2" in
     "issue list") cat open-issue 2>/dev/null || true ;;
-    "issue create") echo 7 >open-issue ;;
+    "issue create") [ ! -e refuse ] && echo 7 | tee open-issue ;;
+    "issue comment") cat "$5" >>comments ;;
 esac
 """
 
@@ -96,7 +98,8 @@ def test_shards_are_merged_kept_in_git_published_and_found_the_next_night(
         folder = runner(name)
         step(JOBS["measure"], "Check out the results", folder)
         step(JOBS["measure"], "Measure", folder, SHARD=shard, BENCH=SPIKES, BUDGET="600")
-        assert (folder / "shard/status").read_text() == "0\n"
+        assert (folder / f"shards/{shard[0]}/status").read_text() == "0\n"
+        step(JOBS["measure"], "Fail if it could not measure", folder)
         return folder
 
     shards = [measure(f"measure-{index}", f"{index}/2") for index in (1, 2)]
@@ -104,8 +107,13 @@ def test_shards_are_merged_kept_in_git_published_and_found_the_next_night(
     assert "Commits measured: 0" in summaries[0] and "Commits measured: 1" in summaries[1]
     folder = runner("publish")
     for each in shards:
-        shutil.copytree(each / "shard", folder / "shards" / each.name)
-    step(JOBS["publish"], "Keep the results", folder)
+        shutil.copytree(each / "shards", folder / "shards", dirs_exist_ok=True)
+    again = runner("re-run")
+    shutil.copytree(folder / "shards", again / "shards")
+    for each in folder, again:
+        git(each, "fetch", "--quiet")
+        step(JOBS["publish"], "Check out the results", each)
+        step(JOBS["publish"], "Keep the results", each)
     step(JOBS["publish"], "Build the dashboard", folder)
     assert SPIKES in (folder / "site/results.csv").read_text()
     kept = git(origin, "ls-tree", "-r", "--name-only", "benchmark-results").split()
@@ -113,26 +121,31 @@ def test_shards_are_merged_kept_in_git_published_and_found_the_next_night(
     assert "Nothing new" in (measure("next-night", "2/2") / "job-summary.md").read_text()
 
 
-def test_one_issue_is_opened_then_updated_and_only_for_an_alarm(step, tmp_path):
-    def night(status):
+def test_each_alarm_reaches_one_issue_once_even_after_a_failure(step, tmp_path):
+    def night(status, run, fails=0):
         (tmp_path / "shards/1").mkdir(parents=True, exist_ok=True)
         (tmp_path / "shards/1/status").write_text(f"{status}\n")
         (tmp_path / "shards/1/summary.md").write_text("$(touch ran) slower")
         (tmp_path / "gh.log").write_text("")
-        given = {"GH_TOKEN": "", "GH_REPO": "owner/suite", "RUN": "this run"}
-        step(JOBS["publish"], "Open or update the issue", tmp_path, **given)
-        last = "Fail if a shard could not measure"
-        step(JOBS["publish"], last, tmp_path, status=int(status == 2), MEASURED="success")
+        given = {"GH_TOKEN": "", "GH_REPO": "owner/suite", "RUN": run}
+        step(JOBS["publish"], "Open or update the issue", tmp_path, fails, **given)
+        step(JOBS["measure"], "Fail if it could not measure", tmp_path, status=int(status == 2))
         return (tmp_path / "gh.log").read_text().splitlines()
 
-    assert night(0) == night(2) == []
-    assert night(1) == ["issue list", "label create", "issue create"]
-    assert night(1) == ["issue list", "issue comment"]
-    assert (tmp_path / "issue.md").read_text() == "$(touch ran) slower\nFound by this run\n"
+    assert night(0, "a") == night(2, "b") == []
+    (tmp_path / "refuse").touch()
+    opening = night(1, "c", fails=1)
+    (tmp_path / "refuse").unlink()
+    assert night(0, "d") == opening == ["issue list", "label create", "issue create"]
+    assert night(1, "e") == ["issue list", "issue comment"]
+    assert night(1, "e") == []
+    assert (tmp_path / "comments").read_text() == "$(touch ran) slower\nFound by e\n"
     assert not (tmp_path / "ran").exists()
+    [issue] = [each for each in JOBS["publish"]["steps"] if each.get("id") == "issue"]
+    assert issue["continue-on-error"]
 
 
-def test_a_pull_request_that_breaks_a_case_fails_with_the_comparison_in_its_summary(
+def test_a_pull_request_that_breaks_a_case_fails_until_it_has_a_label(
     step, tmp_path, clone, commit
 ):
     job = JOBS["compare"]
@@ -142,5 +155,25 @@ def test_a_pull_request_that_breaks_a_case_fails_with_the_comparison_in_its_summ
     commit(clone)
     git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "library")
     step(SETUP, "Choose the library", tmp_path)
-    step(job, "Compare", tmp_path, status=1, BENCH=SPIKES, BUDGET="30", ALLOW="yes")
-    assert "broken by the change" in (tmp_path / "job-summary.md").read_text()
+    given = {"BENCH": SPIKES, "BUDGET": "", "THRESHOLD": "5%", "ALLOW": "yes"}
+    step(job, "Compare", tmp_path, status=1, LABELS='["do not accept-failure"]', **given)
+    first = (tmp_path / "job-summary.md").read_text().splitlines()[0]
+    assert first.startswith("**Do not merge") and "broken by the change" in first
+    step(job, "Compare", tmp_path, LABELS='[\n  "bug",\n  "accept-failure"\n]', **given)
+
+
+def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
+    step, tmp_path, clone, commit, home
+):
+    (clone / "pyproject.toml").write_text(
+        '[project]\ndependencies = ["Pandas>=2", "numpy==1.0", "opencv-python", "a @ file:///a"]\n'
+        '[project.optional-dependencies]\ndocs = ["sphinx"]\n'
+    )
+    commit(clone)
+    git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "library")
+    step(SETUP, "Choose the library", tmp_path)
+    given = {"BENCH": SPIKES, "BUDGET": "", "THRESHOLD": "2%", "ALLOW": "", "LABELS": "[]"}
+    step(JOBS["compare"], "Compare", tmp_path, **given)
+    assert (tmp_path / "job-summary.md").read_text().startswith("**No regression")
+    step(JOBS["compare"], "Add packages", tmp_path, PACKAGES="einops==0.8.1  jaxtyping")
+    assert chosen().extras == ("einops==0.8.1", "jaxtyping", "pandas")

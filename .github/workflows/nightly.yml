@@ -44,7 +44,8 @@ jobs:
           path: library
           fetch-depth: 0
           persist-credentials: false
-      - uses: ./.github/actions/setup
+      - id: setup
+        uses: ./.github/actions/setup
         with:
           cache: shard-${{ matrix.shard }}
       - name: Check out the results
@@ -54,22 +55,42 @@ jobs:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
           BENCH: ${{ vars.NIGHTLY_BENCH }}
           BUDGET: ${{ vars.NIGHTLY_BUDGET || 3600 }}
-        # The last job reports the status. Failing here would keep the caches from being saved.
+        # The status is acted on last, once the results and the caches are saved.
         run: |
-          mkdir shard
+          out="shards/${SHARD%/*}"
+          mkdir -p "$out"
           status=0
           loaderbench nightly --shard="$SHARD" --bench="$BENCH" --budget="$BUDGET" \
-            --results="$RESULTS" >shard/summary.md || status=$?
-          [ -s shard/summary.md ] || status=2
-          echo "$status" >shard/status
-          cat shard/summary.md >>"$GITHUB_STEP_SUMMARY"
-          if [ -f "$RESULTS/commits.jsonl" ]; then cp -r "$RESULTS" shard/results; fi
-      - uses: actions/upload-artifact@v4
+            --results="$RESULTS" >"$out/summary.md" || status=$?
+          [ -s "$out/summary.md" ] || status=2
+          echo "$status" >"$out/status"
+          cat "$out/summary.md" >>"$GITHUB_STEP_SUMMARY"
+          if [ -f "$RESULTS/commits.jsonl" ]; then cp -r "$RESULTS" "$out/results"; fi
+      - uses: actions/upload-artifact@v6
         with:
           name: shard-${{ matrix.shard }}
-          path: shard
+          path: shards
           overwrite: true
           retention-days: 7
+      - name: Save the packages
+        if: steps.setup.outputs.packages
+        uses: actions/cache/save@v5
+        with:
+          path: ~/.cache/loaderbench/packages
+          key: ${{ steps.setup.outputs.packages }}
+      - name: Save the recordings
+        if: steps.setup.outputs.recordings
+        uses: actions/cache/save@v5
+        with:
+          path: ~/.cache/loaderbench/data
+          key: ${{ steps.setup.outputs.recordings }}
+      # In this job, so that "Re-run failed jobs" measures this shard again.
+      - name: Fail if it could not measure
+        run: |
+          if grep -vx '[01]' shards/*/status; then
+            echo "::error::This shard could not measure. Its log says why."
+            exit 1
+          fi
 
   publish:
     needs: measure
@@ -80,7 +101,7 @@ jobs:
       contents: write
       issues: write
     outputs:
-      site: ${{ steps.site.outputs.artifact_id }}
+      site: ${{ steps.site.outputs.artifact_id && format('site-{0}', github.run_attempt) || '' }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -94,33 +115,45 @@ jobs:
           fetch-depth: 0
           persist-credentials: false
       - uses: ./.github/actions/setup
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: shard-*
           path: shards
-      # Before the results are kept, since from then on a regression is known and stays quiet.
+          merge-multiple: true
+      - name: Check out the results
+        run: .github/checkout-results.sh
+      # A regression in the results is known, and stays quiet. So until the issue has an alarm, it
+      # waits beside them for a re-run or the next night.
       - name: Open or update the issue
+        id: issue
+        continue-on-error: true
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
           RUN: ${{ github.server_url }}/${{ github.repository }}/actions/runs/${{ github.run_id }}
           LABEL: benchmark-regression
         run: |
+          shopt -s nullglob
           for shard in shards/*; do
-            if grep -qsx 1 "$shard/status"; then head -c 15000 "$shard/summary.md" && echo; fi
-          done >issue.md
-          [ -s issue.md ] || exit 0
-          echo "Found by $RUN" >>issue.md
-          number=$(gh issue list --label "$LABEL" --state open --json number --jq '.[0].number // empty')
-          if [ -n "$number" ]; then
-            gh issue comment "$number" --body-file issue.md
-          else
-            gh label create "$LABEL" --force
-            gh issue create --label "$LABEL" --title "Confirmed benchmark regressions" --body-file issue.md
-          fi
+            grep -qsx 1 "$shard/status" || continue
+            alarm=$(head -c 15000 "$shard/summary.md" && printf '\nFound by %s' "$RUN")
+            name=$(sha256sum <<<"$alarm" | cut -c1-16)
+            mkdir -p stored/.alarms
+            [ -e "stored/.alarms/$name.sent" ] || echo "$alarm" >"stored/.alarms/$name.md"
+          done
+          for alarm in stored/.alarms/*.md; do
+            number=${number:-$(gh issue list --label "$LABEL" --state open --json number --jq '.[0].number // empty')}
+            if [ -n "$number" ]; then
+              gh issue comment "$number" --body-file "$alarm"
+            else
+              gh label create "$LABEL" --force
+              number=$(gh issue create --label "$LABEL" --title "Confirmed benchmark regressions" --body-file "$alarm")
+            fi
+            rm "$alarm"
+            touch "${alarm%.md}.sent"
+          done
       - name: Keep the results
         run: |
-          .github/checkout-results.sh
           loaderbench merge shards/*/results --results="$RESULTS"
           cd stored
           git add --all
@@ -132,17 +165,15 @@ jobs:
       - name: Build the dashboard
         run: loaderbench publish --results="$RESULTS" --html=site
       - id: site
-        uses: actions/upload-pages-artifact@v4
+        uses: actions/upload-pages-artifact@v5
         with:
+          name: site-${{ github.run_attempt }} # a re-run cannot upload under the same name
           path: site
-      - name: Fail if a shard could not measure
-        env:
-          MEASURED: ${{ needs.measure.result }}
+      - name: Fail if the issue could not be written
+        if: steps.issue.outcome == 'failure'
         run: |
-          if [ "$MEASURED" != success ] || grep -vx '[01]' shards/*/status; then
-            echo "::error::A shard could not measure. Its log says why."
-            exit 1
-          fi
+          echo "::error::The results are kept, but the issue lacks an alarm. Re-run this job."
+          exit 1
 
   deploy:
     needs: publish
@@ -157,4 +188,6 @@ jobs:
       url: ${{ steps.pages.outputs.page_url }}
     steps:
       - id: pages
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
+        with:
+          artifact_name: ${{ needs.publish.outputs.site }}

@@ -1,4 +1,4 @@
-# The library calls this from a workflow of its own. docs/nightly.md has the lines to copy.
+# The library calls this from a workflow of its own. docs/pull-requests.md has the lines to copy.
 name: Compare a pull request
 
 on:
@@ -17,9 +17,17 @@ on:
         type: string
         default: ""
       budget:
-        description: Seconds of measuring.
+        description: Seconds of timing. With 0 it depends on how many cases the change reaches.
         type: number
-        default: 600
+        default: 0
+      threshold:
+        description: The smallest slowdown that matters.
+        type: string
+        default: 2%
+      packages:
+        description: More packages, as NAME or NAME==VERSION with spaces between them.
+        type: string
+        default: ""
       allow-output-change:
         description: Pass even if a case's output differs.
         type: boolean
@@ -44,8 +52,8 @@ jobs:
       # Under pull_request_target that code could write to the caches of the main branch.
       - name: Refuse other events
         run: |
-          if [ "$GITHUB_EVENT_NAME" != pull_request ]; then
-            echo "::error::Call this workflow on pull_request only."
+          if [ "$GITHUB_EVENT_NAME" != pull_request ] && [ "$GITHUB_EVENT_NAME" != push ]; then
+            echo "::error::Call this workflow on pull_request, and on push to fill the caches."
             exit 1
           fi
       - uses: actions/checkout@v5
@@ -59,14 +67,55 @@ jobs:
           path: library
           fetch-depth: 2
           persist-credentials: false
-      - uses: ./.github/actions/setup
+      - id: setup
+        uses: ./.github/actions/setup
         with:
           cache: pull-request
+      - name: Add packages
+        env:
+          PACKAGES: ${{ inputs.packages }}
+        run: |
+          set -f
+          added=()
+          for package in $PACKAGES; do added+=(--with="$package"); done
+          loaderbench use --with-declared "${added[@]}"
       - name: Compare
+        if: github.event_name == 'pull_request'
         env:
           BENCH: ${{ inputs.bench }}
-          BUDGET: ${{ inputs.budget }}
+          BUDGET: ${{ inputs.budget || '' }}
+          THRESHOLD: ${{ inputs.threshold }}
           ALLOW: ${{ inputs.allow-output-change && 'yes' || '' }}
+          LABELS: ${{ toJSON(github.event.pull_request.labels.*.name) }}
         run: |
-          loaderbench compare HEAD^1 HEAD --markdown --bench="$BENCH" --budget="$BUDGET" \
-            ${ALLOW:+--allow-output-change} | tee -a "$GITHUB_STEP_SUMMARY"
+          options=(--bench="$BENCH" --threshold="$THRESHOLD")
+          [ -z "$BUDGET" ] || options+=(--budget="$BUDGET")
+          [ -z "$ALLOW" ] || options+=(--accept=output)
+          for kind in failure output memory time; do
+            if grep -qE "(^|[[ ,])\"accept-$kind\"" <<<"$LABELS"; then options+=(--accept="$kind"); fi
+          done
+          status=0
+          loaderbench compare HEAD^1 HEAD --markdown "${options[@]}" >answer.md || status=$?
+          if [ ! -s answer.md ]; then
+            echo "**The change could not be checked.** The log of this step says why." >answer.md
+          elif [ "$status" = 1 ]; then
+            printf '\n%s\n' 'The label accept-KIND on the pull request passes --accept KIND.' >>answer.md
+          fi
+          tee -a "$GITHUB_STEP_SUMMARY" <answer.md
+          exit "$status"
+      # What a pull request saves only it can read. What the main branch saves, all of them can.
+      - name: Fill the caches
+        if: github.event_name == 'push' && (steps.setup.outputs.packages || steps.setup.outputs.recordings)
+        run: loaderbench profile --bench='dataloaders\.Item|^interpolators' --out="$RUNNER_TEMP/profiles" || [ $? = 1 ]
+      - name: Save the packages
+        if: github.event_name == 'push' && steps.setup.outputs.packages
+        uses: actions/cache/save@v5
+        with:
+          path: ~/.cache/loaderbench/packages
+          key: ${{ steps.setup.outputs.packages }}
+      - name: Save the recordings
+        if: github.event_name == 'push' && steps.setup.outputs.recordings
+        uses: actions/cache/save@v5
+        with:
+          path: ~/.cache/loaderbench/data
+          key: ${{ steps.setup.outputs.recordings }}

@@ -18,6 +18,7 @@ jobs:
         python: ["3.11", "3.12", "3.13"]
     env:
       PIP_NO_CACHE_DIR: "1"
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v5
         with:

@@ -263,4 +263,4 @@ def _annotate(error: Exception, where: str) -> None:
     if plain and len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{error.args[0]} ({where})",)
     else:
-        error.add_note(where)
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), where]  # 3.10 has no add_note

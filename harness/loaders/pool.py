@@ -79,3 +79,5 @@ def _keep_torch_on_this_thread() -> None:
     torch.get_num_threads()  # torch sets a thread's count on first use, which would undo ours
     with contextlib.suppress(AttributeError, OSError, TypeError):  # a build without OpenMP
         ctypes.CDLL(None).omp_set_num_threads(1)
+    with contextlib.suppress(AttributeError, OSError):  # or without MKL, which counts for itself
+        ctypes.CDLL(torch._C.__file__).MKL_Set_Num_Threads_Local(1)

@@ -1,16 +1,23 @@
 """Putting a spec on disk: in the shared cache, or in a folder of the user's."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import yaml
+from filelock import FileLock
 
 from harness import units
 from harness.errors import UserError
-from harness.folders import build_in, build_once, cache_root, digest, require_replaceable
+from harness.folders import (
+    build_once,
+    cache_root,
+    digest,
+    expanded,
+    refill,
+    require_replaceable,
+)
 
 # An edit to a writer may change the data, so it is part of the cache's key.
 _WRITERS = digest(*map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
@@ -35,11 +42,11 @@ def cached(spec: Spec) -> Path:
 
 def write(spec: Spec, folder: Path) -> None:
     """Write the spec to `folder`, which must be new or empty."""
-    folder = folder.expanduser().resolve()
-    require_replaceable(folder)
+    folder = expanded(folder).resolve()
     require_space(folder, spec.nbytes)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    build_in(folder.with_name(f".{folder.name}.{os.getpid()}.partial"), folder, spec.write)
+    with FileLock(cache_root() / f"write-{digest(folder)}.lock"):
+        require_replaceable(folder)
+        refill(folder, spec.write)
 
 
 def require_space(folder: Path, nbytes: int) -> None:

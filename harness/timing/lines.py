@@ -1,5 +1,6 @@
 """Sampling which line each loading thread is at, and whether it computes or waits there."""
 
+import ctypes
 import gc
 import os
 import random
@@ -21,7 +22,8 @@ Place = tuple[str, int, str]  # file, line and function
 
 # A thread that holds the GIL is asked for it after this time. With Python's 5 ms, nearly every
 # sample would fall on the next line that lets go of it.
-_SWITCH_INTERVAL = 1e-4
+_SWITCH_INTERVAL = 1e-5
+_AMONG_THREADS = 1e-4  # which would otherwise spend their time on switching
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1  # seconds between samples, which grow with the run
 _HERE = os.path.dirname(__file__)
 # Frames outside these are the trainer's, which a forked worker has too.
@@ -37,19 +39,6 @@ class Sample(NamedTuple):
     ns: float  # that it stands for
     asleep: bool | None  # None where the system does not tell
     queued: float  # of the thread's recent time awake, the share in line for a core
-
-
-class _Collections:
-    """The ns that garbage collections have taken. One may fall on any item."""
-
-    total = _start = 0
-
-    def __call__(self, phase: str, _: object) -> None:
-        start, self._start = self._start, perf_counter_ns()
-        self.total += self._start - start if phase == "stop" else 0
-
-
-collections = _Collections()
 
 
 class Sampler:
@@ -68,8 +57,6 @@ class Sampler:
         self._woken, self._rests = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="loaderbench", daemon=True)
         sys.setswitchinterval(_SWITCH_INTERVAL)
-        self._counts_collections = collections not in gc.callbacks
-        gc.callbacks += [collections] if self._counts_collections else []
         self._thread.start()
 
     def stop(self) -> None:
@@ -77,8 +64,6 @@ class Sampler:
         self.wake()
         self._thread.join()
         sys.setswitchinterval(self._interval)
-        if self._counts_collections:
-            gc.callbacks.remove(collections)
         for files in self._files.values():
             files.close()
 
@@ -89,6 +74,8 @@ class Sampler:
 
     def _run(self) -> None:
         draw = random.Random().expovariate  # so that samples keep no rhythm with the batches
+        if sys.platform == "linux":  # or that interval lasts 50 µs longer
+            ctypes.CDLL(None).prctl(29, 1, 0, 0, 0)  # PR_SET_TIMERSLACK
         stepping = False  # then samples are rarer, and each stands for more
         while True:
             mean = min(_LONGEST_PAUSE, _FIRST_PAUSE * (1 + self.ticks / 200 + 3 * stepping))
@@ -97,6 +84,7 @@ class Sampler:
                 return
             # A call that never lets go of the GIL has held this sample up, and gets that time.
             ns = max(0, perf_counter_ns() - start - pause * 1e9) + mean * 1e9
+            sys.setswitchinterval(_AMONG_THREADS if self._threads()[1:] else _SWITCH_INTERVAL)
             self._woken.clear()
             found = list(self._look())
             for thread, key, path, place in found:

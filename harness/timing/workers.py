@@ -4,6 +4,7 @@ A batch travels in a TimedBatch, which carries the worker's spans to the consume
 times its own way there. The iterator unwraps it, so no code of the user's ever sees one.
 """
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from harness import stages
 from harness.loaders.introspection import reads_in_bulk
 from harness.stages import Row, SpanLog, now, stage
 from harness.timing import evidence
-from harness.timing.lines import Sampler, collections
+from harness.timing.lines import Sampler
 from harness.timing.probes import Probes
 
 # `since`: when this thread was last ready to receive a batch. One that lies in the queue
@@ -131,7 +132,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
     facts: list[Any] = []
     if worker:
         worker.sampler.wake()
-    asked, collected = indices, collections.total
+    asked, collected = indices, gc.get_stats()[1:]  # of the older generations
     if batched and type(indices) is list and not (streams or reads_in_bulk(fetcher.dataset)):
         asked = _Stamped(indices)
         asked.stamps = stamps
@@ -152,7 +153,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
     if not (batched or streams):
         indices, stamps = [indices], [start, end]
     # The first item may open files, and any may have to wait for the garbage collector.
-    disturbed = not fetcher._warm or collections.total - collected > evidence.SLOW_ITEM / 2
+    disturbed = not fetcher._warm or collected != gc.get_stats()[1:]
     facts.append(evidence.fetched(indices, count, [] if disturbed else stamps))
     fetcher._warm = True
     if worker is None:

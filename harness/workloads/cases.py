@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from harness import synthetic
-from harness.errors import Skip, explain
+from harness.errors import Skip, as_skip, explain
 from harness.folders import digest
 from harness.library import measured
 from harness.process import case_timeout
@@ -94,10 +94,10 @@ class Benchmark:
     def _noting(self, work: Callable[[], Any]) -> Any:
         try:
             return work()
-        except Skip as skip:
-            self._note("skipped", skip)
-            raise NotImplementedError(str(skip)) from None
         except Exception as error:
+            if skip := as_skip(error):
+                self._note("skipped", skip)
+                raise NotImplementedError(str(skip)) from None
             self._note("failed", error)
             if isinstance(error, NotImplementedError):  # asv would take it for a skip
                 raise RuntimeError(explain(error)) from error

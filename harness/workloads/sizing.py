@@ -57,7 +57,7 @@ def need(sessions: Sequence[Devices], config: Config, threads: bool = False) -> 
     batches = [batch_bytes(session, config) for session in sessions]
     devices = [device for session in sessions for device in session.values()]
     held = sum(device.nbytes for device in devices if caching or not device.mapped)
-    reading = 0 if caching else max(device.longest for device in devices)
+    reading = 0 if caching else max((device.longest for device in devices), default=0)
     if threads:
         return Need(held + (prefetch + 2) * sum(batches) + workers * len(sessions) * reading, 0)
     if not workers:  # the batch in use, the items of the next, and that batch

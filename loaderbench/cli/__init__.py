@@ -11,7 +11,7 @@ import typer
 
 from harness.errors import UserError
 from loaderbench.cli.loader import loader, run
-from loaderbench.cli.options import one_session_each
+from loaderbench.cli.options import tidied
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
 
@@ -61,11 +61,13 @@ for _command in COMMANDS:
 
 
 def main() -> None:
-    # Unwinding on SIGTERM lets every command end the processes that it started.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    # Unwinding lets every command end its processes and remove its temporary folders.
+    for ending in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     color = False if os.environ.get("NO_COLOR") else None  # None: only on a terminal
     try:
-        arguments = sys.argv[1:] if sys.argv[1:2] == ["run"] else one_session_each(sys.argv[1:])
+        arguments = sys.argv[1:] if sys.argv[1:2] == ["run"] else tidied(sys.argv[1:])
         app(arguments, prog_name="loaderbench", color=color)
         return
     except UserError as error:
@@ -74,7 +76,7 @@ def main() -> None:
         if error.name not in SUITE_MODULES:
             raise
         message = (
-            f"this command needs {error.name}, from the extra 'suite'. "
+            f"this command needs {error.name}, from the extra 'suite', and Python 3.11 or later. "
             'In a checkout of loaderbench, run: pip install ".[suite]"'
         )
     except OSError as error:

@@ -86,7 +86,7 @@ def loader(
       loaderbench loader --data ~/sessions --tune --budget 300 --memory 16GB
       torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
     """
-    from loaderbench.loader.command import Request, run, under_torchrun
+    from loaderbench.loader.command import Request, under_torchrun
 
     if trace and not trace.parent.is_dir():
         raise UserError(f"there is no folder {trace.parent} for the trace. Create it first.")
@@ -111,8 +111,25 @@ def loader(
     count, tuning = None if epoch else batches, budget if tune else None
     request = Request(name, step, count, warmup, timeout, trace, tuning, limit, as_json)
     with lab_data(data, config, say=False) as lab:
-        if report := _on_sessions(request, lab) if lab else run(request):
+        if report := _on_sessions(request, lab) if lab else _on_users_code(request):
             typer.echo(report)
+
+
+def _on_users_code(request: "Request") -> str | None:
+    """In this Python, unless the code imports the chosen library or one of its packages."""
+    from loaderbench.loader.command import run
+    from loaderbench.project import chosen
+
+    try:
+        return run(request)
+    except UserError as error:
+        if not isinstance(missing := error.__cause__, ModuleNotFoundError):
+            raise
+        project, name = chosen(), (missing.name or "").partition(".")[0]
+        if name != project.package and not (project.path and project.supplies(name)):
+            raise
+    typer.echo(f"Note: {name} is not installed here, so this is {project.description}.", err=True)
+    return _with_the_chosen_library(request, None)
 
 
 def _on_sessions(request: "Request", lab: "Lab") -> str | None:
@@ -120,24 +137,31 @@ def _on_sessions(request: "Request", lab: "Lab") -> str | None:
     from harness.library import installed
     from loaderbench.lab.session import require_fit
     from loaderbench.loader.command import run
-    from loaderbench.project import checkouts, chosen
-    from loaderbench.runner import client, server
+    from loaderbench.project import chosen
 
     if not request.tuning_budget:
         require_fit(lab.surveyed, lab.settings, request.memory)
     if place := installed():
         return run(request, lab, f"the experanto in {place}")
-    if not (project := chosen()).path and find_spec("torch"):
+    if not chosen().path and find_spec("torch"):
         library = (
             "the bundled refanto, so these are not experanto's times. Install experanto, or "
             "choose a clone with `loaderbench use PATH`"
         )
         return run(request, lab, library)
+    return _with_the_chosen_library(request, lab)
+
+
+def _with_the_chosen_library(request: "Request", lab: "Lab | None") -> str | None:
+    from loaderbench.loader.command import run
+    from loaderbench.project import checkouts, chosen
+    from loaderbench.runner import client, server
+
     with (
-        checkouts.exported(project, project.default_revision) as checkout,
+        checkouts.exported(project := chosen(), project.default_revision) as checkout,
         client.started(project, for_cases=False) as runner,
     ):
-        # The pinned packages come first. This environment's own follow, for the user's --step.
+        # The pinned packages come first. This environment's own follow, for the user's code.
         runner.call(server.extend_path, [str(checkout), *filter(None, sys.path)])
         library = f"{project.description}, with the suite's pinned packages"
         return runner.call(run, request, lab, library)

@@ -48,8 +48,10 @@ def share(threshold: str) -> float:
     return number / 100 if threshold.endswith("%") or number >= 1 else number
 
 
-def one_session_each(arguments: list[str]) -> list[str]:
+def tidied(arguments: list[str]) -> list[str]:
     """`--data a b` as `--data a --data b`: an option can take only a fixed number of values."""
+    if sum(argument.partition("=")[0] == "--config" for argument in arguments) > 1:
+        typer.echo("Warning: --config is given more than once. Only the last is read.", err=True)
     spread: list[str] = []
     for argument in arguments:
         more = spread[-2:-1] == ["--data"] or "".join(spread[-1:]).startswith("--data=")
@@ -61,8 +63,10 @@ def size_in_bytes(text: str | None) -> float | None:
     if text is None:
         return None
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\d+)?|\.\d+)\s*([MGT])(i?)B?\s*", text, re.I)
-    if not match or not float(match[1]):
-        raise UserError(f"--memory is {text!r}. Write a size above 0 with its unit: 8GB or 500MB.")
+    if not match or not 0 < float(match[1]) < 1e12:
+        raise UserError(
+            f"--memory is {text!r:.60}. Write a size above 0 with its unit: 8GB or 500MB."
+        )
     return float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper()))
 
 

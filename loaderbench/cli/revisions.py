@@ -2,7 +2,7 @@
 
 import shutil
 from dataclasses import replace
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +10,13 @@ import typer
 from rich.console import Console
 
 from harness.errors import UserError
-from harness.folders import home
+from harness.folders import expanded, home
 from harness.units import duration
 from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold, lab_data, share
 from loaderbench.progress import status
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     output = "output"
     time = "time"
     memory = "memory"
@@ -91,7 +91,10 @@ def compare(
         result = comparer.compare(
             base, head, names, budget, share(threshold), timing=not no_timing, everything=everything
         )
-    accepted = {*map(str, accept or ()), *(["output"] if allow_output_change else [])}
+    accepted = {
+        *(kind.value for kind in accept or ()),
+        *(["output"] if allow_output_change else []),
+    }
     result = replace(result, remarks=remarks, accepted=sorted(accepted))
     if json:
         typer.echo(replace(result, answer=answer.of(result)).to_json())
@@ -219,7 +222,7 @@ def profile(
 
     # The dashboard shows what is in profiles, which is no place for a lab's own data.
     default = ".asv/data-profiles" if data else "profiles"
-    project, out = chosen(), (out or home() / default).expanduser().resolve()
+    project, out = chosen(), expanded(out or home() / default).resolve()
     typer.echo(f"Library: {project.description}")
     typer.echo("Time in each function itself for one call, summed over workers and threads.")
     with lab_data(data, config) as lab:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from harness.errors import UserError
-from harness.folders import SUITE, home
+from harness.folders import SUITE, expanded, home
 from harness.units import plural
 from loaderbench.cli.options import Bench, Results
 
@@ -33,7 +33,7 @@ def demo(
     """
     from loaderbench.dashboard.demo import run_demo
 
-    html = run_demo((out or home() / ".asv/demo").expanduser().absolute(), typer.echo, bench)
+    html = run_demo(expanded(out or home() / ".asv/demo").absolute(), typer.echo, bench)
     typer.echo(how_to_open(html))
 
 
@@ -52,6 +52,9 @@ def use(
         list[str] | None,
         typer.Option("--with", metavar="PACKAGE", help="Add NAME or NAME==VERSION. Repeatable."),
     ] = None,
+    declared: Annotated[
+        bool, typer.Option("--with-declared", help="Add what the clone declares and we do not pin.")
+    ] = False,
 ) -> None:
     """Choose the library that asv and the other commands measure, or show the choice.
 
@@ -72,7 +75,11 @@ def use(
     else:
         present = chosen()
         project = choose(present.path, (*present.extras, *(extras or ())))
-    if path or bundled or extras:
+    if declared and project.path:
+        from loaderbench.compare.dependencies import unpinned
+
+        project = choose(project.path, (*project.extras, *unpinned(project.path, project.pins)))
+    if path or bundled or extras or declared:
         project.save(home())
     typer.echo(f"Library: {project.description}\nResults: {project.results()}")
 
@@ -126,9 +133,9 @@ def publish(
     project = None if recorded else chosen()
     committed = (home() if (home() / "results").exists() else SUITE) / "results"
     results = results or (project.results() if project else committed)
-    html = (html or home() / ".asv/html").expanduser().absolute()
+    html = expanded(html or home() / ".asv/html").absolute()
     typer.echo(f"Library: {project.description}" if project else f"Recorded results: {results}")
-    site.publish(project, results.expanduser().absolute(), html)
+    site.publish(project, expanded(results).absolute(), html)
     typer.echo(how_to_open(html))
 
 
@@ -174,8 +181,8 @@ def nightly(
     project = chosen()
     request = run.Request(
         project,
-        results=(results or project.results()).expanduser(),
-        html=html and html.expanduser(),
+        results=expanded(results or project.results()),
+        html=html and expanded(html),
         revisions=revisions,
         patterns=bench or (),
         budget=budget,
@@ -208,7 +215,7 @@ def confirm(
     from loaderbench.project import chosen
 
     project = chosen()
-    folder, say = (results or project.results()).expanduser(), partial(typer.echo, err=True)
+    folder, say = expanded(results or project.results()), partial(typer.echo, err=True)
     typer.echo(settle(project, folder, revisions, bench or (), budget, timing, say))
 
 
@@ -228,6 +235,6 @@ def merge(
     from loaderbench.results.store import Store
 
     usual = chosen().results().resolve()
-    target = (results or usual).expanduser().resolve()
-    stores = [Store(shard.expanduser()) for shard in shards]
+    target = expanded(results or usual).resolve()
+    stores = [Store(expanded(shard)) for shard in shards]
     typer.echo("\n".join(merge(stores, Store(target), trusted=target == usual)))

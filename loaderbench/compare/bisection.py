@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from loaderbench.compare.driver import Comparer
 from loaderbench.compare.results import Bisection, CaseResult, Comparison, Outcome, Step
@@ -30,7 +30,8 @@ class Judged(Protocol):
 Answer = TypeVar("Answer", bound=Judged)
 
 
-class Span(NamedTuple, Generic[Answer]):
+@dataclass(frozen=True)
+class Span(Generic[Answer]):
     commits: Sequence[str]  # from base to head, oldest first
     answer: Answer  # of comparing those two
 
@@ -94,9 +95,10 @@ def bisect(
         return run(base, head, [case.name], threshold=matters, timing=timing).cases[0]
 
     search, steps = Search(compare, SYMPTOMS[symptom]), []
-    for (before, *candidates), result in search.narrow(Span(commits, case)):
+    for span in search.narrow(Span(commits, case)):
+        before, *candidates = span.commits
         subjects = (git(comparer.project.clone, "log", "-1", "--format=%s", c) for c in candidates)
-        steps.append(Step(before, tuple(candidates), tuple(subjects), result))
+        steps.append(Step(before, tuple(candidates), tuple(subjects), span.answer))
     largest = max(steps, key=lambda step: _size(step.case))
     commit = largest.candidates[0] if len(largest.candidates) == 1 else None
     broken = tuple(filter(search.broken.__contains__, commits))

@@ -1,12 +1,19 @@
 """Changes to what the library declares that it needs. Both sides run with our pins all the same."""
 
-import tomllib
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 # Files whose dependencies we do not pick out from the rest.
 OTHERS = "setup.py", "setup.cfg", "environment.y*ml", "*.lock"
 WHY = "but both sides ran with the suite's pinned packages"
+_INVALID = "content that is no valid project file"
 
 
 def hidden(base: Path, head: Path) -> Iterator[str]:
@@ -27,15 +34,31 @@ def hidden(base: Path, head: Path) -> Iterator[str]:
         yield f"{name}: it {' and '.join(changes)}, {WHY}"
 
 
-def _declared(file: Path) -> set[str]:
+def unpinned(folder: Path, pins: Collection[str]) -> list[str]:
+    """The names of the packages that it always needs, and that `pins` lacks."""
+    declared = _declared(folder / "pyproject.toml", optional=False)
+    declared |= _declared(folder / "requirements.txt")
+    # One with a marker or an address may not be for this machine, or on the index.
+    found = (
+        re.match(r"[A-Za-z0-9][\w.-]*", one)
+        for one in declared - {_INVALID}
+        if not {*";@:"} & {*one}
+    )
+    names = {re.sub(r"[-_.]+", "-", match[0]).lower() for match in found if match}
+    # OpenCV comes under several names, which must not be installed together.
+    return sorted(name for name in names - {*pins, "python"} if not name.startswith("opencv-"))
+
+
+def _declared(file: Path, optional: bool = True) -> set[str]:
     text = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
     if file.name != "pyproject.toml":
         return {line.partition("#")[0].strip() for line in text.splitlines()} - {""}
     try:
         content = tomllib.loads(text)
         project, poetry = content.get("project", {}), content.get("tool", {}).get("poetry", {})
-        groups = project.get("dependencies", []), *project.get("optional-dependencies", {}).values()
+        extras = project.get("optional-dependencies", {}).values() if optional else ()
+        groups = project.get("dependencies", []), *extras
         found = {requirement.replace(" ", "") for group in groups for requirement in group}
         return found | {f"{name} {at}" for name, at in poetry.get("dependencies", {}).items()}
     except (ValueError, AttributeError, TypeError):
-        return {"content that is no valid project file"}
+        return {_INVALID}

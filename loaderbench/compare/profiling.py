@@ -110,7 +110,7 @@ def copy(folder: Path, destination: Path, package: str) -> dict[str, str]:
 
 def _stored(folder: Path) -> tuple[dict[str, Any], list[Path]]:
     """The manifest of the last run, and those of its files and folders that are still there."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["version"] == VERSION and isinstance(manifest["call_graphs"], dict):
             listed = {folder / name for name in manifest["files"]}

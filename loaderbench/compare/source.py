@@ -45,7 +45,8 @@ class Part:
 def parse(content: bytes) -> ast.Module | None:
     """None if Python would refuse it."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             compile(content, "", "exec", dont_inherit=True)
             return ast.parse(content)
     except (SyntaxError, ValueError, RecursionError):

@@ -4,7 +4,7 @@ import html
 import itertools
 from bisect import bisect_left
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,9 @@ def _entry(site: Site, step: steps.Change) -> feed.FeedEntry:
     assert step.paired
     commit = site.history.commits[step.head]
     title = f"{step.case.name} is {factor(step.ratio)} since {commit.hash[:8]}"
-    found, made = (datetime.fromtimestamp(each.date, UTC) for each in (step.paired, commit))
+    found, made = (
+        datetime.fromtimestamp(each.date, timezone.utc) for each in (step.paired, commit)
+    )
     text = html.escape(" ".join(why(step)))
     return feed.FeedEntry(
         title, found, address(step.case), text, [step.case.name, "", commit.hash], made

@@ -3,7 +3,7 @@
 import csv
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from loaderbench.dashboard.views import Site
 from loaderbench.results.history import every_point
@@ -28,7 +28,11 @@ def _cell(value: object) -> object:
 
 
 def _time(milliseconds: float | None) -> str:
-    return f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%FT%TZ}" if milliseconds else ""
+    return (
+        f"{datetime.fromtimestamp(milliseconds / 1000, timezone.utc):%FT%TZ}"
+        if milliseconds
+        else ""
+    )
 
 
 def write(site: Site, store: Store) -> None:

@@ -1,6 +1,5 @@
 """Having asv publish a results folder, with our pages among its own."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from asv.repo import Repo
 from filelock import FileLock
 
 from harness.errors import UserError
-from harness.folders import SUITE, cache_root, digest, home, require_replaceable
+from harness.folders import SUITE, cache_root, digest, home, refill, require_replaceable
 from loaderbench.compare import profiling
 from loaderbench.dashboard import asv_pages, benchmarks, export, offline, overview
 from loaderbench.dashboard.views import Site
@@ -49,21 +48,17 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
         raise UserError(
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
-    work = html.with_name(f".{html.name}.partial")
     ours = {"dvcs": Recorded.dvcs, "repo": (project, commits), "results_dir": str(results)}
-    folders = {"html_dir": str(work / "new"), "benchmark_dir": str(SUITE / "benchmarks")}
-    conf = Config.from_json(asv_settings() | ours | folders)
+
+    def build(folder: Path) -> None:
+        folders = {"html_dir": str(folder), "benchmark_dir": str(SUITE / "benchmarks")}
+        Publish.run(Config.from_json(asv_settings() | ours | folders), pull=False)
+
     with FileLock(cache_root() / f"publish-{digest(html)}.lock"):
-        shutil.rmtree(work, ignore_errors=True)  # left by a kill
         try:
-            Publish.run(conf, pull=False)
-            if html.exists():
-                html.rename(work / "old")
-            (work / "new").rename(html)
+            refill(html, build)
         except util.UserError as error:
             raise UserError(f"{error}\nRestore or remove that file, and publish again.") from None
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
 
 
 def _commits(project: Project | None, store: Store) -> list[Commit]:

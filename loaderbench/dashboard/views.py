@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -120,7 +120,7 @@ def bench(case: Case) -> str:
 
 
 def when(seconds: float, form: str = "%F") -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime(form)
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime(form)
 
 
 def amount(value: float, unit: str = "") -> str:

@@ -2,28 +2,32 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
-from pydantic import AfterValidator
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from harness.batches import map_leaves
 from harness.errors import UserError
+from harness.timing.timeouts import Stuck, within
 from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.lab.session import LABELS, Session
 from loaderbench.lab.survey import composed
-from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, section
+from loaderbench.schema import Count, Flag, Number, Positive, Whole, section
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
-MOST_VALUES = 100_000  # in a file, with its anchors expanded
-_RATE_AND_CHUNK = "sampling_rate", "chunk_size"
+PATIENCE = 5  # seconds for resolving references
+# Without these there is no telling whether the run would fit in memory.
+_SIZES = (
+    *("batch_size", "prefetch_factor", "num_workers", "chunk_size", "sampling_rate"),
+    *("sample_stride", "rescale_size", "global_sampling_rate", "global_chunk_size"),
+    "safe_interval_threshold",
+)
 
-_Name = Annotated[Text, AfterValidator(composed)]
 _Dataloader = section(
     **dict.fromkeys(("batch_size", "prefetch_factor"), Count),
     **dict.fromkeys(("shuffle", "shuffle_each_epoch", "drop_last", "pin_memory"), Flag),
@@ -31,6 +35,7 @@ _Dataloader = section(
     num_workers=Whole,
     timeout=Number,
 )
+_Filter = section(__target__=Any, __partial__=Flag, vicinity=Number)
 _Device = section(
     **dict.fromkeys(("chunk_size", "sample_stride"), Count),
     **dict.fromkeys(("keep_nans", "include_blanks"), Flag),
@@ -38,10 +43,10 @@ _Device = section(
     offset=Number,
     valid_condition=Any,
     transforms=section(normalization=Any),
-    filters=section(nan_filter=section(__target__=Text, __partial__=Flag, vicinity=Number)),
+    filters=dict[Any, _Filter],  # type: ignore[valid-type]
     interpolation=section(
         **dict.fromkeys(("rescale", "keep_nans", "normalize", "use_stimuli_names"), Flag),
-        **dict.fromkeys(("interpolation_mode", "interpolation_align"), Text),
+        **dict.fromkeys(("interpolation_mode", "interpolation_align"), Any),
         **dict.fromkeys(("interpolation_window", "smoothing_sigma"), Number),
         rescale_size=list[Count],
     ),
@@ -53,73 +58,136 @@ _Dataset = section(
     global_sampling_rate=Positive,
     global_chunk_size=Count,
     safe_interval_threshold=Number,
-    out_keys=list[_Name],
-    modality_config=dict[_Name, _Device],  # type: ignore[valid-type]
+    out_keys=Any,
+    modality_config=dict[Any, _Device],  # type: ignore[valid-type]
 )
 _Condition = section(tier=Any, modality=Any, valid_trial=Flag)
 
 
-def read(file: Path) -> dict[str, Any]:
+def read(file: Path, notes: list[str]) -> dict[str, Any]:
     """The sections `dataset` and `dataloader`, as far as the file has them."""
-    whole = check(section(dataset=Any, dataloader=Any), schema.load(file, schema.parse_yaml), file)
-    config = check(section(dataset=_Dataset, dataloader=_Dataloader), _resolved(whole, file), file)
-    if not any(config.values()):
-        raise UserError(
-            f"{file} has no section dataset or dataloader. If Hydra composes your configuration, "
-            "save the result of `--cfg job --resolve`, and give that."
-        )
-    dataset, under = config["dataset"], "dataset.modality_config"
-    if devices := dataset.get("modality_config"):
-        schema.require(devices, ["screen"], file, under)
-        needed = [key for key in _RATE_AND_CHUNK if not dataset.get(f"global_{key}")]
-        for name, device in devices.items():
-            schema.require(device, needed, file, f"{under}.{name}")
-        screen, under = devices["screen"], f"{under}.screen.valid_condition"
-        if isinstance(wanted := screen.get("valid_condition"), list):
-            screen["valid_condition"] = [_condition(one, file, under) for one in wanted]
-        elif wanted is not None:
-            screen["valid_condition"] = _condition(wanted, file, under)
+    whole = schema.load(file, schema.parse_yaml)
+    try:
+        sections = within(PATIENCE, lambda: _sections(whole, file, notes))
+    except (Stuck, RecursionError):
+        raise UserError(f"{file} has references that never end. Write their values out.") from None
+    config = schema.tidy(
+        section(dataset=_Dataset, dataloader=_Dataloader), sections, file, notes, _SIZES
+    )
+    if devices := config["dataset"].get("modality_config"):
+        config["dataset"]["modality_config"] = {
+            composed(name): one for name, one in devices.items()
+        }
+        screen = devices.get("screen", {})
+        wanted = screen.get("valid_condition")
+        for one in wanted if isinstance(wanted, list) else [wanted]:
+            if isinstance(one, dict):
+                one |= schema.tidy(_Condition, one, file, [])
+                for key in one.keys() - set(LABELS):
+                    known = schema.nearest(str(key), LABELS, 0.6) or " or ".join(LABELS)
+                    notes.append(
+                        f"{file}: unknown key valid_condition.{key}. Did you mean {known}?"
+                    )
     return config
 
 
-def _condition(content: Any, file: Path, under: str) -> dict[str, Any]:
-    condition = check(_Condition, content, file, under)
-    for key in condition.keys() - set(LABELS):
-        known = schema.nearest(str(key), LABELS, 0.6) or " or ".join(LABELS)
-        raise UserError(f"{file}: unknown key {under}.{key}. Did you mean {known}?")
-    return condition
-
-
-def _resolved(whole: dict[str, Any], file: Path) -> Any:
-    """The two sections, with references such as ${training.batch_size} filled in."""
-    values = [whole]
-    for value in values:  # OmegaConf would expand anchors that multiply until the memory is gone
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
-        if len(values) > MOST_VALUES:
-            raise UserError(f"{file} expands to over {MOST_VALUES:,} values. Use fewer anchors.")
+def _sections(whole: dict[str, Any], file: Path, notes: list[str]) -> dict[str, Any]:
     root = OmegaConf.create(flags={"allow_objects": True})
-    own = {key: whole.get(key) or {} for key in ("dataset", "dataloader")}
-    try:
-        for key, value in whole.items():
-            with suppress(OmegaConfBaseException):  # another program's section may hold anything
-                root[key] = value
-        sections = OmegaConf.create(map_leaves(_escaped, own), root)
-        return OmegaConf.to_container(sections, resolve=True)
-    except InterpolationKeyError as error:
+    for key, value in whole.items():
+        with suppress(OmegaConfBaseException):  # another program's section may hold anything
+            root[key] = map_leaves(_escaped_if_invalid, value)
+    everywhere = dict(_mappings(whole, ()))
+    candidates = {
+        "dataset": [at for at, one in everywhere.items() if "modality_config" in one],
+        "dataloader": [
+            at
+            for at, one in everywhere.items()
+            if {"batch_size", "num_workers"} & one.keys() and "loader" in _dotted(at).lower()
+        ],
+    }
+    found: dict[str, Any] = {}
+    for name, places in candidates.items():
+        node: Any = root
+        for key in (place := _chosen(name, places, whole.get(name), file)):
+            node = _resolved(node, key, file, notes, deep=False)
+        found[name] = _plain(node, file, notes) or {} if place else {}
+        if place and place != (name,):
+            notes.append(f"The section {name} is taken from {_dotted(place)} in {file}.")
+        if isinstance(found[name], dict):  # these are for Hydra, or come from --data
+            for key in (
+                "_target_",
+                "_partial_",
+                "_recursive_",
+                "_convert_",
+                "root_folder",
+                "dataset",
+            ):
+                found[name].pop(key, None)
+    if not any(found.values()):
         raise UserError(
-            f"{file}: {error.full_key} names no key in this file. Write its value."
-        ) from None
-    except (OmegaConfBaseException, RecursionError) as error:
+            f"{file} has no section dataset or dataloader, and no modality_config anywhere. If "
+            "Hydra composes your configuration, give the result of `--cfg job`."
+        )
+    notes += [f"{file} has no {name}, so ours is used." for name in found if not found[name]]
+    return found
+
+
+def _mappings(value: Any, at: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[Any, Any]]]:
+    for key, inner in value.items():
+        if isinstance(inner, dict):
+            yield (*at, key), inner
+            yield from _mappings(inner, (*at, key))
+
+
+def _chosen(name: str, places: list[tuple[Any, ...]], top: Any, file: Path) -> tuple[Any, ...]:
+    """Where a section is: under its usual name, in the only likely place, or in training's."""
+    if (name,) in places or (top is not None and not (places and isinstance(top, dict))):
+        return (name,)
+    for_training = [at for at in places if "train" in _dotted(at).lower()]
+    if len(likely := for_training if len(for_training) == 1 else places) > 1:
+        raise UserError(
+            f"{file} has several sections that could be the {name}: "
+            f"{', '.join(map(_dotted, places))}. Say which in a line at the top level, such as "
+            f"`{name}: ${{{_dotted(places[0])}}}`."
+        )
+    return likely[0] if likely else ()
+
+
+def _dotted(place: tuple[Any, ...]) -> str:
+    return ".".join(map(str, place))
+
+
+def _resolved(node: Any, key: Any, file: Path, notes: list[str], deep: bool = True) -> Any:
+    """The library resolves only what it reads, so a reference that leads nowhere is no error."""
+    try:
+        value = node[key]
+    except OmegaConfBaseException as error:
         cause = str(error).partition("\n")[0]
-        raise UserError(f"{file} cannot be resolved: {cause}. Write the value out.") from None
+        notes.append(f"{file}: {error.full_key} has no value ({cause}).")
+        raw: Any = OmegaConf.to_container(node)
+        return raw[key] if isinstance(node, ListConfig) else raw.get(key)
+    return _plain(value, file, notes) if deep else value
+
+
+def _plain(node: Any, file: Path, notes: list[str]) -> Any:
+    if isinstance(node, DictConfig):
+        return {key: _resolved(node, key, file, notes) for key in node}
+    if isinstance(node, ListConfig):
+        return [_resolved(node, index, file, notes) for index in range(len(node))]
+    return _escaped(node)  # the library's OmegaConf will read it again
 
 
 def _escaped(value: Any) -> Any:
-    """A reference inside a longer text, such as ${hydra:runtime.cwd}/data, stays as it is."""
-    if not isinstance(value, str) or re.fullmatch(r"\$\{.*\}", value):
-        return value
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _escaped_if_invalid(value: Any) -> Any:
+    try:
+        if isinstance(value, str) and "${" in value:
+            OmegaConf.create([value])
+    except OmegaConfBaseException:
+        return _escaped(value)
+    return value
 
 
 def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[str, Any]:
@@ -129,7 +197,8 @@ def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[st
         dataset["modality_config"] = {
             name: _sensible(name, device, sessions)
             for name, device in sessions[0].devices.items()
-            if device.kind != "custom" and all(name in other.devices for other in sessions)
+            if (device.kind != "custom" or name == "screen")
+            and all(name in other.devices for other in sessions)
         }
         if "responses" not in dataset["modality_config"]:
             dataset.setdefault("normalize_timestamps", False)

@@ -1,5 +1,6 @@
 """A lab's checked sessions and configuration, as the data of a workload."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from harness.workloads.data import Data, require_room, scratch_view
 from harness.workloads.sizing import Config, setting
 from loaderbench.lab.session import Session, items, need, stretches, too_short
 
+_NO_SCREEN = "it needs a screen in the usual format, with a trial that holds a chunk"
+
 
 @dataclass(frozen=True)
 class Lab(Data):
@@ -19,17 +22,24 @@ class Lab(Data):
     views: list[Path]  # of each session: the library is given only these
     settings: dict[str, Any]  # the sections dataset and dataloader
     notes: list[str]
+    code: list[Path]  # folders that may hold the lab's own interpolators and filters
+
+    def make_importable(self) -> None:
+        sys.path += [str(folder) for folder in self.code if str(folder) not in sys.path]
 
     @property
     def frame(self) -> tuple[int, ...]:
-        return self.surveyed[0].devices["screen"].shape[:2]
+        if not (shape := getattr(self.surveyed[0].devices.get("screen"), "shape", ())):
+            raise Skip(_NO_SCREEN)
+        return shape[:2]
 
     def config(self, **settings: Any) -> dict[str, Any]:
         """The lab's dataset, except for the settings that a case chooses."""
+        self.make_importable()
         config = configs.training(**settings)
         own = {key: value for key, value in self.settings["dataset"].items() if key != "cache_data"}
         devices = own["modality_config"]
-        screen = devices["screen"] | {"sample_stride": settings.get("stride", 1)}
+        screen = devices.get("screen", {}) | {"sample_stride": settings.get("stride", 1)}
         config["dataset"] |= own | {"modality_config": devices | {"screen": screen}}
         return config
 
@@ -60,8 +70,10 @@ class Lab(Data):
 
     def queries(self) -> list[np.ndarray]:
         """The screen's times for 16 of the first session's chunks."""
+        if not (found := stretches(self.surveyed[0], self.settings)):
+            raise Skip(_NO_SCREEN)
         rate, chunk = (setting(self.settings, "screen", k) for k in ("sampling_rate", "chunk_size"))
-        firsts, counts = np.array(stretches(self.surveyed[0], self.settings)).T
+        firsts, counts = np.array(found).T
         rng = np.random.default_rng(0)
         chosen = rng.choice(len(firsts), 16, p=counts / counts.sum())
         starts = firsts[chosen] + rng.random(16) * (counts[chosen] - 1) / rate

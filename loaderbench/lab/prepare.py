@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.folders import view
+from harness.folders import expanded, view
+from harness.workloads.sizing import Device
 from loaderbench.lab import config as configuration
 from loaderbench.lab.data import Lab
 from loaderbench.lab.session import Session, items, too_short
@@ -16,51 +17,47 @@ from loaderbench.lab.survey import device_folders, survey
 from loaderbench.schema import nearest
 
 MOST_SESSIONS = 1000
-MOST_PROBLEMS = 10
+MOST_NOTES = 10
 
 
 @contextmanager
 def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator[Lab]:
-    """While this lasts, the views exist."""
+    """While this lasts, the views exist. An error names the user's paths, with what we noticed."""
     sessions, config, notes = checked(paths, config_file)
     with tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch:
         # Old commits take a session's key from a name of this form, and fail without one.
         views = [Path(scratch, f"dynamic{number}-Video") for number in range(len(sessions))]
         for session, folder in zip(sessions, views, strict=True):
             mended_view(session, folder)
-        yield Lab(sessions, views, config, notes)
+        code = [Path.cwd(), *([expanded(config_file).parent] if config_file else [])]
+        try:
+            yield Lab(sessions, views, config, notes, code)
+        except UserError as error:
+            text = str(error)
+            for session, folder in zip(sessions, views, strict=True):
+                text = text.replace(str(folder), str(session.folder))
+            raise UserError("\nNote: ".join([text, *(n for n in notes if n not in text)])) from None
 
 
 def checked(
     paths: Sequence[Path], config_file: Path | None
 ) -> tuple[list[Session], dict[str, Any], list[str]]:
     """The sessions, the whole configuration, and what the user should know about them."""
-    config = configuration.read(config_file.expanduser()) if config_file else {}
+    notes: list[str] = []
+    config = configuration.read(expanded(config_file), notes) if config_file else {}
     devices = config.get("dataset", {}).get("modality_config") or None
-    sessions, problems = [], []
-    for folder in session_folders(paths):
-        try:
-            sessions.append(_surveyed(folder, devices))
-        except UserError as error:
-            problems.append(str(error))
-            if len(problems) == MOST_PROBLEMS:
-                break
-    if not problems:
-        config = configuration.completed(config, sessions)
-        short = (too_short(s, config, items(s, config)) for s in sessions)
-        problems = list(filter(None, short))[:MOST_PROBLEMS]
-    if problems:
-        raise UserError("\n".join(problems))
-    notes = [note for session in sessions for note in session.notes]
+    sessions = [_surveyed(folder, devices) for folder in session_folders(paths)]
+    config = configuration.completed(config, sessions)
     if misread := [file for session in sessions for file in session.misread]:
         more = f" and {len(misread) - 1:,} more" if len(misread) > 1 else ""
-        notes.insert(
-            0,
+        notes.append(
             f"experanto would misread {misread[0]}{more}, so a clean copy was measured. For "
-            "training, save it as UTF-8, with no quotes around numbers, and 1000 for 1e3.",
+            "training, save it as UTF-8, with no quotes around numbers, and 1000 for 1e3."
         )
-    if len(notes) > MOST_PROBLEMS:
-        notes[MOST_PROBLEMS:] = [f"There are {len(notes) - MOST_PROBLEMS} more such notes."]
+    notes += [note for session in sessions for note in session.notes]
+    notes += filter(None, (too_short(one, config, items(one, config)) for one in sessions))
+    if len(notes) > MOST_NOTES:
+        notes[MOST_NOTES:] = [f"There are {len(notes) - MOST_NOTES:,} more such notes."]
     return sessions, config, notes
 
 
@@ -68,7 +65,7 @@ def session_folders(paths: Sequence[Path]) -> list[Path]:
     """Each path is a session, or a folder of sessions."""
     found: dict[Path, Path] = {}
     for path in paths:
-        folder = Path(os.path.abspath(path.expanduser()))
+        folder = Path(os.path.abspath(expanded(path)))
         if not folder.is_dir():
             raise UserError(
                 f"there is no folder {folder}. All that follows --data, up to the next option, "
@@ -91,21 +88,20 @@ def session_folders(paths: Sequence[Path]) -> list[Path]:
 
 
 def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
-    screen = (devices or {}).get("screen", {}).get("interpolation") or {}
-    session = survey(folder, devices, bool(screen.get("use_stimuli_names")))
-    for name in devices or ["screen"]:
+    session = survey(folder, devices)
+    for name, options in (devices or {"screen": {}}).items():
         if name in session.devices:
-            normalized = devices and (devices[name].get("transforms") or {}).get("normalization")
+            normalized = (options.get("transforms") or {}).get("normalization")
             if normalized and (file := session.missing_statistics(name)):
-                raise UserError(f"{file} is missing. Add it, or do not normalize {name}.")
+                session.notes.append(f"{file} is missing. Add it, or do not normalize {name}.")
+        elif "_target_" in (options.get("interpolation") or {}) and (folder / name).is_dir():
+            session.devices[name] = Device("custom")
         elif (folder / name).is_dir() or name == "screen":
-            raise UserError(f"{folder / name / 'meta.yml'} is missing. The loader needs it.")
-        elif meant := nearest(name, device_folders(folder).keys() - (devices or {}).keys()):
-            raise UserError(f"{folder} has no device {name}. Did you mean {meant}?")
+            session.notes.append(f"{folder / name / 'meta.yml'} is missing. The loader needs it.")
         else:
-            session.notes.append(f"{folder} has no {name}, so the library leaves it out.")
-    if not session.devices["screen"].labels:
-        raise UserError(f"{folder / 'screen/meta.yml'} must have the modality screen. Correct it.")
+            meant = nearest(name, device_folders(folder).keys() - (devices or {}).keys())
+            question = f" Did you mean {meant}?" if meant else ""
+            session.notes.append(f"{folder} has no {name}, so the library leaves it out.{question}")
     return session
 
 

@@ -23,6 +23,7 @@ class Session:
     mended: dict[Path, str | Path] = field(default_factory=dict)
     misread: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    encoded: Path | None = None  # one of its trials that is no .npy file
 
     def missing_statistics(self, device: str) -> Path | None:
         """The file that normalizing this device would fail on."""
@@ -31,18 +32,23 @@ class Session:
         return next((file for file in files if not file.is_file()), None)
 
 
-def stretches(session: Session, config: Config) -> list[tuple[float, int]]:
+def stretches(session: Session, config: Config) -> list[tuple[float, int]] | None:
     """Each run of admitted trials: its first chunk's start, and how many chunks start in it.
 
-    Filters are left out, as they read all the data. They can only lower the counts.
+    Filters are left out, as they read all the data. They can only lower the counts. It is None
+    where only the library can tell.
     """
     options = config["dataset"]["modality_config"]
+    if "screen" not in options or not getattr(session.devices.get("screen"), "labels", ()):
+        return None
     used = [device for name, device in session.devices.items() if name in options]
     margin = config["dataset"].get("safe_interval_threshold", 0.5) or 0
     low, high = max(d.start for d in used) + margin, min(d.end for d in used) - margin
     rate, chunk = (setting(config, "screen", name) for name in ("sampling_rate", "chunk_size"))
     wanted = options["screen"].get("valid_condition") or {}
-    conditions = [wanted] if isinstance(wanted, Mapping) else list(wanted)
+    conditions = list(wanted) if isinstance(wanted, list) else [wanted]
+    if not (rate and chunk and all(isinstance(one, Mapping) for one in conditions)):
+        return None
     if options["screen"].get("include_blanks"):
         conditions.append({"tier": "blank"})
     screen = session.devices["screen"]
@@ -64,21 +70,23 @@ def stretches(session: Session, config: Config) -> list[tuple[float, int]]:
     return found
 
 
-def items(session: Session, config: Config) -> int:
+def items(session: Session, config: Config) -> int | None:
     """The length of the session's dataset, at most."""
+    if (found := stretches(session, config)) is None:
+        return None
     stride = config["dataset"]["modality_config"]["screen"].get("sample_stride") or 1
-    return math.ceil(sum(starts for _, starts in stretches(session, config)) / stride)
+    return math.ceil(sum(starts for _, starts in found) / stride)
 
 
-def too_short(session: Session, config: Config, chunks: int) -> str | None:
+def too_short(session: Session, config: Config, chunks: int | None) -> str | None:
     """The complaint, if so many chunks make no batch. experanto would wait for one for ever."""
     loading = config["dataloader"]
     needed = (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
-    if chunks >= needed:
+    if chunks is None or chunks >= needed:
         return None
     devices = [d for n, d in session.devices.items() if n in config["dataset"]["modality_config"]]
     overlap = max(0, min(d.end for d in devices) - max(d.start for d in devices))
-    tiers = sorted({str(label[0]) for label in session.devices["screen"].labels})
+    tiers = sorted({str(label[0]) for device in devices for label in device.labels})
     return (
         f"{session.folder} is shorter than one batch: it has {chunks} chunks, and a batch takes "
         f"{needed}. Its devices overlap for {overlap:,.1f} s, with the tiers {', '.join(tiers)}. "

@@ -1,12 +1,18 @@
-"""Reading a session's metadata and file headers, to find damage before the library meets it."""
+"""Reading a session's metadata and file headers, to size a run and to explain a failure.
 
+The library decides what it can read. Only a file that is cut short stops us; the rest are notes.
+"""
+
+import glob
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import yaml
@@ -17,23 +23,23 @@ from loaderbench import schema
 from loaderbench.lab.session import LABELS, Session
 from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, require, section
 
-_Device = section(
-    "modality",
+_DEVICE_KEYS: dict[str, Any] = dict(
     **dict.fromkeys(("start_time", "end_time"), Number),
     **dict.fromkeys(("n_signals", "n_timestamps"), Count),
     **dict.fromkeys(("is_mem_mapped", "phase_shift_per_signal", "use_stimuli_names"), Flag),
     **dict.fromkeys(("modality", "dtype"), Text),
     sampling_rate=Positive,
     spike_indices=list[Whole],
-    labels=Any,
 )
-_TRIAL_KEYS = {
-    **dict.fromkeys(("first_frame_idx", "num_frames"), Whole),
-    "image_size": list[Count],
-    "interleave_value": Number,
-    "encoded": Flag,
-}
-_Trial = section(**_TRIAL_KEYS)
+_Device = section(**_DEVICE_KEYS)
+_TRIAL_KEYS = {"first_frame_idx": Whole, "image_size": list[Count], "encoded": Flag}
+_TRIAL_KEYS |= {"interleave_value": Number}
+_Trial, _Video = section(**_TRIAL_KEYS), section(**_TRIAL_KEYS, num_frames=Whole)
+
+
+class CutShort(UserError):
+    def __init__(self, file: Path, detail: str = "") -> None:
+        super().__init__(f"{file} is cut short{detail}. Copy or export the recording again.")
 
 
 def composed(name: object) -> str:
@@ -46,12 +52,17 @@ def device_folders(folder: Path) -> dict[str, Path]:
     return {composed(entry.name): entry for entry in found if os.path.exists(entry / "meta.yml")}
 
 
-def survey(folder: Path, wanted: Collection[str] | None = None, by_name: bool = False) -> Session:
-    """Check the devices that are `wanted`, or all. `by_name` is the option use_stimuli_names."""
+def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
+    """Look at the devices that are `wanted`, each with its configuration, or at all."""
     session = Session(folder)
     for name, place in device_folders(folder).items():
         if wanted is None or name in wanted:
-            session.devices[name] = _Reader(session, place).device(by_name)
+            options = (wanted[name].get("interpolation") if wanted else None) or {}
+            session.devices[name], reader = Device("custom"), _Reader(session, place)
+            # An interpolator of the lab's own may keep its data in any way.
+            if str(options.get("_target_", "experanto.")).startswith("experanto."):
+                with reader.noting():
+                    session.devices[name] = reader.device(bool(options.get("use_stimuli_names")))
             if name != place.name:
                 session.mended[folder / name] = place
     return session
@@ -65,8 +76,18 @@ class _Reader:
     def __init__(self, session: Session, folder: Path) -> None:
         self.session, self.folder, self.file = session, folder, folder / "meta.yml"
 
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except CutShort:
+            raise
+        except UserError as problem:
+            self.session.notes.append(str(problem))
+
     def device(self, by_name: bool) -> Device:
         meta = self._metadata(self.file, is_trial=False)
+        require(meta, ["modality"], self.file)
         readers = {
             "sequence": self._sequence,
             "screen": lambda meta: self._screen(by_name or bool(meta.get("use_stimuli_names"))),
@@ -82,8 +103,12 @@ class _Reader:
     def _metadata(self, file: Path, is_trial: bool = True) -> dict[str, Any]:
         """No key of a trial is taken for a misspelling: labs add many of their own."""
         raw, data = schema.load(file, schema.parse_yaml), file.read_bytes()
-        known = {key: value for key, value in raw.items() if key in _TRIAL_KEYS or not is_trial}
-        meta = raw | check(_Trial if is_trial else _Device, known, file)
+        if is_trial:  # the library reads num_frames only of a video
+            rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
+            known = {key: raw[key] for key in raw if f"key_{key}" in rules.model_fields}
+            meta = raw | check(rules, known, file)
+        else:
+            meta = schema.tidy(_Device, raw, file, self.session.notes, _DEVICE_KEYS)
         misread = repr(meta) != repr(raw) or b"\0" in data  # UTF-16
         if misread or not data.isascii():
             self.session.mended[file] = yaml.safe_dump(meta, sort_keys=False)
@@ -105,15 +130,21 @@ class _Reader:
                     self.session.mended[file] = other
                     return other
         if not file.is_file():
+            if others := sorted(file.parent.glob(f"{glob.escape(file.stem)}.*")):
+                raise UserError(f"{file} is missing, and experanto does not read {others[0].name}.")
             raise _damaged(file, "is missing")
         return file
 
     def _array(self, file: Path) -> np.ndarray:
         try:
-            return np.load(self._find(file), mmap_mode="r")
-        except (ValueError, EOFError) as error:
-            cause = "is cut short" if "mmap length" in str(error) else "is not a NumPy array"
-            raise _damaged(file, cause) from None
+            array = np.load(self._find(file), mmap_mode="r")
+        except (ValueError, EOFError, BadZipFile) as error:
+            if isinstance(error, EOFError) or re.search("mmap length|EOF", str(error)):
+                raise CutShort(file) from None
+            array = None
+        if not isinstance(array, np.ndarray):
+            raise _damaged(file, "is not a NumPy array")
+        return array
 
     def _raw(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.dtype:
         try:
@@ -124,7 +155,7 @@ class _Reader:
         needed = math.prod(shape) * stored.itemsize
         said = f"{size:,} bytes, and meta.yml needs {needed:,} for {shape} of {stored}"
         if size < needed:
-            raise _damaged(self.folder / name, f"is cut short: it has {said}")
+            raise CutShort(self.folder / name, f": it has {said}")
         if size > needed:
             self.session.notes.append(f"{self.folder / name} has {said}. Is meta.yml right?")
         return stored
@@ -145,10 +176,12 @@ class _Reader:
                 )
             rows, dtype = len(data), data.dtype
         # The dataset stays half a second away from the end.
-        if (end - start - 0.5) * meta["sampling_rate"] > rows + 1:
-            raise UserError(
+        expected = (end - start) * meta["sampling_rate"]
+        if expected - 0.5 * meta["sampling_rate"] > rows + 1 or expected + 2 < rows / 2:
+            self.session.notes.append(
                 f"{self.file}: {end - start:g} s at {meta['sampling_rate']:g} Hz do not match the "
-                f"{rows:,} samples stored. Correct end_time or sampling_rate."
+                f"{rows:,} samples stored, so the library reads the wrong ones or runs out. Check "
+                "end_time, and that sampling_rate is in samples a second."
             )
         kind = "sequence"
         if meta.get("phase_shift_per_signal"):
@@ -172,8 +205,8 @@ class _Reader:
         if mapped := bool(meta.get("is_mem_mapped")):
             self._raw("spikes.mem", meta.get("dtype") or "float64", (spikes,))
         elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
-            problem = f"has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
-            raise _damaged(self.folder / "spikes.npy", problem)
+            problem = f": it has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
+            raise CutShort(self.folder / "spikes.npy", problem)
         return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
 
     def _trials(self) -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -206,31 +239,42 @@ class _Reader:
     def _screen(self, by_name: bool) -> Device:
         stamps = self.folder / "timestamps.npy"
         times = self._array(stamps)
-        if times.ndim != 1 or times.dtype.kind not in "fiu" or not (times[1:] >= times[:-1]).all():
+        if (
+            times.ndim != 1
+            or not times.size
+            or times.dtype.kind not in "fiu"
+            or not (times[1:] >= times[:-1]).all()
+        ):
             raise _damaged(stamps, "is not one row of ascending times")
         firsts, labels, stored, frames, encoded = [], [], [], 0, False
         sizes: dict[tuple[int, ...], None] = {}
         shared: dict[str, tuple[Any, ...]] = {}
         for file, meta in self._trials():
+            video = str(meta.get("modality")).lower() == "video"
             require(meta, ["modality", "image_size", "first_frame_idx"], file)
+            require(meta, ["num_frames"] if video else [], file)
             if meta["first_frame_idx"] != frames:
-                raise UserError(
+                self.session.notes.append(
                     f"{file} starts at frame {meta['first_frame_idx']:,}, and the trials before it "
                     f"have {frames:,}. A trial's file is missing, or num_frames is wrong before it."
                 )
-            length, nbytes = self._trial(file, meta, by_name)
+            length = meta["num_frames"] if video else 1
             label = tuple("blank" if meta.get(key) is None else meta[key] for key in LABELS)
             labels.append(shared.setdefault(repr(label), label))
-            firsts.append(frames)
-            stored.append(nbytes)
+            firsts.append(meta["first_frame_idx"])
+            stored.append(length * math.prod(meta["image_size"]))
+            with self.noting():
+                stored[-1] = self._trial(file, meta, length, by_name) or stored[-1]
             sizes[tuple(meta["image_size"])] = None
-            frames, encoded = frames + length, encoded or bool(meta.get("encoded"))
-        if frames != len(times) or not frames:
-            raise UserError(
+            frames, encoded = firsts[-1] + length, encoded or bool(meta.get("encoded"))
+        if len(times) - frames not in (0, 1) or not firsts:  # one more may close the last frame
+            self.session.notes.append(
                 f"{stamps} has {len(times):,} timestamps, and the {len(firsts):,} trials in "
                 f"{self.folder / 'meta'} have {frames:,} frames. The last trials are missing, or "
                 "the timestamps are another recording's."
             )
+        if not firsts:
+            return Device("custom")
         return Device(
             "encoded" if encoded else "screen",
             float(times[0]),
@@ -239,28 +283,28 @@ class _Reader:
             nbytes=sum(stored),
             longest=max(stored),
             mixed=len(sizes) > 1,
-            onsets=np.array(times[firsts], float),
+            onsets=np.array(
+                times[np.minimum(np.array(firsts, float), len(times) - 1).astype(int)], float
+            ),
             labels=tuple(labels),
         )
 
-    def _trial(self, file: Path, meta: dict[str, Any], by_name: bool) -> tuple[int, int]:
-        """Its frames, and their bytes in memory."""
-        modality, pixels = str(meta["modality"]).lower(), math.prod(meta["image_size"])
+    def _trial(self, file: Path, meta: dict[str, Any], frames: int, by_name: bool) -> int | None:
+        """Its bytes in memory, where its file tells."""
+        modality = str(meta["modality"]).lower()
         if modality in ("blank", "invalid"):
-            return 1, 4 * pixels
+            return 4 * math.prod(meta["image_size"])
         if modality not in ("video", "image"):
             raise UserError(
                 f"{file}: no modality {modality}. Write video, image, blank or invalid."
             )
-        needed = {"num_frames": modality == "video", "stimulus_name": by_name}
-        require(meta, filter(needed.get, needed), file)
-        frames = meta["num_frames"] if modality == "video" else 1
+        require(meta, ["stimulus_name"] if by_name else [], file)
         stem = meta["stimulus_name"] if by_name else file.stem
         data = self.folder / "data" / f"{stem}{meta.get('file_format') or '.npy'}"
-        if meta.get("encoded"):
-            self._find(data)
-            return max(1, frames), frames * pixels
+        if meta.get("encoded") or data.suffix != ".npy":
+            self.session.encoded = self.session.encoded or self._find(data)
+            return None
         array = self._array(data)
         if modality == "video" and array.shape[:1] < (max(1, frames),):
             raise _damaged(data, f"has the shape {array.shape}, and {file} says {frames} frames")
-        return frames, array.nbytes
+        return array.nbytes

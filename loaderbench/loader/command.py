@@ -12,6 +12,7 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.library import measured
+from harness.process import end_forks_with_us
 from harness.timing.diagnose import diagnose
 from harness.timing.report import Report
 from loaderbench.lab.data import Lab
@@ -37,6 +38,7 @@ def under_torchrun() -> bool:
 
 def run(request: Request, lab: Lab | None = None, library: str = "") -> str | None:
     """What to print, or None on a rank other than 0. The modules that need torch load late."""
+    end_forks_with_us()  # after a SIGKILL, a worker may wait for ever to hand its batch over
     with _stdout_to_stderr():
         if under_torchrun():
             from loaderbench.loader.ranks import own_device
@@ -49,15 +51,11 @@ def run(request: Request, lab: Lab | None = None, library: str = "") -> str | No
         else:
             loader = find_loader(request.name)
         step = find(request.step) if request.step else None
-        with users_code(request.name):
-            if request.tuning_budget:
-                from loaderbench.loader.tunable import PlainLoader
-                from loaderbench.loader.tune import tune
-
-                tunable = loader if lab else PlainLoader(loader)
-                result: Any = tune(tunable, request.tuning_budget, request.memory, step)
-            else:
-                result = _diagnosed(loader.unstarted() if lab else loader, step, request)
+        try:
+            with users_code(request.name):
+                result = _measured(loader, step, request, bool(lab))
+        except UserError as error:
+            raise UserError(f"{error}\n{loader.hint if lab else ''}".strip()) from error.__cause__
     if result is None:
         return None
     if not lab:
@@ -66,6 +64,16 @@ def run(request: Request, lab: Lab | None = None, library: str = "") -> str | No
     if request.as_json:
         return json.dumps(result.to_dict() | {"data": about_data}, indent=1)
     return "\n".join([*about_data, "", str(result)])
+
+
+def _measured(loader: Any, step: Any, request: Request, of_a_lab: bool) -> Any:
+    if not request.tuning_budget:
+        return _diagnosed(loader.unstarted() if of_a_lab else loader, step, request)
+    from loaderbench.loader.tunable import PlainLoader
+    from loaderbench.loader.tune import tune
+
+    tunable = loader if of_a_lab else PlainLoader(loader)
+    return tune(tunable, request.tuning_budget, request.memory, step)
 
 
 def _diagnosed(loader: Any, step: Any, request: Request) -> object:

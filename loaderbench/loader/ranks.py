@@ -55,7 +55,8 @@ def _own_part(loader: Any, devices: list[torch.device], rank: int, group: Any) -
     if is_sharded(loader):
         return loader
     try:
-        with warnings.catch_warnings(action="ignore"):  # what is in a shard does not matter here
+        with warnings.catch_warnings():  # what is in a shard does not matter here
+            warnings.simplefilter("ignore")
             shard, refusal = split_dataloader(loader, devices, "pad")[rank], ""
         held = [_items(inner) for inner in inner_loaders(loader)]
     except LoaderError as error:

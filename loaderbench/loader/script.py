@@ -68,7 +68,9 @@ def run_script(argv: list[str], is_module: bool, limit: int | None, save: Path |
         kind = "module" if is_module else "file"
         raise UserError(f"there is no {kind} {name}. Name the script as you would to `python`.")
     sys.argv[:] = argv
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for ending in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, signal.SIG_DFL)
     with ExitStack() as undo, once_torch_is_imported(watch):
         status = _status(name, is_module, lambda: bool(runs) and runs[0].was_cut)
     if os.getpid() == process:  # and not a child that the script has forked

@@ -63,6 +63,17 @@ class LabLoader:
                 library.module("datasets")
             except Skip as skip:
                 raise UserError(f"{skip}. Use a newer {library.package}.") from None
+        lab.make_importable()
+        self.hint = ""  # for an error of the library's
+        if trial := next(filter(None, (one.encoded for one in lab.surveyed)), None):
+            try:
+                library.require("encoded")
+            except Skip:
+                self.hint = (
+                    f"This {library.package} cannot read encoded trials, such as {trial}. Store "
+                    "them as .npy, or choose a version that can."
+                )
+                self.notes.append(self.hint)
 
     def config(self, settings: Settings) -> dict[str, Any]:
         if settings == self.present:
@@ -142,7 +153,7 @@ class LabLoader:
                 warnings.filterwarnings("ignore", "Falling back|The transform `ToTensor")
                 dataset = self.library.dataset(view, self.library.config(config))
         except Exception as error:
-            cause = re.sub(r"\s+", " ", str(error)).replace(str(view), str(session.folder))
+            cause = re.sub(r"\s+", " ", str(error))
             raise UserError(
                 f"{self.library.package} cannot open {session.folder} with this configuration. "
                 f"{type(error).__name__}: {cause}"

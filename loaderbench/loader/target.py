@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from harness.errors import UserError
+from harness.errors import UserError, cause_of
 from loaderbench.loader.script import once_torch_is_imported
 
 _OURS = r"site-packages|<frozen|harness/|loaderbench/(loader|runner)/"
@@ -56,7 +56,7 @@ def users_code(what: str) -> Iterator[None]:
     except UserError:
         raise
     except SystemExit as end:
-        if end.code == 128 + signal.SIGTERM:  # ours
+        if end.code in (128 + signal.SIGTERM, 129):  # ours, on SIGTERM or SIGHUP
             raise
         raise UserError(f"{what} exited, with {end.code!r}. {_USE_RUN}") from None
     except Exception as error:
@@ -65,10 +65,7 @@ def users_code(what: str) -> Iterator[None]:
         places = re.findall(r'File "([^"]+)", line (\d+)', text)
         theirs = [p for p in places if not re.search(_OURS, p[0])]
         where = " at {}:{}".format(*theirs[-1]) if theirs else ""
-        said = text.strip().splitlines()[-1] if "Original Traceback" in text else None
-        raise UserError(
-            f"{what} failed{where}: {said or f'{type(error).__name__}: {error}'}"
-        ) from error
+        raise UserError(f"{what} failed{where}: {cause_of(error)}") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -64,7 +64,8 @@ class Tuning(Result):
 def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step = None) -> Tuning:
     """`budget` is seconds in all. `limit` is the bytes that loading may add to this process."""
     # The warnings are of many workers and of short runs, both meant here.
-    with warnings.catch_warnings(action="ignore"), status() as progress:
+    with warnings.catch_warnings(), status() as progress:
+        warnings.simplefilter("ignore")
         return _Tuner(subject, budget, limit, step, progress).run()
 
 

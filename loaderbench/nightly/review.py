@@ -199,8 +199,7 @@ class Review:
             lambda answer: kind in worse(answer),
             lambda half, whole: kind == "slower" and (half.high or 0) >= (whole.low or 0),
         )
-        for commits, answer in search.narrow(
-            Span([base, *inner, head], self.attempts[question][-1])
-        ):
+        for span in search.narrow(Span([base, *inner, head], self.attempts[question][-1])):
+            commits, answer = span.commits, span.answer
             ratio = answer.ratio if kind == "slower" else None
             self.findings.append(Finding(commits[0], commits[-1], case, kind, ratio))

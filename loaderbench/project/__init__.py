@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import synthetic
 from harness.errors import UserError
-from harness.folders import SUITE, build_once, cache_root, home, write_atomically
+from harness.folders import SUITE, build_once, cache_root, expanded, home, write_atomically
 from loaderbench import schema
 from loaderbench.project import git
 from loaderbench.results.entries import Commit, Origin, joined
@@ -47,6 +47,7 @@ PINS = {
     },
     "refanto": _SHARED_PINS | {"torch": "2.13.0"},
 }
+_MODULES = {"cv2": "opencv-python-headless", "hydra": "hydra-core", "yaml": "pyyaml"}
 _REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*([0-9][\w.+!]*))?", re.ASCII)
 _PULL_REQUEST = re.compile(r"^Merge pull request #([0-9]{1,9})\b|\(#([0-9]{1,9})\)\s*$")
 _Saved = schema.section(
@@ -83,6 +84,10 @@ class Project:
     def pins(self) -> dict[str, str]:
         """Package to version; an empty version is the newest."""
         return PINS[self.package] | dict(map(_pin, self.extras))
+
+    def supplies(self, module: str) -> bool:
+        """Whether one of its packages goes by this name."""
+        return _MODULES.get(module, module.lower().replace("_", "-")) in self.pins
 
     @property
     def commit_url(self) -> str:
@@ -154,7 +159,7 @@ def choose(path: Path | None, extras: tuple[str, ...] = ()) -> Project:
         _pin(requirement)
     if path is None:
         return Project(extras=extras)
-    path = path.expanduser().resolve()
+    path = expanded(path).resolve()
     return Project(path, _package_in(path), extras)
 
 

@@ -75,6 +75,9 @@ def commits_in(clone: Path, revisions: str) -> list[str]:
             f"{revisions!r} is no range of commits in {clone}. Write A..B, A^! for one commit, or "
             "A for all up to it. A shallow clone may need: git fetch --unshallow"
         ) from None
+    first, dots, last = revisions.partition("..")
+    if dots and not commits and first_parents(clone, f"{last.lstrip('.')}..{first}"):
+        raise UserError(f"{revisions} is backwards. Name the older commit first: {last}..{first}")
     if not set(commits) <= set(first_parents(clone, "HEAD")):
         raise UserError(
             f"{revisions} has commits that are not in the first-parent history of HEAD in {clone}. "

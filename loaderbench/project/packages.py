@@ -1,38 +1,91 @@
 """A library's pinned packages, installed once into the cache for every commit and command."""
 
 import os
+import re
 import subprocess
 import sys
+import sysconfig
+from collections import deque
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
 from harness.errors import UserError
 from harness.folders import HARNESS, SUITE, build_once, cache_root, digest
-from loaderbench.project import Project
+from loaderbench.project import PINS, Project
+
+SIZE = (
+    "With torch's CUDA libraries, the packages take about 6 GB. docs/reference.md says how to get "
+    "the much smaller CPU build."
+)
 
 
 def installed(pins: Mapping[str, str]) -> Path:
-    """A virtualenv of this Python that holds the pins."""
-    wanted = [f"{name}=={version}" if version else name for name, version in sorted(pins.items())]
+    """A virtualenv of this Python that holds the pins. Added packages lie on top of the rest."""
+    if sys.version_info < (3, 11):
+        raise UserError("the suite's pinned packages need Python 3.11 or later. Install it there.")
+    wanted = _requirements(pins)
+    usual = max(
+        (each for each in PINS.values() if each.items() <= pins.items()), key=len, default=pins
+    )
+    added = [name for name in pins if name not in usual]
 
     def install(folder: Path) -> None:
         import_module("virtualenv")  # so that the missing extra is named
-        print(f"Installing, once, for some minutes: {' '.join(wanted)}", file=sys.stderr)
-        for command in (
-            [sys.executable, "-m", "virtualenv", "--quiet", str(folder)],
-            [str(folder / "bin/python"), "-I", "-m", "pip", "install", "--quiet", *wanted],
-        ):
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                cause = "\n".join(done.stderr.strip().splitlines()[-6:])
-                raise UserError(
-                    f"the packages could not be installed:\n{cause}\nCheck the network, the free "
-                    f"space in {cache_root()}, and any name given to `loaderbench use --with`."
-                )
+        below = _beneath(pins, added)
+        if below:
+            new = {name: pins[name] for name in added if name not in below}
+            site = f"lib/python{sysconfig.get_python_version()}/site-packages"
+            link = f"import site; site.addsitedir({ascii(str(installed(below) / site))})\n"
+            print(f"Adding, once: {' '.join(_requirements(new))}", file=sys.stderr)
+        else:
+            print(f"Installing, once, into {cache_root()}. {SIZE}", file=sys.stderr)
+        _run([sys.executable, "-m", "virtualenv", "--quiet", str(folder)])
+        if below:
+            (folder / site / "below.pth").write_text(link)
+        # With all the pins, so that a new package cannot replace one.
+        _run([str(folder / "bin/python"), "-I", "-m", "pip", "install", *wanted])
 
-    key = digest(wanted, sys.version, sys.base_prefix)
-    return build_once(cache_root() / "packages" / key, install)
+    return build_once(_folder(pins), install)
+
+
+def _requirements(pins: Mapping[str, str]) -> list[str]:
+    return [f"{name}=={version}" if version else name for name, version in sorted(pins.items())]
+
+
+def _folder(pins: Mapping[str, str]) -> Path:
+    return cache_root() / "packages" / digest(_requirements(pins), sys.version, sys.base_prefix)
+
+
+def _beneath(pins: Mapping[str, str], added: list[str]) -> Mapping[str, str]:
+    """The fullest set that is installed and lacks only the latest additions, or the usual one."""
+    fewer = [
+        {name: version for name, version in pins.items() if name not in added[count:]}
+        for count in reversed(range(len(added)))
+    ]
+    return next((each for each in fewer if _folder(each).exists()), fewer[-1] if fewer else {})
+
+
+def _run(command: list[str]) -> None:
+    """Show each download as it begins."""
+    said: deque[str] = deque(maxlen=6)
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, errors="replace", **output) as process:  # type: ignore[call-overload]
+        for line in map(str.strip, process.stdout):
+            if download := re.match(
+                r"(?:Downloading|Using cached) \S*?([^/\s]+\.whl \(.*\))", line
+            ):
+                print(f"  {download[1]}", file=sys.stderr, flush=True)
+            elif line.startswith("Installing collected"):
+                print("  Unpacking them", file=sys.stderr, flush=True)
+            elif line and not line.startswith(("Requirement already", "[notice]")):
+                said.append(line)
+    if process.returncode:
+        cause = "\n".join(said)
+        raise UserError(
+            f"the packages could not be installed:\n{cause}\nCheck the network, the free space in "
+            f"{cache_root()}, and any name given to `loaderbench use --with`."
+        )
 
 
 def suite_path() -> Path:

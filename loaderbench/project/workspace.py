@@ -36,9 +36,10 @@ def asv_settings(file: Path = SUITE / "asv.conf.json") -> dict[str, Any]:
     """As asv reads them, and then checked: it ignores a misspelt key, and takes "90" as text."""
     try:
         content = util.load_json(str(file), Config.api_version, js_comments=True)
-    except (util.UserError, ValueError, TypeError) as error:
+    except (util.UserError, ValueError, TypeError, RecursionError) as error:
         raise UserError(
-            f"asv cannot read {file} ({error}). Save it as JSON in UTF-8, with the version 1."
+            f"asv cannot read {file} ({error!s:.200}). Save it as JSON in UTF-8, with the "
+            'number 1, not "1", as its version.'
         ) from None
     return schema.check(_Settings, content, file) | {"version": Config.api_version}
 

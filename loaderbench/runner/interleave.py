@@ -4,10 +4,10 @@ import contextlib
 import math
 import os
 import random
-import statistics
 import time
 from collections.abc import Sequence
 
+import numpy as np
 import psutil
 
 from harness.system import tree_faults
@@ -113,5 +113,5 @@ def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float
     # What is prefetched in one turn is used in the next. These weights fit a line to the running
     # total, which makes little of the queue at either end.
     weights = [(index + 1) * (count - index) if parallel else 1 for index in range(count)]
-    base, head = (statistics.fmean(side, weights) for side in zip(*samples, strict=True))
+    base, head = map(float, np.average(samples, axis=0, weights=weights))
     return head / base, (base, head)

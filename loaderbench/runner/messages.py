@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
-from harness.errors import Skip, UserError, explain
+from harness.errors import UserError, as_skip, explain
 from harness.workloads.counts import Work
 from harness.workloads.data import Data
 
@@ -122,8 +122,9 @@ def serve(connection: Connection, *state: object) -> None:
             return
         try:
             connection.send(call.function(*state, *call.args, **call.kwargs))
-        except Skip as skip:
-            connection.send(Failure("skipped", explain(skip)))
         except (Exception, SystemExit) as error:
-            for_user = str(error) if isinstance(error, UserError) else ""
-            connection.send(Failure("failed", describe(error), for_user))
+            if skip := as_skip(error):
+                connection.send(Failure("skipped", explain(skip)))
+            else:
+                for_user = str(error) if isinstance(error, UserError) else ""
+                connection.send(Failure("failed", describe(error), for_user))

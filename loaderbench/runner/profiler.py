@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any, Self
+from typing import Any
 
 Function = tuple[str, int, str]  # file, line, name
 Row = tuple[Function, Any]  # a part of the function's entry in a .pstats file
@@ -81,7 +81,7 @@ def changes(
 class Profiler:
     """Follows the threads and workers that start inside its `with`, for one `run`."""
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Profiler":
         self._scratch = tempfile.TemporaryDirectory(prefix="profile-")
         self._folder = Path(self._scratch.name)
         self._profiles: list[cProfile.Profile] = []
@@ -207,7 +207,11 @@ def _rows(profile: cProfile.Profile) -> Iterator[Row]:
         if isinstance(code, str):
             return "~", 0, re.sub(r" at 0x\w+", "", code)
         folder = next((path for path in folders[::-1] if code.co_filename.startswith(path)), "")
-        return code.co_filename.removeprefix(folder), code.co_firstlineno, code.co_qualname
+        return (
+            code.co_filename.removeprefix(folder),
+            code.co_firstlineno,
+            getattr(code, "co_qualname", code.co_name),
+        )
 
     ours = label(_rows.__code__)[0]
     for entry in entries:

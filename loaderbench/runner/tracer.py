@@ -27,7 +27,8 @@ def start(checkout: str, log: str) -> None:
 
     def on_line(frame: FrameType, *_: object) -> Any:
         code = frame.f_code
-        if (event := ("line", code.co_filename, code.co_qualname, frame.f_lineno)) not in seen:
+        name = getattr(code, "co_qualname", code.co_name)  # from Python 3.11 on
+        if (event := ("line", code.co_filename, name, frame.f_lineno)) not in seen:
             note(*event)
         return on_line
 

@@ -2,8 +2,16 @@ name: Set up loaderbench
 description: Install it, and choose the clone in ./library, or else the bundled library.
 inputs:
   cache:
-    description: A name for this job's cache of recordings. Without one nothing is cached.
+    description: A name for this job's cache of recordings. Without one nothing is restored.
     default: ""
+# The workflow saves the caches itself: this action could do so only if the whole job passed.
+outputs:
+  packages:
+    description: The key under which to save the packages. It is empty if they were restored.
+    value: ${{ steps.packages.outputs.cache-hit != 'true' && steps.packages.outputs.cache-primary-key || '' }}
+  recordings:
+    description: The same for the recordings.
+    value: ${{ steps.recordings.outputs.cache-hit != 'true' && steps.recordings.outputs.cache-primary-key || '' }}
 runs:
   using: composite
   steps:
@@ -14,20 +22,26 @@ runs:
     - name: Install
       shell: bash
       run: python -m pip install --quiet --editable '.[suite]'
+    # The CUDA builds would fill most of the disk. The pins, which name the series, stay the same.
+    - name: Prefer torch's CPU builds
+      shell: bash
+      run: echo "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >>"$GITHUB_ENV"
     - name: Choose the library
       shell: bash
       run: if [ -d library ]; then loaderbench use library; else loaderbench use --bundled; fi
-    - name: Cache the environment
+    - name: Restore the packages
+      id: packages
       if: inputs.cache
-      uses: actions/cache@v4
+      uses: actions/cache/restore@v5
       with:
         path: ~/.cache/loaderbench/packages
         key: >-
-          packages-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{
+          cpu-packages-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{
           hashFiles('loaderbench/project/__init__.py', 'loaderbench.local.json') }}
-    - name: Cache the recordings
+    - name: Restore the recordings
+      id: recordings
       if: inputs.cache
-      uses: actions/cache@v4
+      uses: actions/cache/restore@v5
       with:
         path: ~/.cache/loaderbench/data
         key: data-${{ inputs.cache }}-${{ hashFiles('harness/synthetic/*.py', 'harness/workloads/*.py') }}

@@ -457,3 +457,12 @@ def test_a_dataset_that_changes_its_rows_is_not_gathered_and_a_bad_index_is_name
 def test_batches_are_pinned():
     loader = ThreadedDataLoader(Items(8, lambda i: (clip(i), i)), 2, pin_memory=True)
     assert [x.is_pinned() and y.is_pinned() for x, y in loader] == [True] * 4
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+def test_mkl_has_one_thread_in_a_worker_and_keeps_its_own_in_the_trainer():
+    def threads(_=None):
+        return int(torch.__config__.parallel_info().split("mkl_get_max_threads() : ")[1].split()[0])
+
+    before = threads()
+    assert lists(ThreadedDataLoader(Items(1, threads))) == [[1]] and threads() == before

@@ -20,6 +20,7 @@ from harness.workloads.sizing import batch_bytes
 from loaderbench.lab.prepare import checked, prepared
 from loaderbench.lab.session import items, need, require_fit
 from loaderbench.loader.sessions import LabLoader
+from loaderbench.loader.target import users_code
 
 
 def edit(file, old, new):
@@ -54,6 +55,9 @@ DAMAGE = {
     "samplng_rate. Did you mean sampling_rate": lambda s: edit(
         s / "treadmill/meta.yml", "sampling", "samplng"
     ),
+    "eye_tracker/meta.yml: .* at 0.05 Hz do not match": lambda s: edit(
+        s / "eye_tracker/meta.yml", "sampling_rate: 20.0", "sampling_rate: 0.05"
+    ),
     "screen/meta.yml is missing": lambda s: (s / "screen/meta.yml").unlink(),
 }
 
@@ -61,8 +65,76 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_reported_with_the_file_and_the_cause(session, message):
     DAMAGE[message](session)
-    with pytest.raises(UserError, match=message):
-        checked([session], None)
+    if "cut short" in message:
+        with pytest.raises(UserError, match=message):
+            checked([session], None)
+    else:
+        assert re.search(message, " ".join(checked([session], None)[2]))
+
+
+def test_the_librarys_error_names_the_users_folder_and_comes_with_the_notes(session):
+    (session / "screen/data/00003.npy").unlink()
+    with pytest.raises(UserError) as caught, prepared([session]) as lab, users_code("it"):
+        list(REFERENCE.dataset(lab.views[0], lab.settings))
+    assert str(caught.value).count(f"{session}/screen/data/00003.npy") == 2
+    assert "dynamic0" not in str(caught.value)
+
+
+def test_a_timestamp_that_closes_the_last_frame_is_no_fault(session):
+    times = np.load(file := session / "screen/timestamps.npy")
+    np.save(file, np.append(times, times[-1] + 0.03))
+    assert checked([session], None)[2] == []
+
+
+def fractional_frames(session):
+    for file in session.glob("screen/meta/*.yml"):
+        if "video" not in (text := file.read_text()):
+            file.write_text(yaml.safe_dump(yaml.safe_load(text) | {"num_frames": 7.5}))
+
+
+def extra_keys(session):
+    file = session / "responses/meta.yml"
+    file.write_text(file.read_text() + "label: x\nstart_times: [1]\n")
+
+
+def late_end(session):
+    file = session / "treadmill/meta.yml"
+    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"end_time": 9999}))
+
+
+@pytest.mark.parametrize("change", [fractional_frames, extra_keys, late_end])
+def test_what_the_library_loads_is_loaded(session, change):
+    expected = first_item(session)[1]
+    change(session)
+    assert first_item(session)[1] == expected
+
+
+def test_a_labs_own_interpolator_and_filter_reach_the_library_as_written(session, config_file):
+    own = {"_target_": "mylab.Npz", "rescaled": "${seed}"}
+    filters = {"nan_filters": {"__target__": "mylab.still", "vicinity": [1, 2]}}
+    config = yaml.safe_load((file := config_file()).read_text()) | {"seed": 3}
+    config["dataset"]["modality_config"]["treadmill"] |= {"interpolation": own, "filters": filters}
+    file.write_text(yaml.safe_dump(config))
+    shutil.rmtree(session / "treadmill")
+    (session / "treadmill").mkdir()
+    treadmill = checked([session], file)[1]["dataset"]["modality_config"]["treadmill"]
+    assert (treadmill["interpolation"], treadmill["filters"]) == (own | {"rescaled": 3}, filters)
+
+
+def test_sections_are_found_deeper_in_a_hydra_file_or_asked_for(session, config_file):
+    config = yaml.safe_load((file := config_file(batch_size=3)).read_text())
+    dataset = {"_target_": "experanto.datasets.ChunkDataset", **config["dataset"]}
+
+    def read(names, **top):
+        data = dict.fromkeys(names, dataset) | {"loader": config["dataloader"]}
+        file.write_text(yaml.safe_dump({"data": data, **top}))
+        return checked([session], file)
+
+    _, found, notes = read(["train_dataset", "val_dataset"])
+    assert found == config and "data.train_dataset" in notes[0]
+    with pytest.raises(UserError, match=r"data.a, data.b.*dataset: \$\{data.a\}"):
+        read("ab")
+    assert read("ab", dataset="${data.b}")[1] == config
 
 
 @pytest.mark.parametrize(
@@ -71,16 +143,20 @@ def test_damage_is_reported_with_the_file_and_the_cause(session, message):
         ("num_workers", "num_worker", "dataloader.num_worker. Did you mean num_workers"),
         ("offset", "ofset", r"\.ofset. Did you mean offset"),
         ("tier", "teir", "valid_condition.teir. Did you mean tier"),
-        ("treadmill", "tredmill", "no device tredmill. Did you mean treadmill"),
+        ("treadmill", "tredmill", "no tredmill, .* Did you mean treadmill"),
         ("batch_size: 16", "batch_size: 1e4", "souris 1 is shorter than one batch.* takes 10000"),
         ("tier: train", "tier: test", "has 0 chunks.*tiers blank, train"),
-        ("batch_size: 16", "batch_size: ${nowhere}", "names no key"),
+        ("batch_size: 16", "batch_size: ${nowhere}", "batch_size is '..nowhere.'"),
     ],
 )
 def test_a_mistake_in_the_configuration_is_named(session, config_file, old, new, message):
     edit(file := config_file(), old, new)
-    with pytest.raises(UserError, match=message):
-        checked([session], file)
+    try:
+        said = " ".join(checked([session], file)[2])
+    except UserError as error:
+        said = str(error)
+        assert "nowhere" in new
+    assert re.search(message, said)
 
 
 def test_untidy_files_give_the_same_data_and_stay_as_they_were(session, config_file, monkeypatch):
@@ -103,12 +179,17 @@ def test_untidy_files_give_the_same_data_and_stay_as_they_were(session, config_f
 def test_text_around_a_reference_and_other_sections_are_left_alone(session, config_file):
     added = (
         "  root: ${hydra:runtime.cwd}/data\n  copy: C:\\${size}\n  seed: ${.global_chunk_size}\n"
+        "  interpolate_precision: ${oc.decode:${oc.env:NO_SUCH_NAME,'4'}}\n"
+        "  name: run_${size}_${${which}}\n  later: ???\n"
     )
     edit(file := config_file(), "dataset:\n", f"dataset:\n{added}")
-    file.write_text(file.read_text() + "size: 16\nlog: {2024-01-01: a, null: b}\nrun: a ${b\n")
+    file.write_text(
+        file.read_text() + "size: 16\nwhich: size\nlog: {2024-01-01: a, null: b}\nrun: a ${b\n"
+    )
     dataset = checked([session], file)[1]["dataset"]
     assert (dataset["root"], dataset["copy"]) == ("${hydra:runtime.cwd}/data", r"C:\${size}")
-    assert dataset["seed"] is None
+    assert (dataset["seed"], dataset["interpolate_precision"]) == (None, 4)
+    assert (dataset["name"], dataset["later"]) == ("run_16_16", "???")
 
 
 def test_accents_match_however_they_are_spelt(session, config_file):
