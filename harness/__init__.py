@@ -8,15 +8,25 @@ if TYPE_CHECKING:
     from harness.loaders.threaded import ThreadedDataLoader
     from harness.stages import stage
     from harness.timing.benchmark import benchmark
+    from harness.timing.compare import compare
     from harness.timing.diagnose import diagnose
     from harness.timing.watch import watch
 
-__all__ = ["ThreadedDataLoader", "benchmark", "diagnose", "split_dataloader", "stage", "watch"]
+__all__ = [
+    "ThreadedDataLoader",
+    "benchmark",
+    "compare",
+    "diagnose",
+    "split_dataloader",
+    "stage",
+    "watch",
+]
 
 # Imported on first use, so that `import harness` does not import torch.
 _HOMES = {
     "ThreadedDataLoader": "harness.loaders.threaded",
     "benchmark": "harness.timing.benchmark",
+    "compare": "harness.timing.compare",
     "diagnose": "harness.timing.diagnose",
     "split_dataloader": "harness.loaders.split",
     "stage": "harness.stages",

@@ -21,7 +21,7 @@ def as_skip(error: BaseException) -> Skip | None:
 
 def cause_of(error: BaseException) -> str:
     """The error in one line, without any traceback that its message holds."""
-    text = str(error) if isinstance(error, Skip) else f"{type(error).__name__}: {error}"
+    text = str(error) if isinstance(error, Skip | UserError) else f"{type(error).__name__}: {error}"
     if "Original Traceback" in text:  # a worker's, which torch passes on
         text = re.sub(r"(?s)^.*?Original Traceback[^\n]*\n", "", text.replace("\\n", "\n"))
         last = re.split(r"\n(?:The above exception|During handling).*\n+Traceback.*\n", text)[-1]

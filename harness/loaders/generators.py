@@ -36,6 +36,13 @@ class Generators:
         for generator, state in zip(self.each, states, strict=True):
             set_state(generator, state)
 
+    def seed(self, seed: int) -> None:
+        for generator in self.each:
+            if isinstance(generator, np.random.Generator):
+                set_state(generator, type(generator.bit_generator)(seed).state)
+            else:
+                (getattr(generator, "manual_seed", None) or generator.seed)(seed)
+
     @contextmanager
     def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
         """Put them back afterwards. `states` are used meanwhile, and brought up to date."""
@@ -72,6 +79,13 @@ class Generators:
                 undo.callback(setattr, np.random, name, original)
             with hooks(profile, sys.gettrace()):
                 yield
+
+
+def seed_globally(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
 
 
 def is_generator(value: Any) -> bool:

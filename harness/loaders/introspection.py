@@ -81,6 +81,12 @@ def setting(loader: Any, name: str, default: int = 0) -> int:
     return value if isinstance(value, int) else default
 
 
+def burst_of(loader: Any) -> int:
+    """How many batches arrive together: one from each worker process of each loader."""
+    inside = inner_loaders(loader)
+    return sum(max(1, one.num_workers) if is_torch_loader(one) else 1 for one in inside) or 1
+
+
 def is_sharded(loader: Any) -> bool:
     """Whether it has a DistributedSampler, or one like it."""
     batcher = getattr(loader, "batch_sampler", None)

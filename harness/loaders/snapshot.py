@@ -100,7 +100,7 @@ class Snapshot(AbstractContextManager["Snapshot"]):
             closed = (
                 isinstance(held, io.IOBase) and held.closed and vars(owner).get(name) is not held
             )
-            if closed or _is_one_shot(held):
+            if closed or is_one_shot(held):
                 what = "a file that it has closed" if closed else "an iterator"
                 self.warnings.append(
                     f"{type(owner).__name__}.{name} is {what}, which cannot be put back, so the "
@@ -129,7 +129,7 @@ def _is_torchs_iterator(value: Any) -> bool:
     return isinstance(value, getattr(module, "_BaseDataLoaderIter", ()))
 
 
-def _is_one_shot(value: Any) -> bool:
+def is_one_shot(value: Any) -> bool:
     """An iterator that keeps its place out of reach, as a generator does."""
     return isinstance(value, Iterator) and not hasattr(value, "__dict__")
 

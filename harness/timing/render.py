@@ -13,6 +13,7 @@ from harness.units import milliseconds as _ms
 
 if TYPE_CHECKING:
     from harness.timing.benchmark import Timing
+    from harness.timing.compare import Comparison
     from harness.timing.report import Report
     from harness.timing.watch import Diagnoses
 
@@ -62,6 +63,34 @@ def run_text(run: "Diagnoses") -> str:
     if run.loaders[1:] and run.stall >= 0:
         remarks.insert(0, f"Over all loaders, the run waits for data {run.stall:.0%} of the time.")
     return "\n\n".join(filter(None, [*parts, _wrapped(remarks)]))
+
+
+def comparison_text(found: "Comparison") -> str:
+    (a, b), unit = found.names, {"batch": "a batch", "item": "an item"}[found.unit]
+    said = {"same": f"as fast as {a}, within {found.threshold:.0%}"}
+    said |= {word: f"{word} than {a}" for word in ("slower", "faster")}
+    interval = f" (95 % interval {found.low:.2f} to {found.high:.2f})" if found.low else ""
+    lines = [
+        f"{b} is {said.get(found.verdict, f'not yet told apart from {a}')}: it takes "
+        f"{found.ratio:.2f} times as long{interval}.",
+        f"Time: {' → '.join(map(duration, found.seconds))} {unit}, in "
+        f"{plural(found.pairs, 'pair')} of turns."
+        + (" Raise the budget for a verdict." if found.verdict == "inconclusive" else ""),
+    ]
+    if found.stage and found.stage_seconds:
+        costs = " → ".join(map(duration, found.stage_seconds))
+        lines.append(f"The stage that differs most is {found.stage}: it costs {costs} {unit}.")
+    if found.memory:
+        lines.append(f"Memory: {' → '.join(map(size, found.memory))}.")
+    if found.output_changed:
+        lines.append(f"The batches differ: {found.output_difference}.")
+    elif found._read:
+        limit = ", as far as they can be compared" if found.not_comparable else ""
+        lines.append(f"The first batches are the same{limit}.")
+    if found.not_comparable:
+        parts = ", ".join(found.not_comparable[:5])
+        lines.append(f"Not comparable, as it varies from run to run: {parts}.")
+    return _wrapped([*lines, *(f"Note: {note}" for note in found.notes)])
 
 
 def _profile_text(report: "Report") -> str:

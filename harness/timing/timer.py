@@ -93,8 +93,10 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         n_warmup: int,
         timeout: float | None,
         verbose: bool = False,
+        quiet: bool = False,
     ) -> None:
-        _check(loader, n_batches, n_warmup, timeout)
+        """If `quiet`, it gives no warnings and shows no progress."""
+        check_arguments(loader, n_batches, n_warmup, timeout)
         self.batch: Any = None
         self.waits: list[Wait] = []
         self.first_batch_time = float("nan")
@@ -112,7 +114,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         collates = {getattr(getattr(o, "collate_fn", None), "__name__", "") for o in self._inner}
         self._stacked = collates == {"default_collate"}
         self._devices: set[Any] = set()
-        self._progress = _Progress()
+        self._quiet, self._progress = quiet, _Progress()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._progress.clear()
@@ -121,7 +123,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         self._iterator = self.batch = None  # ends the workers, unless they are meant to persist
         if explained := dead_worker(error):
             raise explained from error
-        if error is None:
+        if error is None and not self._quiet:
             for note in self.notes:
                 warnings.warn(note, RuntimeWarning, stacklevel=3)
 
@@ -149,7 +151,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
                 label = f"batch {timed}"
             if self._verbose:
                 print(f"{label}: {wait.seconds * 1e3:.3f} ms", flush=True)
-            else:
+            elif not self._quiet:
                 self._progress.show(timed, self._wanted)
             yield wait
             if restarts > 1 and restarts >= (self._wanted or 0):
@@ -241,7 +243,9 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
             )
 
 
-def _check(loader: Any, n_batches: int | None, n_warmup: int, timeout: float | None) -> None:
+def check_arguments(
+    loader: Any, n_batches: int | None, n_warmup: int, timeout: float | None
+) -> None:
     if not any(hasattr(type(loader), name) for name in ("__iter__", "__getitem__")):
         hint = "Call it first." if callable(loader) else "Give something that yields batches."
         raise LoaderError(f"cannot loop over a {type(loader).__name__}. {hint}")

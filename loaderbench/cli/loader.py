@@ -2,6 +2,8 @@
 
 import os
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,7 +42,7 @@ def run(
       loaderbench run --batches 200 --save run.json -m mylab.train
       torchrun --nproc-per-node 2 -m loaderbench run train.py
     """
-    from loaderbench.loader.script import run_script
+    from loaderbench.script import run_script
 
     if not script:
         raise UserError("name the script: loaderbench run train.py ARGS, or -m MODULE.")
@@ -68,7 +70,13 @@ def loader(
         Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Search for faster settings.")] = False,
-    budget: Annotated[float, typer.Option(metavar="SECONDS", help="For all of --tune.")] = 180,
+    against: Annotated[
+        str | None,
+        typer.Option(help="Compare another loader with this one. With --data, another --config."),
+    ] = None,
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For all of --tune, or the most for --against.")
+    ] = 180,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="What loading may take, such as 8GB.")
     ] = None,
@@ -84,6 +92,8 @@ def loader(
       loaderbench loader mypackage.data:loader --epoch --json
       loaderbench loader --data ~/sessions/mouse1 ~/sessions/mouse2 --config train.yaml
       loaderbench loader --data ~/sessions --tune --budget 300 --memory 16GB
+      loaderbench loader train.py:old --against train.py:new
+      loaderbench loader --data ~/sessions --config a.yaml --against b.yaml
       torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
     """
     from loaderbench.loader.command import Request, under_torchrun
@@ -95,23 +105,33 @@ def loader(
         (bool(target) == bool(data), "give either FILE.py:NAME or --data SESSION."),
         (memory and not (data or tune), "--memory needs --data or --tune."),
         (data and step and ":" not in step, "with --data, write --step FILE.py:NAME."),
-        (tune and not 0 < budget < 1e6, "--budget must be a number of seconds above 0."),
+        (not 0 < budget < 1e6, "--budget must be a number of seconds above 0."),
         (tune and (trace or epoch), "--tune chooses its own runs. Leave out --trace and --epoch."),
-        (tune and under_torchrun(), "--tune works in one process. Run it without torchrun."),
+        (against and (tune or trace or epoch), "--against takes no --tune, --trace or --epoch."),
+        (
+            (tune or against) and under_torchrun(),
+            "--tune and --against work in one process. Run them without torchrun.",
+        ),
     ):
         if wrong:
             raise UserError(message)
 
-    if step and ":" not in step:
-        step = f"{name.rpartition(':')[0]}:{step}"
-    if data and tune:
+    def whole(other: str | None) -> str | None:
+        return f"{name.rpartition(':')[0]}:{other}" if other and ":" not in other else other
+
+    if data and (tune or against):
         # With no workers, experanto's spike kernel runs in the main process. Under numba's default
         # layer, that would kill every worker forked afterwards.
         os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
     count, tuning = None if epoch else batches, budget if tune else None
-    request = Request(name, step, count, warmup, timeout, trace, tuning, limit, as_json)
-    with lab_data(data, config, say=False) as lab:
-        if report := _on_sessions(request, lab) if lab else _on_users_code(request):
+    request = Request(name, whole(step), count, warmup, timeout, trace, tuning, limit, as_json)
+    if against and data:
+        request = replace(request, name=str(config or "our configuration"))
+    request = replace(request, against=against if data else whole(against), budget=budget)
+    with ExitStack() as views:
+        configs = [config, Path(against)] if against and data else [config]
+        labs = [lab for one in configs if (lab := views.enter_context(lab_data(data, one, False)))]
+        if report := _on_sessions(request, labs) if labs else _on_users_code(request):
             typer.echo(report)
 
 
@@ -129,30 +149,30 @@ def _on_users_code(request: "Request") -> str | None:
         if name != project.package and not (project.path and project.supplies(name)):
             raise
     typer.echo(f"Note: {name} is not installed here, so this is {project.description}.", err=True)
-    return _with_the_chosen_library(request, None)
+    return _with_the_chosen_library(request, [])
 
 
-def _on_sessions(request: "Request", lab: "Lab") -> str | None:
+def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
     """With the installed experanto, or else the chosen clone, or else the bundled library."""
     from harness.library import installed
     from loaderbench.lab.session import require_fit
     from loaderbench.loader.command import run
     from loaderbench.project import chosen
 
-    if not request.tuning_budget:
+    for lab in [] if request.tuning_budget else labs:
         require_fit(lab.surveyed, lab.settings, request.memory)
     if place := installed():
-        return run(request, lab, f"the experanto in {place}")
+        return run(request, labs, f"the experanto in {place}")
     if not chosen().path and find_spec("torch"):
         library = (
             "the bundled refanto, so these are not experanto's times. Install experanto, or "
             "choose a clone with `loaderbench use PATH`"
         )
-        return run(request, lab, library)
-    return _with_the_chosen_library(request, lab)
+        return run(request, labs, library)
+    return _with_the_chosen_library(request, labs)
 
 
-def _with_the_chosen_library(request: "Request", lab: "Lab | None") -> str | None:
+def _with_the_chosen_library(request: "Request", labs: "list[Lab]") -> str | None:
     from loaderbench.loader.command import run
     from loaderbench.project import checkouts, chosen
     from loaderbench.runner import client, server
@@ -164,4 +184,4 @@ def _with_the_chosen_library(request: "Request", lab: "Lab | None") -> str | Non
         # The pinned packages come first. This environment's own follow, for the user's code.
         runner.call(server.extend_path, [str(checkout), *filter(None, sys.path)])
         library = f"{project.description}, with the suite's pinned packages"
-        return runner.call(run, request, lab, library)
+        return runner.call(run, request, labs, library)

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -15,6 +15,10 @@ from harness.units import duration
 from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold, lab_data, share
 from loaderbench.progress import status
 
+if TYPE_CHECKING:
+    from loaderbench.project import Project
+    from loaderbench.runner.messages import UsersLoader
+
 
 class Kind(str, Enum):
     output = "output"
@@ -24,6 +28,19 @@ class Kind(str, Enum):
 
 
 NoTiming = Annotated[bool, typer.Option("--no-timing", help="Only the exact evidence.")]
+Loader = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:NAME", help="Your own loader, in your own git repository."),
+]
+
+
+def _subject(loader: str | None, others: object) -> "tuple[Project, UsersLoader | None]":
+    from loaderbench.compare.users import users_repository
+    from loaderbench.project import chosen
+
+    if loader and others:
+        raise UserError("--loader names the one case. Leave out --bench, --data and --config.")
+    return users_repository(loader) if loader is not None else (chosen(), None)
 
 
 def compare(
@@ -54,6 +71,7 @@ def compare(
     json: Json = False,
     data: Data = None,
     config: Config = None,
+    loader: Loader = None,
 ) -> None:
     """Say whether a change is safe to merge: its output, its memory and then its time.
 
@@ -63,21 +81,21 @@ def compare(
     \b
     Examples:
       loaderbench compare HEAD
+      loaderbench compare main --loader train.py:make_loader
       loaderbench compare main...my-branch --markdown
       loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     from loaderbench.compare import answer, driver, render, revisions
-    from loaderbench.project import chosen
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
     if everything and no_timing:
         raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
     driver.check(bench or (), budget, share(threshold))
-    project = chosen()
+    project, users = _subject(loader, bench or data or config)
     if listing:
-        with driver.comparer(project) as comparer:
+        with driver.comparer(project, data=users) as comparer:
             return typer.echo("\n".join(comparer.cases(bench or (), controls)))
     if base is None:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
@@ -85,7 +103,7 @@ def compare(
     with (
         lab_data(data, config) as lab,
         status() as progress,
-        driver.comparer(project, progress, lab) as comparer,
+        driver.comparer(project, progress, lab or users) as comparer,
     ):
         names = comparer.cases(bench or (), controls)
         result = comparer.compare(
@@ -117,6 +135,7 @@ def bisect(
     threshold: Threshold = "2%",
     no_timing: NoTiming = False,
     json: Json = False,
+    loader: Loader = None,
 ) -> None:
     """Find the commit that made a case worse, with the evidence of `compare`.
 
@@ -127,17 +146,18 @@ def bisect(
     \b
     Examples:
       loaderbench bisect HEAD~7 HEAD --bench TimeInterval
+      loaderbench bisect v1 main --loader train.py:make_loader
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
     """
     from loaderbench.compare import bisection, driver, render, revisions
-    from loaderbench.project import chosen
 
-    if not bench:
-        raise UserError("name the case to follow, such as: --bench TimeInterval")
-    driver.check(bench, budget, share(threshold))
-    commits = revisions.between(project := chosen(), good, bad)
-    with status() as progress, driver.comparer(project, progress) as comparer:
-        names = comparer.cases(bench)
+    if not (bench or loader):
+        raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
+    driver.check(bench or (), budget, share(threshold))
+    project, users = _subject(loader, bench)
+    commits = revisions.between(project, good, bad)
+    with status() as progress, driver.comparer(project, progress, users) as comparer:
+        names = comparer.cases(bench or ())
         result = bisection.bisect(comparer, commits, names, budget, share(threshold), not no_timing)
     typer.echo(result.to_json() if json else render.bisection(result))
     raise typer.Exit(2 if result.outcome == "inconclusive" else 0)

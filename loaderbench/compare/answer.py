@@ -70,7 +70,9 @@ def of(result: Comparison, quote: Quote = str) -> str:
     else:
         first_ = f"No regression: the change reaches {len(reached)} of {plural(len(cases), 'case')}"
         fixes = sum(case.is_fix for case in cases)
-        first_ += f", and fixes {fixes}" if fixes else ", with the same output and no more memory"
+        varies = any(case.not_comparable for case in cases)
+        same = "output that is in part not comparable," if varies else "the same output"
+        first_ += f", and fixes {fixes}" if fixes else f", with {same} and no more memory"
     rest = [*_timing(checked or cases), *_gaps(result)]
     return f"{first_}. {_sentence('; '.join(rest))}".rstrip()
 

@@ -12,7 +12,7 @@ else:
 
 # Files whose dependencies we do not pick out from the rest.
 OTHERS = "setup.py", "setup.cfg", "environment.y*ml", "*.lock"
-WHY = "but both sides ran with the suite's pinned packages"
+WHY = "but both sides ran with the same packages"
 _INVALID = "content that is no valid project file"
 
 

@@ -20,7 +20,7 @@ from loaderbench.progress import Progress, silent
 from loaderbench.project import Project
 from loaderbench.project.checkouts import exported
 from loaderbench.runner import client, forks, interleave, server
-from loaderbench.runner.messages import Evidence, Pair, Task
+from loaderbench.runner.messages import Evidence, Pair, Task, UsersLoader
 from loaderbench.runner.observe import recordings
 from loaderbench.runner.profiler import Change, changes
 
@@ -28,6 +28,7 @@ THRESHOLD = 0.02
 SECONDS_A_CASE = 6
 LEAST_BUDGET, MOST_BUDGET = 60, 120  # by default
 TIMEOUT = 60  # seconds for one step of one process, as in asv
+USERS_TIMEOUT = 600  # a user's loader may open much data
 HINT = 1.5  # times the base's rough time, beyond which a case is timed early
 ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
 
@@ -44,14 +45,18 @@ def check(
 
 @contextmanager
 def comparer(
-    project: Project, progress: Progress = silent, data: Data | None = None
+    project: Project, progress: Progress = silent, data: Data | UsersLoader | None = None
 ) -> Iterator["Comparer"]:
     """One runner for any number of comparisons: its imports take seconds."""
     if sys.platform != "linux":
         raise UserError("comparing in turns works only on Linux. Use `asv continuous` here.")
     progress("Starting the measuring process")
     with client.started(project) as runner:
-        yield Comparer(project, runner, runner.call(server.revisions, untimed=True), progress, data)
+        if isinstance(data, UsersLoader):
+            revisions = {f"{data.file.as_posix()}:{data.name}": 1}
+        else:
+            revisions = runner.call(server.revisions, untimed=True)
+        yield Comparer(project, runner, revisions, progress, data)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Comparer:
     runner: client.Runner
     revisions: dict[str, int]  # of every case
     progress: Progress
-    data: Data | None
+    data: Data | UsersLoader | None
 
     def cases(self, patterns: Sequence[str], controls: bool = False) -> list[str]:
         found = [name for name in self.revisions if matches(name, patterns)]
@@ -104,7 +109,7 @@ class Comparer:
             timed = [
                 case
                 for case in cases.values()
-                if ".time_" in case.name
+                if (".time_" in case.name or isinstance(self.data, UsersLoader))
                 and (
                     case.checked
                     or (case.verdict == "same" and (everything or is_control(case.name)))
@@ -134,7 +139,8 @@ class Comparer:
         return replace(test.result(), revision=self.revisions[name])
 
     def _task(self, name: str) -> Task:
-        return Task(name, self.data, case_timeout(TIMEOUT))
+        users = isinstance(self.data, UsersLoader)
+        return Task(name, self.data, USERS_TIMEOUT if users else case_timeout(TIMEOUT))
 
     def _examine(
         self, change: reach.Change, names: Sequence[str], checkouts: Sequence[str]
@@ -166,9 +172,8 @@ class Comparer:
             ):
                 gaps.append(f"{case.name}: {case.verdict}, {case.reason}")
             if case.not_comparable:
-                gaps.append(
-                    f"{case.name}: its output for {case.not_comparable[0]} varies on the base"
-                )
+                what = f"{case.name}: its output for {case.not_comparable[0]}"
+                gaps.append(f"{what} is not comparable, as it varies from run to run")
         return cases, {name: (base[name], head[name]) for name in ran}, gaps
 
     def _time(

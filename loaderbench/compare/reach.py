@@ -6,11 +6,13 @@ trace is enough. When in doubt, a case is reached.
 
 import hashlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path, PurePath
+from typing import Any
 
 from loaderbench.compare import source
 from loaderbench.compare.source import TOP, Part
@@ -21,13 +23,20 @@ LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function wit
 
 
 class Checkout:
-    """The files that the library can see: its package, and what that names beside it."""
+    """The files that the library can see: its package, and what that names beside it.
+
+    With no `package` it is a user's repository, all of whose files count.
+    """
 
     def __init__(self, folder: Path, package: str) -> None:
         self.folder, self.package = folder, package
         self.files: dict[str, bytes] = {}
-        trees, named, patterns = {}, {package}, set[str]()
-        unseen = {path.name for path in folder.iterdir()}
+        trees, named, patterns = dict[str, Any](), {package}, set[str]()
+        unseen = {path.name for path in folder.iterdir()} if package else set()
+        for name, content in () if package else _own_files(folder):
+            self.files[name] = content
+            if name.endswith(".py") and (tree := source.parse(content)):
+                source.drop_docstrings(trees.setdefault(name, tree))
         while found := {top for top in unseen if _is_named(top, named, patterns)}:
             unseen -= found
             for path in (path for top in found for path in _walk(folder / top)):
@@ -49,9 +58,9 @@ class Checkout:
         if used & source.READS_DOCSTRINGS:
             trees = {name: source.parse(self.files[name]) or tree for name, tree in trees.items()}
         self.imports = {name: source.imported(tree) for name, tree in trees.items()}
-        self.code = {
-            name: source.split(t, bool(used & source.READS_CODE)) for name, t in trees.items()
-        }
+        # Before Python 3.11, a tracer cannot tell which class a method is of.
+        whole = bool(used & source.READS_CODE) or sys.version_info < (3, 11)
+        self.code = {name: source.split(tree, whole) for name, tree in trees.items()}
 
     @cached_property
     def digest(self) -> str:
@@ -79,6 +88,17 @@ class Checkout:
 
     def names(self, places: Iterable[Place]) -> set[str]:
         return set[str]().union(*(self.parts[at].names for at in places if at in self.parts))
+
+
+def _own_files(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """A link stands for what is as in the working tree, which may be a great deal of data."""
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in folders + files):
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink():
+                yield name, b"\0" + os.fsencode(os.readlink(path))
+            elif path.is_file():
+                yield name, path.read_bytes()
 
 
 def _walk(top: Path) -> list[Path]:

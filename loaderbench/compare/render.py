@@ -37,7 +37,8 @@ def terminal(result: Comparison) -> Group:
     if gaps := result.not_covered:
         more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
         parts.append(Text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
-    return Group(*parts, Text(f"\n{_counts(shown, rest)}\n{_method(result)}".rstrip()))
+    last = "\n".join(filter(None, [_counts(shown, rest) if rest else "", _method(result)]))
+    return Group(*parts, *([Text(f"\n{last}")] if last else []))
 
 
 def markdown(result: Comparison) -> str:

@@ -4,19 +4,21 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
 from harness.library import measured
 from harness.process import end_forks_with_us
+from harness.timing.compare import compare
 from harness.timing.diagnose import diagnose
 from harness.timing.report import Report
 from loaderbench.lab.data import Lab
-from loaderbench.loader.target import find, find_loader, users_code
+from loaderbench.target import find, find_loader, find_two, users_code
 
 
 @dataclass(frozen=True)
@@ -30,50 +32,72 @@ class Request:
     tuning_budget: float | None  # None without --tune
     memory: float | None
     as_json: bool
+    against: str | None = None  # FILE.py:NAME of another loader
+    budget: float = 30  # for comparing with it
 
 
 def under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
-def run(request: Request, lab: Lab | None = None, library: str = "") -> str | None:
-    """What to print, or None on a rank other than 0. The modules that need torch load late."""
+def run(request: Request, labs: Sequence[Lab] = (), library: str = "") -> str | None:
+    """What to print, or None on a rank other than 0. The modules that need torch load late.
+
+    With two `labs`, the second is compared with the first.
+    """
     end_forks_with_us()  # after a SIGKILL, a worker may wait for ever to hand its batch over
     with _stdout_to_stderr():
         if under_torchrun():
             from loaderbench.loader.ranks import own_device
 
             own_device()  # before the user's code puts a model on "cuda"
-        if lab:
-            from loaderbench.loader.sessions import LabLoader
-
-            loader: Any = LabLoader(lab, measured())
-        else:
-            loader = find_loader(request.name)
-        step = find(request.step) if request.step else None
+        sessions = [_sessions(lab) for lab in labs]
         try:
-            with users_code(request.name):
-                result = _measured(loader, step, request, bool(lab))
+            result = (
+                _compared(request, sessions) if request.against else _measured(request, sessions)
+            )
         except UserError as error:
-            raise UserError(f"{error}\n{loader.hint if lab else ''}".strip()) from error.__cause__
+            hints = {one.hint for one in sessions if one.hint}
+            raise UserError("\n".join([str(error), *hints])) from error.__cause__
     if result is None:
         return None
-    if not lab:
+    if not labs:
         return json.dumps(result.to_dict(), indent=1) if request.as_json else str(result)
-    about_data = [f"Library: {library}.", *loader.notes]
+    about_data = [f"Library: {library}.", *dict.fromkeys(n for one in sessions for n in one.notes)]
     if request.as_json:
         return json.dumps(result.to_dict() | {"data": about_data}, indent=1)
     return "\n".join([*about_data, "", str(result)])
 
 
-def _measured(loader: Any, step: Any, request: Request, of_a_lab: bool) -> Any:
-    if not request.tuning_budget:
-        return _diagnosed(loader.unstarted() if of_a_lab else loader, step, request)
-    from loaderbench.loader.tunable import PlainLoader
-    from loaderbench.loader.tune import tune
+def _sessions(lab: Lab) -> Any:
+    from loaderbench.loader.sessions import LabLoader
 
-    tunable = loader if of_a_lab else PlainLoader(loader)
-    return tune(tunable, request.tuning_budget, request.memory, step)
+    return LabLoader(lab, measured())
+
+
+def _measured(request: Request, sessions: list[Any]) -> Any:
+    loader = sessions[0] if sessions else find_loader(request.name)
+    step = find(request.step) if request.step else None
+    with users_code(request.name):
+        if not request.tuning_budget:
+            return _diagnosed(loader.unstarted() if sessions else loader, step, request)
+        from loaderbench.loader.tunable import PlainLoader
+        from loaderbench.loader.tune import tune
+
+        tunable = loader if sessions else PlainLoader(loader)
+        return tune(tunable, request.tuning_budget, request.memory, step)
+
+
+def _compared(request: Request, sessions: list[Any]) -> Any:
+    assert request.against
+    step = find(request.step) if request.step else None
+    if sessions:
+        a, b = (partial(one.build, one.present) for one in sessions)
+    else:
+        a, b = find_two(request.name, request.against)
+    with users_code(f"{request.name} or {request.against}"):
+        found = compare(a, b, step, budget=request.budget, timeout=request.timeout)
+    return replace(found, names=[request.name, request.against])
 
 
 def _diagnosed(loader: Any, step: Any, request: Request) -> object:

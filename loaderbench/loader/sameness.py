@@ -1,14 +1,11 @@
 """Whether a loader gives the same data under other settings, its random parts aside."""
 
-import random
 import time
 from collections import defaultdict
 from itertools import islice
 
-import numpy as np
-import torch
-
 from harness.batches import leaf_digests, leaves
+from harness.loaders.generators import seed_globally
 from harness.timing.diagnose import diagnose
 from loaderbench.loader.tunable import Settings, Tunable
 
@@ -58,8 +55,7 @@ class Sameness:
 
     def _read(self, settings: Settings, seed: int) -> Contents:
         """It is empty for a stream that does not end in time."""
-        for set_seed in random.seed, np.random.seed, torch.manual_seed:
-            set_seed(seed)
+        seed_globally(seed)
         streams, deadline = self._subject.streams, time.monotonic() + self._seconds
         found: Contents = defaultdict(list)
         loader = self._subject.build(settings, self._batches)

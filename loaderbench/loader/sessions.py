@@ -18,8 +18,8 @@ from harness.loaders.introspection import overwrite
 from harness.system import Need
 from loaderbench.lab.data import Lab
 from loaderbench.lab.session import estimate_in_words, need, too_short
-from loaderbench.loader.target import users_code
 from loaderbench.loader.tunable import NEED_WORKERS, Settings
+from loaderbench.target import users_code
 
 _THREADED = """\
 Build the loader like this, where `sessions` maps each session's key to its path:

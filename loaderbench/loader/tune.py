@@ -2,7 +2,6 @@
 
 import gc
 import math
-import random
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,9 +13,9 @@ from typing import Any
 from harness.errors import UserError
 from harness.system import tree_pss, usable_cores
 from harness.timing import paired
+from harness.timing.compare import compare, take_turn
 from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
-from harness.timing.timer import BatchTimer
 from harness.units import size
 from loaderbench.loader.sameness import Sameness
 from loaderbench.loader.tunable import Settings, Tunable
@@ -162,22 +161,13 @@ class _Tuner:
         return Candidate(settings, rate, memory)
 
     def _time(self, settings: Settings) -> tuple[float, int]:
-        """The seconds a batch of a new loader, once what it prefetched is used up, and the PSS."""
-        workers = 1 if settings.threads else settings.num_workers
-        burst = self.subject.loaders * max(1, workers)  # parallel workers deliver together
-        warmup = burst * settings.prefetch_factor if workers else burst
-        with BatchTimer(self.subject.build(settings), 10**12, 0, self._remaining()) as timer:
-            for number, _ in enumerate(timer, 1 - warmup):
-                if self.step:
-                    self.step(timer.batch)
-                self._remaining()
-                if number <= 0:
-                    start = time.perf_counter()
-                elif number >= max(4, 2 * burst) and not number % burst:
-                    spent = time.perf_counter() - start
-                    if spent >= self.sample_seconds:
-                        return spent / number, tree_pss()
-        raise UserError("the loader gives too few batches to be tuned. Use more data.")
+        """The seconds a batch of a new loader, and the PSS."""
+        build = partial(self.subject.build, settings)
+        turn = within(
+            self._remaining(), lambda: take_turn(build(), self.step, self.sample_seconds, True)
+        )
+        self._remaining()
+        return turn.seconds, turn.pss
 
     def _change_of_data(self, settings: Settings, seconds: float) -> str | None:
         if self.sameness is None:
@@ -236,16 +226,11 @@ class _Tuner:
         return Tuning(trials, winner if recommend else None, speedup, verdict, lines, notes)
 
     def _confirm(self, winner: Settings) -> paired.Estimate:
-        """Present over winner. New loaders in each block: the search's luck is not used again."""
-        present, found = self.subject.present, paired.Estimate(1)
-        logs: list[float] = []
+        """Present over winner, timed anew: the search's luck is not used again."""
+        self.progress(f"Confirming {winner}")
+        new, old = (partial(self.subject.build, one) for one in (winner, self.subject.present))
         with suppress(Stuck):
-            while found.verdict(GAIN) == "inconclusive":
-                self.progress(f"Confirming {winner}: turn {len(logs) + 1}")
-                seconds = {}
-                for settings in random.SystemRandom().sample([present, winner], 2):
-                    seconds[settings] = self._time(settings)[0]
-                    gc.collect()  # ends its workers
-                logs.append(math.log(seconds[present] / seconds[winner]))
-                found = paired.estimate(logs, paired.RUN_ERROR)
-        return found
+            left = self._remaining()
+            found = compare(new, old, self.step, budget=left, threshold=GAIN, time_only=True)
+            return paired.Estimate(found.ratio, found.low, found.high)
+        return paired.Estimate(1)

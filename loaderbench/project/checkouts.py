@@ -1,7 +1,5 @@
 """Copies of a commit, of the working tree and of a shallow history. The clone is only read."""
 
-import io
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.errors import UserError
-from loaderbench.project import Project
-from loaderbench.project.git import find, git, git_bytes, is_shallow, resolve
+from loaderbench.project import Project, repository
+from loaderbench.project.git import find, git, is_shallow, listed, place_in, resolve, write_blobs
 
 LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording.
 
@@ -23,6 +21,9 @@ def exported(project: Project, revision: str | None) -> Iterator[Path]:
     With no revision it is the working tree, with its edits and the new files that git would add.
     """
     with tempfile.TemporaryDirectory(prefix="loaderbench-") as name:
+        if not project.package:
+            yield repository.lay_out(project, revision, Path(name).resolve())
+            return
         if revision is None:
             _copy_working_tree(project, Path(name))
         else:
@@ -30,24 +31,20 @@ def exported(project: Project, revision: str | None) -> Iterator[Path]:
         yield Path(name)
 
 
-def _listed(project: Project, command: str, *options: str) -> list[str]:
-    return os.fsdecode(git_bytes(project.clone, command, "-z", *options)).split("\0")[:-1]
-
-
 def _copy_working_tree(project: Project, folder: Path) -> None:
-    names = _listed(project, "ls-files", "--cached", "--others", "--exclude-standard")
+    names = listed(project.clone, "ls-files", "--cached", "--others", "--exclude-standard")
     for path in map(Path, set(names)):
         source = project.clone / path
         if source.is_file() and _matters(project, path, source.stat().st_size):
-            shutil.copyfile(source, _place(folder, path))
+            shutil.copyfile(source, place_in(folder, path))
         elif source.is_symlink():
-            _place(folder, path).symlink_to(source.readlink())
+            place_in(folder, path).symlink_to(source.readlink())
 
 
 def _copy_commit(project: Project, commit: str, folder: Path) -> None:
     # Not `git archive`: it obeys export-ignore, and fails when the clone lacks any one file.
     wanted = []
-    for entry in _listed(project, "ls-tree", "-r", "--long", commit):
+    for entry in listed(project.clone, "ls-tree", "-r", "--long", commit):
         about, name = entry.split("\t", 1)
         mode, kind, key, size = about.split()
         path = Path(name)
@@ -55,25 +52,11 @@ def _copy_commit(project: Project, commit: str, folder: Path) -> None:
             wanted.append((mode == "120000", key, path))
         elif kind == "blob" and path.parts[0] == project.package:
             raise UserError(f"{project.clone} lacks {path} of {commit[:8]}. Fetch that commit.")
-    keys = "".join(f"{key}\n" for _, key, _ in wanted).encode()
-    contents = io.BytesIO(git_bytes(project.clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
-    for is_link, _, path in wanted:
-        content = contents.read(int(contents.readline()) + 1)[:-1]
-        if is_link:
-            _place(folder, path).symlink_to(os.fsdecode(content))
-        else:
-            _place(folder, path).write_bytes(content)
+    write_blobs(project.clone, wanted, folder)
 
 
 def _matters(project: Project, path: Path, size: int) -> bool:
     return path.parts[0] == project.package or size <= LARGE
-
-
-def _place(folder: Path, path: Path) -> Path:
-    if not (folder / path).resolve().is_relative_to(folder.resolve()):
-        raise UserError(f"the path {path} leads out of the repository. Choose another revision.")
-    (folder / path).parent.mkdir(parents=True, exist_ok=True)
-    return folder / path
 
 
 def remembered(project: Project, copy: Path) -> Project:

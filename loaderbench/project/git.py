@@ -1,5 +1,6 @@
 """Reading a git repository. Nothing here changes one."""
 
+import io
 import os
 import subprocess
 from pathlib import Path
@@ -30,6 +31,31 @@ def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -
     return b"" if done.returncode else done.stdout
 
 
+def listed(clone: Path, command: str, *options: str) -> list[str]:
+    return os.fsdecode(git_bytes(clone, command, "-z", *options)).split("\0")[:-1]
+
+
+def write_blobs(clone: Path, blobs: list[tuple[bool, str, Path]], folder: Path) -> None:
+    """Each is whether it is a link, its key, and its path in `folder`."""
+    keys = "".join(f"{key}\n" for _, key, _ in blobs).encode()
+    contents = io.BytesIO(git_bytes(clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
+    for is_link, _, path in blobs:
+        if not (size := contents.readline().strip()).isdigit():
+            raise UserError(f"{clone} lacks a version of {path}. Fetch that commit in full.")
+        content = contents.read(int(size) + 1)[:-1]
+        if is_link:
+            place_in(folder, path).symlink_to(os.fsdecode(content))
+        else:
+            place_in(folder, path).write_bytes(content)
+
+
+def place_in(folder: Path, path: Path) -> Path:
+    if not (folder / path).resolve().is_relative_to(folder.resolve()):
+        raise UserError(f"the path {path} leads out of the repository. Choose another revision.")
+    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+    return folder / path
+
+
 def is_shallow(clone: Path) -> bool:
     return git(clone, "rev-parse", "--is-shallow-repository") == "true"
 
@@ -50,8 +76,8 @@ def resolve(clone: Path, revision: str) -> str:
     if commit := find(clone, revision):
         return commit
     raise UserError(
-        f"there is no commit {revision!r} in {clone}. Check the spelling, fetch it, or choose "
-        "another clone with: loaderbench use PATH"
+        f"there is no commit {revision!r} in {clone}. Check the spelling and the repository, "
+        "or fetch it."
     )
 
 

@@ -88,9 +88,10 @@ def _run(command: list[str]) -> None:
         )
 
 
-def suite_path() -> Path:
+def suite_path(*only: str) -> Path:
     """A folder from which the suite can be imported, and nothing else that is installed here."""
-    packages = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
+    every = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
+    packages = tuple(one for one in every if not only or one.name in only)
 
     def link(folder: Path) -> None:
         for package in packages:
@@ -112,6 +113,16 @@ def interpreter(project: Project) -> tuple[str, dict[str, str]]:
 
     The process puts a checkout at the end of `sys.path` itself.
     """
+    if not project.package:  # the user's own repository
+        paths = [
+            *filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)),
+            str(suite_path("harness", "loaderbench")),
+        ]
+        own = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
+        return sys.executable, clean_environment() | own
     python = str(installed(project.pins) / "bin/python")
     added = {"PYTHONPATH": str(suite_path()), "LOADERBENCH_PACKAGE": project.package}
     return python, clean_environment() | added | {"PYTHONSAFEPATH": "1"}

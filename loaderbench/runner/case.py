@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import random
 import resource
 import signal
 import sys
@@ -14,19 +13,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 
 import harness
 from harness import library, system
 from harness.errors import Skip
+from harness.loaders.generators import seed_globally
 from harness.workloads import checks, counts
 from harness.workloads.cases import Timed, compared_cases
 from harness.workloads.operation import Operation
-from loaderbench.runner import heap, tracer, usage
-from loaderbench.runner.messages import REFERENCE, Evidence, Reply, Task, Trace
+from loaderbench.runner import heap, tracer, usage, users_loader
+from loaderbench.runner.messages import REFERENCE, Evidence, Reply, Task, Trace, UsersLoader
 from loaderbench.runner.outputs import Output
 from loaderbench.runner.profiler import Profile, Profiler
 
@@ -48,19 +47,25 @@ class RunningCase:
     def __init__(self, task: Task, checkout: str, scratch: str) -> None:
         self._padding = heap.pad()
         self._task, self._checkout, self._scratch = task, checkout, scratch
-        self._benchmark, self._params = compared_cases()[task.case]
+        Path(scratch, LOG).parent.mkdir(parents=True)
+        tempfile.tempdir = scratch
+        self._build: Callable[[Any], Operation] = partial(users_loader.operation, Path(checkout))
+        self._timed = True
+        if isinstance(task.data, UsersLoader):
+            return
+        benchmark, params = compared_cases()[task.case]
+        self._build = partial(benchmark.operation_for, params)
+        self._timed = issubclass(benchmark, Timed)
         if checkout == REFERENCE:
             os.environ["LOADERBENCH_PACKAGE"] = library.REFERENCE.package
         else:
             sys.path.append(checkout)
-        Path(scratch, LOG).parent.mkdir(parents=True)
-        tempfile.tempdir = scratch
         os.chdir(scratch)
 
     def start(self, seed: int) -> int:
         """Set the case up. Both revisions get one seed, so that they draw the same items."""
-        _seed(seed)
-        self.operation = self._benchmark.operation_for(self._params, self._task.data)
+        seed_globally(seed)
+        self.operation = self._build(self._task.data)
         return self.operation.burst
 
     def observe(self, stretch: int) -> Evidence:
@@ -76,13 +81,24 @@ class RunningCase:
         inherited, began, work, used = usage.held(), time.perf_counter(), None, None
         tracer.start_everywhere(self._checkout, f"{self._scratch}/{LOG}")
         step(self.start, 0)
-        setup, timed = time.perf_counter() - began, issubclass(self._benchmark, Timed)
+        setup, timed = time.perf_counter() - began, self._timed
+        if self.operation.outputs and stretch == 1:
+            step(self.operation.outputs)
         if timed and stretch == 1:
             work = step(counts.work, self.operation, self._checkout)
         found = digests(checks.of_queries(self.operation))  # which fills any cache of them
         if timed:
             files = read_trace(self._scratch).files
             used = step(usage.usage, self.operation, files, inherited, stretch)
+        if used and self.operation.alone:
+            with contextlib.suppress(Exception):  # the dataset may count on being in a worker
+                if alone := step(self.operation.alone):
+                    # Only here can the heap's books show a small leak, and the work be counted.
+                    exact = step(usage.usage, alone, files, inherited, stretch)
+                    growth, more_files = exact.growth, exact.file_growth
+                    used = replace(used, growth=max(used.growth, growth))
+                    used = replace(used, file_growth=max(used.file_growth, more_files))
+                    work = step(counts.work, alone, self._checkout) if stretch == 1 else None
         if stretch == 1:
             found |= digests(step(lambda: self._other_checks))
         signal.alarm(0)
@@ -93,13 +109,16 @@ class RunningCase:
 
     @cached_property
     def _other_checks(self) -> checks.Checks:
-        _seed(0)
-        build = partial(self._benchmark.operation_for, self._params)
-        return checks.beside_queries(self.operation, build)
+        if read := self.operation.outputs:
+            return {name: partial(read().get, name) for name in read()}
+        seed_globally(0)
+        return checks.beside_queries(self.operation, self._build)
 
     def output(self, name: str) -> Output:
         check = checks.of_queries(self.operation).get(name) or self._other_checks.get(name)
-        _seed(0)
+        seed_globally(0)
+        if not check and self.operation.outputs:
+            return Output()  # this side's batches have no such part
         return Output.of(check) if check else Output(error="it cannot be set up")
 
     def turn(self, calls: int) -> Turn:
@@ -188,12 +207,6 @@ def read_trace(scratch: str) -> Trace:
         elif kind == "blind":
             trace = replace(trace, blind=True)
     return trace
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    sys.modules["torch"].default_generator.manual_seed(seed)  # the server has imported it
 
 
 def _has_children() -> bool:

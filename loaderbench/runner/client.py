@@ -17,6 +17,10 @@ from loaderbench.runner import server
 from loaderbench.runner.messages import Call, Failure, Reply
 
 Arguments = ParamSpec("Arguments")
+# Not -m, which puts the current folder on the path. That may be the working tree of either side.
+_SERVE = (
+    f"import sys; sys.path = [*filter(None, sys.path)]; import {server.__name__} as s; s.main()"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def started(project: Project, for_cases: bool = True) -> Iterator[Runner]:
             environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
         with theirs, runner.log.open("wb") as log:
             process = subprocess.Popen(
-                [python, "-m", server.__name__, str(theirs.fileno())],
+                [python, "-c", _SERVE, str(theirs.fileno())],
                 env=environment | {"TMPDIR": scratch},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

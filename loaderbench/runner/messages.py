@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from harness.errors import UserError, as_skip, explain
@@ -43,9 +44,20 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class UsersLoader:
+    """FILE.py:NAME in the user's own repository. Paths are from its top folder."""
+
+    repository: Path
+    file: Path
+    name: str
+    cwd: Path | None  # None outside it
+    packages: tuple[str, ...]  # of its own, that are also installed as copies
+
+
+@dataclass(frozen=True)
 class Task:
     case: str  # as asv names it
-    data: Data | None  # None for the suite's own
+    data: Data | UsersLoader | None  # None for the suite's own
     timeout: float  # seconds for each call of a fork
 
 

@@ -11,7 +11,15 @@ from harness.folders import cache_root
 from loaderbench.runner import outputs
 from loaderbench.runner.case import RunningCase
 from loaderbench.runner.forks import Fork, Stopped, answers, forked, reap, together
-from loaderbench.runner.messages import REFERENCE, Call, Difference, Evidence, Pair, Task
+from loaderbench.runner.messages import (
+    REFERENCE,
+    Call,
+    Difference,
+    Evidence,
+    Pair,
+    Task,
+    UsersLoader,
+)
 
 AT_ONCE = 2  # cases, as in a block, so that there is room for them
 STEPS = 10  # times a step's time-out, for all steps of a case
@@ -59,12 +67,15 @@ def differences(
     """How the checks with unlike digests differ beyond rounding, and which side is right."""
     reap()
     found: list[Difference] = []
-    with forked([(task, checkout) for checkout in (*checkouts, REFERENCE)]) as forks:
+    users = isinstance(task.data, UsersLoader)  # it has no reference, and may be random by design
+    sides = checkouts if users else [*checkouts, REFERENCE]
+    with forked([(task, checkout) for checkout in sides]) as forks:
         answers(forks, RunningCase.start, 0)
         for check, recorded in digests.items():
             try:
                 base, head = together(forks[:2], RunningCase.output, check)
                 steady = base.digest == recorded[0]
+                steady &= not users or recorded[1] in (head.digest, "")
                 if steady and not all(each.comparable for each in found):  # perhaps by luck
                     again = (together(forks[:2], RunningCase.output, check) for _ in range(REPEATS))
                     steady = all(tuple(side.digest for side in pair) == recorded for pair in again)
@@ -72,9 +83,11 @@ def differences(
                 reason = "; ".join(fork.failure.reason for fork in forks[:2] if fork.failure)
                 return [*found, Difference(check, f"it differs, and then: {reason}")]
             if not steady:
-                found.append(Difference(check, "it varies on the base", comparable=False))
+                found.append(Difference(check, "it varies from run to run", comparable=False))
             elif how := outputs.difference_between(base, head):
-                right = answers(forks[2:], RunningCase.output, check).get(forks[2])
+                right = (
+                    None if users else answers(forks[2:], RunningCase.output, check).get(forks[2])
+                )
                 raises = bool(head.error)
                 found.append(Difference(check, how, outputs.right_side(base, head, right), raises))
             elif head.digest != recorded[1]:

@@ -3,16 +3,14 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from harness.batches import arrays
+from harness.differences import difference
 from loaderbench.runner.messages import Side, describe
-
-# Of an array's range. Results in float64 often come from float32, whose rounding they then carry.
-ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -71,34 +69,3 @@ def right_side(base: Output, head: Output, reference: Output | None) -> Side | N
     if agreement(base) == agreement(head):
         return None
     return "head" if agreement(head) > agreement(base) else "base"
-
-
-def difference(base: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray]) -> str:
-    """The first way in which two sets of arrays differ, or the empty string."""
-    for place in sorted({*base, *head}):
-        if place not in base or place not in head:
-            return f"{place} is {'new' if place in head else 'gone'}"
-        if how := _difference(base[place], head[place]):
-            return f"{place}: {how}"
-    return ""
-
-
-def _difference(old: np.ndarray, new: np.ndarray) -> str:
-    if old.shape != new.shape:
-        return f"shape {old.shape} became {new.shape}"
-    if old.dtype != new.dtype and not old.dtype.kind == new.dtype.kind == "U":
-        return f"dtype {old.dtype} became {new.dtype}"
-    if old.dtype.kind == "f":
-        finite = old[np.isfinite(old)]
-        spread = float(finite.max()) - float(finite.min()) if finite.size else 0.0
-        relative = 8 * float(np.finfo(old.dtype).eps)
-        differs = ~np.isclose(new, old, relative, ROUNDING * spread, equal_nan=True)
-    else:
-        differs = np.asarray(old != new)
-    if not differs.any():
-        return ""
-    first = int(differs.argmax())
-    return (
-        f"{differs.sum():,} of {differs.size:,} values differ, "
-        f"such as {old.flat[first]!s:.40} and {new.flat[first]!s:.40}"
-    )

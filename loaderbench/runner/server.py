@@ -53,7 +53,7 @@ def explain(task: Task, checkouts: Sequence[str]) -> tuple[list[Times], list[Tim
     return functions, stages
 
 
-if __name__ == "__main__":
+def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     process.die_with_parent(signal.SIGTERM)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as ending:

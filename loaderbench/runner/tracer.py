@@ -37,7 +37,7 @@ def start(checkout: str, log: str) -> None:
 
     def on_audit(event: str, args: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir") and not isinstance(args[0], int | None):
-            path = os.path.normpath(os.fsdecode(args[0]))
+            path = os.path.abspath(os.fsdecode(args[0]))
             ours = os.path.join(path, "").startswith((top, "/dev/shm/"))
             opener = sys._getframe(1).f_code.co_filename if ours else ""
             if ours and not any(name in opener for name in _OF_CODE):
@@ -63,5 +63,5 @@ def start_everywhere(checkout: str, log: str) -> None:
     folder = os.path.dirname(log)
     with open(__file__) as source, open(f"{folder}/sitecustomize.py", "w") as copy:
         copy.write(f"{source.read()}\nstart({checkout!r}, {log!r})\n")
-    os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.environ["PYTHONPATH"]])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
     start(checkout, log)

@@ -21,6 +21,14 @@ def test_loader_diagnoses_several_sessions_with_one_set_of_workers(loaderbench, 
     assert re.match("Library: .*\n2 sessions with 2 workers each", "\n".join(report["data"]))
 
 
+def test_two_configurations_are_compared(loaderbench, session, config_file):
+    first = shutil.copy(config_file(num_workers=0, batch_size=2), session.parent / "a.yaml")
+    second = config_file(num_workers=0, batch_size=2, shuffle=False)
+    options = "--config", first, "--against", second, "--budget", 1, "--json"
+    found = json.loads(loaderbench("loader", "--data", session, *options).stdout)
+    assert found["output_changed"] and found["ratio"] > 0 and found["names"][0] == str(first)
+
+
 def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
     step = tmp_path / "step.py"

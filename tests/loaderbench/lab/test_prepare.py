@@ -20,7 +20,7 @@ from harness.workloads.sizing import batch_bytes
 from loaderbench.lab.prepare import checked, prepared
 from loaderbench.lab.session import items, need, require_fit
 from loaderbench.loader.sessions import LabLoader
-from loaderbench.loader.target import users_code
+from loaderbench.target import users_code
 
 
 def edit(file, old, new):

@@ -51,6 +51,7 @@ def scripted(monkeypatch):
     subject = Scripted()
     clock = SimpleNamespace(monotonic=lambda: subject.now, perf_counter=lambda: subject.now)
     monkeypatch.setattr("loaderbench.loader.tune.time", clock)
+    monkeypatch.setattr("harness.timing.compare.time", clock)
     return subject
 
 

@@ -7,51 +7,22 @@ import os
 import runpy
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import psutil
 
 from harness.errors import UserError
+from loaderbench.importing import once_torch_is_imported
 
 _NOTHING = (
     "no torch DataLoader gave a batch in the script's own process, so nothing was measured. If "
     "the script starts processes that train, start it with `torchrun -m loaderbench run`. For "
     "another kind of loader, use `loaderbench loader FILE.py:NAME`."
 )
-
-
-@contextmanager
-def once_torch_is_imported(call: Callable[[], None]) -> Iterator[None]:
-    if "torch" in sys.modules:
-        call()
-        yield
-        return
-
-    def find(name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        others = (other for other in sys.meta_path if getattr(other, "find_spec", find) is not find)
-        spec: Any = next(filter(None, (other.find_spec(name, path) for other in others)), None)
-        if spec and spec.origin and spec.submodule_search_locations:
-            execute = spec.loader.exec_module
-
-            def execute_and_call(module: ModuleType) -> None:
-                execute(module)
-                call()
-
-            spec.loader.exec_module = execute_and_call
-        return spec
-
-    sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=find))
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
 
 
 def run_script(argv: list[str], is_module: bool, limit: int | None, save: Path | None) -> NoReturn:

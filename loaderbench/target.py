@@ -15,9 +15,10 @@ from typing import Any
 from unittest.mock import patch
 
 from harness.errors import UserError, cause_of
-from loaderbench.loader.script import once_torch_is_imported
+from harness.loaders.generators import seed_globally
+from loaderbench.importing import once_torch_is_imported
 
-_OURS = r"site-packages|<frozen|harness/|loaderbench/(loader|runner)/"
+_OURS = r"site-packages|<frozen|harness/|loaderbench/(loader/|runner/|target)"
 _USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 
 
@@ -46,6 +47,23 @@ def find_loader(target: str) -> Any:
             "Name a loader, or a function that returns one."
         )
     return found
+
+
+def find_two(first: str, second: str) -> tuple[Any, Any]:
+    """Files in two folders may each import a neighbour of the same name, and get their own."""
+    seed_globally(0)  # a file may build its loader as it is imported
+    one, (here, there) = (
+        find(first),
+        (Path(t.rpartition(":")[0]).resolve().parent for t in (first, second)),
+    )
+    if here != there:
+        sys.path[:] = [folder for folder in sys.path if folder != str(here)]
+        for name, module in list(sys.modules.items()):
+            file = Path(getattr(module, "__file__", None) or "/")
+            if file.is_relative_to(here / name.partition(".")[0]) or file.parent == here:
+                del sys.modules[name]
+    seed_globally(0)
+    return one, find(second)
 
 
 @contextmanager
@@ -109,10 +127,11 @@ def _no_training(what: str) -> Iterator[None]:
             raise _Trains
 
     def guard() -> None:
-        from torch import autograd
-        from torch.utils.data.dataloader import _BaseDataLoaderIter as Batches
-
-        backward, advance = autograd.backward, Batches.__next__
+        autograd = sys.modules["torch"].autograd
+        loading = sys.modules.get("torch.utils.data.dataloader")
+        if (kind := getattr(loading, "_BaseDataLoaderIter", None)) is None:
+            return
+        backward, advance = autograd.backward, kind.__next__
 
         def counted_backward(*args: Any, **kwargs: Any) -> None:
             count("backward", 2)
@@ -128,7 +147,7 @@ def _no_training(what: str) -> Iterator[None]:
                 raise
 
         undo.enter_context(patch.object(autograd, "backward", counted_backward))
-        undo.enter_context(patch.object(Batches, "__next__", counted_next))
+        undo.enter_context(patch.object(kind, "__next__", counted_next))
 
     try:
         with ExitStack() as undo, once_torch_is_imported(guard):
