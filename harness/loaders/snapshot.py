@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from operator import is_
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,8 @@ class Snapshot(AbstractContextManager["Snapshot"]):
             self._packages |= {modules[0].partition(".")[0]} - {"torch"}
         file = getattr(sys.modules.get(modules[0]), "__file__", None) or ""
         known = loads or modules[0].partition(".")[0] in self._packages
-        return known or is_users(file) or isinstance(vars(value).get("transforms"), list)
+        composed = isinstance(vars(value).get("transforms"), list)
+        return known or composed or is_users(file) or type(value) is SimpleNamespace
 
     def _restore(self, owner: Any, before: dict[str, Any]) -> None:
         for name, held in before.items():

@@ -47,7 +47,7 @@ def settings_of(source: Any) -> LoaderSettings:
             items, batches = len(dataset), len(order)
     *_, innermost = dataset, *datasets_in(dataset)
     held = [innermost, *getattr(innermost, "__dict__", {}).values()]
-    held += getattr(innermost, "__dict__", {}).get("tensors", ())
+    held += [one for several in held if type(several) is tuple for one in several[:9]]
     return LoaderSettings(
         "DataLoader" if hasattr(source, "__next__") else type(source).__name__,
         type(innermost).__name__,

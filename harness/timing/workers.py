@@ -8,8 +8,10 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from operator import length_hint
 from typing import Any
 
 import torch.utils.data
@@ -74,7 +76,8 @@ class _Worker:
         self.tracer, self.vitals = stages.Tracer(f"worker {info.id}"), evidence.VitalsCheck()
         self.repeats = None
         if collate.compare and info.num_workers > 1:
-            self.repeats = evidence.RepeatCheck(info, collate.inner, collate.has_init)
+            with suppress(Exception):  # a strange dataset must not end the training
+                self.repeats = evidence.RepeatCheck(info, collate.inner, collate.has_init)
         self._threads = torch.get_num_threads()
         stages.activate(self.tracer)
         self.sampler = Sampler(self.tracer, collate.ticks, self._note_vitals)
@@ -144,7 +147,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
             end = now()
     finally:
         fetcher.collate_fn = collate
-    count = len(items if streams else indices) if batched or type(indices) is list else None
+    count = length_hint(items if streams else indices) if batched or type(indices) is list else None
     if worker and worker.repeats and streams:
         facts += worker.repeats.of_items(items if batched else [items])
     with stage("prefetch"), stage("batchify"):

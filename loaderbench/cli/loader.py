@@ -105,7 +105,10 @@ def loader(
         (bool(target) == bool(data), "give either FILE.py:NAME or --data SESSION."),
         (memory and not (data or tune), "--memory needs --data or --tune."),
         (data and step and ":" not in step, "with --data, write --step FILE.py:NAME."),
-        (not 0 < budget < 1e6, "--budget must be a number of seconds above 0."),
+        (
+            (tune or against) and not 0 < budget < 1e6,
+            "--budget must be a number of seconds above 0.",
+        ),
         (tune and (trace or epoch), "--tune chooses its own runs. Leave out --trace and --epoch."),
         (against and (tune or trace or epoch), "--against takes no --tune, --trace or --epoch."),
         (
@@ -160,7 +163,7 @@ def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
     from loaderbench.project import chosen
 
     for lab in [] if request.tuning_budget else labs:
-        require_fit(lab.surveyed, lab.settings, request.memory)
+        require_fit(lab.surveyed, lab.settings, request.memory, len(labs))
     if place := installed():
         return run(request, labs, f"the experanto in {place}")
     if not chosen().path and find_spec("torch"):

@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from harness.units import duration, times
 from loaderbench import markup
@@ -86,7 +85,7 @@ class Site:
 
     def write(self, name: str, template: str, /, **values: object) -> None:
         shared = {
-            **{each.__name__: each for each in (address, graph, amount, factor, why, basis, when)},
+            **{each.__name__: each for each in (address, amount, factor, why, basis, when)},
             **{"site": self, "history": self.history, "root": "../" * name.count("/")},
         }
         text = markup.page(Path(__file__).with_name(template), **self.about, **shared, **values)
@@ -100,13 +99,6 @@ def page_of(benchmark: str) -> str:
 
 def address(case: Case) -> str:
     return f"{page_of(case.benchmark)}#{_slug(case.label) or 'case'}"
-
-
-def graph(case: Case) -> str:
-    """The address of asv's own."""
-    names = [f"p-{name}" for name in case.param_names]
-    query = urlencode(list(zip(names, case.params, strict=False)), quote_via=quote)
-    return f"index.html#{quote(case.benchmark)}?{query}"
 
 
 def _slug(text: str) -> str:

@@ -106,12 +106,16 @@ def estimate_in_words(sessions: Sequence[Session], config: Config) -> str:
     )
 
 
-def require_fit(sessions: Sequence[Session], config: Config, limit: float | None) -> None:
-    if shortfall := need(sessions, config).shortfall(limit):
+def require_fit(
+    sessions: Sequence[Session], config: Config, limit: float | None, loaders: int = 1
+) -> None:
+    """So many such `loaders` are alive at once."""
+    if shortfall := Need(*(loaders * part for part in need(sessions, config))).shortfall(limit):
+        twice = ", on both sides," if loaders > 1 else ""
         raise UserError(
-            f"{_what(sessions, config)} would need {shortfall}. Lower num_workers, prefetch_factor "
-            "or batch_size, turn cache_data off, raise the limit (in docker --memory, --shm-size), "
-            "or let --tune find settings that fit."
+            f"{_what(sessions, config)}{twice} would need {shortfall}. Lower num_workers, "
+            "prefetch_factor or batch_size, turn cache_data off, raise the limit (in docker "
+            "--memory, --shm-size), or let --tune find settings that fit."
         )
 
 

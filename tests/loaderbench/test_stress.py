@@ -78,12 +78,12 @@ def test_the_current_folder_can_be_filled_and_keeps_what_a_host_needs(loaderbenc
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGHUP])
-def test_a_signal_leaves_no_worker_and_where_it_can_no_folder(home, tmp_path, ending):
-    (scratch := tmp_path / "scratch").mkdir()
+def test_a_signal_leaves_no_worker_and_where_it_can_no_folder(home, tmp_path_factory, ending):
+    scratch = tmp_path_factory.mktemp("t")  # torch's sockets go here, and their paths must be short
     (home / "step.py").write_text("def step(_): print('started', flush=True)")
     arguments = "--data", synthetic.sessions(1)[0], "--step", "step.py:step", "--batches", "99999"
     with subprocess.Popen(
-        [sys.executable, "-m", "loaderbench", "loader", *arguments],
+        [sys.executable, "-m", "loaderbench", "loader", *arguments, "--timeout", "60"],
         cwd=home,
         env=os.environ | {"TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,

@@ -167,7 +167,7 @@ def test_without_npm_asvs_links_are_kept_and_it_says_so(results, home, loaderben
     assert "https://code.jquery.com/" in (home / ".asv/html/index.html").read_text()
 
 
-@pytest.mark.parametrize("earlier_site, name", [(False, "index.html"), (True, "CNAME")])
+@pytest.mark.parametrize("earlier_site, name", [(False, "index.html"), (True, "notes.txt")])
 def test_a_folder_with_other_files_is_refused(results, home, earlier_site, name):
     results.add(CASE, [1])
     (site := home / "site").mkdir()
