@@ -33,7 +33,11 @@ def _difference(old: np.ndarray, new: np.ndarray) -> str:
     if not differs.any():
         return ""
     first = int(differs.argmax())
-    return (
-        f"{differs.sum():,} of {differs.size:,} values differ, "
-        f"such as {old.flat[first]!s:.40} and {new.flat[first]!s:.40}"
-    )
+    was, now = old.flat[first], new.flat[first]
+    digits = next((n for n in range(4, 17) if _shown(was, n) != _shown(now, n)), 17)
+    example = f"{_shown(was, digits)} and {_shown(now, digits)}"
+    return f"{differs.sum():,} of {differs.size:,} values differ, such as {example}"
+
+
+def _shown(value: object, digits: int) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, np.floating) else f"{value!s:.40}"

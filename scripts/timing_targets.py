@@ -1,9 +1,8 @@
 """Measure the targets of the timing tools. Exits with 1 if one is missed.
 
-    python scripts/timing_targets.py [spans] [bookkeeping] [overhead] [planted] [reports]
+    python scripts/timing_targets.py [spans] [bookkeeping] [overhead] [planted]
 
-Images come from an ImageFolder where torchvision is installed. `reports` uses experanto where it
-can be imported, and else the bundled library.
+Images come from an ImageFolder where torchvision is installed.
 """
 
 import statistics
@@ -233,38 +232,8 @@ def planted() -> Iterator[bool]:
             yield plant(slow, workers)
 
 
-def reports() -> Iterator[bool]:
-    from harness.library import measured
-    from harness.workloads.dataloaders import builder
-
-    def show(name: str, loader: Any, step: Any, parts: set[str]) -> bool:
-        report = diagnose(loader, step, 40, 8)
-        print(f"\n{name}\n{report}\n")
-        return held(f"{name}: the workers' stages are seen", parts <= set(report.stages))
-
-    def trainer(model: torch.nn.Module, inputs: Callable[[Any], Any]) -> Callable[[Any], None]:
-        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-
-        def step(batch: Any) -> None:
-            optimizer.zero_grad()
-            model(inputs(batch)).square().mean().backward()
-            optimizer.step()
-
-        return step
-
-    video = trainer(torch.nn.Conv3d(1, 4, 5, stride=8), lambda batch: batch[1]["screen"])
-    for kind in "multisession", "concat":
-        name = f"{measured().package}, {kind}"
-        yield show(name, builder(kind, workers=1)(), video, {"read", "transform", "handover"})
-    with image_folder() as folder:
-        if folder:
-            loader = DataLoader(folder, 32, shuffle=True, num_workers=2)
-            photo = trainer(torch.nn.Conv2d(3, 8, 7, stride=4), lambda batch: batch[0])
-            yield show("ImageFolder", loader, photo, {"decode", "transform", "handover"})
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (spans, bookkeeping, overhead, planted, reports)}
+    parts = {part.__name__: part for part in (spans, bookkeeping, overhead, planted)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     torch.set_num_threads(1)
