@@ -140,10 +140,11 @@ def bookkeeping() -> Iterator[bool]:
 def overhead() -> Iterator[bool]:
     with image_folder() as folder:
         name, dataset = ("ImageFolder", folder) if folder else ("images in memory", Images())
-        for workers, batches, turns in (0, 2, 80), (2, 16, 50):
+        for workers, batches, turns in (0, 2, 80), (2, 16, 50), (2, 50, 30):
             run = partial(pace, DataLoader(dataset, 16, num_workers=workers), batches)
             ratio, line = paired(partial(run, True), partial(run, False), turns)
-            yield held(f"diagnosed over plain, {name}, {workers} workers: {line}", ratio < 1.02)
+            case = f"{name}, {workers} workers, {batches} batches"
+            yield held(f"diagnosed over plain, {case}: {line}", ratio < 1.02)
 
 
 class Planted:

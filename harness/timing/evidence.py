@@ -59,13 +59,16 @@ class Vitals(NamedTuple):
     queued: float  # seconds in line for one
 
 
-def fetched(indices: Any, items: int | None, stamps: list[int]) -> Fetched:
-    """`stamps` are the times before each item, and after the last."""
+def fetched(indices: Any, items: int | None, stamps: list[int], disturbed: bool) -> Fetched:
+    """`stamps` are the times before each item, and after the last.
+
+    No item of a `disturbed` batch is named as slow, as the delay may not have been its own.
+    """
     times = list(map(sub, stamps[1:], stamps))
     if not times:
         return Fetched(items, None, [])
     slowest = []
-    if max(times) > SLOW_ITEM:
+    if max(times) > SLOW_ITEM and not disturbed:
         worst = heapq.nlargest(8, range(len(times)), times.__getitem__)
         slowest = [(str(indices[at])[:40], times[at]) for at in worst if times[at] > SLOW_ITEM]
     some = sorted(times[:: 1 + len(times) // 64])

@@ -25,6 +25,7 @@ Place = tuple[str, int, str]  # file, line and function
 _SWITCH_INTERVAL = 1e-5
 _AMONG_THREADS = 1e-4  # which would otherwise spend their time on switching
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1  # seconds between samples, which grow with the run
+_SAMPLES_A_BATCH = 4  # more tell little, and each delays the loading thread
 _HERE = os.path.dirname(__file__)
 # Frames outside these are the trainer's, which a forked worker has too.
 _ENTRIES = {
@@ -49,6 +50,7 @@ class Sampler:
     ) -> None:
         """`in_worker` is called at every tick. A worker's time outside any stage is sampled too."""
         self.ticks = ticks
+        self.fetch_seconds = 0.0  # of the latest batch
         self.packages: set[str] = set()  # installed ones that count as the user's
         self.wrappers: set[CodeType] = set()  # code that passes batches on to the training loop
         self._tracer, self._in_worker = tracer, in_worker
@@ -78,7 +80,8 @@ class Sampler:
             ctypes.CDLL(None).prctl(29, 1, 0, 0, 0)  # PR_SET_TIMERSLACK
         stepping = False  # then samples are rarer, and each stands for more
         while True:
-            mean = min(_LONGEST_PAUSE, _FIRST_PAUSE * (1 + self.ticks / 200 + 3 * stepping))
+            mean = _FIRST_PAUSE * (1 + self.ticks / 200 + 3 * stepping)
+            mean = min(_LONGEST_PAUSE, max(mean, self.fetch_seconds / _SAMPLES_A_BATCH))
             pause, start = draw(1 / mean), perf_counter_ns()
             if self._stopped.wait(pause):
                 return

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset, _utils
 from harness import stages
 from harness.loaders.introspection import reads_in_bulk
 from harness.stages import Row, SpanLog, now, stage
-from harness.timing import evidence
+from harness.timing import evidence, observer
 from harness.timing.lines import Sampler
 from harness.timing.probes import Probes
 
@@ -157,7 +157,9 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
         indices, stamps = [indices], [start, end]
     # The first item may open files, and any may have to wait for the garbage collector.
     disturbed = not fetcher._warm or collected != gc.get_stats()[1:]
-    facts.append(evidence.fetched(indices, count, [] if disturbed else stamps))
+    facts.append(evidence.fetched(indices, count, stamps, disturbed))
+    if fetcher._warm and (watcher := worker or observer.current()):
+        watcher.sampler.fetch_seconds = (end - start) / 1e9
     fetcher._warm = True
     if worker is None:
         return TimedBatch(batch, SpanLog(), facts)

@@ -89,9 +89,10 @@ def test_the_start_counts_by_the_epochs_length_whether_or_not_one_ends(batches, 
     assert report.stall == pytest.approx(1 / 1.48, abs=0.01)
 
 
-def test_rows_from_memory_are_told_to_come_at_once(quiet):
-    data = TensorDataset(torch.rand(40_000, 16), torch.rand(40_000))
-    verdict = diagnose(DataLoader(data, 2048), n_batches=8, n_warmup=1).verdict
+@pytest.mark.parametrize("rows", [2048, 8192])  # the garbage collector runs in each larger batch
+def test_rows_from_memory_are_told_to_come_at_once(quiet, rows):
+    data = TensorDataset(torch.rand(80_000, 16), torch.rand(80_000))
+    verdict = diagnose(DataLoader(data, rows), n_batches=8, n_warmup=1).verdict
     assert "BatchSampler" in verdict and "Try more workers" not in verdict
 
 
