@@ -59,6 +59,7 @@ def _read(named: Iterable[str]) -> _Reading:
 
     So the figure does not depend on what else runs, as PSS would.
     """
+    sys._clear_type_cache()  # it keeps up to 4,096 names alive, and so grows like a leak at first
     gc.collect()
     _wait_until_idle()
     own = _kilobytes(os.getpid(), "status")
