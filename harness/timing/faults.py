@@ -138,7 +138,7 @@ class Evidence:
         return (
             f"The workers start more threads than there are cores: {workers} × {most}, on "
             f"{number(machine.usable_cores)}. Limit each to one, with OMP_NUM_THREADS=1 or the "
-            "library's own call (cv2.setNumThreads, torch.set_num_threads)."
+            "library's own setting (NUMBA_NUM_THREADS, cv2.setNumThreads, torch.set_num_threads)."
         )
 
     def busy_machine(self, workers: int, machine: Machine) -> str | None:

@@ -187,4 +187,9 @@ def _with_the_chosen_library(request: "Request", labs: "list[Lab]") -> str | Non
         # The pinned packages come first. This environment's own follow, for the user's code.
         runner.call(server.extend_path, [str(checkout), *filter(None, sys.path)])
         library = f"{project.description}, with the suite's pinned packages"
-        return runner.call(run, request, labs, library)
+        copy = f"{checkout}{os.sep}"  # it is about to be deleted, so name files from their package
+        try:
+            report = runner.call(run, request, labs, library)
+        except UserError as error:
+            raise UserError(str(error).replace(copy, "")) from None
+        return report and report.replace(copy, "")

@@ -46,6 +46,7 @@ def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, ho
     shutil.rmtree(session / "treadmill")
     done = loaderbench("loader", "--data", session, "--config", config)
     assert done.returncode == 2 and "ValueError: edited" in done.stderr
+    assert " refanto/datasets.py" in done.stderr  # and not by its temporary copy
     done = loaderbench("compare", "HEAD", "-b", r"\.Item.*False", "--data", session)
     assert done.returncode == 1 and "edited" in done.stdout
 
