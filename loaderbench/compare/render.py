@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from harness.units import duration, size
+from harness.units import duration, number, size
 from loaderbench.compare import answer
 from loaderbench.compare.results import Bisection, CaseResult, Comparison
 from loaderbench.markup import code
@@ -120,7 +120,7 @@ def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
         [
             case.name,
             _verdict(case),
-            f"{case.ratio:.3f}" if case.ratio else "",
+            _ratio(case.ratio) if case.ratio else "",
             _interval(case),
             " → ".join(map(duration, case.seconds or ())),
             " → ".join(f"{count:,.0f}" for count in case.faults or ()),
@@ -133,12 +133,16 @@ def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
 
 
 def _interval(case: CaseResult) -> str:
-    return f"{case.low:.3f} to {case.high:.3f}" if case.low and case.high else ""
+    return f"{_ratio(case.low)} to {_ratio(case.high)}" if case.low and case.high else ""
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.3f}" if ratio < 2 else number(ratio)
 
 
 def _found(case: CaseResult) -> str:
     if case.verdict in ("slower", "faster") and case.ratio:
-        return f"{_verdict(case)}, {case.ratio:.3f} times the time ({_interval(case)})"
+        return f"{_verdict(case)}, {_ratio(case.ratio)} times as long ({_interval(case)})"
     return "; ".join(answer.details(case)) or _verdict(case)
 
 

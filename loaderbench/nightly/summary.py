@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from harness.units import plural
+from harness.units import number, plural
 from loaderbench.markup import code, table
 from loaderbench.nightly.review import Finding, Question
 from loaderbench.results.entries import Confirmation
@@ -65,7 +65,7 @@ class Summary:
         for heading, findings in (("New", self.alarms), ("Known", self.known)):
             parts += self._table(heading, [(f, _what(f.kind, f.ratio, f.reason)) for f in findings])
         steps = [
-            (step, _what(status, step.ratio))
+            (step, _what("confirmed" if status == "standing" else status, step.ratio))
             for step, status in zip(self.steps, self.statuses, strict=False)
         ]
         parts += self._table("Steps that this run timed", steps)
@@ -87,5 +87,5 @@ class Summary:
 
 
 def _what(kind: str, ratio: float | None, reason: str = "") -> str:
-    figure = f", {ratio:.2f} times the time" if ratio else ""
+    figure = f", {number(ratio)} times as long" if ratio else ""
     return kind + figure + (f": {code(reason)}" if reason else "")
