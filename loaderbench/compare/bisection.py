@@ -20,6 +20,7 @@ SYMPTOMS: dict[str, Callable[[CaseResult], bool]] = {
     "became faster": lambda case: case.verdict == "faster",
 }
 BY_THE_CLOCK = "became slower", "became faster"
+SLIGHT = 1.1  # a ratio of times
 
 
 class Judged(Protocol):
@@ -83,8 +84,7 @@ def bisect(
     """Follow the case that changed most. `budget` is for each comparison."""
     run = partial(comparer.compare, budget=budget, explain=False)
     ends = run(commits[0], commits[-1], names, threshold=threshold, timing=timing)
-    symptom = next((key for key, shows in SYMPTOMS.items() if any(map(shows, ends.cases))), "")
-    if not symptom:
+    if not (symptom := to_follow(ends.cases)):
         return _nothing_to_follow(ends, timing)
     case = max(filter(SYMPTOMS[symptom], ends.cases), key=_size)
     # Ruling out 2 % in every half takes long, and is beside the point in a large change.
@@ -105,6 +105,15 @@ def bisect(
     outcome, where = _outcome(steps, broken)
     message = f"{case.name} {symptom} {where}"
     return Bisection(outcome, commit, case.name, message, tuple(steps), broken, ends)
+
+
+def to_follow(cases: Sequence[CaseResult]) -> str:
+    """A slight slowdown is hard to place, and often comes with a fault that needs no clock."""
+    shown = [key for key, shows in SYMPTOMS.items() if any(map(shows, cases))]
+    slight = all((case.ratio or 1) < SLIGHT for case in cases if case.verdict == "slower")
+    if slight and any(set(case.worse) - {"time"} for case in cases):
+        shown = [key for key in shown if key not in BY_THE_CLOCK]
+    return shown[0] if shown else ""
 
 
 def _size(case: CaseResult) -> float:

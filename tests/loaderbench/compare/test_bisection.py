@@ -2,7 +2,7 @@
 
 import pytest
 
-from loaderbench.compare.bisection import SYMPTOMS, Search, Span
+from loaderbench.compare.bisection import SYMPTOMS, Search, Span, to_follow
 from loaderbench.compare.results import CaseResult
 
 
@@ -45,3 +45,15 @@ def test_a_gradual_change_is_a_range():
 def test_an_unclear_half_is_searched_but_never_blamed():
     assert steps([1, 1, 1, 1, 2], unclear={(2, 4)}) == [(3, 4)]
     assert steps([1, 1, 1, 1, 2], unclear={(2, 4), (3, 4)}) == [(0, 4)]
+
+
+@pytest.mark.parametrize(
+    "ratio, changed, followed",
+    [
+        (1.03, True, "changed its output"),
+        (1.5, True, "became slower"),
+        (1.03, False, "became slower"),
+    ],
+)
+def test_a_slight_slowdown_yields_to_exact_evidence(ratio, changed, followed):
+    assert to_follow([CaseResult("case", "slower", ratio, output_changed=changed)]) == followed
