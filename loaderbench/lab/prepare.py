@@ -12,7 +12,7 @@ from harness.folders import expanded, view
 from harness.workloads.sizing import Device
 from loaderbench.lab import config as configuration
 from loaderbench.lab.data import Lab
-from loaderbench.lab.session import Session, items, too_short
+from loaderbench.lab.session import Session, items, too_short, unknown_tier
 from loaderbench.lab.survey import device_folders, survey
 from loaderbench.schema import nearest
 
@@ -55,6 +55,7 @@ def checked(
             "training, save it as UTF-8, with no quotes around numbers, and 1000 for 1e3."
         )
     notes += [note for session in sessions for note in session.notes]
+    notes += filter(None, (unknown_tier(one, config) for one in sessions))
     notes += filter(None, (too_short(one, config, items(one, config)) for one in sessions))
     if len(notes) > MOST_NOTES:
         notes[MOST_NOTES:] = [f"There are {len(notes) - MOST_NOTES:,} more such notes."]

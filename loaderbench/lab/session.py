@@ -70,6 +70,19 @@ def stretches(session: Session, config: Config) -> list[tuple[float, int]] | Non
     return found
 
 
+def unknown_tier(session: Session, config: Config) -> str | None:
+    """The library takes a misspelt tier, and with include_blanks then loads nothing but blanks."""
+    wanted = config["dataset"]["modality_config"].get("screen", {}).get("valid_condition")
+    tiers = {str(label[0]) for label in getattr(session.devices.get("screen"), "labels", ())}
+    for one in wanted if isinstance(wanted, list) else [wanted]:
+        if tiers and isinstance(one, Mapping) and "tier" in one and str(one["tier"]) not in tiers:
+            return (
+                f"No trial of {session.folder} has the tier {one['tier']}. Check valid_condition: "
+                f"its tiers are {', '.join(sorted(tiers))}."
+            )
+    return None
+
+
 def items(session: Session, config: Config) -> int | None:
     """The length of the session's dataset, at most."""
     if (found := stretches(session, config)) is None:

@@ -146,6 +146,7 @@ def test_sections_are_found_deeper_in_a_hydra_file_or_asked_for(session, config_
         ("treadmill", "tredmill", "no tredmill, .* Did you mean treadmill"),
         ("batch_size: 16", "batch_size: 1e4", "souris 1 is shorter than one batch.* takes 10000"),
         ("tier: train", "tier: test", "has 0 chunks.*tiers blank, train"),
+        ("tier: train", "tier: Train", "No trial of .* has the tier Train.* are blank, train"),
         ("batch_size: 16", "batch_size: ${nowhere}", "batch_size is '..nowhere.'"),
     ],
 )
