@@ -168,3 +168,14 @@ def test_batches_ends_all_of_lightnings_ranks(tmp_path):
     run = "-m", "loaderbench", "run", "--batches", "5", "--save", "run.json", "train.py"
     assert python(tmp_path, *run) == []
     assert json.loads((tmp_path / "run.json").read_text())["loaders"][0]["batches"] == 5
+
+
+def test_ranks_that_lightning_spawns_are_watched_and_ended(tmp_path):
+    code = LIGHTNING.replace("DEVICES", "2, strategy='ddp_spawn'")
+    code = code.replace("lightning.Trainer", "if __name__ == '__main__': lightning.Trainer")
+    (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
+    run = "-m", "loaderbench", "run", "--save", "run.json"
+    assert python(tmp_path, *run, "train.py")[-1] == python(tmp_path, "train.py")[-1]
+    python(tmp_path, *run, "--batches", "3", "train.py")
+    for name in "run.json", "run-1.json":
+        assert json.loads((tmp_path / name).read_text())["loaders"][0]["batches"] == 3

@@ -75,7 +75,7 @@ def test_an_error_shows_the_scripts_traceback_and_the_report(folder):
     run = started(folder, "fail")
     said = run.communicate(timeout=60)[1]
     assert run.returncode == 1 and "OSError: no space" in said and "Loader 1" in said
-    assert "runpy" not in said and "script.py" not in said
+    assert "runpy" not in said and "loaderbench" not in said.partition("Loader 1")[0]
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,37 @@ def test_an_error_shows_the_scripts_traceback_and_the_report(folder):
 def test_bad_input_is_explained(loaderbench, folder, arguments, message):
     done = loaderbench("run", *arguments, cwd=folder)
     assert done.returncode == 2 and message in done.stderr
+
+
+SPAWNS = """
+import atexit, pickle, sys, torch
+
+class Items(list):
+    pass
+
+def train(rank, epochs):
+    for _ in range(epochs):
+        list(torch.utils.data.DataLoader(Items(range(8)), 2))
+
+if __name__ == "__main__":
+    atexit.register(lambda: print("saved", pickle.loads(pickle.dumps(Items([1])))))
+    torch.multiprocessing.start_processes(train, (int(sys.argv[1]),), 2, start_method=sys.argv[2])
+    print("after")
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments, batches, printed",
+    [
+        (["train.py", 3, "spawn"], 12, "after\nsaved [1]\n"),
+        (["--batches", 5, "-m", "train", 10**6, "fork"], 5, "saved [1]\n"),
+    ],
+)
+def test_spawned_ranks_report_and_the_script_can_pickle_at_exit(
+    loaderbench, tmp_path, arguments, batches, printed
+):
+    (tmp_path / "train.py").write_text(SPAWNS)
+    done = loaderbench("run", "--save", "run.json", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, printed) and "Rank 1" in done.stderr
+    for name in "run.json", "run-1.json":
+        assert json.loads((tmp_path / name).read_text())["loaders"][0]["batches"] == batches
