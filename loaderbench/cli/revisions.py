@@ -139,9 +139,9 @@ def bisect(
 ) -> None:
     """Find the commit that made a case worse, with the evidence of `compare`.
 
-    If several cases match, it follows the one that changed most. If none is slower, it follows
-    changed output, a new failure or more memory, which need no timing, or else a speed-up. Exits
-    with 2 if the ends cannot be told apart.
+    If several cases match, it follows the one that changed most. Unless one is 10 % slower,
+    changed output, a new failure or more memory come first, as they need no timing. A speed-up
+    comes last. Exits with 2 if the ends cannot be told apart.
 
     \b
     Examples:

@@ -49,7 +49,7 @@ def comparer(
 ) -> Iterator["Comparer"]:
     """One runner for any number of comparisons: its imports take seconds."""
     if sys.platform != "linux":
-        raise UserError("comparing in turns works only on Linux. Use `asv continuous` here.")
+        raise UserError("paired comparisons need Linux. Use `asv continuous` here.")
     progress("Starting the measuring process")
     with client.started(project) as runner:
         if isinstance(data, UsersLoader):

@@ -216,7 +216,7 @@ class _Tuner:
             speedup, outcome = [found.ratio, found.low, found.high], found.verdict(GAIN)
             recommend = outcome == "slower"  # said of the present settings
             verdict = (
-                f"In turns with the present settings, {winner} was {found.ratio:.2f} times as fast "
+                f"Against the present settings, {winner} was {found.ratio:.2f} times as fast "
                 f"(95 % interval {found.low:.2f} to {found.high:.2f})."
             )
             if not recommend:
