@@ -86,6 +86,7 @@ def compare(
       loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
+    from harness.timing.outputs import BATCHES
     from loaderbench.compare import answer, driver, render, revisions
 
     if markdown and json:
@@ -113,6 +114,8 @@ def compare(
         *(kind.value for kind in accept or ()),
         *(["output"] if allow_output_change else []),
     }
+    if users and result.cases[0].checked:
+        remarks += (f"Only an epoch's length and up to its first {BATCHES} batches were compared.",)
     result = replace(result, remarks=remarks, accepted=sorted(accepted))
     if json:
         typer.echo(replace(result, answer=answer.of(result)).to_json())

@@ -100,7 +100,7 @@ class RunningCase:
                     used = replace(used, file_growth=max(used.file_growth, more_files))
                     work = step(counts.work, alone, self._checkout) if stretch == 1 else None
         if stretch == 1:
-            found |= digests(step(lambda: self._other_checks))
+            found |= digests(step(self.operation.outputs or (lambda: self._other_checks)))
         signal.alarm(0)
         trace = read_trace(self._scratch)
         return Evidence(
@@ -109,16 +109,14 @@ class RunningCase:
 
     @cached_property
     def _other_checks(self) -> checks.Checks:
-        if read := self.operation.outputs:
-            return {name: partial(read().get, name) for name in read()}
         seed_globally(0)
         return checks.beside_queries(self.operation, self._build)
 
     def output(self, name: str) -> Output:
+        if read := self.operation.outputs:
+            return Output(read().get(name, {}))  # this side's batches may have no such part
         check = checks.of_queries(self.operation).get(name) or self._other_checks.get(name)
         seed_globally(0)
-        if not check and self.operation.outputs:
-            return Output()  # this side's batches have no such part
         return Output.of(check) if check else Output(error="it cannot be set up")
 
     def turn(self, calls: int) -> Turn:

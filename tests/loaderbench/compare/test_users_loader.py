@@ -101,6 +101,7 @@ def test_a_refactoring_passes(pets):
     assert (
         status == 0 and case["checked"] and not (case["output_changed"] or case["not_comparable"])
     )
+    assert "first 32 batches" in found["remarks"][0]
 
 
 def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
