@@ -110,7 +110,8 @@ class Sampler:
 
     def _look(self) -> Iterator[tuple[int, Hashable, StagePath, Place | None]]:
         threads = self._tracer.threads
-        for ident in threads.keys() - {thread.ident for thread in threading.enumerate()}:
+        # A copy first, or a thread that starts meanwhile would be taken for one that has ended.
+        for ident in set(threads) - {thread.ident for thread in threading.enumerate()}:
             threads.pop(ident, None)
         for ident, (thread, opened) in list(threads.items()):
             _, path, key, _ = opened[-1]
