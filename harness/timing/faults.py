@@ -176,5 +176,6 @@ def recurring_stall(waits: Series, numbers: Series, loop: float) -> tuple[int, f
     if len(stalls) < 3 or sum(wait for _, wait in stalls) < STARVED * loop * len(waits.recent):
         return None
     period, times = gaps.most_common(1)[0]
-    regular = period > 1 and times >= max(2, 0.6 * gaps.total())
+    # A few chance delays are often evenly spaced, but seldom over half of the run.
+    regular = period > 1 and times >= max(2, 0.6 * gaps.total(), len(waits.recent) / period / 2)
     return (period, median(wait for _, wait in stalls)) if regular else None

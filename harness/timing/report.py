@@ -141,7 +141,9 @@ class Diagnosis:
             evidence.too_few_cores(workers, machine),
             evidence.too_many_threads(workers, machine),
             None if busy else evidence.slow_items(fetching),
-            _recurring(period, seconds) if period > max(workers, len(loaders)) else None,
+            _recurring(period, seconds)
+            if period > max(workers, len(loaders)) and not busy
+            else None,
         ]
         item = median(evidence.item_ns.recent) / 1e9 if evidence.item_ns.count else None
         cores, once = math.ceil(machine.usable_cores), epochs.once if epochs else ""

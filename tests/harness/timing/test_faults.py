@@ -166,10 +166,15 @@ def test_slow_items_are_named_by_index(fake_clock, quiet):
     assert "41 (300 ms)" in warning and "106 (300 ms)" in warning
 
 
-def test_a_stall_is_named_by_its_period(fake_clock):
+def test_a_stall_is_named_by_its_period(fake_clock, quiet):
     stream = Stream(False, lambda n: pause(0.2 if n % 28 == 0 else 0.001)(n))
     [warning] = faults(diagnose(DataLoader(stream, 4), pause(0.01)))
     assert "every 7 batches" in warning
+
+
+def test_three_evenly_spaced_delays_are_no_recurring_stall(fake_clock, quiet):
+    stream = Stream(False, lambda n: pause(0.2 if n in (40, 56, 72) else 0.001)(n))
+    assert diagnose(DataLoader(stream, 4), pause(0.01)).warnings == []
 
 
 def seeded_by_index(generator, index):
