@@ -17,7 +17,8 @@ class Operation:
     queries: Sequence[Any] = ()  # what successive calls ask for
     answer: Callable[[Any], object] | None = None  # to one of the queries
     epoch: Callable[..., Any] | None = None  # a new loader of all the data. It takes `shuffle`
-    outputs: Callable[[], dict[str, Any]] | None = None  # by name, if read before any call
+    # Arrays by their check's name and their place, if they are read before any call.
+    outputs: Callable[[], dict[str, dict[str, Any]]] | None = None
     alone: Callable[[], "Operation | None"] | None = None  # ends this one: the same with no workers
 
     def time(self, calls: int) -> float:

@@ -15,7 +15,7 @@ from harness.errors import UserError
 from harness.timing.timeouts import Stuck, within
 from harness.workloads.sizing import Device
 from loaderbench import schema
-from loaderbench.lab.session import LABELS, Session
+from loaderbench.lab.session import LABELS, Session, conditions
 from loaderbench.lab.survey import composed
 from loaderbench.schema import Count, Flag, Number, Positive, Whole, section
 
@@ -78,9 +78,7 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
         config["dataset"]["modality_config"] = {
             composed(name): one for name, one in devices.items()
         }
-        screen = devices.get("screen", {})
-        wanted = screen.get("valid_condition")
-        for one in wanted if isinstance(wanted, list) else [wanted]:
+        for one in conditions(devices):
             if isinstance(one, dict):
                 one |= schema.tidy(_Condition, one, file, [])
                 for key in one.keys() - set(LABELS):

@@ -1,10 +1,11 @@
 """A lab's session, and what a configuration makes of it: how many chunks, and how much memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from harness import units
 from harness.errors import UserError
@@ -32,6 +33,16 @@ class Session:
         return next((file for file in files if not file.is_file()), None)
 
 
+def conditions(devices: Mapping[str, Any]) -> list[Any]:
+    """The screen's valid_condition in a modality_config, which may be one or a list of them."""
+    wanted = devices.get("screen", {}).get("valid_condition") or {}
+    return list(wanted) if isinstance(wanted, list) else [wanted]
+
+
+def _tiers(devices: Iterable[Device]) -> list[str]:
+    return sorted({str(label[0]) for device in devices for label in device.labels})
+
+
 def stretches(session: Session, config: Config) -> list[tuple[float, int]] | None:
     """Each run of admitted trials: its first chunk's start, and how many chunks start in it.
 
@@ -45,17 +56,16 @@ def stretches(session: Session, config: Config) -> list[tuple[float, int]] | Non
     margin = config["dataset"].get("safe_interval_threshold", 0.5) or 0
     low, high = max(d.start for d in used) + margin, min(d.end for d in used) - margin
     rate, chunk = (setting(config, "screen", name) for name in ("sampling_rate", "chunk_size"))
-    wanted = options["screen"].get("valid_condition") or {}
-    conditions = list(wanted) if isinstance(wanted, list) else [wanted]
-    if not (rate and chunk and all(isinstance(one, Mapping) for one in conditions)):
+    wanted = conditions(options)
+    if not (rate and chunk and all(isinstance(one, Mapping) for one in wanted)):
         return None
     if options["screen"].get("include_blanks"):
-        conditions.append({"tier": "blank"})
+        wanted.append({"tier": "blank"})
     screen = session.devices["screen"]
 
     def admitted(trial: int) -> bool:
         label = dict(zip(LABELS, screen.labels[trial], strict=True))
-        return any(all(label.get(k) == v for k, v in c.items()) for c in conditions)
+        return any(all(label.get(k) == v for k, v in c.items()) for c in wanted)
 
     def step(trial: int) -> int:
         time = screen.onsets[trial] if trial < len(screen.onsets) else high
@@ -72,13 +82,12 @@ def stretches(session: Session, config: Config) -> list[tuple[float, int]] | Non
 
 def unknown_tier(session: Session, config: Config) -> str | None:
     """The library takes a misspelt tier, and with include_blanks then loads nothing but blanks."""
-    wanted = config["dataset"]["modality_config"].get("screen", {}).get("valid_condition")
-    tiers = {str(label[0]) for label in getattr(session.devices.get("screen"), "labels", ())}
-    for one in wanted if isinstance(wanted, list) else [wanted]:
+    tiers = _tiers(device for name, device in session.devices.items() if name == "screen")
+    for one in conditions(config["dataset"]["modality_config"]):
         if tiers and isinstance(one, Mapping) and "tier" in one and str(one["tier"]) not in tiers:
             return (
                 f"No trial of {session.folder} has the tier {one['tier']}. Check valid_condition: "
-                f"its tiers are {', '.join(sorted(tiers))}."
+                f"its tiers are {', '.join(tiers)}."
             )
     return None
 
@@ -99,7 +108,7 @@ def too_short(session: Session, config: Config, chunks: int | None) -> str | Non
         return None
     devices = [d for n, d in session.devices.items() if n in config["dataset"]["modality_config"]]
     overlap = max(0, min(d.end for d in devices) - max(d.start for d in devices))
-    tiers = sorted({str(label[0]) for device in devices for label in device.labels})
+    tiers = _tiers(devices)
     return (
         f"{session.folder} is shorter than one batch: it has {chunks} chunks, and a batch takes "
         f"{needed}. Its devices overlap for {overlap:,.1f} s, with the tiers {', '.join(tiers)}. "

@@ -82,8 +82,8 @@ class RunningCase:
         tracer.start_everywhere(self._checkout, f"{self._scratch}/{LOG}")
         step(self.start, 0)
         setup, timed = time.perf_counter() - began, self._timed
-        if self.operation.outputs and stretch == 1:
-            step(self.operation.outputs)
+        read = self.operation.outputs
+        outputs = step(read) if read and stretch == 1 else None
         if timed and stretch == 1:
             work = step(counts.work, self.operation, self._checkout)
         found = digests(checks.of_queries(self.operation))  # which fills any cache of them
@@ -100,7 +100,7 @@ class RunningCase:
                     used = replace(used, file_growth=max(used.file_growth, more_files))
                     work = step(counts.work, alone, self._checkout) if stretch == 1 else None
         if stretch == 1:
-            found |= digests(step(self.operation.outputs or (lambda: self._other_checks)))
+            found |= digests(outputs or step(lambda: self._other_checks))
         signal.alarm(0)
         trace = read_trace(self._scratch)
         return Evidence(
