@@ -16,6 +16,7 @@ IN_CHECKOUT = not (HARNESS / "_suite").exists()
 SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
 # What a file system, git or a web host keeps in a folder. It stays when we fill the folder anew.
 KEPT = {".nojekyll", "CNAME", "lost+found", ".DS_Store", ".git", ".gitignore", ".gitkeep"}
+LARGEST_COPY = 32_000_000  # bytes. A larger file of the user's is data, and only linked to
 _WORK = ".loaderbench-partial"
 
 

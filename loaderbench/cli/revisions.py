@@ -32,15 +32,27 @@ Loader = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:NAME", help="Your own loader, in your own git repository."),
 ]
+Writable = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FOLDER", help="With --loader: both revisions may write here. Repeatable."
+    ),
+]
 
 
-def _subject(loader: str | None, others: object) -> "tuple[Project, UsersLoader | None]":
+def _subject(
+    loader: str | None, writable: list[Path] | None, others: object
+) -> "tuple[Project, UsersLoader | None]":
     from loaderbench.compare.users import users_repository
     from loaderbench.project import chosen
 
     if loader and others:
         raise UserError("--loader names the one case. Leave out --bench, --data and --config.")
-    return users_repository(loader) if loader is not None else (chosen(), None)
+    if loader is not None:
+        return users_repository(loader, writable or ())
+    if writable:
+        raise UserError("--writable is about what your own loader writes. Name it with --loader.")
+    return chosen(), None
 
 
 def compare(
@@ -72,6 +84,7 @@ def compare(
     data: Data = None,
     config: Config = None,
     loader: Loader = None,
+    writable: Writable = None,
 ) -> None:
     """Say whether a change is safe to merge: its output, its memory and then its time.
 
@@ -94,7 +107,7 @@ def compare(
     if everything and no_timing:
         raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
     driver.check(bench or (), budget, share(threshold))
-    project, users = _subject(loader, bench or data or config)
+    project, users = _subject(loader, writable, bench or data or config)
     if listing:
         with driver.comparer(project, data=users) as comparer:
             return typer.echo("\n".join(comparer.cases(bench or (), controls)))
@@ -139,6 +152,7 @@ def bisect(
     no_timing: NoTiming = False,
     json: Json = False,
     loader: Loader = None,
+    writable: Writable = None,
 ) -> None:
     """Find the commit that made a case worse, with the evidence of `compare`.
 
@@ -157,7 +171,7 @@ def bisect(
     if not (bench or loader):
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
     driver.check(bench or (), budget, share(threshold))
-    project, users = _subject(loader, bench)
+    project, users = _subject(loader, writable, bench)
     commits = revisions.between(project, good, bad)
     with status() as progress, driver.comparer(project, progress, users) as comparer:
         names = comparer.cases(bench or ())

@@ -1,7 +1,7 @@
 """From --loader FILE.py:NAME to the repository and the case that it names."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -10,9 +10,10 @@ from harness.errors import UserError
 from harness.folders import expanded
 from loaderbench.project.repository import Repository
 from loaderbench.runner.messages import UsersLoader
+from loaderbench.runner.writes import protection
 
 
-def users_repository(target: str) -> tuple[Repository, UsersLoader]:
+def users_repository(target: str, writable: Sequence[Path] = ()) -> tuple[Repository, UsersLoader]:
     place, _, name = target.rpartition(":")
     if not place.endswith(".py") or not name.isidentifier():
         raise UserError(
@@ -24,12 +25,25 @@ def users_repository(target: str) -> tuple[Repository, UsersLoader]:
     top = next((folder for folder in file.parents if (folder / ".git").exists()), None)
     if top is None:
         raise UserError(f"{file} is in no git repository. Put it into the one to be compared.")
-    inside, within = (
-        file.relative_to(top),
-        cwd.relative_to(top) if cwd.is_relative_to(top) else None,
+    inside = file.relative_to(top)
+    folders = tuple(map(_existing_folder, writable))
+    loader = UsersLoader(
+        repository=top,
+        file=inside,
+        name=name,
+        cwd=cwd.relative_to(top) if cwd.is_relative_to(top) else None,
+        packages=tuple(_installed_from(top)),
+        writable=folders,
+        protection=protection(top, folders),
     )
-    loader = UsersLoader(top, inside, name, within, tuple(_installed_from(top)))
     return Repository(top, file=inside), loader
+
+
+def _existing_folder(name: Path) -> Path:
+    folder = expanded(name).resolve()
+    if not folder.is_dir():
+        raise UserError(f"--writable is {name}, which is no folder. Name one that exists.")
+    return folder
 
 
 def _installed_from(top: Path) -> Iterator[str]:

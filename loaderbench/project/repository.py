@@ -1,6 +1,6 @@
 """A revision of the user's own repository, laid out with the data that its code expects to find.
 
-Code is copied. Other files that are as in the working tree are links, and so is what git ignores.
+Code and small files are copied, so that a revision may write them. Data is linked.
 """
 
 import os
@@ -11,10 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.folders import LARGEST_COPY
 from loaderbench.project import Project
 from loaderbench.project.git import listed, place_in, resolve, write_blobs
 
 MOST_LINKS = 20_000  # for single files. Beyond that, a whole folder is one link
+MOST_COPIED = 128_000_000  # bytes in all
+DATA_FOLDER = 200  # entries. The files in a larger folder are items of a dataset
 _MADE = "__pycache__", ".git"
 
 
@@ -44,6 +47,9 @@ def lay_out(project: Project, revision: str | None, scratch: Path) -> Path:
 
     index = {name: about.split() for about, name in _entries(clone, "ls-files", "--stage")}
     untracked = listed(clone, "ls-files", "--others", "--exclude-standard")
+    ignored = listed(
+        clone, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
+    )
     blobs: list[tuple[bool, str, Path]] = []
     if revision is None:
         present = [*index, *untracked]
@@ -57,10 +63,9 @@ def lay_out(project: Project, revision: str | None, scratch: Path) -> Path:
             else:
                 blobs.append((mode == "120000", key, Path(name)))
     write_blobs(clone, blobs, top)
-    ignored = listed(
-        clone, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
-    )
-    _mirror(clone, top, [*present, project.file.as_posix()], ignored)
+    # By the working tree alone, so that a file is a link on both sides or on neither.
+    small = _small_files(clone, [*index, *untracked, *ignored])
+    _mirror(clone, top, [*present, project.file.as_posix(), *ignored], small)
     return top
 
 
@@ -74,9 +79,37 @@ def _link(source: Path, folder: Path, names: Iterable[str]) -> None:
             (folder / name).symlink_to(source / name)
 
 
-def _mirror(clone: Path, top: Path, files: list[str], ignored: list[str]) -> None:
+def _small_files(clone: Path, names: list[str]) -> set[Path]:
+    """Those that are worth a copy, the smallest first: statistics, indices and settings."""
+    sizes: dict[Path, int] = {}
+    queue = deque(map(Path, names))
+    while queue and len(sizes) < MOST_LINKS:
+        path = queue.popleft()
+        source = clone / path
+        if path.name in _MADE or source.is_symlink() or not os.access(source, os.R_OK):
+            continue
+        if source.is_file():
+            sizes[path] = source.stat().st_size
+        elif source.is_dir():
+            inside = sorted(os.listdir(source))
+            if len(inside) <= DATA_FOLDER and not _is_environment(inside):
+                queue.extend(path / name for name in inside)
+    chosen, total = set(), 0
+    for path in sorted(sizes, key=sizes.__getitem__):
+        total += sizes[path]
+        if sizes[path] > LARGEST_COPY or total > MOST_COPIED:
+            break
+        chosen.add(path)
+    return chosen
+
+
+def _is_environment(names: list[str]) -> bool:
+    return "pyvenv.cfg" in names or "conda-meta" in names
+
+
+def _mirror(clone: Path, top: Path, present: list[str], small: set[Path]) -> None:
     """Folders are real ones as far as that is quick, so that what the code writes stays here."""
-    queue, links = deque(map(Path, [*files, *ignored])), 0
+    queue, links = deque(map(Path, present)), 0
     while queue:
         source, target = clone / (path := queue.popleft()), top / path
         made = path.name in _MADE or path.suffix == ".pyc"
@@ -88,7 +121,7 @@ def _mirror(clone: Path, top: Path, files: list[str], ignored: list[str]) -> Non
             place_in(top, path).symlink_to(source.readlink())
         elif source.is_dir():
             names = os.listdir(source) if os.access(source, os.R_OK) else []
-            whole = links + len(names) > MOST_LINKS or {"pyvenv.cfg", "conda-meta"} & set(names)
+            whole = links + len(names) > MOST_LINKS or _is_environment(names)
             if whole and not target.exists():
                 place_in(top, path).symlink_to(source)
             else:
@@ -97,7 +130,7 @@ def _mirror(clone: Path, top: Path, files: list[str], ignored: list[str]) -> Non
                 links += len(names)
         elif target.exists():
             continue
-        elif path.suffix == ".py":  # code often looks at where its own file really is
-            shutil.copyfile(source, place_in(top, path))
+        elif path in small or path.suffix == ".py":  # code looks at where its own file really is
+            shutil.copy2(source, place_in(top, path))
         else:
             place_in(top, path).symlink_to(source)

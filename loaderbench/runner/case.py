@@ -25,9 +25,19 @@ from harness.workloads import checks, counts
 from harness.workloads.cases import Timed, compared_cases
 from harness.workloads.operation import Operation
 from loaderbench.runner import heap, tracer, usage, users_loader
-from loaderbench.runner.messages import REFERENCE, Evidence, Reply, Task, Trace, UsersLoader
+from loaderbench.runner.messages import (
+    REFERENCE,
+    Evidence,
+    Failure,
+    Reply,
+    Task,
+    Trace,
+    UsersLoader,
+    failure_of,
+)
 from loaderbench.runner.outputs import Output
 from loaderbench.runner.profiler import Profile, Profiler
+from loaderbench.runner.writes import Confinement
 
 LOG = "tracer/log"  # in a fork's scratch folder
 
@@ -51,7 +61,9 @@ class RunningCase:
         tempfile.tempdir = scratch
         self._build: Callable[[Any], Operation] = partial(users_loader.operation, Path(checkout))
         self._timed = True
+        self._confinement: Confinement | None = None
         if isinstance(task.data, UsersLoader):
+            self._confinement = Confinement(task.data, Path(checkout), Path(os.environ["TMPDIR"]))
             return
         benchmark, params = compared_cases()[task.case]
         self._build = partial(benchmark.operation_for, params)
@@ -61,6 +73,11 @@ class RunningCase:
         else:
             sys.path.append(checkout)
         os.chdir(scratch)
+
+    def failure_of(self, error: BaseException) -> Failure:
+        """A refused write is no fault of the revision, and shows nothing about it."""
+        refusal = self._confinement and self._confinement.refusal(error)
+        return Failure("skipped", refusal) if refusal else failure_of(error)
 
     def start(self, seed: int) -> int:
         """Set the case up. Both revisions get one seed, so that they draw the same items."""

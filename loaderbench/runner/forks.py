@@ -39,7 +39,8 @@ class Fork:
         if not self.pid:
             try:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                serve(theirs, RunningCase(task, checkout, scratch))
+                case = RunningCase(task, checkout, scratch)
+                serve(theirs, case, on_error=case.failure_of)
             finally:
                 os._exit(1)
         os.setpgid(self.pid, self.pid)

@@ -1,7 +1,6 @@
-"""Making a fork import its own checkout of the user's repository, and only read the real one."""
+"""Making a fork import its own checkout of the user's repository, and never the working tree."""
 
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -11,9 +10,6 @@ from typing import Any
 from harness.errors import UserError
 from loaderbench.runner.messages import UsersLoader
 
-_WRITES = os.O_WRONLY | os.O_RDWR
-_CHANGES = {"os.mkdir": 1, "os.remove": 1, "os.rmdir": 1, "os.rename": 2}  # and how many paths
-
 
 class Isolation:
     def __init__(self, loader: UsersLoader, checkout: Path) -> None:
@@ -22,7 +18,6 @@ class Isolation:
         sys.path[:] = [str(folder) for folder in folders]
         sys.path_importer_cache.clear()
         sys.meta_path.insert(0, self)
-        sys.addaudithook(self._on_audit)
         if loader.cwd:
             (checkout / loader.cwd).mkdir(parents=True, exist_ok=True)
             os.chdir(checkout / loader.cwd)
@@ -71,24 +66,4 @@ class Isolation:
                 raise UserError(
                     f"{name} was imported from the working tree, so both sides would run it. "
                     "Import it by its name, and not when Python starts."
-                )
-
-    def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        writes = event == "open" and args[2] & _WRITES
-        for name in args[: 1 if writes else _CHANGES.get(event, 0)]:
-            if isinstance(name, int):
-                continue
-            path = Path(os.path.abspath(os.fsdecode(name)))
-            folder = path.parent.resolve()
-            if writes and path.is_symlink() and folder.is_relative_to(self._checkout):
-                source = path.resolve()
-                path.unlink()  # the checkout gets a file of its own
-                if source.exists() and not args[2] & os.O_TRUNC:
-                    shutil.copyfile(source, path)
-            elif self._moved(path.resolve() if writes else folder) and not (
-                event == "os.mkdir" and path.exists()
-            ):
-                raise PermissionError(
-                    f"the loader writes {path.name} into the repository, which is only read here. "
-                    "Have it write to a relative path, or outside the repository"
                 )

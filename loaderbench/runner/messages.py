@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 from harness.errors import UserError, as_skip, explain
 from harness.workloads.counts import Work
 from harness.workloads.data import Data
+from loaderbench.runner.read_only import Mechanism
 
 Reply = TypeVar("Reply")
 Pair = tuple[Reply, Reply]  # base and head
@@ -52,6 +53,8 @@ class UsersLoader:
     name: str
     cwd: Path | None  # None outside it
     packages: tuple[str, ...]  # of its own, that are also installed as copies
+    writable: tuple[Path, ...]  # folders of the user's that both sides may write
+    protection: tuple[Mechanism, ...]  # of all other files
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,17 @@ def describe(error: BaseException) -> str:
     return explain(error) + (" (at {}:{}{})".format(*frames[-1]) if frames else "")
 
 
-def serve(connection: Connection, *state: object) -> None:
+def failure_of(error: BaseException) -> Failure:
+    if skip := as_skip(error):
+        return Failure("skipped", explain(skip))
+    return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
+
+
+def serve(
+    connection: Connection,
+    *state: object,
+    on_error: Callable[[BaseException], Failure] = failure_of,
+) -> None:
     """Answer calls until the other end closes. `state` goes before each call's arguments."""
     while True:
         try:
@@ -135,8 +148,4 @@ def serve(connection: Connection, *state: object) -> None:
         try:
             connection.send(call.function(*state, *call.args, **call.kwargs))
         except (Exception, SystemExit) as error:
-            if skip := as_skip(error):
-                connection.send(Failure("skipped", explain(skip)))
-            else:
-                for_user = str(error) if isinstance(error, UserError) else ""
-                connection.send(Failure("failed", describe(error), for_user))
+            connection.send(on_error(error))

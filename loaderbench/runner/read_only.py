@@ -1,0 +1,134 @@
+"""Having the kernel refuse all writes of a process and its children, except in some folders.
+
+Linux has two means that need no privileges, and each is used where it works. Read-only mounts
+also stop chmod and touch, and protect what is in /dev/shm. Landlock works where user namespaces
+are turned off, as in most containers.
+"""
+
+import ctypes
+import os
+import struct
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, get_args
+
+import psutil
+
+Mechanism = Literal["mounts", "landlock"]
+
+SHARED_MEMORY = Path("/dev/shm")  # in which workers must be able to create files
+_KERNELS_OWN = Path("/dev"), Path("/proc")
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC = 0x1, 0x20, 0x1000, 0x4000
+_MS_PRIVATE, _MS_SLAVE = 0x40000, 0x80000
+_KEPT_OPTIONS = {"nosuid": 0x2, "nodev": 0x4, "noexec": 0x8}  # a remount may not drop them
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # on every architecture
+_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 38
+_WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
+# With removing, creating and moving. Before Linux 6.2, Landlock cannot stop truncation, and
+# rejects this set.
+_ALL_WRITES = _WRITE_FILE | sum(1 << bit for bit in range(4, 14)) | _TRUNCATE
+
+
+def available() -> tuple[Mechanism, ...]:
+    """The mechanisms that work on this machine."""
+    return tuple(mechanism for mechanism in get_args(Mechanism) if _works(mechanism))
+
+
+def _works(mechanism: Mechanism) -> bool:
+    """Try it in a child, since it cannot be undone."""
+    child = os.fork()
+    if child == 0:
+        try:
+            enforce([mechanism], [])
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def enforce(mechanisms: Collection[Mechanism], writable: Sequence[Path]) -> None:
+    """From now on, write only in these folders, whose paths hold no links.
+
+    The process must have one thread, as it has right after a fork.
+    """
+    if "mounts" in mechanisms:
+        # A file system that is mounted later, as by autofs, would be writable but for Landlock.
+        _mount_read_only(writable, follow_new_mounts="landlock" in mechanisms)
+    if "landlock" in mechanisms:
+        _restrict_with_landlock(writable)
+
+
+def _mount_read_only(writable: Sequence[Path], follow_new_mounts: bool) -> None:
+    _enter_mount_namespace()
+    _mount(None, Path("/"), _MS_REC | (_MS_SLAVE if follow_new_mounts else _MS_PRIVATE))
+    # Only a mount point can be read-only, or writable, apart from what is around it.
+    data = [path for path in SHARED_MEMORY.glob("*") if not path.is_symlink()]
+    for path in data:
+        with suppress(FileNotFoundError):  # other programs' files come and go
+            _mount(path, path, _MS_BIND | _MS_REC)
+    for folder in writable:
+        _mount(folder, folder, _MS_BIND | _MS_REC)
+
+    # Of several mounts at one place, the last is the one that is seen.
+    mounts = {Path(one.mountpoint): one.opts for one in psutil.disk_partitions(all=True)}
+    for place, options in mounts.items():
+        if _is_within(place, writable):
+            continue
+        if _is_within(place, _KERNELS_OWN) and not _is_within(place, data):
+            continue
+        kept = sum(_KEPT_OPTIONS.get(option, 0) for option in options.split(","))
+        try:
+            _mount(None, place, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept)
+        except OSError:
+            if os.path.ismount(place):  # otherwise it is hidden, gone or out of our reach
+                raise
+    os.chdir(os.getcwd())  # it may lie under one of the new mounts
+
+
+def _is_within(path: Path, folders: Sequence[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _enter_mount_namespace() -> None:
+    with suppress(PermissionError):
+        _call("unshare", _CLONE_NEWNS)  # root needs no user namespace, and would lose rights in one
+        return
+    user, group = os.geteuid(), os.getegid()
+    _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+    Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+
+
+def _mount(source: Path | None, target: Path, flags: int) -> None:
+    _call("mount", source and bytes(source), bytes(target), None, flags, None)
+
+
+def _restrict_with_landlock(writable: Sequence[Path]) -> None:
+    handled = struct.pack("=Q", _ALL_WRITES)
+    ruleset = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    rights = dict.fromkeys(_KERNELS_OWN, _WRITE_FILE | _TRUNCATE)
+    rights |= dict.fromkeys([SHARED_MEMORY, *writable], _ALL_WRITES)
+    for folder, allowed in rights.items():
+        if folder.exists():
+            opened = os.open(folder, os.O_PATH)
+            rule = struct.pack("=Qi", allowed, opened)
+            _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+            os.close(opened)
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _call(name: str, *arguments: int | bytes | None) -> int:
+    """Call a function of the C library, and raise OSError if it fails."""
+    function = getattr(ctypes.CDLL(None, use_errno=True), name)
+    result = function(*(ctypes.c_long(x) if isinstance(x, int) else x for x in arguments))
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+    return result
