@@ -167,7 +167,7 @@ class Stages(Tracked):
 
 
 class Threaded(Timed):
-    """One steady batch of harness.ThreadedDataLoader over the library's dataset."""
+    """One steady batch of harness.ThreadedDataLoader, with the dataset declared thread-safe."""
 
     revision = 1
     rounds = 1
@@ -185,6 +185,30 @@ class ThreadedMemory(Tracked):
     revision = 1
     unit = "bytes"
     workload = dataloaders.threaded_memory
+
+    def track_peak(self) -> object:
+        return self.value
+
+
+class Reusing(Timed):
+    """One steady batch of harness.DataLoader over the library's dataset."""
+
+    revision = 1
+    rounds = 1
+    params = ([1, 2],)
+    param_names = ["workers"]
+    workload = dataloaders.reusing
+
+    def time_batch(self, workers: int) -> None:
+        self.run()
+
+
+class ReusingMemory(Tracked):
+    """Peak PSS of harness.DataLoader with 2 workers."""
+
+    revision = 1
+    unit = "bytes"
+    workload = dataloaders.reusing_memory
 
     def track_peak(self) -> object:
         return self.value

@@ -1,9 +1,10 @@
-"""Time any dataloader, split it across devices, or replace its processes with threads."""
+"""Time any dataloader, split it across devices, or replace it with a faster one."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from harness.loaders.processes import DataLoader
     from harness.loaders.split import split_dataloader
     from harness.loaders.threaded import ThreadedDataLoader
     from harness.stages import stage
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from harness.timing.watch import watch
 
 __all__ = [
+    "DataLoader",
     "ThreadedDataLoader",
     "benchmark",
     "compare",
@@ -24,6 +26,7 @@ __all__ = [
 
 # Imported on first use, so that `import harness` does not import torch.
 _HOMES = {
+    "DataLoader": "harness.loaders.processes",
     "ThreadedDataLoader": "harness.loaders.threaded",
     "benchmark": "harness.timing.benchmark",
     "compare": "harness.timing.compare",

@@ -16,7 +16,14 @@ import numpy as np
 
 _PLAIN = np.ndarray, str, bytes, int, float, type, type(None)
 _COLLECTIONS = list, tuple, deque, set, frozenset
-_DEEPEST = 8  # an object may refer to itself
+_DEEPEST = 64  # levels. What lies deeper is one leaf
+# A batch may hold one object many times, or refer to itself. It is walked again as if it held
+# copies, but only for so many steps in all, so that the time is linear in its size.
+_MOST_REPEATS = 2000
+
+
+class SameAs(str):
+    """The leaf that stands for a container which was walked before, and says where."""
 
 
 def is_tensor(value: Any) -> bool:
@@ -39,48 +46,87 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
     return fields if is_record else None
 
 
-def _with_children(value: Any, children: dict[Any, Any]) -> Any:
-    """A copy of `value`, of the same type where that can be built, that holds other children."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*children.values())
-    if isinstance(value, dict | UserDict):
-        mapping = copy.copy(value)
-        for key, child in children.items():
-            mapping[key] = child
-        return mapping
-    if isinstance(value, (Mapping, *_COLLECTIONS)):
-        content = children if isinstance(value, Mapping) else list(children.values())
-        try:
-            return type(value)(content)  # type: ignore[call-arg]
-        except TypeError:
-            return content
-    record = copy.copy(value)
-    for name, child in children.items():
-        object.__setattr__(record, name, child)  # frozen dataclasses too
-    return record
+def _is_mutable(container: Any) -> bool:
+    """Whether its copy can be made first, and be given other children afterwards."""
+    if isinstance(container, dict | UserDict | list | deque):
+        return True
+    return not isinstance(container, (Mapping, *_COLLECTIONS))
+
+
+def _refill(container: Any, children: dict[Any, Any]) -> None:
+    for key, child in children.items():
+        if isinstance(container, dict | UserDict | list | deque):
+            container[key] = child
+        else:
+            object.__setattr__(container, key, child)  # frozen dataclasses too
+
+
+def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
+    """An immutable container with other children, of the same type where that can be built."""
+    if isinstance(container, tuple) and hasattr(container, "_fields"):
+        return type(container)(*children.values())
+    content = children if isinstance(container, Mapping) else list(children.values())
+    try:
+        return type(container)(content)
+    except TypeError:
+        return content
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, method: str = "") -> Any:
     """`value` with each leaf changed, in containers of the same types. The original is kept.
 
-    An object that has `method` is a leaf: it knows best how to move or pin itself.
+    A container that it holds twice is copied once, so a graph keeps its shape. An object that has
+    `method` is a leaf: it knows best how to move or pin itself.
     """
-    if hasattr(type(value), method) or (children := _children(value)) is None:
-        return change(value)
-    changed = {key: map_leaves(change, child, method) for key, child in children.items()}
-    return _with_children(value, changed)
+    copies: dict[int, tuple[Any, Any]] = {}  # each with its original, whose id must stay taken
+    unfilled: deque[tuple[Any, Mapping[Any, Any]]] = deque()
+
+    def mapped(part: Any) -> Any:
+        if id(part) in copies:
+            return copies[id(part)][1]
+        if hasattr(type(part), method) or (children := _children(part)) is None:
+            return change(part)
+        if _is_mutable(part):
+            twin = copy.copy(part)
+            unfilled.append((twin, children))
+        else:
+            copies[id(part)] = part, part  # in case that it is found inside itself
+            twin = _rebuilt(part, {key: mapped(child) for key, child in children.items()})
+        copies[id(part)] = part, twin
+        return twin
+
+    result = mapped(value)
+    while unfilled:  # and not by recursion, as a chain of objects may be long
+        twin, children = unfilled.popleft()
+        _refill(twin, {key: mapped(child) for key, child in children.items()})
+    return result
 
 
-def leaves(value: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, after the keys that lead to it."""
-    # Walking a long list of numbers or words would take longer than loading it.
-    long = isinstance(value, list | tuple) and len(value) > 16
-    whole = len(keys) == _DEEPEST or (long and isinstance(value[0], int | float | str))
-    if whole or (children := _children(value)) is None:
-        yield keys, value
-    else:
-        for key, child in children.items():
-            yield from leaves(child, (*keys, key))
+def leaves(value: Any, repeats: int = _MOST_REPEATS) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf, after the keys that lead to it, level by level.
+
+    Containers that come again are walked again for `repeats` steps, and are then a `SameAs`.
+    """
+    walked: dict[int, tuple[Any, tuple[Any, ...]]] = {}  # with the keys to their first place
+    waiting: deque[tuple[tuple[Any, ...], Any]] = deque([((), value)])
+    while waiting:
+        keys, part = waiting.popleft()
+        if id(part) in walked:
+            first = walked[id(part)][1]
+            is_inside_itself = keys[: len(first)] == first
+            if is_inside_itself or repeats <= 0:
+                yield keys, SameAs(f"the same object as at {first}")
+                continue
+        # Walking a long list of numbers or words would take longer than loading it.
+        long = isinstance(part, list | tuple) and len(part) > 16
+        whole = len(keys) == _DEEPEST or (long and isinstance(part[0], int | float | str))
+        if whole or (children := _children(part)) is None:
+            yield keys, part
+            continue
+        if id(part) in walked:
+            repeats -= len(children)
+        walked.setdefault(id(part), (part, keys))
+        waiting.extend(((*keys, key), child) for key, child in children.items())
 
 
 def arrays(output: Any) -> dict[str, np.ndarray]:
@@ -99,7 +145,7 @@ def size_of(
     The first axis may be time, or hold the parts of many items. It counts items if the batch is
     known to be `stacked`, if it is `batch_size` long, or if it has a label for each row.
     """
-    found = [(keys, leaf, _bytes(leaf)) for keys, leaf in leaves(batch)]
+    found = [(keys, leaf, _bytes(leaf)) for keys, leaf in leaves(batch, repeats=0)]
     sizes = [nbytes for _, _, nbytes in found if nbytes is not None]
     shapes = {keys: shape for keys, leaf, nbytes in found if nbytes and (shape := _shape(leaf))}
     lengths = {int(shape[0]) for shape in shapes.values()}
@@ -143,24 +189,50 @@ def pinned(batch: Any) -> Any:
 
 
 def digest(batch: Any) -> str:
-    """Of a batch's structure, types and values, whatever its layout in memory."""
+    """A hash of a batch's structure, types and values, whatever its layout in memory."""
+    with suppress(_Tangled, RecursionError, ValueError):  # the last two are pickle's, at a cycle
+        return _Hasher(as_a_tree=True).hash(batch)
+    return _Hasher(as_a_tree=False).hash(batch)
 
-    # pickle also reaches the tensors inside a leaf, which `leaves` leaves whole.
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> str | None:
-            if is_tensor(value):
-                flat = value.detach().to_dense().cpu().contiguous().reshape(-1)
-                content = flat.view(sys.modules["torch"].uint8).numpy()
-            elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            else:
-                return digest(dict(value)) if isinstance(value, MappingProxyType) else None
-            return f"{value.dtype} {tuple(value.shape)} {hashlib.sha1(content.data).hexdigest()}"
 
-    pickler = Pickler(stream := io.BytesIO())
-    pickler.fast = True  # or equal values differ by which of them are the same object
-    pickler.dump(batch)
-    return hashlib.sha1(stream.getvalue()).hexdigest()
+class _Tangled(Exception):
+    """A batch holds its objects too many times over to be read as a tree."""
+
+
+class _Hasher(pickle.Pickler):
+    """pickle also reaches the tensors inside a leaf, which `leaves` leaves whole."""
+
+    def __init__(self, as_a_tree: bool) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self.fast = as_a_tree  # so that it does not matter which equal values are one object
+        self._seen: dict[int, Any] = {}
+        self._repeats = 0
+
+    def hash(self, batch: Any) -> str:
+        self.dump(batch)
+        return hashlib.sha1(self._stream.getvalue()).hexdigest()
+
+    def persistent_id(self, value: Any) -> str | None:
+        if is_tensor(value):
+            dense = value.detach().to_dense().cpu().resolve_conj().contiguous()
+            flat = dense.as_strided([dense.numel()], [1])  # one element may have any stride
+            content = flat.view(sys.modules["torch"].uint8).numpy()
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        elif isinstance(value, MappingProxyType):
+            return digest(dict(value))
+        else:
+            if self.fast and not isinstance(value, _PLAIN):
+                self._count(value)
+            return None
+        return f"{value.dtype} {tuple(value.shape)} {hashlib.sha1(content.data).hexdigest()}"
+
+    def _count(self, value: Any) -> None:
+        self._repeats += id(value) in self._seen
+        self._seen[id(value)] = value
+        if self._repeats > _MOST_REPEATS:
+            raise _Tangled
 
 
 def leaf_digests(item: Any) -> list[str]:

@@ -30,6 +30,10 @@ class Need(NamedTuple):
     memory: int  # beside the shared memory
     shm: int
 
+    def outside_shm(self) -> "Need":
+        """The same for harness.DataLoader, whose shared memory is not in /dev/shm."""
+        return Need(self.memory + self.shm, 0)
+
     def shortfall(self, limit: float | None = None) -> str | None:
         """What does not fit, with the numbers. `limit` is for memory and shared memory together."""
         for place, needed, room, source in (

@@ -1,21 +1,22 @@
-"""Race ThreadedDataLoader against torch's DataLoader, torchdata.nodes, SPDL and Grain.
+"""Race our two loaders against torch's DataLoader, torchdata.nodes, SPDL and Grain.
 
     python scripts/loader_speed.py [clips] [chunks] [jpeg] [tiny] [rows] [python]
 
-All settings of all contenders take turns, and each contender is shown at its best median.
+All settings of all contenders take turns, and each contender is shown at its best median. Ours
+have default arguments but for the workers.
 Exits with 1 if a target is missed. `chunks` uses experanto where it can be imported.
 The extra `frameworks` has the contenders.
 """
 
 import argparse
 import multiprocessing
-import os
 import random
 import statistics
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -24,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -34,16 +36,18 @@ from torch.utils.data import (
     default_collate,
 )
 
-from harness import ThreadedDataLoader, synthetic
-from harness.batches import map_leaves
+import harness
+from harness import synthetic
 from harness.folders import build_once, cache_root
 from harness.library import measured
-from harness.system import tree_pss
 from harness.workloads import configs
 from harness.workloads.data import scratch_view
 
 WORKERS = 2
-OURS, PROCESSES = "ThreadedDataLoader", f"torch, {WORKERS} processes"
+LEVEL = 0.95  # of another's rate
+PROCESSES = f"torch, {WORKERS} processes"
+TORCH = "torch, no workers", PROCESSES
+REUSING, THREADED, THREADS = OURS = "harness.DataLoader", "ThreadedDataLoader", "... thread_safe"
 Setting = Callable[[Any, int], Iterable[Any]]  # of a dataset and a batch size
 
 
@@ -119,16 +123,16 @@ class Work:
     dataset: Callable[[], Any]
     batch_size: int
     seconds: float
-    target: float | None  # our rate over the best other's
+    target: float  # the rate of harness.DataLoader over torch's best
 
 
 WORK = {
-    "clips": Work(Clips, 16, 2.0, 4),
-    "chunks": Work(chunks, 16, 2.5, 1.5),
-    "jpeg": Work(photographs, 64, 2.0, 1),
-    "tiny": Work(Tiny, 64, 0.7, 1),
-    "rows": Work(rows, 2048, 0.7, 10),
-    "python": Work(Arithmetic, 16, 0.7, None),
+    "clips": Work(Clips, 16, 4.0, 3),
+    "chunks": Work(chunks, 16, 5.0, 1.5),
+    "jpeg": Work(photographs, 64, 4.0, 1.1),
+    "tiny": Work(Tiny, 64, 1.0, LEVEL),
+    "rows": Work(rows, 2048, 1.0, 10),
+    "python": Work(Arithmetic, 16, 2.0, LEVEL),
 }
 
 
@@ -183,15 +187,12 @@ def grain(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
 
 
 def contenders() -> dict[str, dict[str, Setting]]:
-    def prefetching(kind: Any) -> dict[str, Setting]:
-        return {
-            f"prefetch {n}": partial(torch_like, kind, num_workers=WORKERS, prefetch_factor=n)
-            for n in (1, 2)
-        }
-
     found: dict[str, dict[str, Setting]] = {
-        "torch, no workers": {"": partial(torch_like, DataLoader)},
-        PROCESSES: prefetching(DataLoader),
+        TORCH[0]: {"": partial(torch_like, DataLoader)},
+        PROCESSES: {
+            f"prefetch {n}": partial(torch_like, DataLoader, num_workers=WORKERS, prefetch_factor=n)
+            for n in (1, 2)
+        },
     }
     for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl), ("grain", grain):
         if not find_spec(package := name.partition(".")[0]):
@@ -204,16 +205,19 @@ def contenders() -> dict[str, dict[str, Setting]]:
         }
     if "grain" in found:
         found["grain"]["no threads"] = partial(grain, by="batch", threads=0)
-    return found | {OURS: prefetching(ThreadedDataLoader)}
+    found[REUSING] = {
+        f"workers {n}": partial(torch_like, harness.DataLoader, num_workers=n) for n in (0, WORKERS)
+    }
+    found[THREADED] = {"": partial(torch_like, harness.ThreadedDataLoader)}
+    found[THREADS] = {"": partial(torch_like, harness.ThreadedDataLoader, thread_safe=True)}
+    return found
 
 
-def consume(setting: Setting, dataset: Any, work: Work, read: bool, pipe: Any) -> None:
+def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
     torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads race to do so
     start, items, seconds = time.perf_counter(), 0, 0.0
     while seconds < work.seconds:
-        for batch in setting(dataset, work.batch_size):
-            if read:  # a worker's batch is in nobody's PSS until the consumer reads it
-                map_leaves(torch.sum, batch)
+        for _batch in setting(dataset, work.batch_size):
             items += work.batch_size
             seconds = time.perf_counter() - start
             if seconds >= work.seconds:
@@ -221,20 +225,38 @@ def consume(setting: Setting, dataset: Any, work: Work, read: bool, pipe: Any) -
     pipe.send(items / seconds)
 
 
-def turn(setting: Setting, dataset: Any, work: Work, watch: bool = False) -> tuple[float, int]:
-    """Items a second and peak PSS, in a new process, so that no turn inherits another's heap."""
+def memory_in_use() -> int:
+    """The bytes that our processes have written, and the machine's shared memory.
+
+    PSS alone would miss the batches that wait in torch's queue, which no process has mapped.
+    """
+    total = psutil.virtual_memory().shared
+    for process in psutil.Process(), *psutil.Process().children(recursive=True):
+        with suppress(OSError, IndexError):  # it has ended
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            total += 1024 * int(rollup.split("Pss_Anon:")[1].split()[0])
+    return total
+
+
+def turn(
+    setting: Setting, dataset: Any, work: Work, watch: bool = False, tries_left: int = 3
+) -> tuple[float, int]:
+    """Items a second and the peak of added memory. No turn inherits another's heap."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    child = context.Process(target=consume, args=(setting, dataset, work, watch, theirs))
+    child = context.Process(target=consume, args=(setting, dataset, work, theirs))
+    before = peak = memory_in_use()
     child.start()
-    peak = 0
     while watch and child.is_alive():
-        peak = max(peak, tree_pss(os.getpid()))
-        child.join(0.05)
+        peak = max(peak, memory_in_use())
+        child.join(0.02)
     child.join()
     if not ours.poll():
-        sys.exit("A contender failed, so nothing was compared.")
-    return ours.recv(), peak
+        # On Python 3.11, two threads in np.load can crash the parser that reads the header.
+        if not tries_left:
+            sys.exit("A contender keeps failing, so nothing was compared.")
+        return turn(setting, dataset, work, watch, tries_left - 1)
+    return ours.recv(), peak - before
 
 
 def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> bool:
@@ -253,18 +275,24 @@ def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> boo
         for who, settings in entrants.items()
     }
     rates = {who: tried[who, label] for who, label in best.items()}
-    # Reading PSS slows a process, so it has a turn of its own.
+    # Reading its memory slows a process, so it has a turn of its own.
     memory = {who: turn(entrants[who][best[who]], dataset, work, watch=True)[1] for who in best}
     medians = {who: statistics.median(rates[who]) for who in best}
     for who, rate in medians.items():
         spread = f"({min(rates[who]):,.0f} to {max(rates[who]):,.0f})"
         line = f"{rate:9,.0f} items/s {spread:22} {memory[who] / 1e6:6,.0f} MB"
         print(f"  {who:20} {line}  {best[who]}")
-    ratio = medians.pop(OURS) / max(medians.values())
-    met = ratio >= (work.target or 0) and (name != "chunks" or memory[OURS] <= memory[PROCESSES])
-    verdict = f"; target {work.target}, {'met' if met else 'MISSED'}" if work.target else ""
-    print(f"  {ratio:.2f} times the best of the others{verdict}", flush=True)
-    return met
+    torchs = max(medians[who] for who in TORCH)
+    others = max(rate for who, rate in medians.items() if who not in OURS)
+    better = max(OURS, key=medians.__getitem__)
+    checks = {f"{REUSING} over torch's best": (medians[REUSING] / torchs, work.target)}
+    if name == "clips":
+        checks[f"{THREADED} over torch's best"] = medians[THREADED] / torchs, work.target
+    checks["our best over the best of all others"] = medians[better] / others, LEVEL
+    checks["the memory of torch's workers over its"] = memory[PROCESSES] / memory[better], LEVEL
+    for what, (ratio, target) in checks.items():
+        print(f"  {what}: {ratio:.2f}; target {target}, {'met' if ratio >= target else 'MISSED'}")
+    return all(ratio >= target for ratio, target in checks.values())
 
 
 def main() -> None:

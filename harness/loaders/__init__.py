@@ -1,4 +1,4 @@
-"""Splitting a loader across devices, and a loader whose workers are threads."""
+"""Two faster loaders, and splitting a loader across devices."""
 
 from harness.errors import UserError
 

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from harness.batches import map_leaves
+from harness.loaders.rows import is_plain_tensor
 
 _LARGE = 16_384  # elements; stacking anything smaller is cheaper than placing it
 _ALIGNMENT = 64  # bytes, as torch's own allocator gives
@@ -84,8 +85,9 @@ class Assembly:
         return collate(items, collate_fn_map=stackers)
 
     def _stack(self, column: Any, *, collate_fn_map: Any) -> torch.Tensor:
-        for whole, rows in self._fields.values():
+        for field, (whole, rows) in self._fields.items():
             if all(leaf is row for leaf, row in zip(column, rows, strict=True)):
+                del self._fields[field]  # a part that an item holds twice gets a second tensor
                 return whole
         column = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in column]
         return default_collate_fn_map[torch.Tensor](column, collate_fn_map=collate_fn_map)
@@ -94,7 +96,4 @@ class Assembly:
 def _large_tensor(leaf: Any) -> torch.Tensor | None:
     if isinstance(leaf, np.ndarray) and leaf.size >= _LARGE and leaf.dtype.kind in "biufc":
         return torch.as_tensor(leaf)
-    if type(leaf) is not torch.Tensor or leaf.numel() < _LARGE:
-        return None
-    special = leaf.requires_grad or leaf.is_nested or leaf.is_quantized
-    return leaf if leaf.is_cpu and leaf.layout == torch.strided and not special else None
+    return leaf if is_plain_tensor(leaf) and leaf.numel() >= _LARGE else None

@@ -2,16 +2,13 @@
 
 import random
 import sys
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import FrameType, ModuleType
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-_PYTHON_SEEDING = random.Random.seed.__code__, random.Random.setstate.__code__
 _KINDS = random.Random, np.random.RandomState, np.random.Generator
 
 
@@ -22,7 +19,7 @@ class Generators:
         self.each: list[Any] = [random.random.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
         if torch := sys.modules.get("torch"):
             self.each.append(torch.default_generator)
-        self.were_seeded, seen = False, set(map(id, self.each))
+        seen = set(map(id, self.each))
         for _ in range(6):  # levels of datasets and transforms
             new = {id(owner): owner for owner in owners if id(owner) not in seen}
             seen |= new.keys()
@@ -36,49 +33,21 @@ class Generators:
         for generator, state in zip(self.each, states, strict=True):
             set_state(generator, state)
 
-    def seed(self, seed: int) -> None:
-        for generator in self.each:
-            if isinstance(generator, np.random.Generator):
-                set_state(generator, type(generator.bit_generator)(seed).state)
-            else:
-                (getattr(generator, "manual_seed", None) or generator.seed)(seed)
-
     @contextmanager
-    def borrowed(self, states: list[Any] | None = None) -> Iterator[None]:
-        """Put them back afterwards. `states` are used meanwhile, and brought up to date."""
+    def borrowed(self) -> Iterator[None]:
+        """Put them back afterwards."""
         before = self.get()
-        if states:
-            self.set(states)
         try:
             yield
         finally:
-            if states:
-                states[:] = self.get()
             self.set(before)
 
-    @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Note whether this thread seeds or restores one."""
-        thread = threading.get_ident()
 
-        def profile(frame: FrameType, event: str, called: Any) -> None:
-            if event == "call" and frame.f_code in _PYTHON_SEEDING:
-                self.were_seeded |= any(frame.f_locals["self"] is each for each in self.each)
-            elif event == "c_call" and called.__name__ in ("manual_seed", "seed", "set_state"):
-                self.were_seeded |= any(called.__self__ is each for each in self.each)
-
-        def noted(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self.were_seeded |= threading.get_ident() == thread
-            return original(*args, **kwargs)
-
-        # No hook sees NumPy's compiled functions.
-        with ExitStack() as undo:
-            for name in "seed", "set_state":
-                original = getattr(np.random, name)
-                setattr(np.random, name, partial(noted, original))
-                undo.callback(setattr, np.random, name, original)
-            with hooks(profile, sys.gettrace()):
-                yield
+def seed(generator: Any, value: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(value).state)
+    else:
+        (getattr(generator, "manual_seed", None) or generator.seed)(value)
 
 
 def seed_globally(seed: int) -> None:
@@ -121,15 +90,3 @@ def _parts(owner: Any) -> Sequence[Any]:
     groups = getattr(owner, "__dict__", ()), owner if isinstance(owner, list | tuple | dict) else ()
     few = (held.values() if isinstance(held, dict) else held for held in groups if len(held) <= 100)
     return [part for held in few for part in held]
-
-
-@contextmanager
-def hooks(profile: Any, trace: Any) -> Iterator[None]:
-    profiler, tracer = sys.getprofile(), sys.gettrace()
-    sys.setprofile(profile)
-    sys.settrace(trace)
-    try:
-        yield
-    finally:
-        sys.settrace(tracer)
-        getattr(profiler, "enable", partial(sys.setprofile, profiler))()  # cProfile is no function

@@ -6,21 +6,18 @@
 import copy
 import os
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
 
 from harness.loaders import LoaderError
-from harness.loaders.generators import is_generator
 
 LONGEST = 2000  # a longer container holds indices or data, not loaders
-_SMALL = 1_000_000  # elements, of an array that may be a worker's scratch or order
 _NOT_USERS = (
     "<frozen",
     os.path.dirname(os.__file__) + os.sep,
@@ -46,24 +43,59 @@ def _is_loader(value: Any) -> bool:
     )
 
 
+def is_one_shot(value: Any) -> bool:
+    """Whether it is an iterator that cannot start again, as a generator is."""
+    return isinstance(value, Iterator) and not hasattr(value, "__dict__")
+
+
+def _held_by(loader: Any) -> Iterator[Any]:
+    """What it holds beside its dataset and samplers, also in a list or a dict."""
+    for name, held in vars(loader).items():
+        if name == "dataset" or name.endswith("sampler"):
+            continue
+        if isinstance(held, dict | list | tuple) and len(held) <= LONGEST:
+            yield from held.values() if isinstance(held, dict) else held
+        else:
+            yield held
+
+
 def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
     """Each loader, `value` included, that has a dataset and no other loader inside it.
 
     A shard holds one, and a multi-session loader holds one for each session.
     """
     seen = set() if seen is None else seen
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    inner = []
-    if _is_loader(value):
-        for name, held in vars(value).items():
-            parts = held.values() if isinstance(held, dict) else held
-            if not isinstance(held, dict | list | tuple) or len(held) > LONGEST:
-                parts = [held]
-            if name != "dataset" and not name.endswith("sampler"):
-                inner += [loader for part in parts for loader in inner_loaders(part, seen)]
+    if id(value) not in seen and _is_loader(value):
+        seen.add(id(value))
+        inner = [loader for part in _held_by(value) for loader in inner_loaders(part, seen)]
         yield from inner or ([value] if "dataset" in vars(value) else [])
+
+
+def loaders_in(value: Any) -> Iterator[Any]:
+    """`value`, and every loader and node of torchdata's that it is made of."""
+    found = {id(value): value} if hasattr(value, "__dict__") else {}
+    waiting = list(found.values())
+    while waiting:
+        yield (loader := waiting.pop())
+        for part in _held_by(loader):
+            if id(part) not in found and (_is_loader(part) or is_node(part)):
+                found[id(part)] = part
+                waiting.append(part)
+
+
+def is_node(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ()))
+
+
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """Its samplers that have attributes, and those that they wrap."""
+    seen, waiting = {id(loader)}, [loader]
+    while waiting:
+        for name, held in vars(waiting.pop()).items():
+            if name.endswith("sampler") and hasattr(held, "__dict__") and id(held) not in seen:
+                seen.add(id(held))
+                waiting.append(held)
+                yield held
 
 
 def datasets_in(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
@@ -136,39 +168,6 @@ def is_users(file: str) -> bool:
     return not (file.startswith(_NOT_USERS) or "-packages" + os.sep in file)
 
 
-def copy_of(value: Any, copies: dict[int, Any]) -> Any:
-    """Only large data and what cannot be copied is shared, much as after a fork."""
-    if id(value) in copies:
-        return copies[id(value)]
-    torch, inner = sys.modules["torch"], partial(copy_of, copies=copies)
-    if is_generator(value):
-        with suppress(TypeError):  # old torch cannot copy a generator
-            return copies.setdefault(id(value), copy.deepcopy(value))
-    elif type(value) is tuple and len(value) <= LONGEST:
-        return tuple(map(inner, value))
-    elif isinstance(value, dict | list | set | deque):
-        twin: Any = copies.setdefault(id(value), copy.copy(value))
-        if isinstance(twin, dict | list) and len(twin) <= LONGEST:
-            for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
-                twin[key] = inner(twin[key])
-        return twin
-    elif type(value) is np.ndarray and (value.ndim == 1 or value.size < _SMALL):
-        return copies.setdefault(id(value), value.copy()) if value.flags.owndata else value
-    elif type(value) is torch.Tensor and value.numel() < _SMALL:
-        return value if value.is_shared() else copies.setdefault(id(value), value.clone())
-    elif hasattr(value, "__dict__") and _can_copy(type(value)):
-        twin = copies[id(value)] = object.__new__(type(value))
-        vars(twin).update({name: inner(held) for name, held in vars(value).items()})
-        return twin
-    return value
-
-
-def _can_copy(kind: type) -> bool:
-    """Not if the copy would miss state, or its finalizer would close what the two share."""
-    slots = any(vars(base).get("__slots__") for base in kind.__mro__)
-    return kind.__new__ is object.__new__ and not slots and not hasattr(kind, "__del__")
-
-
 @dataclass(frozen=True)
 class Sampling:
     """The indices of an epoch, and whether their order changes between epochs."""
@@ -238,8 +237,8 @@ def with_sampler(loader: Any, sampler: Any) -> Any:
         state["batch_sampler"] = _over(batcher, sampler)
         if batcher is not loader.batch_sampler:
             state["batch_sampler"] = _over(loader.batch_sampler, state["batch_sampler"])
-    # A copy starts anew: without the threads' workers, or torchdata's saved place.
-    fresh = {"_kept": (), "next_iter_state": None, "_initial_iter_for_state_dict": False}
+    # A copy starts anew: also for the threaded loader, and without torchdata's saved place.
+    fresh = {"_has_started": False, "next_iter_state": None, "_initial_iter_for_state_dict": False}
     state.update({name: value for name, value in fresh.items() if name in state})
     running = running_iterators(twin)
     state.update(dict.fromkeys(running))
@@ -283,7 +282,7 @@ def _is_torchdatas(code: Any) -> bool:
 
 
 def is_resumable(loader: Any) -> bool:
-    return _is_torchdatas(type(loader).__iter__)
+    return _is_torchdatas(getattr(type(loader), "__iter__", None))
 
 
 def _listed(indices: Any) -> list[Any]:

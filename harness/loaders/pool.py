@@ -4,31 +4,26 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from queue import SimpleQueue
 
 import torch
 
 from harness import system
 
-Tasks = SimpleQueue[Callable[[], None] | None]
 GRACE = 2.0  # seconds to wait for a task in progress; Python cannot interrupt a thread
 
 
 class ThreadPool:
     """Unlike ThreadPoolExecutor's, these threads cannot hold up exit when a read is stuck."""
 
-    def __init__(
-        self, setups: Sequence[Callable[[], None]], cuda_device: int | None, dealt: bool
-    ) -> None:
-        """Each thread runs one set-up first. Unless tasks are `dealt`, a free thread takes one."""
+    def __init__(self, count: int, cuda_device: int | None) -> None:
         self.stopped, self._cuda_device = False, cuda_device
         self._ready: SimpleQueue[BaseException | None] = SimpleQueue()
-        shared: Tasks = SimpleQueue()
-        self._queues: list[Tasks] = [SimpleQueue() if dealt else shared for _ in setups]
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads = [
-            threading.Thread(target=self._work, args=each, name=f"loader-{n}", daemon=True)
-            for n, each in enumerate(zip(setups, self._queues, strict=True))
+            threading.Thread(target=self._work, name=f"loader-{number}", daemon=True)
+            for number in range(count)
         ]
         self._since = [0.0, 0.0, 0.0]
 
@@ -45,30 +40,29 @@ class ThreadPool:
         before, self._since = self._since, [time.perf_counter(), *map(sum, zip(*each, strict=True))]
         return [now - then for now, then in zip(self._since, before, strict=True)]
 
-    def submit(self, task: Callable[[], None], number: int) -> None:
-        self._queues[number % len(self._queues)].put(task)
+    def submit(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
 
     def stop(self, grace: float = GRACE) -> None:
         """Drop the tasks that have not begun, and wait for those that have."""
         self.stopped = True
-        for tasks in self._queues:
-            tasks.put(None)
+        for _ in self._threads:
+            self._tasks.put(None)
         # The garbage collector may call this on one of our threads, with a batch's lock held.
         if threading.current_thread() not in self._threads:
             deadline = time.monotonic() + grace
             for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _work(self, setup: Callable[[], None], tasks: Tasks) -> None:
+    def _work(self) -> None:
         try:
             _keep_torch_on_this_thread()
             if self._cuda_device is not None:
                 torch.cuda.set_device(self._cuda_device)  # or pinning opens a context on GPU 0
-            setup()
         except BaseException as error:
             return self._ready.put(error)
         self._ready.put(None)
-        while task := tasks.get():
+        while task := self._tasks.get():
             if not self.stopped:
                 task()
             del task  # an idle thread must not keep a batch alive

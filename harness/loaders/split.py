@@ -24,10 +24,6 @@ from harness.loaders.transfer import on_device
 
 Remainder = Literal["last", "spread", "pad", "drop"]
 Device = str | int | torch.device
-_SHUFFLED = (
-    "this loader shuffles, but each shard keeps one contiguous slice of the items for ever. If "
-    "they are sorted by class or time, pass reshuffle=True to deal them anew each epoch."
-)
 
 
 @dataclass(eq=False, repr=False)
@@ -38,6 +34,7 @@ class Shard:
     _items: int
     _batches: int
     _cut_off: bool = False  # take so many batches, and never ask for another
+    _dealer: "_SubsetDealer | None" = None
     device: torch.device = torch.device("cpu")
 
     def num_items(self) -> int:
@@ -45,7 +42,9 @@ class Shard:
         return self._items
 
     def set_epoch(self, epoch: int) -> None:
-        """With `reshuffle`, choose the next permutation. Otherwise each pass takes the next one."""
+        """Choose the epoch whose items the next pass gets. Otherwise each takes the next one."""
+        if self._dealer:
+            self._dealer.set_epoch(epoch)
         for inner in inner_loaders(self.loader):
             if isinstance(inner.sampler, ShardSampler):
                 inner.sampler.set_epoch(epoch)
@@ -54,6 +53,8 @@ class Shard:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
+        if self._dealer:
+            self._dealer.deal()
         batches = islice(self.loader, len(self) if self._cut_off else None)
         if not getattr(self.loader, "pad_last", False):
             yield from on_device(batches, self.device)
@@ -76,9 +77,19 @@ class Shard:
 class ShardSampler(Sampler[Any]):
     """One shard's part of a permutation that only the seed and the epoch decide."""
 
-    def __init__(self, indices: Sequence[Any], seed: int, part: tuple[int, int, Remainder]) -> None:
-        """`part` is the shard's number, that of all shards, and what happens to the remainder."""
+    def __init__(
+        self,
+        indices: Sequence[Any],
+        seed: int,
+        part: tuple[int, int, Remainder],
+        order_seed: int | None = None,
+    ) -> None:
+        """`part` is the shard's number, that of all shards, and what happens to the remainder.
+
+        `order_seed` shuffles the shard's own items once more, and may differ between ranks.
+        """
         self._indices, self._seed, self._part = indices, seed, part
+        self._order_seed = order_seed
         self._epoch = self._yielded = 0
         self._next = 0, 0  # the epoch and place at which the next pass begins
 
@@ -100,34 +111,70 @@ class ShardSampler(Sampler[Any]):
         # Only now does it count as a pass: torch also makes iterators that it never uses.
         self._next = self._epoch + 1, 0
         order = np.random.default_rng([self._seed, self._epoch]).permutation(len(self._indices))
-        for place in self._mine(order.tolist())[self._yielded :]:
+        mine = list(self._mine(order.tolist()))
+        if self._order_seed is not None:
+            np.random.default_rng([self._order_seed, self._epoch]).shuffle(mine)
+        for place in mine[self._yielded :]:
             self._yielded += 1
             yield self._indices[place]
 
-    def state_dict(self) -> dict[str, int]:
-        return {"seed": self._seed, "epoch": self._epoch, "yielded": self._yielded}
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seed": self._seed,
+            "order_seed": self._order_seed,
+            "epoch": self._epoch,
+            "yielded": self._yielded,
+        }
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self._seed, self._next = state["seed"], (state["epoch"], state["yielded"])
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._order_seed = state["seed"], state.get("order_seed")
+        self._next = state["epoch"], state["yielded"]
+
+
+@dataclass
+class _SubsetDealer:
+    """For a loader that draws its own indices: each pass, its sessions hold other items."""
+
+    loader: Any
+    sessions: list[tuple[Subset, ShardSampler]]
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.loader, "epoch"):
+            self.loader.epoch = epoch
+        for _, sampler in self.sessions:
+            sampler.set_epoch(epoch)
+
+    def deal(self) -> None:
+        if hasattr(self.loader, "epoch"):  # which it saves, and keeps until an epoch is through
+            self.set_epoch(self.loader.epoch)
+        for subset, sampler in self.sessions:
+            subset.indices = list(sampler)
+        for inner in inner_loaders(self.loader):
+            inner._iterator = None  # persistent workers would keep the old items
 
 
 def split_dataloader(
     loader: Any,
     devices: Iterable[Device],
-    remainder: Remainder = "last",
+    remainder: Remainder | None = None,
     *,
-    reshuffle: bool = False,
+    reshuffle: bool | None = None,
     seed: int = 0,
 ) -> list[Any]:
-    """One loader for each device, over contiguous slices of the items. One device gives `[loader]`.
+    """One loader for each device, each over its part of the items. One device gives `[loader]`.
 
     `remainder` says where the items go that do not divide evenly: to the `"last"` shard, or
     `"spread"` over the first ones. `"pad"` repeats items and `"drop"` leaves them out, so that all
-    shards have as many batches, which DistributedDataParallel needs.
+    shards have as many batches, which DistributedDataParallel needs. The default is `"pad"` once
+    torch.distributed is initialised, and else `"last"`.
 
-    With `reshuffle`, each epoch deals a new permutation of all items across the shards. It follows
-    from `seed` alone, so it is the same on every rank.
+    With `reshuffle`, each epoch deals all items anew across the shards. The deal follows from
+    `seed` alone, so it is the same on every rank. Without it, each shard keeps a contiguous
+    slice. The default is to reshuffle if the loader shuffles.
     """
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if remainder is None:
+        remainder = "pad" if distributed else "last"
     if not isinstance(seed, Integral) or seed < 0:
         raise LoaderError(f"seed must be a whole number, 0 or more, not {seed!r}.")
     if remainder not in get_args(Remainder):
@@ -141,7 +188,7 @@ def split_dataloader(
     if len(targets) == 1:
         return [loader]
 
-    plan = _Plan(len(targets), remainder, seed if reshuffle else None)
+    plan = _Plan(len(targets), remainder, reshuffle, seed, distributed)
     parts = _split(loader, plan)
     for message in sorted(plan.warnings):
         warnings.warn(message, stacklevel=2)
@@ -175,7 +222,9 @@ def _slices(indices: Sequence[Any], count: int, remainder: Remainder) -> list[Se
 class _Plan:
     count: int
     remainder: Remainder
-    seed: int | None  # None for contiguous slices
+    reshuffle: bool | None  # None to do as the loader does
+    seed: int
+    distributed: bool
     warnings: set[str] = field(default_factory=set)
 
     def cut(self, indices: Sequence[Any]) -> list[Sequence[Any]]:
@@ -185,14 +234,23 @@ class _Plan:
             self.warnings.add(f"a dataset has {fewer}, so some shards {effect}.")
         return _slices(indices, self.count, self.remainder)
 
+    def deals(self, shuffled: bool) -> bool:
+        return shuffled if self.reshuffle is None else self.reshuffle
+
+    def dealers(self, indices: Sequence[Any], order_seed: int | None = None) -> list[ShardSampler]:
+        parts = [(number, self.count, self.remainder) for number in range(self.count)]
+        return [ShardSampler(indices, self.seed, part, order_seed) for part in parts]
+
     def samplers(self, sampling: Sampling, resumable: bool) -> list[Any]:
         slices, generator = self.cut(sampling.indices), sampling.generator
-        if self.seed is not None:
-            parts = ((number, self.count, self.remainder) for number in range(self.count))
-            return [ShardSampler(sampling.indices, self.seed, part) for part in parts]
+        if self.deals(sampling.shuffled):
+            if self.reshuffle or self.distributed:
+                return self.dealers(sampling.indices)
+            # As before the split, another seed of the loader's gives other batches.
+            source = generator if isinstance(generator, torch.Generator) else torch
+            return self.dealers(sampling.indices, source.initial_seed())
         if not sampling.shuffled:
             return slices
-        self.warnings.add(_SHUFFLED)
         if resumable:  # torch's sampler would resume in another order
             seeds = torch.randint(2**62, [self.count], generator=generator).tolist()
             return [ShardSampler(*each, (0, 1, "last")) for each in zip(slices, seeds, strict=True)]
@@ -208,18 +266,19 @@ def _split(loader: Any, plan: _Plan) -> list[Shard]:
         parts = {key: _split(session, plan) for key, session in loaders.items()}
         return [_of_loaders(loader, each, plan.warnings.add) for each in _by_device(parts)]
     if datasets := library.session_datasets(loader):
-        if plan.seed is not None:
-            raise LoaderError(
-                f"a {type(loader).__name__} draws its own indices, so it cannot be reshuffled. "
-                "Leave reshuffle out, or use the multi-session loader."
-            )
         subsets = {
             key: [Subset(session, indices) for indices in plan.cut(range(len(session)))]
             for key, session in datasets.items()
         }
-        return [_of_datasets(loader, each) for each in _by_device(subsets)]
+        shards = [_of_datasets(loader, each) for each in _by_device(subsets)]
+        if plan.deals(loader.shuffle):
+            dealers = {key: plan.dealers(range(len(session))) for key, session in datasets.items()}
+            for number, shard in enumerate(shards):
+                sessions = [(subsets[key][number], dealers[key][number]) for key in datasets]
+                shard._dealer = _SubsetDealer(shard.loader, sessions) if len(shard) else None
+        return shards
     raise LoaderError(
-        f"cannot split a {type(loader).__name__}. Give a torch DataLoader, a ThreadedDataLoader "
+        f"cannot split a {type(loader).__name__}. Give a torch DataLoader, one of ours, "
         "or a multi-session loader."
     )
 

@@ -1,41 +1,47 @@
-"""A DataLoader whose workers are threads, so that one copy of the dataset serves them all."""
+"""A DataLoader whose workers are threads where that is known to be safe, and else processes."""
 
 import math
+import os
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import Dataset, IterableDataset
 
 from harness.loaders import LoaderError
 from harness.loaders.epoch import Epoch
-from harness.loaders.workers import PerThread, Worker
+from harness.loaders.padding import CountingPadding, PaddedBatches
+from harness.loaders.processes import DataLoader
+from harness.loaders.rows import collates_by_default, only_reads
 from harness.system import usable_cores
+from harness.units import plural
 
-THREADS = 8
+WORKERS = 8  # by default, if there are as many cores
 Item = TypeVar("Item", covariant=True)
 
 
 class ThreadedDataLoader(DataLoader[Item]):
-    """Yields what torch's DataLoader yields for the same arguments, in the same order.
+    """Loads on threads, from one copy of the dataset, where that is known to be safe.
 
-    Each epoch begins with a check that threads can share the dataset. If they cannot, it warns, and
-    loads one batch at a time.
+    It is known of arrays in memory, such as a TensorDataset. For any other dataset, declare it
+    with `thread_safe` or `dataset_factory`. Otherwise this is a `harness.DataLoader`, with worker
+    processes. Its `repr` says which, and why.
 
     Args:
-        num_workers: threads (default 8), clamped to between 1 and the usable cores. An iterable
-            dataset is read as so many workers would read it (default 0), by one thread.
-        prefetch_factor: batches to keep ready or in the making (default 2), and proportionally
-            more when there are more threads than items in a batch.
+        num_workers: by default 8, or the usable cores if they are fewer, and 0 for a stream.
+            There are no more threads than cores.
+        prefetch_factor: with threads, batches to keep ready or in the making (default 2), and
+            proportionally more when there are more threads than items in a batch.
         pad_last: fill a short last batch with its first item. `padded`, on the loader and on its
             iterator, is the number of such items at the end of the latest batch.
         oversubscribe: allow more threads than cores, for reads that wait on a network.
-        dataset_factory: for a dataset that is not thread-safe. Each thread calls it once an
-            epoch for an instance of its own; `dataset` then gives only the length.
+        thread_safe: declares that several threads may use the dataset and `collate_fn` at once.
+            They share the global random generators, so what they draw is not repeatable.
+        dataset_factory: declares the same, given that each thread has a dataset of its own. Each
+            calls it once an epoch; `dataset` then gives only the length.
     """
-
-    uses_threads = True
 
     def __init__(
         self,
@@ -60,6 +66,7 @@ class ThreadedDataLoader(DataLoader[Item]):
         pad_last: bool = False,
         oversubscribe: bool = False,
         dataset_factory: Callable[[], Any] | None = None,
+        thread_safe: bool = False,
     ) -> None:
         streams = isinstance(dataset, IterableDataset)
         if not hasattr(dataset, "__getitem__"):
@@ -78,13 +85,12 @@ class ThreadedDataLoader(DataLoader[Item]):
             )
         if dataset_factory is not None and (streams or not callable(dataset_factory)):
             raise LoaderError("dataset_factory must be a function that gives a map-style dataset.")
-        if pin_memory and not torch.cuda.is_available():
-            warnings.warn("pin_memory has no effect, as there is no CUDA device.", stacklevel=2)
-        if streams:  # its workers decide what it yields, so they are neither assumed nor clamped
-            workers = num_workers or 0
-        else:
-            workers = THREADS if num_workers is None else num_workers
-            workers = max(1, workers if oversubscribe else min(workers, usable_cores()))
+        if not isinstance(thread_safe, bool):  # "false", from a configuration, would be true
+            raise LoaderError(f"thread_safe must be True or False, not {thread_safe!r}.")
+        if num_workers is None and streams:  # several workers would each repeat most streams
+            num_workers = 1 if timeout else 0
+        elif num_workers is None:
+            num_workers = min(WORKERS, usable_cores())
         if dataset_factory and getattr(dataset, "_factory", None) is not dataset_factory:
             dataset = PerThread(dataset, dataset_factory)  # also if we are rebuilt as a DataLoader
         super().__init__(  # by name, as Lightning records the arguments to replace some
@@ -93,27 +99,99 @@ class ThreadedDataLoader(DataLoader[Item]):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=workers,
+            num_workers=num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
             timeout=timeout,
             worker_init_fn=worker_init_fn,
-            multiprocessing_context=multiprocessing_context if workers else None,
+            multiprocessing_context=multiprocessing_context if num_workers else None,
             generator=generator,
-            prefetch_factor=prefetch_factor if workers else None,
-            persistent_workers=persistent_workers and workers > 0,
+            prefetch_factor=prefetch_factor if num_workers else None,
+            persistent_workers=persistent_workers and num_workers > 0,
         )
-        self.pin_memory_device, self.in_order = pin_memory_device, in_order
+        self.pin_memory_device = pin_memory_device
+        self.in_order = in_order or pad_last  # the padded batch is known by its place
         self.pad_last, self.padded = pad_last, 0
-        self.oversubscribe, self.dataset_factory = oversubscribe, dataset_factory
-        self._hazard, self._told_of_gil, self._check_due = "", False, 0.0
-        self._kept: Sequence[Worker] = ()  # with persistent_workers
+        self.oversubscribe = oversubscribe
+        self.dataset_factory, self.thread_safe = dataset_factory, thread_safe
+        self._told_of_gil = False
+        self._has_started = False
+        if self.uses_threads:
+            self.num_workers = num_workers if oversubscribe else min(num_workers, usable_cores())
+            if pin_memory and not torch.cuda.is_available():
+                warnings.warn("pin_memory has no effect, as there is no CUDA device.", stacklevel=2)
+
+    @property
+    def uses_threads(self) -> bool:
+        declared = self.thread_safe or self.dataset_factory is not None
+        return self.num_workers > 0 and not objection_to_threads(self, declared)
+
+    def describe_workers(self) -> str:
+        if self.uses_threads:
+            return plural(self.num_workers, "thread")
+        if not self.num_workers:
+            return super().describe_workers()
+        declared = self.thread_safe or self.dataset_factory is not None
+        return f"{super().describe_workers()}, as {objection_to_threads(self, declared)}"
+
+    @property
+    def _index_sampler(self) -> Any:
+        indices = super()._index_sampler
+        return PaddedBatches(indices, self.batch_size or 1) if self.pad_last else indices
 
     def check_worker_number_rationality(self) -> None:
-        """More threads than cores are there only on request."""
+        """torch warns of more workers than cores. That is left to the start of processes."""
+        if hasattr(self, "thread_safe") and not self.oversubscribe:
+            super().check_worker_number_rationality()
 
     def __iter__(self) -> Any:
-        if isinstance(self.dataset, IterDataPipe):  # only torch's workers can shard and seed one
-            return super().__iter__()
-        return Epoch(self)
+        batches: Any = Epoch(self) if self.uses_threads else super().__iter__()
+        if self.pad_last:
+            return CountingPadding(self, batches)
+        batches.padded = 0
+        return batches
+
+
+def objection_to_threads(loader: Any, declared_safe: bool) -> str | None:
+    """Why threads cannot do the work of this DataLoader's workers, if they cannot."""
+    if isinstance(loader.dataset, IterableDataset):
+        return "only processes can share out a stream"
+    if loader.worker_init_fn is not None:
+        return "worker_init_fn sets up a process"
+    if declared_safe:
+        return None
+    if not only_reads(loader.dataset):
+        return f"{type(loader.dataset).__name__} is not known to be thread-safe"
+    if not collates_by_default(loader):
+        return "only default_collate is known to be thread-safe"
+    return None
+
+
+class PerThread(Dataset):
+    """A dataset of which each thread, in each process, makes an instance of its own."""
+
+    def __init__(self, template: Any, factory: Callable[[], Any]) -> None:
+        self._template, self._factory, self._own = template, factory, threading.local()
+
+    def instance(self) -> Any:
+        made = vars(self._own)
+        if os.getpid() not in made:
+            made[os.getpid()] = self._factory()  # type: ignore[index]
+        return made[os.getpid()]  # type: ignore[index]
+
+    def __len__(self) -> int:
+        return len(self._template)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.instance()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__getitems__" and getattr(self._template, name, None):
+            return lambda indices: self.instance().__getitems__(indices)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._template, name)
+
+    def __reduce__(self) -> Any:
+        return PerThread, (self._template, self._factory)

@@ -13,13 +13,13 @@ _ADVICE = {
     "transform": "Do fixed transforms once, ahead of training, and the rest on the whole batch, "
     "on the GPU if there is one.",
     "batchify": "Keep items in a small dtype until they are on the device, and simplify "
-    "collate_fn. harness.ThreadedDataLoader copies items into reused buffers.",
+    "collate_fn. With workers, harness.DataLoader collates into memory that it uses again.",
     "handover": "Return a few large tensors, not NumPy arrays or many small objects, or use "
-    "harness.ThreadedDataLoader, which hands nothing over.",
+    "harness.DataLoader, which hands them over in memory that it uses again.",
     "pin": "Send fewer bytes, or try pin_memory=False.",
     "transfer": "Pin the batches and send a small dtype, to convert on the device.",
     "release": "Batches are so large that freeing them is slow: keep them in a smaller dtype, or "
-    "use harness.ThreadedDataLoader, which reuses their memory.",
+    "use harness.DataLoader with workers, which reuses their memory.",
     "unexplained": "It is in the sampler or in code with no timer: "
     'put harness.stage("name") around the suspects.',
     "wrapper": "That is the code between the DataLoader and your loop. Move it into the workers.",

@@ -1,14 +1,11 @@
 """How long a consumer waits for each batch of any iterable."""
 
-import inspect
 import threading
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.loaders.introspection import inner_loaders, is_users
-from harness.loaders.snapshot import Snapshot
+from harness.loaders.state import DeclaredState
 from harness.timing import render
 from harness.timing.result import Result
 from harness.timing.series import Series
@@ -50,23 +47,18 @@ def benchmark(
 
     A loader that ends is restarted. That cost, up to the next batch, goes to `restart_times`.
     `verbose` prints each batch. A wait longer than `timeout` seconds raises TimeoutError.
-    DataLoaders, their datasets and the global random generators are left as they were.
+    The global random generators and the loader's declared state are put back afterwards.
     """
     loader = InTurn.if_several(loader)
     timer = BatchTimer(loader, n_batches, n_warmup, timeout, verbose)
-    # An iterable of the user's own that holds no dataset is only looped over: it may keep count.
-    library = not is_users(getattr(inspect.getmodule(type(loader)), "__file__", ""))
-    plain = not (library or hasattr(loader, "__getitem__") or list(inner_loaders(loader)))
-    with one_at_a_time, Snapshot(None if plain else loader) as snapshot, timer:
+    with one_at_a_time, DeclaredState(loader), timer:
         for _ in timer:
             pass
-    for warning in snapshot.warnings:
-        warnings.warn(warning, RuntimeWarning, stacklevel=2)
     waits = Waits()
     for wait in timer.timed:
         waits.add(wait)
     restarts = [wait.seconds for wait in timer.waits if wait.restart]
-    return waits.timing(timer.first_batch_time, restarts, timer.notes + snapshot.warnings)
+    return waits.timing(timer.first_batch_time, restarts, timer.notes)
 
 
 class Waits:

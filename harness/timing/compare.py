@@ -16,9 +16,9 @@ import psutil
 from harness import system
 from harness.differences import difference
 from harness.loaders import LoaderError
-from harness.loaders.generators import Generators, seed_globally
-from harness.loaders.introspection import burst_of, inner_loaders, setting
-from harness.loaders.snapshot import Snapshot, is_one_shot
+from harness.loaders.generators import Generators, seed, seed_globally
+from harness.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
+from harness.loaders.state import DeclaredState
 from harness.timing import paired, render
 from harness.timing.benchmark import one_at_a_time
 from harness.timing.diagnose import diagnose
@@ -122,7 +122,7 @@ def compare(
         stage, costs = None, None
         if verdict in ("slower", "faster") and not time_only:
             stage, costs = _stage_that_differs(sides, turns, per_item, verdict == "slower")
-    notes = list(dict.fromkeys(note for side in sides for note in side.notes))
+    notes = []
     if changed and sides[0].workers != sides[1].workers:
         notes.append("With other workers, random augmentation draws other numbers.")
     return Comparison(
@@ -146,7 +146,6 @@ class _Side:
         self.loader: Any = None
         self.memory = self._held = 0
         self.workers: list[int] = []
-        self.notes: list[str] = []
 
     def _made(self) -> Any:
         seed_globally(0)
@@ -159,12 +158,11 @@ class _Side:
 
     def output(self) -> Parts:
         loader = self._made()
-        with Snapshot(loader) as snapshot:
+        with DeclaredState(loader) as state:
             if not self._makes:  # it was built under no seed of ours
-                Generators(*snapshot.objects).seed(0)
-            parts = first_batches(loader, self._timeout)
-        self.notes += snapshot.warnings
-        return parts
+                for generator in state.generators:
+                    seed(generator, 0)
+            return first_batches(loader, self._timeout)
 
     def current(self) -> Any:
         if self.loader is not None and not is_one_shot(self.loader):
@@ -173,7 +171,7 @@ class _Side:
         if not (self._anew and self._makes):
             self.loader, self._held = loader, max(self._held, _pss() - before)
             if not self._makes:
-                self._undo.enter_context(Snapshot(loader))
+                self._undo.enter_context(DeclaredState(loader))
         return loader
 
     def turn(self, step: Step, seconds: float, weigh: bool) -> Turn:

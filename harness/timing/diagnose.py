@@ -10,8 +10,8 @@ import psutil
 
 from harness import system
 from harness.loaders import LoaderError
-from harness.loaders.introspection import inner_loaders, is_torch_loader
-from harness.loaders.snapshot import Snapshot
+from harness.loaders.introspection import inner_loaders, is_node, is_torch_loader, loaders_in
+from harness.loaders.state import DeclaredState
 from harness.timing import probes
 from harness.timing.attribution import BatchCost
 from harness.timing.benchmark import one_at_a_time
@@ -45,7 +45,7 @@ def diagnose(
     """Time each stage of loading, inside the workers too, and say which costs most.
 
     `step` is called with every batch, those of the warm-up included, so it updates the model.
-    The other arguments are those of `benchmark`. The loader and its dataset are left as they were.
+    The other arguments are those of `benchmark`. So is the state that is put back afterwards.
     """
     if step is not None and not callable(step):
         raise LoaderError(f"step must be a function of a batch, not {step!r}.")
@@ -59,8 +59,8 @@ def diagnose(
             from harness.timing.iterators import patched
 
             undo.enter_context(patched(observer))
-        snapshot = undo.enter_context(Snapshot(loader))
-        undo.enter_context(_probes(loader, snapshot.objects, observer))
+        state = undo.enter_context(DeclaredState(loader))
+        undo.enter_context(_probes(loader, observer))
         run_step = probes.timed_step(step, undo) if step is not None else None
         with timer:
             for wait in timer:
@@ -77,22 +77,23 @@ def diagnose(
     for wait in timer.waits:
         if wait.restart:
             diagnosis.restarts.add(wait.seconds)
-    notes = ([_REBUILT] if snapshot.had_workers else []) + sorted(observer.notes)
+    notes = ([_REBUILT] if state.had_workers else []) + sorted(observer.notes)
     if timer.timed and not (observer.passes or notes or "fetch" in diagnosis.totals.stages()):
         notes.append(_CONSUMER_ONLY)
-    loaders, cautions = [one.settings for one in observer.passes], timer.notes + snapshot.warnings
-    rebuilt = snapshot.had_workers
-    return diagnosis.report(loaders, machine, epochs, notes, cautions, usage=usage, rebuilt=rebuilt)
+    loaders = [one.settings for one in observer.passes]
+    return diagnosis.report(
+        loaders, machine, epochs, notes, timer.notes, usage=usage, rebuilt=state.had_workers
+    )
 
 
-def _probes(loader: Any, objects: list[Any], observer: Observer) -> ExitStack:
+def _probes(loader: Any, observer: Observer) -> ExitStack:
     """Timers for what loads with no DataLoader. Those inside one are set by its iterator."""
-    inside = list(inner_loaders(loader))
+    inside, objects = list(inner_loaders(loader)), list(loaders_in(loader))
     found = [probes.Probes(one.dataset) for one in inside if not is_torch_loader(one)]
     if not inside and not any(map(is_torch_loader, objects)):
         found.append(probes.Probes(loader))  # it may be a dataset itself
     for node in objects:
-        if type(node).__module__.startswith("torchdata.nodes") and hasattr(node, "method"):
+        if is_node(node) and hasattr(node, "method"):
             if node.method == "process" and node.num_workers:
                 observer.notes.add(_NODE_PROCESSES)
             else:

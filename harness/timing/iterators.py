@@ -110,6 +110,8 @@ def _adopt(iterator: Any, loader: Any, seer: Observer, began: int) -> Pass:
         one.unseen = _OTHER_ITERATOR.format(kind.__name__)  # it might look into a TimedBatch
     elif not hasattr(iterator, "_collate_fn"):
         one.unseen = _OTHER_TORCH
+    if hasattr(loader, "uses_threads"):
+        seer.notes.add(f"{type(loader).__name__} loaded with {loader.describe_workers()}.")
     seer.add(iterator, getattr(loader, "dataset", getattr(iterator, "_dataset", None)))
     iterator.__class__ = _reporting(kind)
     one.mark_started()

@@ -31,6 +31,7 @@ class LoaderSettings(Result):
     stream: bool
     default_collate: bool
     in_memory: bool  # the dataset holds an array or a table with a row for each item
+    threads: bool = False  # whether its workers are threads, and not processes
 
 
 def settings_of(source: Any) -> LoaderSettings:
@@ -61,6 +62,7 @@ def settings_of(source: Any) -> LoaderSettings:
         stream,
         getattr(get("collate_fn"), "__name__", "") == "default_collate",
         items is not None and any(_rows(one) >= items for one in held),
+        bool(get("uses_threads")),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.batches import digest, is_tensor, leaves
+from harness.errors import cause_of
 from harness.loaders import LoaderError
 from harness.timing.timer import BatchTimer
 
@@ -46,4 +47,12 @@ def _array(leaf: Any, folder: str) -> np.ndarray:
             return (
                 np.char.replace(array, folder, "") if folder and array.dtype.kind == "U" else array
             )
-    return np.array(str(leaf).replace(folder, "") if hasattr(leaf, "__fspath__") else digest(leaf))
+    if hasattr(leaf, "__fspath__"):
+        return np.array(str(leaf).replace(folder, ""))
+    try:
+        return np.array(digest(leaf))
+    except Exception as error:
+        raise LoaderError(
+            f"a batch holds a {type(leaf).__name__}, which cannot be compared, as it cannot be "
+            f"pickled ({cause_of(error)}). Leave it out in collate_fn."
+        ) from None

@@ -54,7 +54,7 @@ def run_text(run: "Diagnoses") -> str:
         ]
         words += [
             f"batches of {one.batch_size}" if one.batch_size else "",
-            plural(one.num_workers, "worker"),
+            plural(one.num_workers, "thread" if one.threads else "worker"),
         ]
         title = f"Loader {position}: {', '.join(filter(None, words))}"
         brief = _wrapped([report.verdict, *(f"Warning: {text}" for text in report.warnings)])

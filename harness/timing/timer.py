@@ -40,7 +40,7 @@ def uses_cuda() -> bool:
 
 
 def cuda_devices(batch: Any) -> set[Any]:
-    found = leaves(batch) if uses_cuda() else ()
+    found = leaves(batch, repeats=0) if uses_cuda() else ()
     return {leaf.device for _, leaf in found if is_tensor(leaf) and leaf.is_cuda}
 
 

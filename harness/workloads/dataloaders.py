@@ -240,7 +240,7 @@ def _own_loader(make: Callable[..., Any], data: Data, **arguments: Any) -> Calla
 
 
 def threaded(threads: int, data: Data = SYNTHETIC) -> Operation:
-    build = _own_loader(harness.ThreadedDataLoader, data, num_workers=threads)
+    build = _own_loader(harness.ThreadedDataLoader, data, num_workers=threads, thread_safe=True)
     return _steady(build, threads * configs.PREFETCH + 1, burst=2)
 
 
@@ -248,11 +248,20 @@ def threaded_memory() -> int:
     return peak_memory(lambda: threaded(2))
 
 
+def reusing(workers: int, data: Data = SYNTHETIC) -> Operation:
+    build = _own_loader(harness.DataLoader, data, num_workers=workers)
+    return _steady(build, workers * configs.PREFETCH + 1, burst=workers)
+
+
+def reusing_memory() -> int:
+    return peak_memory(lambda: reusing(2))
+
+
 def split(shards: int, data: Data = SYNTHETIC) -> Operation:
     """One batch, taken from each shard in turn."""
     import torch
 
     build = _own_loader(torch.utils.data.DataLoader, data)
-    loaders = harness.split_dataloader(build(), ["cpu"] * shards, remainder="drop")
+    loaders = harness.split_dataloader(build(), ["cpu"] * shards, remainder="drop", reshuffle=False)
     turns = itertools.cycle([_epochs(loader) for loader in loaders])
     return Operation(lambda: next(next(turns)))

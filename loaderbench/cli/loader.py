@@ -70,6 +70,12 @@ def loader(
         Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Search for faster settings.")] = False,
+    thread_safe: Annotated[
+        bool,
+        typer.Option(
+            "--thread-safe", help="Threads may share the dataset, so --tune may try them too."
+        ),
+    ] = False,
     against: Annotated[
         str | None,
         typer.Option(help="Compare another loader with this one. With --data, another --config."),
@@ -109,6 +115,7 @@ def loader(
             (tune or against) and not 0 < budget < 1e6,
             "--budget must be a number of seconds above 0.",
         ),
+        (thread_safe and not tune, "--thread-safe only lets --tune try threads. Add --tune."),
         (tune and (trace or epoch), "--tune chooses its own runs. Leave out --trace and --epoch."),
         (against and (tune or trace or epoch), "--against takes no --tune, --trace or --epoch."),
         (
@@ -128,6 +135,7 @@ def loader(
         os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
     count, tuning = None if epoch else batches, budget if tune else None
     request = Request(name, whole(step), count, warmup, timeout, trace, tuning, limit, as_json)
+    request = replace(request, thread_safe=thread_safe)
     if against and data:
         request = replace(request, name=str(config or "our configuration"))
     request = replace(request, against=against if data else whole(against), budget=budget)

@@ -34,6 +34,11 @@ LOADERS = {
         "Steady.time_batch('concat', 2)",
         "Memory.track_peak('concat', False)",
     ),
+    "harness.DataLoader on one session, 1 worker": ("Reusing.time_batch(1)", ""),
+    "harness.DataLoader on one session, 2 workers": (
+        "Reusing.time_batch(2)",
+        "ReusingMemory.track_peak",
+    ),
     "ThreadedDataLoader on one session, 1 thread": ("Threaded.time_batch(1)", ""),
     "ThreadedDataLoader on one session, 2 threads": (
         "Threaded.time_batch(2)",
@@ -52,7 +57,7 @@ def items(case: Case) -> int | None:
     """In a call, for the cases that load batches of a known size."""
     if case.group == "dataloaders.BatchSize":
         return int(case.params[0])
-    groups = "Steady", "Sessions", "Cached", "Threaded", "Split"
+    groups = "Steady", "Sessions", "Cached", "Reusing", "Threaded", "Split"
     return BATCH if case.group.removeprefix("dataloaders.") in groups else None
 
 

@@ -29,7 +29,7 @@ BENCHMARKS = [
 CHOICES = [
     r"^decoding\.Control(Size|(Open|Chunk)\..*'(h264_pyav|png_opencv|npy)')",
     r"^numpy_loading\..*'npy(_mmap)?', '(chunk|whole)'",
-    r"^dataloaders\.(Cached|Threaded|(Steady|Memory)\..*'multisession')",
+    r"^dataloaders\.(Cached|Reusing|(Steady|Memory)\..*'multisession')",
 ]
 TIMING = 180  # seconds at most
 MARK = ".loaderbench-demo"

@@ -34,6 +34,7 @@ class Request:
     as_json: bool
     against: str | None = None  # FILE.py:NAME of another loader
     budget: float = 30  # for comparing with it
+    thread_safe: bool = False  # the user's word, for --tune
 
 
 def under_torchrun() -> bool:
@@ -51,7 +52,7 @@ def run(request: Request, labs: Sequence[Lab] = (), library: str = "") -> str | 
             from loaderbench.loader.ranks import own_device
 
             own_device()  # before the user's code puts a model on "cuda"
-        sessions = [_sessions(lab) for lab in labs]
+        sessions = [_sessions(lab, request.thread_safe) for lab in labs]
         try:
             result = (
                 _compared(request, sessions) if request.against else _measured(request, sessions)
@@ -69,10 +70,10 @@ def run(request: Request, labs: Sequence[Lab] = (), library: str = "") -> str | 
     return "\n".join([*about_data, "", str(result)])
 
 
-def _sessions(lab: Lab) -> Any:
+def _sessions(lab: Lab, thread_safe: bool) -> Any:
     from loaderbench.loader.sessions import LabLoader
 
-    return LabLoader(lab, measured())
+    return LabLoader(lab, measured(), thread_safe)
 
 
 def _measured(request: Request, sessions: list[Any]) -> Any:
@@ -84,7 +85,7 @@ def _measured(request: Request, sessions: list[Any]) -> Any:
         from loaderbench.loader.tunable import PlainLoader
         from loaderbench.loader.tune import tune
 
-        tunable = loader if sessions else PlainLoader(loader)
+        tunable = loader if sessions else PlainLoader(loader, request.thread_safe)
         return tune(tunable, request.tuning_budget, request.memory, step)
 
 

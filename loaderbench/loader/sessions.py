@@ -18,10 +18,10 @@ from harness.loaders.introspection import overwrite
 from harness.system import Need
 from loaderbench.lab.data import Lab
 from loaderbench.lab.session import estimate_in_words, need, too_short
-from loaderbench.loader.tunable import NEED_WORKERS, Settings
+from loaderbench.loader.tunable import NEED_WORKERS, UNDECLARED, Settings
 from loaderbench.target import users_code
 
-_THREADED = """\
+_OUR_LOADER = """\
 Build the loader like this, where `sessions` maps each session's key to its path:
 
 import harness
@@ -29,7 +29,7 @@ from {package}.datasets import ChunkDataset
 from {package}.utils import LongCycler
 
 loader = LongCycler({{
-    key: harness.ThreadedDataLoader(ChunkDataset(path, **cfg["dataset"]), **cfg["dataloader"])
+    key: {name}(ChunkDataset(path, **cfg["dataset"]), **cfg["dataloader"])
     for key, path in sessions.items()
 }})"""
 
@@ -37,10 +37,10 @@ loader = LongCycler({{
 class LabLoader:
     """A multi-session loader under any settings: a `Tunable`."""
 
-    streams = False
+    streams = drops_last = False
 
-    def __init__(self, lab: Lab, library: Library) -> None:
-        self.lab, self.library = lab, library
+    def __init__(self, lab: Lab, library: Library, thread_safe: bool = False) -> None:
+        self.lab, self.library, self._thread_safe = lab, library, thread_safe
         loading = lab.settings["dataloader"]
         self.present = Settings(
             loading.get("num_workers") or 0,
@@ -87,24 +87,23 @@ class LabLoader:
                 loading.pop(key, None)
         elif settings.prefetch_factor != self.present.prefetch_factor:
             loading["prefetch_factor"] = settings.prefetch_factor
-        if settings.threads:
-            accepted = inspect.signature(harness.ThreadedDataLoader).parameters
+        if ours := _our_class(settings):
+            accepted = inspect.signature(ours.__init__).parameters
             loading = {key: value for key, value in loading.items() if key in accepted}
-        if "oversubscribe" in settings.arguments():
-            loading["oversubscribe"] = True
+        for key in {"thread_safe", "oversubscribe"} & settings.arguments().keys():
+            loading[key] = True
         return {"dataset": dataset, "dataloader": loading}
 
     def need(self, settings: Settings) -> Need:
-        return need(self.lab.surveyed, self.config(settings), settings.threads)
+        needed = need(self.lab.surveyed, self.config(settings), settings.threads)
+        return needed.outside_shm() if settings.reuses_memory else needed
 
     def objection(self, settings: Settings) -> str | None:
-        if not settings.threads:
-            return None
-        if self.lab.settings["dataloader"].get("shuffle_each_epoch"):
-            return "the threaded loader has no shuffle_each_epoch"
-        kinds = {device.kind for one in self.lab.surveyed for device in one.devices.values()}
-        unsafe = sorted(kinds & {"spikes", "encoded", "custom"})
-        return f"{unsafe[0]} devices may not be thread-safe" if unsafe else None
+        if _our_class(settings) and self.lab.settings["dataloader"].get("shuffle_each_epoch"):
+            return f"{settings.class_name} has no shuffle_each_epoch"
+        if settings.threads and not self._thread_safe:
+            return f"the dataset is not known to be thread-safe. {UNDECLARED}"
+        return None
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
         config, loaders = self.config(settings), dict[str, Any]()
@@ -114,7 +113,7 @@ class LabLoader:
                 items = math.ceil(batches / self.loaders) * (arguments.get("batch_size") or 1)
                 sampler = np.random.default_rng(0).integers(len(dataset), size=items).tolist()
                 arguments = arguments | {"shuffle": False, "sampler": sampler}
-            make = harness.ThreadedDataLoader if settings.threads else self.library.session_loader
+            make = _our_class(settings) or self.library.session_loader
             loaders[key] = make(dataset, **arguments)
         return self.library.cycler(loaders)
 
@@ -177,9 +176,16 @@ class LabLoader:
             if changes:
                 lines += [f"{section}:", *changes]
         parts = ["In your configuration:\n\n" + "\n".join(lines)] if lines else []
-        if settings.threads:
-            parts.append(_THREADED.format(package=self.library.package))
+        if _our_class(settings):
+            parts.append(_OUR_LOADER.format(package=self.library.package, name=settings.class_name))
         return "\n\n".join(parts)
+
+
+def _our_class(settings: Settings) -> Any:
+    """The class that takes the place of the library's loader, or None."""
+    if settings.threads:
+        return harness.ThreadedDataLoader
+    return harness.DataLoader if settings.reuses_memory else None
 
 
 def _yaml(value: Any) -> str:

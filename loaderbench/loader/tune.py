@@ -113,9 +113,10 @@ class _Tuner:
 
         present, cores = self.subject.present, usable_cores()
         filling = math.ceil(cores / self.subject.loaders)
+        yield replace(best(), threads=False, num_workers=filling)
+        yield replace(best(), threads=False, num_workers=filling, reuses_memory=True)
         yield replace(best(), threads=True, num_workers=cores)
-        for workers in filling, 0:
-            yield replace(best(), threads=False, num_workers=workers)
+        yield replace(best(), threads=False, num_workers=0)
         if present.cache_data is not None:
             yield replace(best(), cache_data=not present.cache_data)
         yield replace(best(), threads=False, num_workers=max(1, filling // 2))

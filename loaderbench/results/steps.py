@@ -29,7 +29,7 @@ WITHOUT_WORKERS = {
     r"dataloaders\.Epoch\.time_epoch\((.*)\)": r"dataloaders.Steady.time_batch(\1, 0)",
     r"dataloaders\.Sessions\..*": "dataloaders.Steady.time_batch('multisession', 0)",
     r"(dataloaders\.DefaultConfig\..*)'batch'\)": r"\1'item')",
-    r"dataloaders\.Threaded\..*": "dataloaders.Split.time_batch(1)",
+    r"dataloaders\.(Reusing|Threaded)\..*": "dataloaders.Split.time_batch(1)",
 }
 KINDS = {"slower": "still slower", "faster": "still faster", "undone": "undone", "open": "open"}
 Span = tuple[int, int]  # places of two commits that changed the library

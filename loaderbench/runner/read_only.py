@@ -105,7 +105,7 @@ def _enter_mount_namespace() -> None:
 
 
 def _mount(source: Path | None, target: Path, flags: int) -> None:
-    _call("mount", source and bytes(source), bytes(target), None, flags, None)
+    _call("mount", bytes(source) if source else None, bytes(target), None, flags, None)
 
 
 def _restrict_with_landlock(writable: Sequence[Path]) -> None:

@@ -11,8 +11,13 @@ from typing import Any
 from harness import library
 from harness.loaders import LoaderError
 from harness.loaders.generators import seed_globally
-from harness.loaders.introspection import burst_of, inner_loaders, is_torch_loader, overwrite
-from harness.loaders.snapshot import is_one_shot
+from harness.loaders.introspection import (
+    burst_of,
+    inner_loaders,
+    is_one_shot,
+    is_torch_loader,
+    overwrite,
+)
 from harness.timing.outputs import first_batches
 from harness.timing.timer import InTurn
 from harness.workloads.counts import is_alone

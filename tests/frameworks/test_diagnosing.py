@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from torchvision import transforms
 
 from harness import diagnose
@@ -81,6 +82,32 @@ def test_a_stateful_loader_keeps_its_place():
     before = repr(loader.state_dict())
     diagnose(loader, n_batches=12)
     assert repr(loader.state_dict()) == before and next(batches).tolist() == [4, 5, 6, 7]
+
+
+def resuming_sampler():
+    sampler = StatefulDistributedSampler(range(40), num_replicas=2, rank=0)
+    return StatefulDataLoader(range(40), 4, sampler=sampler)
+
+
+def shuffling_nodes():
+    sampler = torch.utils.data.DistributedSampler(range(40), num_replicas=1, rank=0)
+    return nodes.Loader(nodes.Batcher(nodes.SamplerWrapper(sampler), 4))
+
+
+@pytest.mark.parametrize("before", ["nothing", "an epoch", "a checkpoint"])
+@pytest.mark.parametrize("make", [resuming_sampler, shuffling_nodes])
+def test_torchdatas_loaders_go_on_as_they_would_have(make, before):
+    def epochs(measure):
+        loader = make()
+        if before == "an epoch":
+            list(loader)
+        elif before == "a checkpoint":
+            next(iter(other := make()))
+            loader.load_state_dict(other.state_dict())
+        measure(loader)
+        return repr([list(loader) for _ in range(2)])
+
+    assert epochs(lambda loader: diagnose(loader, n_batches=12)) == epochs(id)
 
 
 def test_torchvisions_compose_is_taken_apart():

@@ -34,7 +34,7 @@ def save(name, epochs):
     pathlib.Path(f"{name}-{os.environ['RANK']}.json").write_text(json.dumps(rows))
 
 def plain():
-    return harness.ThreadedDataLoader(Items(), 4, shuffle=True, persistent_workers=True)
+    return harness.ThreadedDataLoader(Items(), 4, True, persistent_workers=True, thread_safe=True)
 
 def made():
     return harness.ThreadedDataLoader(range(40), 4, shuffle=True, dataset_factory=Items)
@@ -79,6 +79,14 @@ save("kept", [list(kept[accelerator.process_index]) for _ in range(2)])
 """
 
 
+def on_two_ranks(code, folder):
+    (folder / "train.py").write_text(code)
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = [sys.executable, *launch, "--nproc-per-node=2", "train.py"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=folder, env=environment, check=True, timeout=600)
+
+
 @pytest.mark.parametrize(
     ("code", "threads"),
     [
@@ -88,11 +96,7 @@ save("kept", [list(kept[accelerator.process_index]) for _ in range(2)])
     ids=["lightning", "accelerate"],
 )
 def test_two_ranks_share_out_every_epoch(code, threads, tmp_path):
-    (tmp_path / "train.py").write_text(SHARED + code)
-    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    command = [sys.executable, *launch, "--nproc-per-node=2", "train.py"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
+    on_two_ranks(SHARED + code, tmp_path)
     for name, on_threads in threads.items():
         ranks = [json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
         for (first, threaded), (second, _) in zip(*ranks, strict=True):
@@ -101,15 +105,64 @@ def test_two_ranks_share_out_every_epoch(code, threads, tmp_path):
         assert name == "stream" or ranks[0][0][0] != ranks[0][1][0]
 
 
+KEEPS_ITS_MEMORY = """
+import lightning, torch, harness
+from accelerate import Accelerator
+
+class Images:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.rand(96, 128)
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = torch.nn.Linear(128, 1), []
+
+    def training_step(self, batch):
+        self.seen.append(batch)
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0)
+
+def with_lightning(loader):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
+    trainer.fit(model := Model(), loader)
+    return model.seen
+
+def with_accelerate(loader):
+    prepared = Accelerator(cpu=True).prepare(loader)
+    return [batch for _ in range(2) for batch in prepared]
+
+def batches(kind):
+    torch.manual_seed(0)
+    return TRAIN(kind(Images(), 4, shuffle=True, num_workers=1))
+
+ours, torchs = batches(harness.DataLoader), batches(torch.utils.data.DataLoader)
+assert len(ours) == 10 and torch.equal(torch.cat(ours), torch.cat(torchs))
+assert torchs[0].is_shared() and not any(batch.is_shared() for batch in ours)
+"""
+
+
+@pytest.mark.parametrize("framework", ["with_lightning", "with_accelerate"])
+def test_a_framework_that_rebuilds_our_loader_keeps_its_memory_and_batches(framework, tmp_path):
+    on_two_ranks(KEEPS_ITS_MEMORY.replace("TRAIN", framework), tmp_path)
+
+
 def test_a_loader_that_accelerate_prepared_is_refused_with_the_remedy():
     prepared = Accelerator(cpu=True).prepare(DataLoader(range(8), 2))
     with pytest.raises(ValueError, match="leave the sharding to accelerate"):
         split_dataloader(prepared, TWO)
 
 
-@pytest.mark.filterwarnings("ignore:this loader shuffles")
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("shuffle, reshuffle", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    "shuffle, reshuffle", [(False, False), (True, False), (True, True), (True, None)]
+)
 def test_a_stateful_loader_is_split_and_each_shard_resumes(shuffle, reshuffle, workers):
     def shards():
         loader = StatefulDataLoader(range(40), 4, shuffle, num_workers=workers)

@@ -1,5 +1,7 @@
 """Everything that walks a batch finds the same tensors in it."""
 
+import copy
+import itertools
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -7,6 +9,7 @@ from types import MappingProxyType
 import pytest
 import torch
 
+import harness
 from harness import batches
 from harness.loaders.buffers import Assembly, Buffers
 from harness.loaders.transfer import on_device
@@ -52,6 +55,10 @@ def test_a_digest_depends_on_the_innermost_tensor(make):
     assert batches.digest(make()) == batches.digest(make()) != batches.digest(make(inner=3.0))
 
 
+def test_a_column_of_one_row_has_a_digest():
+    assert batches.digest(torch.ones(1, 9)[:, 5]) == batches.digest(torch.ones(1))
+
+
 def moved(batch):
     return next(on_device([batch], torch.device("meta")))
 
@@ -69,3 +76,66 @@ def test_a_change_reaches_every_tensor_and_keeps_the_containers(make, change, mo
     assert dict(batches.leaves(changed)).keys() == dict(batches.leaves(batch)).keys()
     for old, kept, new in zip(before, tensors(batch), tensors(changed), strict=True):
         assert kept is old and new is not old and new.shape == SHAPE
+
+
+class Node:
+    def __init__(self, number):
+        self.x, self.neighbours = torch.full((3,), float(number)), []
+
+
+def complete_graph(count):
+    nodes = [Node(number) for number in range(count)]
+    for node in nodes:
+        node.neighbours = [other for other in nodes if other is not node]
+    return nodes
+
+
+def ring(count):
+    nodes = [Node(number) for number in range(count)]
+    for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True):
+        node.neighbours = (following,)
+    return nodes[:1]
+
+
+def doubling(depth):
+    """It has 2 ** depth paths."""
+    nodes = [Node(number) for number in range(depth)]
+    for node, following in itertools.pairwise(nodes):
+        node.neighbours = [following, following]
+    return nodes[:1]
+
+
+@pytest.mark.parametrize("make, count", [(complete_graph, 60), (ring, 20), (doubling, 20)])
+def test_a_graph_is_walked_in_linear_time_and_keeps_its_shape(make, count):
+    batch = make(count)
+    assert batches.size_of(batch, None)[1] == count * 3 * 4
+    assert len(list(batches.leaves(batch))) < count**2 + 3000
+    changed = make(count)
+    changed[0].neighbours[0].neighbours[0].x += 1
+    assert batches.digest(batch) == batches.digest(make(count)) != batches.digest(changed)
+    copied = moved(batch)
+    assert [keys for keys, _ in batches.leaves(copied)] == [k for k, _ in batches.leaves(batch)]
+    assert all(tensor.is_meta for tensor in tensors(copied))
+    assert not any(tensor.is_meta for tensor in tensors(batch))
+
+
+def test_a_long_chain_is_moved_whole():
+    [node] = moved(ring(5000))
+    for _ in range(5000):
+        assert node.x.is_meta
+        [node] = node.neighbours
+
+
+def test_a_part_that_is_held_twice_equals_two_copies():
+    part = {"x": [torch.ones(2)]}
+    twice, copies = [part, part], [part, copy.deepcopy(part)]
+    assert batches.digest(twice) == batches.digest(copies)
+    assert batches.arrays(twice).keys() == batches.arrays(copies).keys()
+
+
+def test_loaders_of_graphs_are_compared():
+    def loader(count):
+        return torch.utils.data.DataLoader(range(3), collate_fn=lambda _: complete_graph(count))
+
+    assert not harness.compare(loader(9), loader(9), budget=0.1).output_changed
+    assert harness.compare(loader(9), loader(8), budget=0.1).output_changed

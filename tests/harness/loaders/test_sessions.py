@@ -8,7 +8,6 @@ from torch.utils.data import ConcatDataset, DataLoader
 from harness import split_dataloader
 from reference.refanto.utils import FastSessionDataLoader, LongCycler, MultiEpochsDataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:this loader shuffles")
 TWO = ["cpu", "cpu"]
 SESSIONS = {"a": range(8), "b": range(100, 105)}
 HALVES = [{"a": [0, 1, 2, 3], "b": [100, 101]}, {"a": [4, 5, 6, 7], "b": [102, 103, 104]}]
@@ -61,13 +60,32 @@ def seen(shard):
 )
 def test_each_session_is_split_across_the_devices(build):
     loader = build()
-    shards = split_dataloader(loader, TWO)
+    shards = split_dataloader(loader, TWO, reshuffle=False)
     assert [shard.num_items() for shard in shards] == [6, 7]
     for _ in range(2):
         assert list(map(seen, shards)) == HALVES
     assert len({len(shard) for shard in split_dataloader(loader, TWO, "pad")}) == 1
     key, batch = next(iter(split_dataloader(loader, ["meta", "meta"])[0]))
     assert key in SESSIONS and batch.is_meta
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **more: LongCycler({k: DataLoader(d, 2, True, **more) for k, d in SESSIONS.items()}),
+        lambda **more: FastSessionDataLoader(SESSIONS, 0, batch_size=2, shuffle=True, **more),
+        lambda **more: OverJoined(Joined([*SESSIONS.values()], [*SESSIONS]), 2, shuffle=True),
+    ],
+)
+def test_sessions_that_shuffle_are_dealt_anew_each_epoch(build, workers):
+    shards = split_dataloader(build(**workers), TWO)
+    epochs = [list(map(seen, shards)) for _ in range(4)]
+    for first, second in epochs:
+        assert sorted(first["a"] + second["a"]) == list(SESSIONS["a"])
+    assert len({tuple(first["a"]) for first, _ in epochs}) > 1
+    shards[0].set_epoch(1)
+    assert seen(shards[0])["a"] == epochs[1][0]["a"]
 
 
 def test_a_shards_workers_start_when_it_is_used_and_end_with_it():

@@ -1,9 +1,15 @@
+import datetime
+import json
 import multiprocessing
+import os
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
@@ -11,7 +17,6 @@ from torch.utils.data import DataLoader
 
 from harness import ThreadedDataLoader, split_dataloader
 
-pytestmark = pytest.mark.filterwarnings("ignore:this loader shuffles")
 TWO = ["cpu", "cpu"]
 both_kinds = pytest.mark.parametrize("kind", [DataLoader, ThreadedDataLoader])
 
@@ -90,7 +95,8 @@ def test_shuffling_stays_in_the_shard_changes_each_epoch_and_follows_the_seed(ki
     def epochs(seed):
         generator = torch.Generator().manual_seed(seed) if own_generator else None
         torch.manual_seed(random.getrandbits(32) if own_generator else seed)
-        shard = split_dataloader(kind(range(40), 4, True, generator=generator), TWO)[1]
+        loader = kind(range(40), 4, True, generator=generator)
+        shard = split_dataloader(loader, TWO, reshuffle=False)[1]
         return items(shard), items(shard)
 
     first, second = epochs(0)
@@ -98,12 +104,58 @@ def test_shuffling_stays_in_the_shard_changes_each_epoch_and_follows_the_seed(ki
     assert epochs(0) == (first, second) != epochs(1)
 
 
-def test_contiguous_slices_of_a_shuffled_loader_draw_a_warning():
-    with warnings.catch_warnings(action="error"):
-        split_dataloader(DataLoader(range(8)), TWO)
-        split_dataloader(DataLoader(range(8), shuffle=True), TWO, reshuffle=True)
-    with pytest.warns(UserWarning, match="reshuffle=True"):
-        split_dataloader(DataLoader(range(8), shuffle=True), TWO)
+def test_a_loader_that_shuffles_gives_each_device_every_class():
+    def shards(seed):
+        torch.manual_seed(seed)
+        return split_dataloader(DataLoader(range(400), 25, shuffle=True), ["cpu"] * 4)
+
+    ours = shards(0)
+    first, second = ([items(shard) for shard in ours] for _ in range(2))
+    for epoch in first, second:
+        assert sorted(sum(epoch, [])) == list(range(400))
+        assert all({item // 100 for item in part} == {0, 1, 2, 3} for part in epoch)
+    assert set(first[0]) != set(second[0])
+    # Ranks that seed themselves differently get the same deal, and another run other batches.
+    assert set(items(shards(1)[0])) == set(first[0])
+    assert items(shards(0)[0]) == first[0] != items(shards(1)[0])
+
+
+def train_on_a_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{folder}/group", timeout, world_size=2, rank=rank)
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    seen = []
+    for shuffle in False, True:
+        shard = split_dataloader(DataLoader(range(65), 8, shuffle), TWO)[rank]
+        for _ in range(2):
+            seen.append([])
+            for batch in shard:
+                model(batch[:, None].float()).sum().backward()
+                seen[-1] += batch.tolist()
+    explicit = [len(shard) for shard in split_dataloader(DataLoader(range(65), 8), TWO, "last")]
+    (folder / f"{rank}.json").write_text(json.dumps([seen, explicit]))
+    dist.barrier()
+
+
+def test_the_default_split_trains_under_distributed_data_parallel(tmp_path):
+    code = f"""
+import pathlib, runpy, torch
+train = runpy.run_path({__file__!r})["train_on_a_rank"]
+folder = pathlib.Path({str(tmp_path)!r})
+torch.multiprocessing.start_processes(train, [folder], 2, start_method="fork")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+    (first, explicit), (second, _) = (
+        json.loads((tmp_path / f"{n}.json").read_text()) for n in "01"
+    )
+    for one, other in zip(first, second, strict=True):
+        assert len(one) == len(other) == 33
+        assert {*one, *other} == set(range(65))
+    assert first[0] == first[1] == list(range(33))
+    assert set(first[2]) != set(first[3])
+    assert explicit == [4, 5]
 
 
 @both_kinds
@@ -141,8 +193,8 @@ ODD = list(range(1, 60, 2))
 def test_a_sampler_that_picks_a_subset_is_respected(sampler, shuffled):
     for arguments in {"sampler": sampler}, {"batch_sampler": data.BatchSampler(sampler, 4, False)}:
         first, second = map(items, split_dataloader(DataLoader(range(60), **arguments), TWO))
-        assert (sorted(first), sorted(second)) == (ODD[:15], ODD[15:])
-        assert (first != ODD[:15]) == shuffled
+        assert sorted(first + second) == ODD
+        assert (sorted(first) != ODD[:15]) == shuffled
 
 
 def test_a_subclass_keeps_its_behaviour():

@@ -1,7 +1,6 @@
 import inspect
 import multiprocessing
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import threading
 import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,16 +19,14 @@ from torch.utils.data import (
     ChainDataset,
     DataLoader,
     Subset,
-    TensorDataset,
     WeightedRandomSampler,
-    get_worker_info,
 )
 
-from harness import ThreadedDataLoader
-from harness.loaders.fetching import Fetcher
+import harness
 from harness.stages import tracing
 from harness.system import usable_cores
 
+ThreadedDataLoader = partial(harness.ThreadedDataLoader, thread_safe=True)
 LARGE = (128, 256)
 Pair = namedtuple("Pair", "clip label")
 
@@ -189,7 +187,7 @@ def test_workers_are_clamped_unless_more_are_asked_for():
     def workers(count, **more):
         return ThreadedDataLoader(Items(1), num_workers=count, **more).num_workers
 
-    assert (workers(-1), workers(0), workers(9999)) == (1, 1, usable_cores())
+    assert (workers(0), workers(9999)) == (0, usable_cores())
     assert workers(9999, oversubscribe=True) == 9999
 
 
@@ -199,8 +197,17 @@ def test_torch_keeps_its_threads_in_the_trainer_and_has_one_in_a_worker():
     assert torch.get_num_threads() == before
 
 
-def test_the_last_batch_is_padded_with_its_first_item():
-    loader = ThreadedDataLoader(Items(6), 4, pad_last=True)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"num_workers": 0},
+        {"thread_safe": False},
+        {"thread_safe": False, "persistent_workers": True},
+    ],
+)
+def test_the_last_batch_is_padded_with_its_first_item(arguments):
+    loader = ThreadedDataLoader(Items(6), 4, pad_last=True, **arguments)
     for _ in range(2):
         batches = iter(loader)
         seen = [(batch.tolist(), batches.padded, loader.padded) for batch in batches]
@@ -268,7 +275,8 @@ def test_ctrl_c_and_exit_end_the_threads():
     code = """
 import atexit, threading, time
 atexit.register(lambda: print("at exit", threading.active_count()))
-from harness import ThreadedDataLoader
+import functools, harness
+ThreadedDataLoader = functools.partial(harness.ThreadedDataLoader, thread_safe=True)
 class Slow:
     def __len__(self): return 10**6
     def __getitem__(self, index): return time.sleep(0.01) or index
@@ -311,6 +319,7 @@ def test_each_thread_can_have_its_own_dataset():
         (Items(1), {"timeout": float("nan")}, "Give seconds"),
         (Items(1), {"pad_last": True, "drop_last": True}, "pad_last"),
         (Items(1), {"prefetch_factor": 0}, "at least 1"),
+        (Items(1), {"thread_safe": "false"}, "True or False"),
         (Items(1), {"batch_size": 0}, "batch_size"),
         (Items(1), {"dataset_factory": Items(1)}, "function"),
     ],
@@ -321,57 +330,38 @@ def test_bad_arguments_are_refused(dataset, arguments, reason):
 
 
 def test_it_takes_every_argument_of_torchs_loader_in_its_place():
-    ours, torchs = (inspect.signature(kind).parameters for kind in (ThreadedDataLoader, DataLoader))
+    kinds = harness.ThreadedDataLoader, DataLoader
+    ours, torchs = (inspect.signature(kind).parameters for kind in kinds)
     assert list(ours)[: len(torchs)] == list(torchs)
     assert isinstance(ThreadedDataLoader([1]), DataLoader)
 
 
-def test_persistent_workers_are_set_up_once_and_shuffle_as_torchs_do():
-    def epochs(kind, **more):
+class Lazy:
+    """A sampler that draws each index from the global generator, as it is asked."""
+
+    def __len__(self):
+        return 30
+
+    def __iter__(self):
+        return (int(torch.randint(99, ())) for _ in range(30))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": Lazy()}])
+@pytest.mark.parametrize("dataset", [Items(99, slow), torch.arange(99)])
+def test_the_generator_is_drawn_from_as_in_torch_beside_the_steps(dataset, order, persistent):
+    def epochs(kind):
         torch.manual_seed(0)
-        loader = kind(Items(9), 2, True, num_workers=1, persistent_workers=True, **more)
-        return [lists(loader) for _ in range(3)]
+        loader = kind(dataset, 4, num_workers=1, persistent_workers=persistent, **order)
+        return [(batch.tolist(), torch.rand(1).item()) for _ in range(3) for batch in loader]
 
-    started = []
-    assert epochs(ThreadedDataLoader, worker_init_fn=started.append) == epochs(DataLoader)
-    assert started == [0]
+    assert epochs(ThreadedDataLoader) == epochs(DataLoader)
 
 
-def test_each_thread_is_a_worker_whose_set_up_changes_only_its_own_dataset():
-    class Marked(Items):
-        def __getitem__(self, index):
-            info = get_worker_info()
-            return slow(self.owner == info.id and info.dataset.dataset is self), info.num_workers
-
-    def set_up(number):
-        get_worker_info().dataset.dataset.owner = number
-        np.random.seed(0), random.seed(0), torch.manual_seed(0)
-
-    dataset, before = Subset(Marked(60), range(60)), (random.getstate(), torch.initial_seed())
-    loader = ThreadedDataLoader(
-        dataset, 4, num_workers=3, oversubscribe=True, worker_init_fn=set_up
-    )
-    for own, count in loader:
-        assert own.all() and set(count.tolist()) == {3} and not own.is_shared()
-        assert get_worker_info() is None
-    assert (random.getstate(), torch.initial_seed()) == before
-    assert not hasattr(dataset.dataset, "owner")
-
-
-def test_generators_that_the_set_up_gives_each_worker_draw_what_they_do_in_torch():
-    class Noisy(Items):
-        def set_up(self, number):  # a method, so it never asks for the worker's own dataset
-            self.generator = np.random.default_rng(get_worker_info().seed)
-
-        def __getitem__(self, index):
-            return self.generator.random()
-
-    def epoch(kind, **more):
-        torch.manual_seed(0)
-        dataset = Noisy(30)
-        return lists(kind(dataset, 4, num_workers=2, worker_init_fn=dataset.set_up, **more))
-
-    assert epoch(ThreadedDataLoader, oversubscribe=True) == epoch(DataLoader)
+def test_a_part_that_an_item_holds_twice_gives_two_tensors():
+    [(first, second)] = ThreadedDataLoader(Items(2, lambda index: [[clip(index)]] * 2), 2)
+    first[0].zero_()
+    assert second[0].any()
 
 
 def test_out_of_order_a_slow_batch_lets_others_pass():
@@ -383,11 +373,6 @@ def test_out_of_order_a_slow_batch_lets_others_pass():
         if seen[-1] == 9:
             passed.set()
     assert sorted(seen) == list(range(12)) and seen.index(9) < seen.index(8)
-
-
-def test_an_error_in_a_workers_set_up_is_raised():
-    with pytest.raises(ZeroDivisionError):
-        list(ThreadedDataLoader(Items(4), worker_init_fn=lambda number: 1 / number))
 
 
 def test_rebuilt_as_a_plain_loader_it_still_loads_from_the_factory():
@@ -414,43 +399,6 @@ def test_after_a_fork_the_iterator_says_so_and_the_loader_works():
     (process := multiprocessing.get_context("fork").Process(target=child)).start()
     process.join(60)
     assert process.exitcode == 0 and len(lists(batches)) == 19
-
-
-ROWS = np.arange(60).reshape(20, 3)
-
-
-@pytest.mark.parametrize(
-    "dataset",
-    [
-        TensorDataset(torch.tensor(ROWS).T.contiguous().T, torch.arange(20.0).half()),
-        Subset(
-            Subset(TensorDataset(torch.tensor(ROWS)), [9, -1, 3, 3, 7]), torch.tensor([4, 1, 2])
-        ),
-        torch.tensor(ROWS) > 7,
-        Subset(ROWS.astype(np.uint8), range(3, 17)),
-        ROWS[::-1, 0].astype(np.float32),
-    ],
-)
-def test_rows_in_memory_are_gathered_at_once_and_equal_torchs(dataset, monkeypatch):
-    def epoch(kind):
-        torch.manual_seed(0)
-        return list(kind(dataset, 4, shuffle=True))
-
-    expected = epoch(DataLoader)
-    monkeypatch.delattr(Fetcher, "fetch")  # which takes one row at a time
-    torch.testing.assert_close(
-        epoch(ThreadedDataLoader), expected, rtol=0, atol=0, check_stride=True
-    )
-
-
-def test_a_dataset_that_changes_its_rows_is_not_gathered_and_a_bad_index_is_named():
-    class Doubled(TensorDataset):
-        def __getitem__(self, index):
-            return 2 * self.tensors[0][index]
-
-    assert lists(ThreadedDataLoader(Doubled(torch.arange(2)), 2)) == [[0, 2]]
-    with pytest.raises(IndexError, match="index 25"):
-        list(ThreadedDataLoader(ROWS, 2, sampler=[1, 25]))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -104,7 +104,7 @@ class Marked(Items):
     [
         lambda items: DataLoader(items, num_workers=2),
         lambda items: DataLoader(items, num_workers=2, persistent_workers=True),
-        lambda items: ThreadedDataLoader(items, num_workers=2),
+        lambda items: ThreadedDataLoader(items, num_workers=2, thread_safe=True),
         lambda items: split_dataloader(
             DataLoader(ConcatDataset([items] * 2), num_workers=2), ["meta"] * 2
         )[0],

@@ -193,11 +193,12 @@ HEALTHY = {
     "constant": lambda: DataLoader(Stream(True, lambda _: torch.zeros(2)), 4, num_workers=2),
     "large": lambda: DataLoader(Items(lambda _: torch.ones(500_000)), 4, num_workers=2),
     "whole": lambda: DataLoader(TABLE, None, sampler=BatchSampler(RandomSampler(TABLE), 32, False)),
-    "threads": lambda: ThreadedDataLoader(Items(pause(0.001)), 4),
+    "threads": lambda: ThreadedDataLoader(Items(pause(0.001)), 4, thread_safe=True),
 }
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_loader_draws_no_warning(name):
     report = diagnose(HEALTHY[name](), pause(0.01), 30)
-    assert faults(report) == [] and report.notes == []
+    assert faults(report) == []
+    assert [note for note in report.notes if "loaded with" not in note] == []

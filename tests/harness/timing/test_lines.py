@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+import harness
 from harness import ThreadedDataLoader, benchmark, diagnose
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prefetch queue")
@@ -31,8 +32,12 @@ class Sleeps(Computes):
         return total
 
 
+def on_threads(*args, **kwargs):
+    return ThreadedDataLoader(*args, **kwargs, thread_safe=True)
+
+
 @pytest.mark.parametrize(
-    "make, workers", [(DataLoader, 0), (DataLoader, 2), (ThreadedDataLoader, 2)]
+    "make, workers", [(DataLoader, 0), (DataLoader, 2), (harness.DataLoader, 2), (on_threads, 2)]
 )
 @pytest.mark.parametrize("kind", [Computes, Sleeps])
 def test_the_slow_line_is_named_first_with_what_it_does(kind, make, workers):
@@ -42,7 +47,7 @@ def test_the_slow_line_is_named_first_with_what_it_does(kind, make, workers):
     assert (profile.stage, first.file) == ("fetch", __file__)
     assert source[first.line - start].endswith("# planted\n") and first.code in str(report)
     assert first.function.endswith("__getitem__")
-    if make is DataLoader:  # threads also sleep on the GIL
+    if make is not on_threads:  # threads also sleep on the GIL
         assert (profile.waiting_on_storage > 0.5) == (kind is Sleeps)
 
 

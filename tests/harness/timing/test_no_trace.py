@@ -1,4 +1,4 @@
-"""After a measurement, training goes as it would have gone without."""
+"""After a measurement, declared state is as it was, and all other state is consistent."""
 
 import itertools
 import random
@@ -9,36 +9,72 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from harness import ThreadedDataLoader, benchmark, diagnose
+from harness import ThreadedDataLoader, benchmark, compare, diagnose, split_dataloader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prefetch queue")
 
 
-class Stateful:
-    def __init__(self):
-        self.order, self.seen, self.calls = np.arange(40), [], 0
-        self.rng = np.random.default_rng(0)
-
+class Noisy:
     def __len__(self):
         return 40
 
     def __getitem__(self, index):
-        self.calls += 1
+        return index, random.random() + np.random.rand() + float(torch.rand(()))
+
+
+class Counts(Noisy):
+    """Declares its state."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __getitem__(self, index):
         self.seen.append(index)
-        noise = random.random() + np.random.rand() + float(torch.rand(())) + self.rng.random()
-        return int(self.order[index]), self.calls, len(self.seen), noise
+        return len(self.seen)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
 
 
-class Redraws(DataLoader):
+class Checkpoints(IterableDataset):
+    """Starts anew at each pass, unless a state was loaded. That is where the next pass resumes."""
+
+    def __init__(self):
+        self.position, self.resume_at = 0, None
+
     def __iter__(self):
-        np.random.shuffle(self.dataset.order)
-        return super().__iter__()
+        start, self.resume_at = self.resume_at or 0, None
+        for self.position in range(start + 1, 41):
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.resume_at = state["position"]
+
+
+class Epochs:
+    """A sampler that counts its passes, and has a generator."""
+
+    def __init__(self):
+        self.epoch, self.rng = 0, np.random.default_rng(0)
+
+    def __len__(self):
+        return 20
+
+    def __iter__(self):
+        self.epoch += 1
+        yield from (self.epoch + self.rng.permutation(20)).tolist()
 
 
 class Resumes:
-    """Goes on where it was left, as experanto's concat loader does."""
+    """Goes on where it was left, and declares that as experanto's concat loader does."""
 
     def __init__(self):
         self.loader, self.positions = DataLoader(range(21)), {"only": 0}
@@ -49,39 +85,74 @@ class Resumes:
             yield batch
         self.positions = {"only": 0}
 
+    def get_state(self):
+        return self.positions
+
+    def set_state(self, state):
+        self.positions = state
+
 
 LOADERS = {
-    "stateful": lambda: DataLoader(Stateful(), 4, shuffle=True),
-    "redraws": lambda: Redraws(Stateful(), 4, num_workers=1),
-    "persistent": lambda: DataLoader(Stateful(), 4, True, num_workers=1, persistent_workers=True),
-    "threaded": lambda: ThreadedDataLoader(range(40), 4, shuffle=True),
+    "global generators": lambda: DataLoader(Noisy(), 4, shuffle=True),
+    "own generator": lambda: DataLoader(Noisy(), 4, True, generator=torch.Generator()),
+    "state_dict": lambda: DataLoader(Subset(Counts(), range(40)), 4),
+    "checkpoints": lambda: DataLoader(Checkpoints(), 4),
+    "sampler": lambda: DataLoader(range(40), 4, sampler=Epochs()),
+    "persistent": lambda: DataLoader(Noisy(), 4, True, num_workers=1, persistent_workers=True),
+    "threaded": lambda: ThreadedDataLoader(range(40), 4, shuffle=True, persistent_workers=True),
+    "shard": lambda: split_dataloader(DataLoader(range(40), 4, shuffle=True), ["cpu"] * 2)[0],
     "resumes": Resumes,
 }
 
 
-@pytest.mark.parametrize("measure", [benchmark, diagnose])
+@pytest.mark.parametrize("measure, earlier_epochs", [(benchmark, 0), (benchmark, 1), (diagnose, 0)])
 @pytest.mark.parametrize("name", LOADERS)
-def test_the_next_epoch_is_the_same(name, measure):
+def test_the_next_epoch_is_the_same(name, measure, earlier_epochs):
     def epoch(before):
         for seed in random.seed, np.random.seed, torch.manual_seed:
             seed(0)
-        before(loader := LOADERS[name]())
+        loader = LOADERS[name]()
+        for _ in range(earlier_epochs):
+            list(loader)
+        before(loader)
         return repr([*loader, random.random(), np.random.rand(), torch.rand(1)])
 
     assert epoch(lambda loader: measure(loader, n_batches=11, n_warmup=1)) == epoch(id)
 
 
-def test_what_cannot_be_put_back_is_warned_of():
-    class Endless(IterableDataset):
+@pytest.mark.parametrize(
+    "measure",
+    [benchmark, diagnose, lambda loader, n_batches: compare(loader, loader, budget=0.1)],
+    ids=["benchmark", "diagnose", "compare"],
+)
+def test_a_dataset_that_keeps_its_shard_in_one_buffer_stays_consistent(measure):
+    class Shards:
         def __init__(self):
-            self.source = itertools.count()
+            self.rows = np.empty(16, "f4")
+            self.load(0)
 
-        def __iter__(self):
-            return self.source
+        def load(self, shard):
+            self.rows[:], self.shard = np.arange(16 * shard, 16 * shard + 16), shard
 
-    assert "Endless.source is an iterator" in diagnose(DataLoader(Endless())).warnings[0]
-    with pytest.warns(RuntimeWarning, match="cannot be put back"):
-        benchmark(DataLoader(Endless()))
+        def __len__(self):
+            return 160
+
+        def __getitem__(self, index):
+            if index // 16 != self.shard:
+                self.load(index // 16)
+            return self.rows[index % 16]
+
+    measure(loader := DataLoader(Shards(), 4), n_batches=20)
+    assert torch.cat(list(loader)).tolist() == list(range(160))
+
+
+def test_a_state_that_cannot_be_loaded_is_warned_of():
+    class Forgets(Counts):
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    with pytest.warns(RuntimeWarning, match="Forgets.load_state_dict raised"):
+        benchmark(DataLoader(Forgets()))
 
 
 def test_two_diagnoses_at_once_are_both_right_and_leave_no_patch():

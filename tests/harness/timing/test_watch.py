@@ -118,7 +118,7 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
     started = DataLoader(Items(), 4, num_workers=1, persistent_workers=True)
     list(running)
     with harness.watch() as run:
-        for loader in ThreadedDataLoader(Items(0.001), 4), running, started:
+        for loader in ThreadedDataLoader(Items(0.001), 4, thread_safe=True), running, started:
             list(loader)
     assert ["fetch" in report.stages for report in run.loaders] == [True, False, True]
     assert "had started before" in run.loaders[1].notes[0]

@@ -60,14 +60,19 @@ def test_what_cannot_fit_is_refused(loaderbench, session, arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-@pytest.mark.parametrize("settings", [Settings(0, cache_data=True), Settings(2, 4, True, False)])
+@pytest.mark.parametrize(
+    "settings",
+    [Settings(0, cache_data=True), Settings(2, 4, True, False), Settings(2, 4, False, False, True)],
+)
 def test_the_printed_lines_give_the_settings_and_the_same_batches(session, config_file, settings):
     with prepared([session], config_file(prefetch_factor=2)) as lab:
         own = LabLoader(lab, REFERENCE)
         lines = own.lines(settings)
         changes = yaml.safe_load(lines.split("\n\n")[1])
-        if settings.threads:
-            assert changes["dataloader"]["prefetch_factor"] == 4 and "ThreadedDataLoader" in lines
+        if settings.num_workers:
+            assert changes["dataloader"]["prefetch_factor"] == 4
+            assert f"{settings.class_name}(ChunkDataset" in lines
+            assert ("thread_safe" in changes["dataloader"]) == settings.threads
         else:
             assert changes == {"dataset": {"cache_data": True}, "dataloader": {"num_workers": 0}}
             assert "# remove prefetch_factor" in lines

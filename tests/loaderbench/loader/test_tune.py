@@ -1,6 +1,4 @@
 import json
-import threading
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +7,7 @@ import torch
 from scipy.special import stdtrit
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+import harness
 from harness.batches import digest
 from harness.errors import UserError
 from harness.system import Need
@@ -21,7 +20,7 @@ from loaderbench.loader.tune import tune
 class Scripted:
     """Slow as it stands. Threads are fastest but wrong, and cache_data is fast but large."""
 
-    present, loaders, streams = Settings(0, cache_data=False), 1, False
+    present, loaders, streams, drops_last = Settings(0, cache_data=False), 1, False, False
 
     def __init__(self):
         self.now = 0.0
@@ -74,18 +73,32 @@ def test_a_budget_that_measures_nothing_is_an_error(scripted):
         tune(scripted, budget=0.05)
 
 
-def test_a_dataset_that_threads_would_change_is_found_out():
-    class Local(list):
-        def __getitem__(self, index):
-            time.sleep(0.002)
-            return index + (threading.current_thread() is not threading.main_thread())
+def test_threads_are_tried_only_where_they_are_known_or_declared_to_be_safe():
+    def objection(dataset, thread_safe=False, **arguments):
+        subject = PlainLoader(DataLoader(dataset, 8, **arguments), thread_safe)
+        return subject.objection(Settings(2, threads=True))
 
-    subject = PlainLoader(DataLoader(Local(range(64)), batch_size=8, shuffle=True))
-    plain, forked, threaded = (
-        digest(list(subject.build(settings, 4)))
-        for settings in (Settings(0), Settings(1, 4), Settings(2, threads=True))
-    )
-    assert plain == forked != threaded
+    assert "--thread-safe" in objection(Augmented(range(64)))
+    assert "--thread-safe" in objection(torch.arange(64), collate_fn=list)
+    assert objection(Augmented(range(64)), thread_safe=True) is None
+    assert objection(torch.arange(64)) is None
+    assert "stream" in objection(Stream(True, 9), thread_safe=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [Settings(0), Settings(1, 4), Settings(2, threads=True), Settings(2, reuses_memory=True)],
+)
+@pytest.mark.parametrize("kind", [DataLoader, harness.DataLoader, harness.ThreadedDataLoader])
+def test_the_printed_lines_build_the_loader_that_was_timed(kind, settings):
+    given = {"batch_size": 8, "num_workers": 1}
+    subject = PlainLoader(kind(list(range(64)), **given), thread_safe=True)
+    name, _, *changes, _ = subject.lines(settings).splitlines()
+    printed = eval(name[:-1])(list(range(64)), **given | eval(f"dict({''.join(changes)})"))
+    timed = subject.build(settings)
+    for attribute in "num_workers", "prefetch_factor", "uses_threads":
+        assert getattr(printed, attribute, False) == getattr(timed, attribute, False)
+    assert digest(list(printed)) == digest(list(timed))
 
 
 class Stream(IterableDataset):
@@ -96,6 +109,14 @@ class Stream(IterableDataset):
         info = get_worker_info() if self.sharded else None
         numbers = range(info.id, self.length, info.num_workers) if info else range(self.length)
         return ((number, torch.rand(2)) for number in numbers)
+
+
+class Restarts(IterableDataset):
+    """Each worker gives its share of the number of items, but all begin with the first."""
+
+    def __iter__(self):
+        info = get_worker_info()
+        return (number + torch.rand(2) for number in range(40 // (info.num_workers if info else 1)))
 
 
 class Augmented(list):
@@ -126,8 +147,9 @@ class Own(Augmented):
         (OWN, "same random numbers"),
         (Stream(True, 40), None),
         (Stream(False, 40), CHANGES_DATA),
-        (Stream(True, 10**12), None),
-        (Stream(False, 10**12), "repeat the whole stream"),
+        (Stream(True, 10**12), "too long"),
+        (Stream(False, 10**12), "too long"),
+        (Restarts(), "only in random parts"),
     ],
 )
 def test_workers_are_allowed_for_random_and_streamed_data_where_that_is_safe(dataset, objection):
@@ -135,6 +157,26 @@ def test_workers_are_allowed_for_random_and_streamed_data_where_that_is_safe(dat
     sameness = Sameness(PlainLoader(DataLoader(dataset, 4)), Settings(0), 4, seconds)
     found = sameness.objection(Settings(2))
     assert objection in found if objection else found is None
+
+
+@pytest.mark.parametrize("length, allowed", [(40, True), (44, False)])
+def test_more_workers_may_not_drop_more_of_a_stream(length, allowed):
+    subject = PlainLoader(DataLoader(Stream(True, length), 4, drop_last=True))
+    assert (Sameness(subject, Settings(0), 4, 60).objection(Settings(2)) is None) == allowed
+
+
+def test_a_dataset_that_changes_its_items_in_place_keeps_its_workers():
+    class Scaled:
+        rows = torch.ones(64, 3)
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            return self.rows[index].div_(255)
+
+    sameness = Sameness(PlainLoader(DataLoader(Scaled(), 4, num_workers=1)), Settings(1), 4, 60)
+    assert sameness.objection(Settings(0)) == CHANGES_DATA
 
 
 def test_a_wrapper_is_refused():
