@@ -26,12 +26,14 @@ from filelock import FileLock, Timeout
 from harness.errors import UserError
 from harness.folders import digest
 from harness.process import thread_limits
-from loaderbench.dashboard.site import Overview  # noqa: F401 (asv finds it as a subclass)
-from loaderbench.project import Project, checkouts, chosen, git, machine, packages
-from loaderbench.project.workspace import as_asv_errors, asv_settings
-from loaderbench.results import jsonl
-from loaderbench.results.entries import Note
-from loaderbench.results.store import Store
+from loaderbench import git
+from loaderbench.gate.sides import checkouts
+from loaderbench.history import jsonl, machine
+from loaderbench.history.entries import Note
+from loaderbench.history.store import Store
+from loaderbench.history.workspace import as_asv_errors, asv_settings
+from loaderbench.project import Project, chosen, packages
+from loaderbench.site.publish import Overview  # noqa: F401 (asv finds it as a subclass)
 
 RESULTS_LINK = ".asv/results"
 MEASURING_COMMANDS = {"Run", "Continuous", "Find", "Profile", "Check", "Setup"}

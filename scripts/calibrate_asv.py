@@ -18,12 +18,11 @@ from asv.commands.compare import _is_result_better, unroll_result
 from asv.results import iter_results
 from asv_runner.statistics import compute_stats
 
-from loaderbench.compare import calibration
-from loaderbench.compare.driver import THRESHOLD
+from loaderbench.gate.driver import THRESHOLD
+from loaderbench.git import git, resolve
+from loaderbench.history import calibration, jsonl
+from loaderbench.history.workspace import Workspace
 from loaderbench.project import choose, chosen
-from loaderbench.project.git import git, resolve
-from loaderbench.project.workspace import Workspace
-from loaderbench.results import jsonl
 
 TOOL = "asv continuous"
 

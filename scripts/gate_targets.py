@@ -22,11 +22,11 @@ from statistics import median
 from typing import Any
 
 from loaderbench import markup
-from loaderbench.compare import calibration, driver
+from loaderbench.gate import driver
+from loaderbench.git import first_parents, git, resolve
+from loaderbench.history import calibration, jsonl
+from loaderbench.history.workspace import Workspace
 from loaderbench.project import Project, choose, chosen
-from loaderbench.project.git import first_parents, git, resolve
-from loaderbench.project.workspace import Workspace
-from loaderbench.results import jsonl
 
 KINDS = "outside", "screen", "commits", "planted", "workers", "identical"
 INTERPOLATORS = "Screen", "TimeInterval", "PhaseShiftedSequence", "Spike", "Sequence"

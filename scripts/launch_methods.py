@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from loaderbench.history.workspace import Workspace
 from loaderbench.project import chosen
-from loaderbench.project.workspace import Workspace
 
 TARGET = 7
 

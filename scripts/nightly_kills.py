@@ -20,9 +20,9 @@ from pathlib import Path
 
 import psutil
 
+from loaderbench.git import git
+from loaderbench.history.store import RESULT_FILES, Store
 from loaderbench.project import Project, packages
-from loaderbench.project.git import git
-from loaderbench.results.store import RESULT_FILES, Store
 
 BENCH = r"TimeInterval.*\(False|Correctness.*'sequence linear'"
 STEP = re.compile(r"^(Measuring|Comparing|Publishing)", re.MULTILINE)

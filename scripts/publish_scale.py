@@ -18,8 +18,8 @@ import time
 from pathlib import Path
 
 from harness.folders import SUITE
-from loaderbench.results import entries
-from loaderbench.results.store import Store
+from loaderbench.history import entries
+from loaderbench.history.store import Store
 
 TARGET = 12
 SCALED = {"result", "stats_ci_99_a", "stats_ci_99_b", "stats_q_25", "stats_q_75"}

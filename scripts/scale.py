@@ -19,8 +19,8 @@ from pathlib import Path
 
 from harness import synthetic
 from harness.workloads.scale import MANY_TRIALS
-from loaderbench.lab import prepare
-from loaderbench.lab.session import need
+from loaderbench.recordings import prepare
+from loaderbench.recordings.session import need
 
 STANDARD, LARGE = synthetic.SIZES["standard"], synthetic.SIZES["large"]
 PAIRS = [

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from loaderbench.git import git
 from loaderbench.project import chosen
-from loaderbench.project.git import git
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {

@@ -14,8 +14,8 @@ from harness.errors import UserError
 from loaderbench.cli.options import Config, Data, Json, lab_data, size_in_bytes
 
 if TYPE_CHECKING:
-    from loaderbench.lab.data import Lab
-    from loaderbench.loader.command import Request
+    from loaderbench.recordings.data import Lab
+    from loaderbench.training.command import Request
 
 
 def run(
@@ -42,7 +42,7 @@ def run(
       loaderbench run --batches 200 --save run.json -m mylab.train
       torchrun --nproc-per-node 2 -m loaderbench run train.py
     """
-    from loaderbench.script import run_script
+    from loaderbench.training.script import run_script
 
     if not script:
         raise UserError("name the script: loaderbench run train.py ARGS, or -m MODULE.")
@@ -102,7 +102,7 @@ def loader(
       loaderbench loader --data ~/sessions --config a.yaml --against b.yaml
       torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
     """
-    from loaderbench.loader.command import Request, under_torchrun
+    from loaderbench.training.command import Request, under_torchrun
 
     if trace and not trace.parent.is_dir():
         raise UserError(f"there is no folder {trace.parent} for the trace. Create it first.")
@@ -148,8 +148,8 @@ def loader(
 
 def _on_users_code(request: "Request") -> str | None:
     """In this Python, unless the code imports the chosen library or one of its packages."""
-    from loaderbench.loader.command import run
     from loaderbench.project import chosen
+    from loaderbench.training.command import run
 
     try:
         return run(request)
@@ -166,9 +166,9 @@ def _on_users_code(request: "Request") -> str | None:
 def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
     """With the installed experanto, or else the chosen clone, or else the bundled library."""
     from harness.library import installed
-    from loaderbench.lab.session import require_fit
-    from loaderbench.loader.command import run
     from loaderbench.project import chosen
+    from loaderbench.recordings.session import require_fit
+    from loaderbench.training.command import run
 
     for lab in [] if request.tuning_budget else labs:
         require_fit(lab.surveyed, lab.settings, request.memory, len(labs))
@@ -184,9 +184,10 @@ def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
 
 
 def _with_the_chosen_library(request: "Request", labs: "list[Lab]") -> str | None:
-    from loaderbench.loader.command import run
-    from loaderbench.project import checkouts, chosen
-    from loaderbench.runner import client, server
+    from loaderbench.gate.sides import checkouts
+    from loaderbench.gate.worker import client, server
+    from loaderbench.project import chosen
+    from loaderbench.training.command import run
 
     with (
         checkouts.exported(project := chosen(), project.default_revision) as checkout,

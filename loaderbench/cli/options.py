@@ -11,7 +11,7 @@ import typer
 from harness.errors import UserError
 
 if TYPE_CHECKING:
-    from loaderbench.lab.data import Lab
+    from loaderbench.recordings.data import Lab
 
 Bench = Annotated[
     list[str] | None,
@@ -80,7 +80,7 @@ def lab_data(
             raise UserError("--config describes your own sessions. Name them with --data.")
         yield None
         return
-    from loaderbench.lab.prepare import prepared
+    from loaderbench.recordings.prepare import prepared
 
     with prepared(data, config) as lab:
         if say:

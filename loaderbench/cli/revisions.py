@@ -16,8 +16,8 @@ from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold
 from loaderbench.progress import status
 
 if TYPE_CHECKING:
+    from loaderbench.gate.worker.messages import UsersLoader
     from loaderbench.project import Project
-    from loaderbench.runner.messages import UsersLoader
 
 
 class Kind(str, Enum):
@@ -43,7 +43,7 @@ Writable = Annotated[
 def _subject(
     loader: str | None, writable: list[Path] | None, others: object
 ) -> "tuple[Project, UsersLoader | None]":
-    from loaderbench.compare.users import users_repository
+    from loaderbench.gate.suites.users import users_repository
     from loaderbench.project import chosen
 
     if loader and others:
@@ -100,7 +100,8 @@ def compare(
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     from harness.timing.outputs import BATCHES
-    from loaderbench.compare import answer, driver, render, revisions
+    from loaderbench.gate import answer, driver, render
+    from loaderbench.gate.sides import revisions
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
@@ -166,7 +167,8 @@ def bisect(
       loaderbench bisect v1 main --loader train.py:make_loader
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
     """
-    from loaderbench.compare import bisection, driver, render, revisions
+    from loaderbench.gate import bisection, driver, render
+    from loaderbench.gate.sides import revisions
 
     if not (bench or loader):
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
@@ -205,7 +207,7 @@ def calibrate(
       loaderbench calibrate --busy --minutes 40 --save calibration.jsonl
       loaderbench calibrate --show calibration.jsonl
     """
-    from loaderbench.compare import calibration
+    from loaderbench.history import calibration
     from loaderbench.project import chosen
 
     if show:
@@ -241,7 +243,7 @@ def profile(
       loaderbench profile --bench dataloaders.Item --commit HEAD~5 --commit HEAD
       loaderbench profile --bench dataloaders.Item --data ~/sessions/mouse1
     """
-    from loaderbench.compare import profiling
+    from loaderbench.gate import profiling
     from loaderbench.project import chosen
 
     def show(one: profiling.Profiled) -> None:

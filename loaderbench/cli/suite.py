@@ -31,7 +31,7 @@ def demo(
       loaderbench demo
       loaderbench demo --out /tmp/demo
     """
-    from loaderbench.dashboard.demo import run_demo
+    from loaderbench.site.demo import run_demo
 
     html = run_demo(expanded(out or home() / ".asv/demo").absolute(), typer.echo, bench)
     typer.echo(how_to_open(html))
@@ -76,7 +76,7 @@ def use(
         present = chosen()
         project = choose(present.path, (*present.extras, *(extras or ())))
     if declared and project.path:
-        from loaderbench.compare.dependencies import unpinned
+        from loaderbench.gate.sides.dependencies import unpinned
 
         project = choose(project.path, (*project.extras, *unpinned(project.path, project.pins)))
     if path or bundled or extras or declared:
@@ -127,8 +127,8 @@ def publish(
       loaderbench publish
       loaderbench publish --recorded --html /tmp/site
     """
-    from loaderbench.dashboard import site
     from loaderbench.project import chosen
+    from loaderbench.site import publish as site
 
     project = None if recorded else chosen()
     committed = (home() if (home() / "results").exists() else SUITE) / "results"
@@ -172,7 +172,7 @@ def nightly(
       loaderbench nightly HEAD~20..HEAD --bench interpolators
       loaderbench nightly --shard 2/4 --results shards/2
     """
-    from loaderbench.nightly import run
+    from loaderbench.history.nightly import run
     from loaderbench.project import chosen
 
     part = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", shard)
@@ -211,7 +211,7 @@ def confirm(
       loaderbench confirm --budget 3600
       loaderbench confirm HEAD~5.. --bench Screen
     """
-    from loaderbench.compare.confirm import settle
+    from loaderbench.history.confirm import settle
     from loaderbench.project import chosen
 
     project = chosen()
@@ -230,9 +230,9 @@ def merge(
       loaderbench merge shards/*
       loaderbench merge shards/1 shards/2 --results history
     """
+    from loaderbench.history.merge import merge
+    from loaderbench.history.store import Store
     from loaderbench.project import chosen
-    from loaderbench.results.merge import merge
-    from loaderbench.results.store import Store
 
     usual = chosen().results().resolve()
     target = expanded(results or usual).resolve()

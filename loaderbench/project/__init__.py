@@ -12,10 +12,9 @@ from pathlib import Path
 from harness import synthetic
 from harness.errors import UserError
 from harness.folders import SUITE, build_once, cache_root, expanded, home, write_atomically
-from loaderbench import schema
-from loaderbench.project import git
-from loaderbench.results.entries import Commit, Origin, joined
-from loaderbench.results.store import RECORDED
+from loaderbench import git, schema
+from loaderbench.history.entries import Commit, Origin, joined
+from loaderbench.history.store import RECORDED
 
 FILE = "loaderbench.local.json"
 VERSION = 1

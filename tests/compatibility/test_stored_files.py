@@ -9,16 +9,16 @@ import pytest
 import torch
 
 import harness
-from loaderbench.compare import profiling
-from loaderbench.compare.results import Bisection, CaseResult, Comparison, Step
-from loaderbench.loader.tunable import Settings
-from loaderbench.loader.tune import Candidate, Tuning
-from loaderbench.nightly.review import Finding
-from loaderbench.nightly.summary import Summary
+from loaderbench.gate import profiling
+from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison, Step
+from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
+from loaderbench.history.nightly.review import Finding
+from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.store import Store
+from loaderbench.history.workspace import asv_settings
 from loaderbench.project import chosen
-from loaderbench.project.workspace import asv_settings
-from loaderbench.results.entries import Alarm, Baseline, Commit, Confirmation, Origin
-from loaderbench.results.store import Store
+from loaderbench.training.tunable import Settings
+from loaderbench.training.tune import Candidate, Tuning
 
 OLD = Path(__file__).with_name("version-1")
 

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from loaderbench.results import entries
-from loaderbench.results.store import Store
+from loaderbench.history import entries
+from loaderbench.history.store import Store
 
 
 class Results:

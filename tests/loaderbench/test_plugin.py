@@ -14,9 +14,9 @@ import pytest
 from filelock import FileLock
 
 from harness.folders import SUITE
+from loaderbench.git import git
+from loaderbench.history.store import Store
 from loaderbench.project import Project
-from loaderbench.project.git import git
-from loaderbench.results.store import Store
 
 INTERVALS = r"--bench=TimeInterval.*False"
 

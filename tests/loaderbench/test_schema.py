@@ -6,8 +6,8 @@ import pytest
 from harness.errors import UserError
 from harness.folders import SUITE
 from loaderbench import schema
+from loaderbench.history.workspace import asv_settings
 from loaderbench.project import FILE, chosen
-from loaderbench.project.workspace import asv_settings
 
 SAVED = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),

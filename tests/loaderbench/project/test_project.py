@@ -2,7 +2,8 @@ import subprocess
 
 import pytest
 
-from loaderbench.project import FILE, Project, chosen, git
+from loaderbench import git
+from loaderbench.project import FILE, Project, chosen
 
 
 def test_use_chooses_a_clone_adds_packages_and_goes_back(loaderbench, home, clone):

@@ -1,0 +1,144 @@
+"""Finding the commits at which a case changed, by comparing both halves of ever smaller ranges."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, Protocol, TypeVar
+
+from loaderbench.gate.driver import Comparer
+from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison, Outcome, Step
+from loaderbench.git import git
+
+# What can be followed, in order of preference, by the words that report it.
+SYMPTOMS: dict[str, Callable[[CaseResult], bool]] = {
+    "became slower": lambda case: case.verdict == "slower",
+    "changed its output": lambda case: "output" in case.worse,
+    "began to fail": lambda case: case.newly_failed,
+    "began to use more memory or files": lambda case: "memory" in case.worse,
+    "had its output fixed": lambda case: case.right == "head",
+    "became faster": lambda case: case.verdict == "faster",
+}
+BY_THE_CLOCK = "became slower", "became faster"
+SLIGHT = 1.1  # a ratio of times
+
+
+class Judged(Protocol):
+    @property
+    def verdict(self) -> str: ...
+
+
+Answer = TypeVar("Answer", bound=Judged)
+
+
+@dataclass(frozen=True)
+class Span(Generic[Answer]):
+    commits: Sequence[str]  # from base to head, oldest first
+    answer: Answer  # of comparing those two
+
+
+@dataclass
+class Search(Generic[Answer]):
+    """The one bisection, for `bisect` and `nightly`. `compare` gives None for "not known yet"."""
+
+    compare: Callable[[str, str], Answer | None]
+    shows: Callable[[Answer], bool]
+    # Whether the first half accounts for the whole change, so that the second needs no comparison.
+    accounts_for: Callable[[Answer, Answer], bool] = lambda half, whole: False
+    broken: set[str] = field(default_factory=set)
+
+    def narrow(self, span: Span[Answer]) -> list[Span[Answer]]:
+        """The smallest parts of a span in which the change is confirmed."""
+        halves = self._halves(span)
+        suspects = [half for half in halves if self.shows(half.answer)]
+        unclear = [half for half in halves if half.answer.verdict == "inconclusive"]
+        if not suspects and len(unclear) == 1:  # it may yet be in the one half that is not cleared
+            suspects = unclear
+        found = [part for half in suspects for part in self.narrow(half)]
+        return found or ([span] if self.shows(span.answer) else [])
+
+    def _halves(self, span: Span[Answer]) -> list[Span[Answer]]:
+        """Split at the working commit that is nearest to the middle."""
+        commits, last = span.commits, len(span.commits) - 1
+        between = (index for index in range(1, last) if commits[index] not in self.broken)
+        for middle in sorted(between, key=lambda index: abs(2 * index - last)):
+            first = self.compare(commits[0], commits[middle])
+            if first and first.verdict in ("failed", "skipped") and not self.shows(first):
+                self.broken.add(commits[middle])
+                continue
+            enough = first and self.shows(first) and self.accounts_for(first, span.answer)
+            second = None if enough else self.compare(commits[middle], commits[last])
+            halves = (commits[: middle + 1], first), (commits[middle:], second)
+            return [Span(part, answer) for part, answer in halves if answer]
+        return []
+
+
+def bisect(
+    comparer: Comparer,
+    commits: list[str],
+    names: list[str],
+    budget: float | None,
+    threshold: float,
+    timing: bool = True,
+) -> Bisection:
+    """Follow the case that changed most. `budget` is for each comparison."""
+    run = partial(comparer.compare, budget=budget, explain=False)
+    ends = run(commits[0], commits[-1], names, threshold=threshold, timing=timing)
+    if not (symptom := to_follow(ends.cases)):
+        return _nothing_to_follow(ends, timing)
+    case = max(filter(SYMPTOMS[symptom], ends.cases), key=_size)
+    # Ruling out 2 % in every half takes long, and is beside the point in a large change.
+    matters = max(threshold, min(0.1, math.expm1(_size(case) / 4)))
+
+    def compare(base: str, head: str) -> CaseResult:
+        timing = symptom in BY_THE_CLOCK
+        return run(base, head, [case.name], threshold=matters, timing=timing).cases[0]
+
+    search, steps = Search(compare, SYMPTOMS[symptom]), []
+    for span in search.narrow(Span(commits, case)):
+        before, *candidates = span.commits
+        subjects = (git(comparer.project.clone, "log", "-1", "--format=%s", c) for c in candidates)
+        steps.append(Step(before, tuple(candidates), tuple(subjects), span.answer))
+    largest = max(steps, key=lambda step: _size(step.case))
+    commit = largest.candidates[0] if len(largest.candidates) == 1 else None
+    broken = tuple(filter(search.broken.__contains__, commits))
+    outcome, where = _outcome(steps, broken)
+    message = f"{case.name} {symptom} {where}"
+    return Bisection(outcome, commit, case.name, message, tuple(steps), broken, ends)
+
+
+def to_follow(cases: Sequence[CaseResult]) -> str:
+    """A slight slowdown is hard to place, and often comes with a fault that needs no clock."""
+    shown = [key for key, shows in SYMPTOMS.items() if any(map(shows, cases))]
+    slight = all((case.ratio or 1) < SLIGHT for case in cases if case.verdict == "slower")
+    if slight and any(set(case.worse) - {"time"} for case in cases):
+        shown = [key for key in shown if key not in BY_THE_CLOCK]
+    return shown[0] if shown else ""
+
+
+def _size(case: CaseResult) -> float:
+    return abs(math.log(case.ratio or 1))
+
+
+def _nothing_to_follow(ends: Comparison, timing: bool) -> Bisection:
+    verdicts = [case.verdict if timing or not case.checked else "same" for case in ends.cases]
+    if "same" in verdicts:
+        message = f"No change between the two ends: {verdicts.count('same')} same"
+        rest = len(verdicts) - verdicts.count("same")
+        message += f", and {rest} could not be told." if rest else "."
+        return Bisection("no change", None, None, message, (), (), ends)
+    first = ends.cases[0]
+    message = f"No change between the two ends was confirmed. {first.verdict}: {first.reason}."
+    return Bisection("inconclusive", None, None, message, (), (), ends)
+
+
+def _outcome(steps: Sequence[Step], broken: Sequence[str]) -> tuple[Outcome, str]:
+    *others, last = steps[0].candidates
+    if len(steps) > 1:
+        return "several steps", f"in {len(steps)} steps."
+    if not others:
+        return "found", f"at {last[:8]}."
+    cause = "it came gradually or is too small to place. A larger --budget may narrow it"
+    if set(others) <= set(broken):
+        cause = "the commits between cannot be measured"
+    return "range", f"somewhere in the range {steps[0].before[:8]}..{last[:8]}: {cause}."

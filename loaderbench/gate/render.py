@@ -1,0 +1,167 @@
+"""Comparisons and bisections for the terminal and for a pull request."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from harness.units import duration, number, size
+from loaderbench.gate import answer
+from loaderbench.gate.instruments.profiler import Change
+from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison
+from loaderbench.markup import code
+from loaderbench.markup import table as markdown_table
+
+_COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
+_WORK = {"allocated": size, "read": size, "calls": "{:,.0f}".format}
+MOST_GAPS = 10
+
+
+def terminal(result: Comparison) -> Group:
+    shown, rest = _divided(result)
+    parts: list[Text | Table] = [Text(answer.of(result), "bold"), *map(Text, result.remarks)]
+    if shown:
+        parts += [Text(), table := Table(box=None, pad_edge=False)]
+        columns, rows = _table(shown)
+        for column in columns:
+            table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
+        for case, (name, verdict, *figures) in zip(shown, rows, strict=True):
+            style = "bold red" if case.worse else "green"
+            table.add_row(
+                Text(name), Text(verdict.replace(", ", ",\n"), style), *map(Text, figures)
+            )
+    for lines, names in _notes(shown).items():
+        parts.append(Text("\n".join(["", *names, *(f"  {line}" for line in lines)])))
+    if gaps := result.not_covered:
+        more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
+        parts.append(Text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
+    last = "\n".join(filter(None, [_counts(shown, rest) if rest else "", _method(result)]))
+    return Group(*parts, *([Text(f"\n{last}")] if last else []))
+
+
+def markdown(result: Comparison) -> str:
+    def table(cases: Sequence[CaseResult]) -> list[str]:
+        columns, rows = _table(cases)
+        lines = ["", markdown_table(columns, ([code(name), *rest] for name, *rest in rows))]
+        for notes, names in _notes(cases).items():
+            lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
+        return lines if cases else []
+
+    def folded(summary: str, lines: Sequence[str]) -> list[str]:
+        return ["", f"<details><summary>{summary}</summary>", *lines, "", "</details>"]
+
+    shown, rest = _divided(result)
+    lines = [f"**{answer.of(result, code)}**", *(f"\n{remark}" for remark in result.remarks)]
+    lines += table(shown)
+    if gaps := [f"- {code(gap)}" for gap in result.not_covered]:
+        lines += ["", "Not covered:", *gaps[:MOST_GAPS]]
+    if more := gaps[MOST_GAPS:]:
+        lines += folded(f"{len(more)} more", ["", *more])
+    return (
+        "\n".join(lines + folded(_counts(shown, rest), ["", _method(result), *table(rest)])) + "\n"
+    )
+
+
+def bisection(result: Bisection) -> str:
+    lines = [result.message]
+    for step in result.steps:
+        lines += ["", f"After {step.before[:8]}: {_found(step.case)}"]
+        for commit, subject in zip(step.candidates, step.subjects, strict=True):
+            lines.append(
+                f"  {commit[:8]} {subject}{' (broken)' if commit in result.broken else ''}"
+            )
+    if followed := next((case for case in result.ends.cases if case.name == result.case), None):
+        lines += ["", f"From end to end: {_found(followed)}"]
+    if result.broken:
+        lines.append(f"Stepped over: {', '.join(commit[:8] for commit in result.broken)}")
+    return "\n".join(lines)
+
+
+def _divided(result: Comparison) -> tuple[list[CaseResult], list[CaseResult]]:
+    """The cases that matter, the worst first, and the rest."""
+    shown = [case for case in result.cases if case.worse or case.is_fix or case.verdict == "faster"]
+    rest = [case for case in result.cases if case not in shown]
+    return sorted(shown, key=lambda c: not c.worse), sorted(rest, key=lambda c: not c.reached)
+
+
+def _method(result: Comparison) -> str:
+    if not any(case.blocks for case in result.cases):
+        return ""
+    head = result.head[:8] if result.head else "the working tree"
+    return (
+        f"Timed for {result.seconds:.0f} s. The ratio is how many times as long {head} takes as "
+        f"{result.base[:8]}, with {result.confidence * 100:.4g} % intervals. "
+        f"Changes under {result.threshold * 100:g} % do not count."
+    )
+
+
+def _counts(shown: Sequence[CaseResult], rest: Sequence[CaseResult]) -> str:
+    counts = Counter(map(_verdict, rest)).most_common()
+    words = ", ".join(f"{count} {what}" for what, count in counts)
+    return f"{'Other cases' if shown else 'Cases'}: {words or 'none'}."
+
+
+def _verdict(case: CaseResult) -> str:
+    found = answer.findings(case)
+    if found or case.verdict in ("faster", "skipped"):
+        return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
+    if case.verdict == "failed":
+        return "failing on both sides"
+    if case.verdict == "inconclusive" and not case.blocks:
+        return "never got a turn" if "turn" in case.reason else "checked but not timed"
+    return case.verdict if case.reached or case.blocks else "not reached"
+
+
+def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows, without the columns that are empty."""
+    rows = [
+        [
+            case.name,
+            _verdict(case),
+            _ratio(case.ratio) if case.ratio else "",
+            _interval(case),
+            " → ".join(map(duration, case.seconds or ())),
+            " → ".join(f"{count:,.0f}" for count in case.faults or ()),
+            " → ".join(f"{nbytes / 1e6:,.0f}" for nbytes in case.memory or ()),
+        ]
+        for case in cases
+    ]
+    kept = [index for index in range(len(_COLUMNS)) if any(row[index] for row in rows)]
+    return [_COLUMNS[index] for index in kept], [[row[index] for index in kept] for row in rows]
+
+
+def _interval(case: CaseResult) -> str:
+    return f"{_ratio(case.low)} to {_ratio(case.high)}" if case.low and case.high else ""
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.3f}" if ratio < 2 else number(ratio)
+
+
+def _found(case: CaseResult) -> str:
+    if case.verdict in ("slower", "faster") and case.ratio:
+        return f"{_verdict(case)}, {_ratio(case.ratio)} times as long ({_interval(case)})"
+    return "; ".join(answer.details(case)) or _verdict(case)
+
+
+def _notes(cases: Sequence[CaseResult]) -> dict[tuple[str, ...], list[str]]:
+    """What there is to say beside the table, with the cases of which it is true."""
+
+    def grew(kind: str, change: Change) -> str:
+        return f"{kind} {change.function}: {duration(change.before)} → {duration(change.after)}"
+
+    notes = defaultdict(list)
+    for case in cases:
+        lines = answer.details(case)
+        if case.reason and not case.newly_failed and not (lines and case.verdict == "inconclusive"):
+            lines.append(f"{case.verdict}: {case.reason}")
+        if moved := case.work_moved().items():
+            counts = (f"{key} {' → '.join(map(_WORK[key], pair))}" for key, pair in moved)
+            lines.append(f"work in a call: {', '.join(counts)}")
+        lines += [grew("stage", case.stage)] if case.stage else []
+        lines += [grew("function", change) for change in case.functions]
+        if lines:
+            notes[tuple(lines)].append(case.name)
+    return notes

@@ -1,0 +1,132 @@
+"""What the blocks of a case add up to, and which case gets the next one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median, stdev
+
+from harness.timing import paired
+from loaderbench.gate.evidence import not_measured
+from loaderbench.gate.verdicts import CaseResult
+from loaderbench.gate.worker.messages import Block, Failure, Pair
+
+# Shares of the error rate: for all readings on the way, and for one more when the budget ends.
+EARLY, LAST = 0.25, 0.75
+FAVOUR = 3  # times the others' time, for a case that looks like a change
+FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
+ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
+
+
+@dataclass
+class PairedTest:
+    """The blocks of one case so far."""
+
+    name: str
+    error: float
+    threshold: float
+    blocks: list[Block] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)  # seconds for each block
+    estimate: paired.Estimate = paired.Estimate(1.0)
+    failures: Pair[Failure | None] | None = None
+    suspicion: float = 0  # the share by which the exact evidence says that its work moved
+    expected: float = 0  # seconds for a block, until one has run
+
+    def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
+        self.costs.append(cost)
+        if not isinstance(block, Block):
+            self.failures = block
+        else:
+            self.blocks.append(block)
+            self.estimate = paired.estimate(self._logs, EARLY * self.error)
+
+    @property
+    def _logs(self) -> list[float]:
+        return [math.log(block.ratio) for block in self.blocks]
+
+    @property
+    def cost(self) -> float:
+        return median(self.costs or [self.expected])
+
+    @property
+    def open(self) -> bool:
+        return not self.failures and self.estimate.verdict(self.threshold) == "inconclusive"
+
+    @property
+    def rough(self) -> bool:
+        """A large change is certain after so few blocks that its interval is still very wide."""
+        low, high = self.estimate.low, self.estimate.high
+        return not self.failures and low is not None and high is not None and high / low > ROUGH
+
+    def promising(self, seconds: float) -> bool:
+        """Whether it looks like a change, and one that so many seconds in all could show."""
+        size = abs(math.log(self.estimate.ratio))
+        if size <= math.log1p(self.threshold):
+            return False
+        if len(self.blocks) < 2:  # its noise is not known yet
+            return True
+        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, 0.01)))
+        return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
+
+    def result(self, case: CaseResult | None = None) -> CaseResult:
+        """`case` is what the exact evidence said."""
+        case = case or CaseResult(self.name, "inconclusive")
+        if self.failures:
+            failed = not_measured(self.name, *self.failures)
+            new = failed.newly_failed or case.newly_failed
+            return replace(case, verdict=failed.verdict, reason=failed.reason, newly_failed=new)
+        if not self.blocks:
+            return replace(case, verdict="inconclusive", reason=case.reason or self._remedy())
+        estimate = self.estimate
+        if self.open:
+            estimate = paired.estimate(self._logs, LAST * self.error, once=True)
+        verdict = estimate.verdict(self.threshold)
+        return replace(
+            case,
+            verdict=verdict,
+            **vars(estimate),
+            reason=case.reason or (self._remedy() if verdict == "inconclusive" else ""),
+            blocks=len(self.blocks),
+            parallel=self.blocks[0].parallel,
+            seconds=_medians([block.seconds for block in self.blocks]),
+            faults=_medians([block.faults for block in self.blocks]),
+        )
+
+    def _remedy(self) -> str:
+        if len(self.blocks) < paired.LEAST_BLOCKS:
+            what = "the budget ran out first" if self.blocks else "it never got a turn"
+            return f"{what}. Raise --budget, or choose fewer cases with --bench"
+        needed = paired.blocks_needed(self._logs, self.error, self.threshold)
+        seconds = 10 * math.ceil(needed * self.cost / 10)
+        return (
+            f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "
+            "or stop other programs"
+        )
+
+
+def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
+    """An open or rough case whose block fits in `seconds`.
+
+    Suspects go first, while they look like a change. None begins in the second half of the budget.
+    Then it is the one that has had least time, counted as if it had the blocks for an interval.
+    Whether the last reading would give a verdict must play no part, or it would err more often.
+    """
+    spent = sum(sum(test.costs) for test in tests)
+    most = FAVOUR * (seconds + spent) / len(tests)
+
+    def is_suspect(test: PairedTest) -> bool:
+        if not test.suspicion or len(test.blocks) >= FIRST_LOOK:
+            return False
+        return test.promising(FIRST_LOOK * test.cost) if test.blocks else spent < seconds
+
+    def share(test: PairedTest) -> tuple[float, int]:
+        had = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
+        return had / (FAVOUR if test.promising(most) else 1), len(test.blocks)
+
+    fitting = [test for test in tests if (test.open or test.rough) and test.cost < seconds]
+    if suspects := list(filter(is_suspect, fitting)):
+        return min(suspects, key=lambda test: test.cost / test.suspicion)
+    return min(fitting, key=share, default=None)
+
+
+def _medians(pairs: Sequence[Pair[float]]) -> Pair[float]:
+    return median(base for base, _ in pairs), median(head for _, head in pairs)

@@ -1,0 +1,45 @@
+"""The commits that a user means."""
+
+from pathlib import Path
+
+from harness.errors import UserError
+from harness.units import plural
+from loaderbench.git import first_parents, git, resolve
+from loaderbench.project import Project
+
+
+def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tuple[str, ...]]:
+    """The two hashes, and a remark if the base has moved on. With no head, the working tree."""
+    dots = "..." if "..." in base else ".."
+    if dots in base:
+        if head is not None:
+            raise UserError(f"{base} names both revisions. Leave {head} out.")
+        base, head = (name or None for name in base.split(dots, 1))  # type: ignore[assignment]
+    old, new = resolve(clone, base or "HEAD"), head and resolve(clone, head)
+    common = git(clone, "merge-base", old, new or "HEAD", check=False)
+    if dots == "...":
+        if not common:
+            raise UserError(
+                f"{base} and {head or 'HEAD'} have no commit in common in {clone}. "
+                "A shallow clone may need: git fetch --unshallow"
+            )
+        return common, new, ()
+    if not common or common == old:
+        return old, new, ()
+    ahead = plural(int(git(clone, "rev-list", "--count", f"{common}..{old}")), "commit")
+    remark = f"The base has moved on by {ahead} that head lacks, so here they count as undone."
+    if common != new:
+        remark += f" For head's own changes, compare {old[:8]}...{(new or '')[:8]}"
+    return old, new, (remark,)
+
+
+def between(project: Project, good: str, bad: str) -> list[str]:
+    """From `good` to `bad` along first parents."""
+    first, last = resolve(project.clone, good), resolve(project.clone, bad)
+    if first == last:
+        raise UserError(f"{good} and {bad} are the same commit. Name an older one first.")
+    path = git(project.clone, "rev-list", "--ancestry-path", f"{first}..{last}").split()
+    if not path:
+        raise UserError(f"{good} is not an ancestor of {bad}. Name the older commit first.")
+    line = first_parents(project.clone, f"{first}..{last}")
+    return [first, *(commit for commit in reversed(line) if commit in path)]

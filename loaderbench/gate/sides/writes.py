@@ -1,0 +1,106 @@
+"""Keeping what a side writes in its own checkout, and explaining a write that was refused.
+
+The kernel does the refusing. What is here only lets common writes succeed, and words the error.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError, cause_of
+from harness.folders import LARGEST_COPY
+from loaderbench.gate.sides import read_only
+from loaderbench.gate.worker.messages import UsersLoader
+
+# What the C library, torch and SQLite say of a write that the kernel refused.
+_REFUSALS = (
+    "Read-only file system",
+    "Permission denied",
+    "Invalid cross-device link",
+    "cannot be opened",
+    "readonly database",
+    "unable to open database",
+)
+
+
+def protection(repository: Path, writable: tuple[Path, ...]) -> tuple[read_only.Mechanism, ...]:
+    """How the user's files will be protected on this machine. It is an error if they cannot be."""
+    if Path("/") in writable:
+        return ()
+    mechanisms = read_only.available()
+    if not mechanisms:
+        raise UserError(
+            "your files cannot be protected here from what a revision writes, as this system "
+            "offers neither user namespaces nor Landlock (Linux 6.2). Turn one of them on. If "
+            "nothing here can be lost, as in a CI job, pass --writable / instead."
+        )
+    if "mounts" not in mechanisms and repository.is_relative_to(read_only.SHARED_MEMORY):
+        raise UserError(
+            f"files in {read_only.SHARED_MEMORY} cannot be protected without user namespaces. "
+            "Move the repository out of there."
+        )
+    return mechanisms
+
+
+class Confinement:
+    """From its creation on, this process writes only in the side's own folders."""
+
+    def __init__(self, loader: UsersLoader, checkout: Path, scratch: Path) -> None:
+        # The checkout has the repository's whole path, below a folder that stands for "/".
+        self._root = checkout.parents[len(loader.repository.parts) - 2]
+        self._writable = [self._root, scratch.resolve(), *loader.writable]
+        self._database = ""  # SQLite's errors do not name the file
+        read_only.enforce(loader.protection, self._writable)
+        sys.addaudithook(self._on_audit)
+        if torch := sys.modules.get("torch"):
+            vars(torch)["save"] = _opening_in_python(torch.save)
+
+    def refusal(self, error: BaseException) -> str | None:
+        """The message for an error that comes from a refused write, and else None."""
+        cause = cause_of(error).replace(str(self._root), "")
+        if not any(words in cause for words in _REFUSALS):
+            return None
+        if "database" in cause and self._database:
+            cause += f" ({self._database})"
+        return (
+            f"{cause}. Your own files are read-only while revisions are compared. Open the file "
+            "for reading only, or write a new one within the repository, by a relative path. To "
+            "let both revisions write a folder, pass --writable FOLDER"
+        )
+
+    def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "sqlite3.connect":
+            self._database = os.fsdecode(args[0])
+        elif event == "open" and not isinstance(args[0], int):
+            name, _, flags = args
+            if flags & (os.O_WRONLY | os.O_RDWR):
+                self._replace_link(Path(os.fsdecode(name)), keep_content=not flags & os.O_TRUNC)
+
+    def _replace_link(self, path: Path, keep_content: bool) -> None:
+        """Give the checkout a file of its own in place of a link, unless that copies much data."""
+        if not path.is_symlink() or not path.parent.resolve().is_relative_to(self._root):
+            return
+        source = path.resolve()
+        if not source.is_file() or any(map(source.is_relative_to, self._writable)):
+            return
+        if not keep_content:
+            path.unlink()
+        elif source.stat().st_size <= LARGEST_COPY:
+            path.unlink()
+            shutil.copy2(source, path)
+
+
+def _opening_in_python(save: Callable[..., None]) -> Callable[..., None]:
+    """torch.save opens its file in C++, unseen by the audit hook, and its error names no file."""
+
+    @wraps(save)
+    def opening_first(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike):
+            open(f, "wb").close()
+        save(obj, f, *args, **kwargs)
+
+    return opening_first

@@ -1,0 +1,135 @@
+"""What a comparison and a bisection found. Pairs are (base, head)."""
+
+import json
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from loaderbench.gate.instruments.profiler import Change
+from loaderbench.gate.worker.messages import Pair, Side
+
+VERSION = 1
+
+Verdict = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
+Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
+KINDS = "failure", "output", "memory", "time"  # of getting worse
+
+
+@dataclass(frozen=True)
+class Measure:
+    base: float
+    head: float
+    verdict: Literal["worse", "same"]
+
+
+@dataclass(frozen=True)
+class Resources:
+    peak: Measure  # bytes
+    growth: Measure  # bytes with each call
+    files: Measure  # open at once
+    file_growth: Measure  # with each call
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    name: str
+    verdict: Verdict
+    ratio: float | None = None  # head's time over base's; None where it was not timed
+    low: float | None = None  # None too while there are too few blocks for an interval
+    high: float | None = None
+    output_changed: bool = False
+    output_difference: str = ""
+    newly_failed: bool = False  # head fails, and base does not
+    reason: str = ""  # for a failure or a skip; for inconclusive, with the remedy
+    blocks: int = 0  # pairs of processes
+    parallel: bool = False  # workers or threads take part
+    seconds: Pair[float] | None = None  # a call
+    faults: Pair[float] | None = None  # a call
+    memory: Pair[int] | None = None  # bytes at the peak
+    stage: Change | None = None  # of a slower case with a loader: the one whose time grew most
+    functions: tuple[Change, ...] = ()  # of a slower case: those whose own time grew most
+    revision: int = 1  # of the case
+    reached: bool = True  # by the change
+    checked: bool = False  # it ran on both sides, and their output and work were compared
+    right: Side | None = None  # where the output changed: the reference library's side
+    not_comparable: tuple[str, ...] = ()  # checks whose output varies on the base itself
+    work: dict[str, Pair[float]] | None = None  # allocated, read and calls, for one call
+    resources: Resources | None = None
+    worse: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        measures = vars(self.resources).values() if self.resources else ()
+        found = (
+            self.newly_failed,
+            self.output_changed and self.right != "head",
+            any(measure.verdict == "worse" for measure in measures),
+            self.verdict == "slower",
+        )
+        kinds = tuple(kind for kind, worse in zip(KINDS, found, strict=True) if worse)
+        object.__setattr__(self, "worse", kinds)
+
+    @property
+    def is_fix(self) -> bool:
+        return self.verdict == "fixed" or self.right == "head"
+
+    @property
+    def settled(self) -> bool:
+        """Its time may still be open."""
+        return self.checked or bool(self.worse) or self.verdict in ("same", "faster", "fixed")
+
+    def work_moved(self) -> dict[str, Pair[float]]:
+        """The counts that differ by more than they do from run to run."""
+        return {
+            key: (old, new)
+            for key, (old, new) in (self.work or {}).items()
+            if abs(new - old) > max(0.01 * old, 0 if key == "calls" else 4096)
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: str  # a full hash
+    head: str | None  # None for the working tree
+    threshold: float
+    confidence: float  # of each interval
+    seconds: float  # spent timing
+    cases: tuple[CaseResult, ...]
+    not_covered: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # on the two revisions
+    accepted: Collection[str] = ()  # kinds of getting worse that are meant
+    answer: str = ""
+
+    def exit_code(self, allow_output_change: bool = False) -> int:
+        """1 if something got worse, 2 if the change could not be checked, and else 0."""
+        accepted = {*self.accepted, *(["output"] if allow_output_change else [])}
+        if any(set(case.worse) - accepted for case in self.cases):
+            return 1
+        reached = [case for case in self.cases if case.reached] or self.cases
+        return 0 if any(case.settled for case in reached) else 2
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A confirmed change between `before` and the last of `candidates`."""
+
+    before: str
+    candidates: tuple[str, ...]  # oldest first; one, unless the search could not narrow it
+    subjects: tuple[str, ...]
+    case: CaseResult
+
+
+@dataclass(frozen=True)
+class Bisection:
+    outcome: Outcome
+    commit: str | None  # that of the largest step, if it is a single commit
+    case: str | None  # the case that was followed
+    message: str  # the outcome in a sentence
+    steps: tuple[Step, ...]  # oldest first
+    broken: tuple[str, ...]  # commits that were stepped over
+    ends: Comparison
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)

@@ -1,0 +1,79 @@
+"""Starting, calling and ending the server."""
+
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import ParamSpec
+
+from harness.errors import UserError
+from harness.process import thread_limits
+from loaderbench.gate.worker import server
+from loaderbench.gate.worker.messages import Call, Failure, Reply
+from loaderbench.project import Project
+from loaderbench.project.packages import interpreter
+
+Arguments = ParamSpec("Arguments")
+# Not -m, which puts the current folder on the path. That may be the working tree of either side.
+_SERVE = (
+    f"import sys; sys.path = [*filter(None, sys.path)]; import {server.__name__} as s; s.main()"
+)
+
+
+@dataclass(frozen=True)
+class Runner:
+    connection: Connection
+    log: Path
+
+    def call(
+        self,
+        function: Callable[Arguments, Reply],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Reply:
+        try:
+            self.connection.send(Call(function, args, kwargs))
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            reply = Failure("failed", last or "it was killed")
+        if isinstance(reply, Failure):
+            raise UserError(
+                reply.for_user
+                or f"the measuring process stopped: {reply.reason}. Check the free memory, and "
+                "that the files in benchmarks/ can be imported."
+            )
+        return reply
+
+
+@contextmanager
+def started(project: Project, for_cases: bool = True) -> Iterator[Runner]:
+    """Unless it is `for_cases`, the server keeps the user's threads and prints to the terminal."""
+    python, environment = interpreter(project)
+    connection, theirs = Pipe()
+    with tempfile.TemporaryDirectory(prefix="lb-") as scratch, connection:
+        runner = Runner(connection, Path(scratch, "log"))
+        if for_cases:
+            environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
+        with theirs, runner.log.open("wb") as log:
+            process = subprocess.Popen(
+                [python, "-c", _SERVE, str(theirs.fileno())],
+                env=environment | {"TMPDIR": scratch},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log if for_cases else None,
+                stderr=log if for_cases else None,
+                start_new_session=True,  # Ctrl-C reaches only us, and we end it in good order
+            )
+        try:
+            yield runner
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()

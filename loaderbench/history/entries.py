@@ -1,0 +1,128 @@
+"""The lines of our own files in a results folder.
+
+Dates are in seconds since 1970, hashes are whole, and cases have asv's names.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from loaderbench.history.jsonl import Entry
+
+
+@dataclass(frozen=True)
+class Origin(Entry):
+    """What every number in the folder was measured on."""
+
+    FILE: ClassVar = "origin.jsonl"
+    library: str
+    size: str
+
+
+@dataclass(frozen=True)
+class Commit(Entry):
+    """They are stored in first-parent order, oldest first."""
+
+    FILE: ClassVar = "commits.jsonl"
+    hash: str
+    date: int  # the author's, as in asv's results
+    pull_request: int | None
+    passed_over: bool  # the library's code and configs are those of its parent
+
+
+@dataclass(frozen=True)
+class Confirmation(Entry):
+    """One case of a paired comparison. The ratio is head / base, and None if there is none.
+
+    Of two on the same commits and case, the later one holds.
+    """
+
+    FILE: ClassVar = "confirmations.jsonl"
+    VERSION: ClassVar = 2
+    base: str
+    head: str
+    case: str
+    ratio: float | None
+    low: float | None
+    high: float | None
+    verdict: str  # as in `loaderbench compare`
+    output_changed: bool
+    machine: str
+    date: int
+    revision: int = 1  # of the case
+    worse: tuple[str, ...] | None = None  # as in `loaderbench compare`. Version 1 lacks it
+    budget: float = 0  # seconds that `confirm` allowed this case
+
+
+@dataclass(frozen=True)
+class ExactEvidence(Entry):
+    """What a comparison with no clock found, for the cases of which it found the same.
+
+    Of two on the same commits and case, the later one holds.
+    """
+
+    FILE: ClassVar = "evidence.jsonl"
+    base: str
+    head: str
+    machine: str
+    date: int
+    reached: bool
+    moved: dict[str, tuple[float, float]] | None = None  # counts. None if the case has none
+    output_changed: bool = False
+    worse: tuple[str, ...] = ()  # as in `loaderbench compare`
+    findings: tuple[str, ...] = ()  # on failures, output and memory, in words
+    revision: int = 1
+    cases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Alarm(Entry):
+    """A case that got worse after `base`, by `head`. Once recorded it is known."""
+
+    FILE: ClassVar = "alarms.jsonl"
+    base: str
+    head: str
+    case: str
+    kind: str  # "slower", "output changed", "more memory", "failed", "stopped" or "wrong"
+    ratio: float | None
+    machine: str
+    date: int
+
+
+@dataclass(frozen=True)
+class Baseline(Entry):
+    """The commit up to which a case has been checked: the base of its next comparison."""
+
+    FILE: ClassVar = "marks.jsonl"
+    VERSION: ClassVar = 2
+    case: str
+    commit: str
+    value: float | None  # None if it gave no number there
+    date: float
+    revision: int = 1  # of the case
+
+
+@dataclass(frozen=True)
+class Note(Entry):
+    """Why a case gave no number. It holds only while the stored result is none."""
+
+    case: str  # module.Class(parameters)
+    outcome: str  # "skipped" or "failed"
+    reason: str
+
+
+def joined(recorded: Sequence[Commit], seen: Sequence[Commit], cut_at: str) -> list[Commit]:
+    """A clone's commits, with the recorded ones that it is too old or too shallow to have.
+
+    `cut_at` is the parent that a shallow clone lacks.
+    """
+    place = {commit.hash: index for index, commit in enumerate(recorded)}
+    later = recorded[place.get(seen[-1].hash, len(recorded)) + 1 :]
+    if not cut_at:
+        return [*seen, *later]
+    if seen[0].hash in place:  # without its parent, the clone cannot tell what it changed
+        return [*recorded[: place[seen[0].hash] + 1], *seen[1:], *later]
+    if cut_at in place:
+        return [*recorded[: place[cut_at] + 1], *seen, *later]
+    placed = {commit.hash for commit in (*seen, *later)}
+    return [*(commit for commit in recorded if commit.hash not in placed), *seen, *later]

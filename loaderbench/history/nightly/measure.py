@@ -1,0 +1,105 @@
+"""Having asv measure a commit in a staging folder, and moving whole files into the results."""
+
+import re
+import shutil
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.errors import UserError
+from loaderbench import git
+from loaderbench.cases import Case, brackets
+from loaderbench.history import machine
+from loaderbench.history.entries import Note
+from loaderbench.history.rows import ResultFile
+from loaderbench.history.store import LISTING, Store
+from loaderbench.history.workspace import Workspace
+from loaderbench.project import Project, packages
+
+# Commit, then case, then its number, or None if it failed or was skipped.
+Values = dict[str, dict[str, float | None]]
+
+
+class Measurer:
+    def __init__(self, project: Project, store: Store, folder: Path) -> None:
+        self.store, self.staging = store, Store(folder / "staging")
+        self.workspace = Workspace(folder, project, self.staging.folder, folder / "unused")
+        self.machine = machine.describe(store)["machine"]
+        packages.installed(project.pins)
+        # After a kill during a checkout, asv would believe that the commit before is still there.
+        for status in folder.glob(".asv/env/*/asv-install-status.json"):
+            status.unlink()
+        shutil.rmtree(self.staging.folder, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.workspace.log.write_text("")
+        self._asv("HEAD", ["just-discover"])
+        self.cases = {case.name: case for case in self.staging.suite()}
+        self.listing = self.staging.load(LISTING)
+        self.values: Values = {}  # of this machine, with today's packages and revisions
+        self.anywhere: Values = {}  # of any machine, with today's revisions
+        self._files: dict[str, Path] = {}
+        for name, result in store.results():
+            self._take_in(name, result)
+
+    def measure(self, commit: str, cases: Sequence[Case], worked_at: dict[str, str]) -> None:
+        """Measure and store. `worked_at` has, for some cases, a commit that gave a number."""
+        values = self._stage(commit, cases)
+        if lost := [case for case in cases if case.name in worked_at and values[case.name] is None]:
+            if all(values[case.name] is None for case in cases):
+                self._check_machine(worked_at[lost[0].name], lost[0])
+                lost = list(cases)  # the check emptied the staging folder
+            self._stage(commit, lost)  # a passing failure is no breakage
+        # The result goes last: once it is there, all that belongs to it is.
+        self.store.add_notes(commit, self.staging.notes(commit).values())
+        name, result = self._staged(commit)
+        for file in (name.with_name("machine.json"), name):
+            self.store.save(file, self.staging.load(file))
+        self._take_in(name, result)
+
+    def _check_machine(self, commit: str, case: Case) -> None:
+        present = git.find(self.workspace.project.clone, commit)
+        if present and self._stage(commit, [case])[case.name] is None:
+            note = self.staging.notes(commit).get(case.name_in_notes)
+            raise UserError(
+                f"no case gives a number, not even {case.name} on {commit[:8]}, where it did "
+                f"before ({note.reason if note else 'no reason given'}). See {self.workspace.log}"
+            )
+
+    def _asv(self, commit: str, patterns: Sequence[str]) -> None:
+        options = [f"--machine={self.machine}", *(f"--bench={pattern}" for pattern in patterns)]
+        self.workspace.measure(commit, "--show-stderr", *options)
+
+    def _stage(self, commit: str, cases: Sequence[Case]) -> dict[str, float | None]:
+        """Run the cases. asv adds them to a copy of the commit's results."""
+        if not any(self.staging.results(commit)):
+            shutil.rmtree(self.staging.folder)
+            if old := self._files.get(commit):
+                self.staging.save(old, self.store.load(old))
+        self._asv(commit, [f"^{re.escape(case.name)}$" for case in cases])
+        values = self._values(self.staging, self._staged(commit)[1])
+        # In asv's file a skip looks like a case that was never run. The note tells them apart.
+        silent = [case for case in cases if case.name not in values]
+        reason = "it gave no number, and no reason"
+        self.staging.add_notes(commit, (Note(c.name_in_notes, "skipped", reason) for c in silent))
+        return values | {case.name: None for case in silent}
+
+    def _staged(self, commit: str) -> tuple[Path, ResultFile]:
+        for found in self.staging.results(commit):
+            return found
+        raise UserError(f"asv stored nothing for {commit[:8]}. See {self.workspace.log}")
+
+    def _values(self, store: Store, result: ResultFile) -> dict[str, float | None]:
+        notes = store.notes(result.commit_hash)
+        return {
+            name + brackets(params): point.value if point.outcome == "ok" else None
+            for name, row in result.rows.items()
+            if name in self.listing and row.columns["version"] == self.listing[name]["version"]
+            for params, point in row.points(notes)
+        }
+
+    def _take_in(self, name: Path, result: ResultFile) -> None:
+        commit, values = result.commit_hash, self._values(self.store, result)
+        self.anywhere.setdefault(commit, {}).update(values)
+        ours = self.machine, sysconfig.get_python_version(), self.workspace.project.pins
+        if (name.parent.name, result.python, result.requirements) == ours:
+            self.values[commit], self._files[commit] = values, name

@@ -1,0 +1,322 @@
+"""One nightly run: what is done in which order, within the budget."""
+
+import math
+import re
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+from harness.errors import UserError
+from harness.folders import digest, home, write_atomically
+from harness.units import plural
+from loaderbench import git
+from loaderbench.cases import Case, is_control, is_count, matches
+from loaderbench.gate import driver
+from loaderbench.gate.answer import details
+from loaderbench.gate.sides import checkouts
+from loaderbench.gate.verdicts import CaseResult
+from loaderbench.history import confirm, steps
+from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
+from loaderbench.history.nightly.measure import Measurer
+from loaderbench.history.nightly.review import ATTEMPTS, Finding, Question, Review
+from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.store import LISTING, RESULT_FILES, Store
+from loaderbench.progress import Progress
+from loaderbench.project import Project, chosen
+from loaderbench.site.publish import publish
+
+THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
+LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come
+LEAST_SECONDS = 30  # for a comparison
+# experanto's first commit that reads today's file format. Most cases fail on those before it.
+OLDEST_SUPPORTED = "2c91107882a30d4f2648df10b3def83610153a05"
+
+
+@dataclass(frozen=True)
+class Request:
+    project: Project
+    results: Path
+    html: Path | None = None
+    revisions: str = "HEAD"
+    patterns: Sequence[str] = ()
+    budget: float | None = None
+    shard: tuple[int, int] = (1, 1)
+    every_commit: bool = False
+
+
+def nightly(request: Request, say: Progress, show: Progress) -> int:
+    """Run, with progress to `say` and the Markdown summary to `show`. Returns the exit status."""
+    project, results = request.project, request.results.resolve()
+    driver.check(request.patterns, request.budget, THRESHOLD)
+    deadline = time.monotonic() + (request.budget or math.inf)
+    commits = git.commits_in(project.clone, request.revisions)
+    work = home() / ".asv/nightly" / digest(results)
+    html = (request.html or (work if request.shard[1] > 1 else home() / ".asv") / "html").resolve()
+    if html.is_relative_to(results) or results.is_relative_to(html):
+        raise UserError("one of --results and --html lies in the other. Name separate folders.")
+    store = Store(results)
+    with store.opened_for(project.origin) as remarks:
+        say(f"Library: {project.description}\nResults: {results}")
+        measurer = Measurer(project, store, work)
+        suite = list(measurer.cases.values())
+        cases = _selected(suite, request)
+        store.claim(project.origin, suite, trusted=results == chosen().results().resolve())
+        store.save(LISTING, measurer.listing)
+        summary = Summary(project.title, project.commit_url, measurer.machine, remarks=remarks)
+        source = checkouts.remembered(project, work / "commits.git")
+        night = Night(source, measurer, cases, summary, deadline, say)
+        night.choose(project.commits(store.read(Commit)), commits, request.every_commit)
+        _noting_errors(summary, night.work)
+        night.conclude()
+        if store.names(RESULT_FILES):
+            say(f"Publishing to {html}")
+            _noting_errors(summary, partial(publish, project, results, html))
+        show(summary.markdown())
+        site = html if (html / "asv.js").exists() else work  # only a dashboard may lie in html
+        write_atomically(site / "nightly.md", summary.markdown())
+        write_atomically(site / "nightly.json", summary.to_json())
+        say(f"The summary is nightly.md and nightly.json in {site}")
+        night.acknowledge()  # last, so that a kill repeats an alarm and never loses one
+        return summary.exit_code
+
+
+def _noting_errors(summary: Summary, step: Callable[[], object]) -> None:
+    """What was found before an error is still reported."""
+    try:
+        step()
+    except (UserError, OSError) as error:
+        summary.errors.append(str(error))
+
+
+def _selected(cases: list[Case], request: Request) -> list[Case]:
+    patterns, (index, count) = request.patterns, request.shard
+    if not (matching := [case for case in cases if matches(case.name, patterns)]):
+        modules = ", ".join(sorted({case.benchmark.partition(".")[0] for case in cases}))
+        raise UserError(f"no benchmark matches {' or '.join(patterns)!r}. Try one of: {modules}")
+    # By the name alone, so that adding a benchmark moves no other to another machine.
+    return [case for case in matching if zlib.crc32(case.benchmark.encode()) % count + 1 == index]
+
+
+class Night:
+    def __init__(
+        self,
+        source: Project,
+        measurer: Measurer,
+        cases: list[Case],
+        summary: Summary,
+        deadline: float,
+        say: Progress,
+    ) -> None:
+        self.source, self.measurer, self.cases, self.summary = source, measurer, cases, summary
+        self.deadline, self.say, self.store = deadline, say, measurer.store
+        self.watched = [
+            case for case in cases if not (is_control(case.name) or is_count(case.name))
+        ]
+        self.available = cache(lambda commit: bool(git.find(source.clone, commit)))
+        self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
+        self.earlier = list(filter(self._is_current, self.store.read(Confirmation)))
+        self.answers: list[Confirmation] = []
+        self.details: dict[tuple[str, str, str], CaseResult] = {}  # of those answers
+
+    def choose(self, line: list[Commit], commits: list[str], every_commit: bool) -> None:
+        if dropped := {c.hash for c in self.store.read(Commit)} - {c.hash for c in line}:
+            self.summary.remarks.append(
+                f"The branch was rewritten, and has lost {plural(len(dropped), 'commit')}. "
+                "Their results stay, and are in the dashboard's results.csv."
+            )
+        self.store.write(Commit, line)
+        passed = {commit.hash for commit in line if commit.passed_over}
+        if OLDEST_SUPPORTED in commits:
+            passed.update(commits[commits.index(OLDEST_SUPPORTED) + 1 :])
+        self.line, self.commits = line, [c for c in commits if every_commit or c not in passed]
+        self.head = self.summary.head = next((c for c in commits if c not in passed), None)
+        names = "|".join(re.escape(case.name) for case in self.watched)
+        self.past = confirm.Confirmer(
+            self.source, self.store, set(commits), [f"^({names})$"], self.say, self.deadline
+        )
+        self.summary.passed_over = len(commits) - len(self.commits)
+        if not self.cases:
+            self.summary.remarks.append("No chosen benchmark falls to this shard.")
+
+    def work(self) -> None:
+        self._set_baselines()  # first, while the last measured commit is still the last
+        cost = 0.0
+        if self.head and self._lacking(self.head):
+            cost = self._measure(self.head)
+            self._set_baselines()
+        self._answer_questions()
+        for commit in filter(self._lacking, self.commits):
+            if self._left() < cost and (self.summary.measured or self.answers):
+                break
+            cost = self._measure(commit)
+        self._answer_questions()
+        if not (self.summary.measured or self.answers):  # so that every run makes progress
+            self.past.deadline = max(self.deadline, time.monotonic() + LEAST_SECONDS)
+        self.past.run()
+
+    def conclude(self) -> None:
+        review, summary = self._review(), self.summary
+        alarms, asked = self.store.read(Alarm), set(self.answers)
+        for finding in review.findings:
+            known = review.is_known(finding, alarms)
+            (summary.known if known else summary.alarms).append(self._explained(finding))
+        self._report_steps({*asked, *self.past.timed})
+        summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
+        summary.unsettled = review.unsettled(self.head)
+        summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
+        summary.compared = len(self.answers) + len(self.past.timed) + self.past.examined
+        left = review.wanted, self.past.unexamined(), self.past.untimed()
+        summary.comparisons_left = sum(map(len, left))
+        numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
+        tried = self.cases and self.commits and not (review.findings or summary.errors)
+        if tried and all(number is None for number in numbers):
+            summary.errors.append("No case has given a number. The dashboard says why.")
+
+    def _report_steps(self, asked: set[Confirmation]) -> None:
+        found = steps.among(steps.changes(self.past.load()))
+        self.summary.history = dict(Counter(step.kind for step in found))
+        for step in found:
+            if step.paired and step.paired in asked:
+                self.summary.steps.append(step.paired)
+                self.summary.statuses.append(step.status)
+
+    def acknowledge(self) -> None:
+        machine, now = self.measurer.machine, int(time.time())
+        new = (
+            Alarm(f.base, f.head, f.case, f.kind, f.ratio, machine, now)
+            for f in self.summary.alarms
+        )
+        self.store.add(Alarm, new)
+        self._advance(self._review().checked)
+
+    def _is_current(self, entry: Baseline | Confirmation) -> bool:
+        case = self.measurer.cases.get(entry.case)
+        return not case or case.revision == entry.revision
+
+    def _left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def _lacking(self, commit: str) -> list[Case]:
+        return [c for c in self.cases if c.name not in self.measurer.values.get(commit, {})]
+
+    def _measure(self, commit: str) -> float:
+        cases, began = self._lacking(commit), time.monotonic()
+        self.say(f"Measuring {commit[:8]}: {len(cases)} cases")
+        worked_at = {
+            baseline.case: baseline.commit
+            for baseline in self.baselines.values()
+            if commit == self.head and baseline.value is not None
+        }
+        self.measurer.measure(commit, cases, worked_at)
+        self.summary.measured.append(commit)
+        return time.monotonic() - began
+
+    def _review(self) -> Review:
+        answers = self.earlier * ATTEMPTS + self.answers  # only a last attempt is stored
+        review = Review(self.line, self.measurer.values, answers, self.available)
+        if self.head:
+            review.check(self.head, self.watched, self.baselines)
+        return review
+
+    def _questions(self) -> tuple[list[Question], float]:
+        """Store what is settled. Returns questions on one pair, and their seconds of timing."""
+        review = self._review()
+        last = {Question(each.base, each.head, each.case): each for each in self.answers}
+        telling = (
+            answer
+            for question, answer in last.items()
+            if question not in review.wanted
+            # That nothing changed is said by the baseline, in far fewer bytes.
+            and (answer.verdict != "same" or answer.worse or self._moved(question))
+        )
+        self.store.add(Confirmation, telling)
+        found = {finding.case for finding in review.findings}
+        self._advance([case for case in review.checked if case not in found])
+        allowed = review.next_comparison()
+        seconds = self._left()
+        newest = any(question.head == self.head for question in allowed)
+        if not self.answers and (newest or not self.summary.measured):
+            seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
+        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * driver.SECONDS_A_CASE))
+        fitting = allowed[: max(0, int(seconds // driver.SECONDS_A_CASE))]
+        return fitting, 0 if review.exact.issuperset(allowed) else seconds
+
+    def _moved(self, question: Question) -> bool:
+        """Whether the history will ask for this time."""
+        return self.details[question].output_changed or bool(self.details[question].work_moved())
+
+    def _answer_questions(self) -> None:
+        questions, seconds = self._questions()
+        if not questions:
+            return
+        # It ends before asv runs again: its pages would count against memory figures.
+        with driver.comparer(self.source) as comparer:
+            while questions:
+                base, head, names = *questions[0][:2], [question.case for question in questions]
+                self.say(f"Comparing {base[:8]} and {head[:8]}: {len(names)} cases")
+                result = comparer.compare(
+                    base, head, names, seconds, THRESHOLD, explain=False, timing=seconds > 0
+                )
+                confirm.store_evidence(base, head, result.cases, self.store)
+                for case in result.cases:
+                    self.answers.append(confirm.confirmation(base, head, case, self.store))
+                    self.details[base, head, case.name] = case
+                questions, seconds = self._questions()
+
+    def _set_baselines(self) -> None:
+        """Start a case at its last measured commit, on any machine, and replace a lost baseline."""
+        measured, baselines = self.measurer.anywhere, dict(self.baselines)
+        hashes, now = [commit.hash for commit in self.line], time.time()
+        for case in self.watched:
+            name, old = case.name, baselines.get(case.name)
+            usable = (
+                old
+                and self._is_current(old)
+                and (old.commit in hashes or self.available(old.commit))
+            )
+            if not usable:
+                baselines.pop(name, None)
+                if last := next((c for c in hashes[::-1] if name in measured.get(c, {})), None):
+                    baselines[name] = Baseline(name, last, measured[last][name], now, case.revision)
+            if name not in baselines or self.available(lost := baselines[name].commit):
+                continue
+            # If there is none, the baseline is newer than the clone, and waits for it.
+            if first := next(filter(self.available, hashes[hashes.index(lost) :]), None):
+                baselines[name] = replace(baselines[name], commit=first, date=now)
+                remark = (
+                    f"The clone is too shallow to hold {lost[:8]}, the last measured commit, so "
+                    f"changes up to {first[:8]} were not compared. Fetch more of its history."
+                )
+                if remark not in self.summary.remarks:
+                    self.summary.remarks.append(remark)
+        self._save(baselines)
+
+    def _advance(self, cases: list[str]) -> None:
+        if head := self.head:
+            values, now = self.measurer.values, time.time()
+            moved = {
+                name: replace(self.baselines[name], commit=head, value=values[head][name], date=now)
+                for name in cases
+                if self.baselines[name].commit != head
+            }
+            self._save(self.baselines | moved)
+
+    def _save(self, baselines: dict[str, Baseline]) -> None:
+        if baselines != self.baselines:
+            self.store.write(Baseline, baselines.values())
+            self.baselines = baselines
+
+    def _explained(self, finding: Finding) -> Finding:
+        case = self.details.get((finding.base, finding.head, finding.case))
+        if case and case.newly_failed and finding.kind == "stopped":
+            return replace(finding, kind="failed", reason=case.reason)
+        if finding.kind != "stopped":
+            return replace(finding, reason="; ".join(details(case)) if case else "")
+        note = self.store.notes(finding.head).get(self.measurer.cases[finding.case].name_in_notes)
+        if note and note.outcome == "skipped":
+            return replace(finding, reason=note.reason)
+        return replace(finding, kind="failed", reason=note.reason if note else "no error was seen")

@@ -1,0 +1,90 @@
+"""asv's result files: a row for each benchmark, and in it a point for each case."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from loaderbench.cases import Case
+from loaderbench.history.entries import Note
+from loaderbench.history.jsonl import Entry
+
+NO_REASON = "It timed out or crashed, and left no message."
+
+
+class Setup(NamedTuple):
+    """Numbers are comparable only within one of these."""
+
+    machine: str
+    hardware: str
+    environment: str
+
+
+class Point(NamedTuple):
+    outcome: str  # "ok", "skipped" or "failed"
+    value: float = math.nan
+    low: float = math.nan  # the quartiles
+    high: float = math.nan
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Row(Entry):
+    """asv keeps one version of a row. Those that a later version replaced go to our file."""
+
+    FILE: ClassVar = "superseded.jsonl"
+    commit: str
+    date: float | None  # asv's dates are in milliseconds
+    setup: Setup
+    benchmark: str
+    columns: dict[str, Any]
+
+    def column(self, name: str) -> dict[tuple[str, ...], Any]:
+        """By parameters. As a result, None is a failure, and NaN was skipped or not selected."""
+        cases = list(itertools.product(*self.columns["params"] or []))
+        return dict(zip(cases, self.columns.get(name) or [None] * len(cases), strict=True))
+
+    def points(self, notes: Mapping[str, Note]) -> Iterator[tuple[tuple[str, ...], Point]]:
+        """Of the cases that were run. Only its note tells a skipped case from one that was not."""
+        lows, highs = self.column("stats_q_25"), self.column("stats_q_75")
+        for params, value in self.column("result").items():
+            if value is not None and math.isfinite(value):
+                low, high = (value if q[params] is None else q[params] for q in (lows, highs))
+                yield params, Point("ok", value, low, high)
+                continue
+            outcome = "failed" if value is None else "skipped"
+            note = notes.get(Case(self.benchmark, params).name_in_notes)
+            if note and note.outcome == outcome:
+                yield params, Point(outcome, reason=sys.intern(note.reason))
+            elif value is None:
+                yield params, Point(outcome, reason=NO_REASON)
+
+
+class ResultFile(BaseModel, extra="allow"):
+    """One commit on one machine, in one environment."""
+
+    commit_hash: str
+    env_name: str
+    date: int | float | None
+    params: dict[str, Any]
+    python: str
+    requirements: dict[str, Any]
+    result_columns: list[str]
+    results: dict[str, list[Any]]
+    version: Literal[2]
+
+    @property
+    def rows(self) -> dict[str, Row]:
+        about, names = self.params, self.result_columns
+        hardware = about.get("cpu"), f"{about.get('num_cpu', '?')} cores", about.get("ram")
+        setup = Setup(about["machine"], ", ".join(filter(None, hardware)), self.env_name)
+        return {
+            name: Row(
+                self.commit_hash, self.date, setup, name, dict(itertools.zip_longest(names, row))
+            )
+            for name, row in self.results.items()
+        }

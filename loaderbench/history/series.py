@@ -1,0 +1,109 @@
+"""A results folder as one series of points for each case and machine."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+from harness.units import plural
+from loaderbench.cases import Case
+from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
+from loaderbench.history.rows import Point, Row, Setup
+from loaderbench.history.store import LISTING, Store
+
+Series = dict[int, Point]  # by place in the list of commits, oldest first
+
+
+@dataclass
+class History:
+    commits: Sequence[Commit]
+    confirmations: list[Confirmation]  # of today's revisions
+    evidence: list[ExactEvidence]
+    series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
+    measured: dict[Setup, float]  # when last, latest first
+    left_out: list[str]  # a sentence on each kind of stored result that is in no series
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {commit.hash: place for place, commit in enumerate(self.commits)}
+
+    @cached_property
+    def code(self) -> list[int]:
+        """For each place, that of the commit which last changed the library."""
+        changes = (0 if commit.passed_over else place for place, commit in enumerate(self.commits))
+        return list(accumulate(changes, max))
+
+    @cached_property
+    def machines(self) -> dict[Case, dict[Setup, Series]]:
+        found: dict[Case, dict[Setup, Series]] = defaultdict(dict)
+        for (setup, case), series in self.series.items():
+            found[case][setup] = series
+        return dict(found)
+
+    @cached_property
+    def merged(self) -> dict[Case, Series]:
+        """All machines together, the latest winning: for what does not depend on their speed."""
+        merged: dict[Case, Series] = defaultdict(dict)
+        for (_, case), series in self.series.items():
+            merged[case] |= series
+        return {case: dict(sorted(points.items())) for case, points in merged.items()}
+
+
+def every_point(store: Store) -> Iterator[tuple[Row, Case, Point, bool]]:
+    """Each stored result, and whether it is of its benchmark's present version."""
+    listing, notes = store.load(LISTING), lru_cache(1)(store.notes)
+    rows = (row for _, result in store.results() for row in result.rows.values())
+    for in_use, source in (True, rows), (False, store.read(Row)):
+        for row in source:
+            entry = listing.get(row.benchmark)
+            present = in_use and entry and row.columns["version"] in (None, entry["version"])
+            for params, point in row.points(notes(row.commit)):
+                case = Case.listed(entry, params) if entry else Case(row.benchmark, params)
+                yield row, case, point, bool(present)
+
+
+def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> History:
+    """The results of today's revisions, on those of the commits that are wanted."""
+    places = {commit.hash: place for place, commit in enumerate(commits) if commit.hash in wanted}
+    series: dict[tuple[Setup, Case], Series] = defaultdict(dict)
+    measured: dict[Setup, float] = defaultdict(float)
+    earlier, elsewhere = Counter[str](), Counter[str]()
+    for row, case, point, present in every_point(store):
+        if not present:
+            earlier[case.group] += 1
+        elif row.commit not in places:
+            elsewhere[row.commit[:8]] += 1
+        else:
+            series[row.setup, case][places[row.commit]] = point
+            measured[row.setup] = max(measured[row.setup], (row.columns["started_at"] or 0) / 1000)
+
+    revisions = {case.name: case.revision for case in store.suite()}
+    paired = store.read(Confirmation)
+    outdated = Counter(c.case for c in paired if c.revision != revisions.get(c.case, c.revision))
+    kinds = (
+        (earlier, "stored result", "of an earlier revision or a removed benchmark", "results.csv"),
+        (elsewhere, "stored result", "of commits that this branch or list lacks", "results.csv"),
+        (outdated, "paired verdict", "of an earlier revision", Confirmation.FILE),
+    )
+    in_order = sorted(series, key=lambda key: (measured[key[0]], key))
+    return History(
+        commits,
+        [each for each in paired if each.revision == revisions.get(each.case, each.revision)],
+        store.read(ExactEvidence),
+        {key: dict(sorted(series[key].items())) for key in in_order},
+        dict(sorted(measured.items(), key=lambda item: -item[1])),
+        [_left_out(*kind) for kind in kinds if kind[0]],
+    )
+
+
+def _left_out(counts: Counter[str], what: str, why: str, file: str) -> str:
+    names = ", ".join(sorted(counts)[:3])
+    if len(counts) > 3:
+        names += f" and {len(counts) - 3} more"
+    return f"Not drawn: {plural(counts.total(), what)} {why} ({names}). Find them in {file}."
+
+
+def numbers(series: Series) -> dict[int, float]:
+    """The values that a ratio can be taken of."""
+    return {place: point.value for place, point in series.items() if point.value > 0}

@@ -1,0 +1,223 @@
+"""A lab's experanto configuration, or a sensible one for the devices that its sessions have."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.batches import map_leaves
+from harness.errors import UserError
+from harness.timing.timeouts import Stuck, within
+from harness.workloads.sizing import Device
+from loaderbench import schema
+from loaderbench.recordings.session import LABELS, Session, conditions
+from loaderbench.recordings.survey import composed
+from loaderbench.schema import Count, Flag, Number, Positive, Whole, section
+
+LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
+PATIENCE = 5  # seconds for resolving references
+# Without these there is no telling whether the run would fit in memory.
+_SIZES = (
+    *("batch_size", "prefetch_factor", "num_workers", "chunk_size", "sampling_rate"),
+    *("sample_stride", "rescale_size", "global_sampling_rate", "global_chunk_size"),
+    "safe_interval_threshold",
+)
+
+_Dataloader = section(
+    **dict.fromkeys(("batch_size", "prefetch_factor"), Count),
+    **dict.fromkeys(("shuffle", "shuffle_each_epoch", "drop_last", "pin_memory"), Flag),
+    **dict.fromkeys(("persistent_workers", "in_order"), Flag),
+    num_workers=Whole,
+    timeout=Number,
+)
+_Filter = section(__target__=Any, __partial__=Flag, vicinity=Number)
+_Device = section(
+    **dict.fromkeys(("chunk_size", "sample_stride"), Count),
+    **dict.fromkeys(("keep_nans", "include_blanks"), Flag),
+    sampling_rate=Positive,
+    offset=Number,
+    valid_condition=Any,
+    transforms=section(normalization=Any),
+    filters=dict[Any, _Filter],  # type: ignore[valid-type]
+    interpolation=section(
+        **dict.fromkeys(("rescale", "keep_nans", "normalize", "use_stimuli_names"), Flag),
+        **dict.fromkeys(("interpolation_mode", "interpolation_align"), Any),
+        **dict.fromkeys(("interpolation_window", "smoothing_sigma"), Number),
+        rescale_size=list[Count],
+    ),
+)
+_Dataset = section(
+    **dict.fromkeys(("cache_data", "add_behavior_as_channels", "replace_nans_with_means"), Flag),
+    **dict.fromkeys(("seed", "interpolate_precision"), Whole),
+    normalize_timestamps=Flag,
+    global_sampling_rate=Positive,
+    global_chunk_size=Count,
+    safe_interval_threshold=Number,
+    out_keys=Any,
+    modality_config=dict[Any, _Device],  # type: ignore[valid-type]
+)
+_Condition = section(tier=Any, modality=Any, valid_trial=Flag)
+
+
+def read(file: Path, notes: list[str]) -> dict[str, Any]:
+    """The sections `dataset` and `dataloader`, as far as the file has them."""
+    whole = schema.load(file, schema.parse_yaml)
+    try:
+        sections = within(PATIENCE, lambda: _sections(whole, file, notes))
+    except (Stuck, RecursionError):
+        raise UserError(f"{file} has references that never end. Write their values out.") from None
+    config = schema.tidy(
+        section(dataset=_Dataset, dataloader=_Dataloader), sections, file, notes, _SIZES
+    )
+    if devices := config["dataset"].get("modality_config"):
+        config["dataset"]["modality_config"] = {
+            composed(name): one for name, one in devices.items()
+        }
+        for one in conditions(devices):
+            if isinstance(one, dict):
+                one |= schema.tidy(_Condition, one, file, [])
+                for key in one.keys() - set(LABELS):
+                    known = schema.nearest(str(key), LABELS, 0.6) or " or ".join(LABELS)
+                    notes.append(
+                        f"{file}: unknown key valid_condition.{key}. Did you mean {known}?"
+                    )
+    return config
+
+
+def _sections(whole: dict[str, Any], file: Path, notes: list[str]) -> dict[str, Any]:
+    root = OmegaConf.create(flags={"allow_objects": True})
+    for key, value in whole.items():
+        with suppress(OmegaConfBaseException):  # another program's section may hold anything
+            root[key] = map_leaves(_escaped_if_invalid, value)
+    everywhere = dict(_mappings(whole, ()))
+    candidates = {
+        "dataset": [at for at, one in everywhere.items() if "modality_config" in one],
+        "dataloader": [
+            at
+            for at, one in everywhere.items()
+            if {"batch_size", "num_workers"} & one.keys() and "loader" in _dotted(at).lower()
+        ],
+    }
+    found: dict[str, Any] = {}
+    for name, places in candidates.items():
+        node: Any = root
+        for key in (place := _chosen(name, places, whole.get(name), file)):
+            node = _resolved(node, key, file, notes, deep=False)
+        found[name] = _plain(node, file, notes) or {} if place else {}
+        if place and place != (name,):
+            notes.append(f"The section {name} is taken from {_dotted(place)} in {file}.")
+        if isinstance(found[name], dict):  # these are for Hydra, or come from --data
+            for key in (
+                "_target_",
+                "_partial_",
+                "_recursive_",
+                "_convert_",
+                "root_folder",
+                "dataset",
+            ):
+                found[name].pop(key, None)
+    if not any(found.values()):
+        raise UserError(
+            f"{file} has no section dataset or dataloader, and no modality_config anywhere. If "
+            "Hydra composes your configuration, give the result of `--cfg job`."
+        )
+    notes += [f"{file} has no {name}, so ours is used." for name in found if not found[name]]
+    return found
+
+
+def _mappings(value: Any, at: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[Any, Any]]]:
+    for key, inner in value.items():
+        if isinstance(inner, dict):
+            yield (*at, key), inner
+            yield from _mappings(inner, (*at, key))
+
+
+def _chosen(name: str, places: list[tuple[Any, ...]], top: Any, file: Path) -> tuple[Any, ...]:
+    """Where a section is: under its usual name, in the only likely place, or in training's."""
+    if (name,) in places or (top is not None and not (places and isinstance(top, dict))):
+        return (name,)
+    for_training = [at for at in places if "train" in _dotted(at).lower()]
+    if len(likely := for_training if len(for_training) == 1 else places) > 1:
+        raise UserError(
+            f"{file} has several sections that could be the {name}: "
+            f"{', '.join(map(_dotted, places))}. Say which in a line at the top level, such as "
+            f"`{name}: ${{{_dotted(places[0])}}}`."
+        )
+    return likely[0] if likely else ()
+
+
+def _dotted(place: tuple[Any, ...]) -> str:
+    return ".".join(map(str, place))
+
+
+def _resolved(node: Any, key: Any, file: Path, notes: list[str], deep: bool = True) -> Any:
+    """The library resolves only what it reads, so a reference that leads nowhere is no error."""
+    try:
+        value = node[key]
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        notes.append(f"{file}: {error.full_key} has no value ({cause}).")
+        raw: Any = OmegaConf.to_container(node)
+        return raw[key] if isinstance(node, ListConfig) else raw.get(key)
+    return _plain(value, file, notes) if deep else value
+
+
+def _plain(node: Any, file: Path, notes: list[str]) -> Any:
+    if isinstance(node, DictConfig):
+        return {key: _resolved(node, key, file, notes) for key in node}
+    if isinstance(node, ListConfig):
+        return [_resolved(node, index, file, notes) for index in range(len(node))]
+    return _escaped(node)  # the library's OmegaConf will read it again
+
+
+def _escaped(value: Any) -> Any:
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _escaped_if_invalid(value: Any) -> Any:
+    try:
+        if isinstance(value, str) and "${" in value:
+            OmegaConf.create([value])
+    except OmegaConfBaseException:
+        return _escaped(value)
+    return value
+
+
+def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[str, Any]:
+    """What the configuration leaves out: two seconds of each device that all sessions have."""
+    dataset = dict(config.get("dataset") or {})
+    if not dataset.get("modality_config"):
+        dataset["modality_config"] = {
+            name: _sensible(name, device, sessions)
+            for name, device in sessions[0].devices.items()
+            if (device.kind != "custom" or name == "screen")
+            and all(name in other.devices for other in sessions)
+        }
+        if "responses" not in dataset["modality_config"]:
+            dataset.setdefault("normalize_timestamps", False)
+    overrides = {"global_sampling_rate": None, "global_chunk_size": None}  # old commits need them
+    return {"dataset": overrides | dataset, "dataloader": dict(config.get("dataloader") or LOADING)}
+
+
+def _sensible(name: str, device: Device, sessions: Sequence[Session]) -> dict[str, Any]:
+    rate = 8 if name == "responses" else 30
+    normalized = not any(session.missing_statistics(name) for session in sessions)
+    options: dict[str, Any] = {
+        "sampling_rate": rate,
+        "chunk_size": 2 * rate,
+        "offset": 0,
+        "transforms": {"normalization": "normalize"} if normalized else {},
+        "interpolation": {},
+    }
+    if name == "screen":
+        tiers = Counter(str(label[0]) for label in device.labels if label[1] in ("video", "image"))
+        tier = "train" if "train" in tiers else max(tiers, key=tiers.__getitem__, default="blank")
+        options |= {"sample_stride": 1, "include_blanks": True, "valid_condition": {"tier": tier}}
+        if any(session.devices[name].mixed for session in sessions):
+            options["interpolation"] = {"rescale": True, "rescale_size": list(device.shape[:2])}
+    return options

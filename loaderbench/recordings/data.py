@@ -1,0 +1,80 @@
+"""A lab's checked sessions and configuration, as the data of a workload."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.errors import Skip
+from harness.workloads import configs
+from harness.workloads.data import Data, require_room, scratch_view
+from harness.workloads.sizing import Config, setting
+from loaderbench.recordings.session import Session, items, need, stretches, too_short
+
+_NO_SCREEN = "it needs a screen in the usual format, with a trial that holds a chunk"
+
+
+@dataclass(frozen=True)
+class Lab(Data):
+    surveyed: list[Session]
+    views: list[Path]  # of each session: the library is given only these
+    settings: dict[str, Any]  # the sections dataset and dataloader
+    notes: list[str]
+    code: list[Path]  # folders that may hold the lab's own interpolators and filters
+
+    def make_importable(self) -> None:
+        sys.path += [str(folder) for folder in self.code if str(folder) not in sys.path]
+
+    @property
+    def frame(self) -> tuple[int, ...]:
+        if not (shape := getattr(self.surveyed[0].devices.get("screen"), "shape", ())):
+            raise Skip(_NO_SCREEN)
+        return shape[:2]
+
+    def config(self, **settings: Any) -> dict[str, Any]:
+        """The lab's dataset, except for the settings that a case chooses."""
+        self.make_importable()
+        config = configs.training(**settings)
+        own = {key: value for key, value in self.settings["dataset"].items() if key != "cache_data"}
+        devices = own["modality_config"]
+        screen = devices.get("screen", {}) | {"sample_stride": settings.get("stride", 1)}
+        config["dataset"] |= own | {"modality_config": devices | {"screen": screen}}
+        return config
+
+    def sessions(self, count: int, config: Config) -> list[Path]:
+        for session in self.surveyed[:count]:
+            if too_short(session, config, items(session, config)):
+                raise Skip(f"{session.folder.name} is shorter than one of this case's batches")
+        require_room(*need(self.surveyed[:count], config))
+        return [scratch_view(folder) for folder in self.views[:count]]
+
+    def require_sessions(self, count: int) -> None:
+        if len(self.views) < count:
+            raise Skip(f"it needs {count} sessions, and you gave {len(self.views)}")
+
+    def device(self, kind: str, memmap: bool | None = None, start: float = 0) -> tuple[Path, int]:
+        """The first session's largest device of a kind, and its bytes."""
+        mapped = memmap if kind in ("sequence", "phase_shifted") else None
+        fitting = {
+            name: device.nbytes
+            for name, device in self.surveyed[0].devices.items()
+            if device.kind == kind and mapped in (None, device.mapped)
+        }
+        if not fitting:
+            stored = {True: " in data.mem", False: " in data.npy", None: ""}[mapped]
+            raise Skip(f"your first session has no {kind} device{stored}")
+        name = max(fitting, key=fitting.__getitem__)
+        return self.views[0] / name, fitting[name]
+
+    def queries(self) -> list[np.ndarray]:
+        """The screen's times for 16 of the first session's chunks."""
+        if not (found := stretches(self.surveyed[0], self.settings)):
+            raise Skip(_NO_SCREEN)
+        rate, chunk = (setting(self.settings, "screen", k) for k in ("sampling_rate", "chunk_size"))
+        firsts, counts = np.array(found).T
+        rng = np.random.default_rng(0)
+        chosen = rng.choice(len(firsts), 16, p=counts / counts.sum())
+        starts = firsts[chosen] + rng.random(16) * (counts[chosen] - 1) / rate
+        return [start + np.arange(chunk) / rate for start in starts]

@@ -1,0 +1,130 @@
+"""From the paths that a user typed to checked sessions in views, ready to be measured."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+from harness.folders import expanded, view
+from harness.workloads.sizing import Device
+from loaderbench.recordings import config as configuration
+from loaderbench.recordings.data import Lab
+from loaderbench.recordings.session import Session, items, too_short, unknown_tier
+from loaderbench.recordings.survey import device_folders, survey
+from loaderbench.schema import nearest
+
+MOST_SESSIONS = 1000
+MOST_NOTES = 10
+
+
+@contextmanager
+def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator[Lab]:
+    """While this lasts, the views exist. An error names the user's paths, with what we noticed."""
+    sessions, config, notes = checked(paths, config_file)
+    with tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch:
+        # Old commits take a session's key from a name of this form, and fail without one.
+        views = [Path(scratch, f"dynamic{number}-Video") for number in range(len(sessions))]
+        for session, folder in zip(sessions, views, strict=True):
+            mended_view(session, folder)
+        code = [Path.cwd(), *([expanded(config_file).parent] if config_file else [])]
+        try:
+            yield Lab(sessions, views, config, notes, code)
+        except UserError as error:
+            text = str(error)
+            for session, folder in zip(sessions, views, strict=True):
+                text = text.replace(str(folder), str(session.folder))
+            raise UserError("\nNote: ".join([text, *(n for n in notes if n not in text)])) from None
+
+
+def checked(
+    paths: Sequence[Path], config_file: Path | None
+) -> tuple[list[Session], dict[str, Any], list[str]]:
+    """The sessions, the whole configuration, and what the user should know about them."""
+    notes: list[str] = []
+    config = configuration.read(expanded(config_file), notes) if config_file else {}
+    devices = config.get("dataset", {}).get("modality_config") or None
+    sessions = [_surveyed(folder, devices) for folder in session_folders(paths)]
+    config = configuration.completed(config, sessions)
+    if misread := [file for session in sessions for file in session.misread]:
+        more = f" and {len(misread) - 1:,} more" if len(misread) > 1 else ""
+        notes.append(
+            f"experanto would misread {misread[0]}{more}, so a clean copy was measured. For "
+            "training, save it as UTF-8, with no quotes around numbers, and 1000 for 1e3."
+        )
+    notes += [note for session in sessions for note in session.notes]
+    notes += filter(None, (unknown_tier(one, config) for one in sessions))
+    notes += filter(None, (too_short(one, config, items(one, config)) for one in sessions))
+    if len(notes) > MOST_NOTES:
+        notes[MOST_NOTES:] = [f"There are {len(notes) - MOST_NOTES:,} more such notes."]
+    return sessions, config, notes
+
+
+def session_folders(paths: Sequence[Path]) -> list[Path]:
+    """Each path is a session, or a folder of sessions."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        folder = Path(os.path.abspath(expanded(path)))
+        if not folder.is_dir():
+            raise UserError(
+                f"there is no folder {folder}. All that follows --data, up to the next option, "
+                "must be sessions."
+            )
+        members = [folder]
+        if not device_folders(folder):
+            inside = (one for one in sorted(folder.iterdir()) if not one.name.startswith("."))
+            readable = (one for one in inside if one.is_dir() and os.access(one, os.R_OK))
+            members = [one for one in readable if device_folders(one)]
+        if not members:
+            raise UserError(
+                f"{folder} is not a session. Name a folder that holds screen/meta.yml and the "
+                "other devices, or a folder of such sessions."
+            )
+        found |= {member.resolve(): member for member in members}
+        if len(found) > MOST_SESSIONS:
+            raise UserError(f"these are more than {MOST_SESSIONS:,} sessions. Name fewer.")
+    return list(found.values())
+
+
+def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
+    session = survey(folder, devices)
+    for name, options in (devices or {"screen": {}}).items():
+        if name in session.devices:
+            normalized = (options.get("transforms") or {}).get("normalization")
+            if normalized and (file := session.missing_statistics(name)):
+                session.notes.append(f"{file} is missing. Add it, or do not normalize {name}.")
+        elif "_target_" in (options.get("interpolation") or {}) and (folder / name).is_dir():
+            session.devices[name] = Device("custom")
+        elif (folder / name).is_dir() or name == "screen":
+            session.notes.append(f"{folder / name / 'meta.yml'} is missing. The loader needs it.")
+        else:
+            meant = nearest(name, device_folders(folder).keys() - (devices or {}).keys())
+            question = f" Did you mean {meant}?" if meant else ""
+            session.notes.append(f"{folder} has no {name}, so the library leaves it out.{question}")
+    return session
+
+
+def mended_view(session: Session, destination: Path) -> Path:
+    """Mirror the session in links, with clean copies of what the library would misread."""
+    view(session.folder, destination)
+    for original, mended in session.mended.items():
+        place = destination
+        *folders, name = Path(os.path.relpath(original, session.folder)).parts
+        if ".." in folders:  # a stimulus or label that is kept outside the session
+            continue
+        for folder in folders:
+            place /= folder
+            if place.is_symlink():  # writing through it would reach the recording
+                source = place.readlink()
+                place.unlink()
+                view(source, place)
+            place.mkdir(exist_ok=True)
+        place /= name
+        if isinstance(mended, str):
+            place.unlink(missing_ok=True)
+            place.write_text(mended)
+        elif not place.exists():  # the same name, with its accents spelt another way
+            place.symlink_to(mended.name)
+    return destination

@@ -1,0 +1,310 @@
+"""Reading a session's metadata and file headers, to size a run and to explain a failure.
+
+The library decides what it can read. Only a file that is cut short stops us; the rest are notes.
+"""
+
+import glob
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import yaml
+
+from harness.errors import UserError
+from harness.workloads.sizing import Device
+from loaderbench import schema
+from loaderbench.recordings.session import LABELS, Session
+from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, require, section
+
+_DEVICE_KEYS: dict[str, Any] = dict(
+    **dict.fromkeys(("start_time", "end_time"), Number),
+    **dict.fromkeys(("n_signals", "n_timestamps"), Count),
+    **dict.fromkeys(("is_mem_mapped", "phase_shift_per_signal", "use_stimuli_names"), Flag),
+    **dict.fromkeys(("modality", "dtype"), Text),
+    sampling_rate=Positive,
+    spike_indices=list[Whole],
+)
+_Device = section(**_DEVICE_KEYS)
+_TRIAL_KEYS = {"first_frame_idx": Whole, "image_size": list[Count], "encoded": Flag}
+_TRIAL_KEYS |= {"interleave_value": Number}
+_Trial, _Video = section(**_TRIAL_KEYS), section(**_TRIAL_KEYS, num_frames=Whole)
+
+
+class CutShort(UserError):
+    def __init__(self, file: Path, detail: str = "") -> None:
+        super().__init__(f"{file} is cut short{detail}. Copy or export the recording again.")
+
+
+def composed(name: object) -> str:
+    """macOS and Linux spell an accented letter differently. This is one spelling for both."""
+    return unicodedata.normalize("NFC", str(name))
+
+
+def device_folders(folder: Path) -> dict[str, Path]:
+    found = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
+    return {composed(entry.name): entry for entry in found if os.path.exists(entry / "meta.yml")}
+
+
+def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
+    """Look at the devices that are `wanted`, each with its configuration, or at all."""
+    session = Session(folder)
+    for name, place in device_folders(folder).items():
+        if wanted is None or name in wanted:
+            options = (wanted[name].get("interpolation") if wanted else None) or {}
+            session.devices[name], reader = Device("custom"), _Reader(session, place)
+            # An interpolator of the lab's own may keep its data in any way.
+            if str(options.get("_target_", "experanto.")).startswith("experanto."):
+                with reader.noting():
+                    session.devices[name] = reader.device(bool(options.get("use_stimuli_names")))
+            if name != place.name:
+                session.mended[folder / name] = place
+    return session
+
+
+def _damaged(file: Path, problem: str) -> UserError:
+    return UserError(f"{file} {problem}. Copy or export the recording again.")
+
+
+class _Reader:
+    def __init__(self, session: Session, folder: Path) -> None:
+        self.session, self.folder, self.file = session, folder, folder / "meta.yml"
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except CutShort:
+            raise
+        except UserError as problem:
+            self.session.notes.append(str(problem))
+
+    def device(self, by_name: bool) -> Device:
+        meta = self._metadata(self.file, is_trial=False)
+        require(meta, ["modality"], self.file)
+        readers = {
+            "sequence": self._sequence,
+            "screen": lambda meta: self._screen(by_name or bool(meta.get("use_stimuli_names"))),
+            "time_interval": self._intervals,
+            "spikes": self._spikes,
+        }
+        if meta["modality"] in readers:
+            return readers[meta["modality"]](meta)
+        if meant := schema.nearest(meta["modality"], readers):
+            raise UserError(f"{self.file}: no modality {meta['modality']}. Did you mean {meant}?")
+        return Device("custom")
+
+    def _metadata(self, file: Path, is_trial: bool = True) -> dict[str, Any]:
+        """No key of a trial is taken for a misspelling: labs add many of their own."""
+        raw, data = schema.load(file, schema.parse_yaml), file.read_bytes()
+        if is_trial:  # the library reads num_frames only of a video
+            rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
+            known = {key: raw[key] for key in raw if f"key_{key}" in rules.model_fields}
+            meta = raw | check(rules, known, file)
+        else:
+            meta = schema.tidy(_Device, raw, file, self.session.notes, _DEVICE_KEYS)
+        misread = repr(meta) != repr(raw) or b"\0" in data  # UTF-16
+        if misread or not data.isascii():
+            self.session.mended[file] = yaml.safe_dump(meta, sort_keys=False)
+        if misread:
+            self.session.misread.append(file)
+        return meta
+
+    def _span(self, meta: dict[str, Any]) -> tuple[float, float]:
+        require(meta, ["start_time", "end_time"], self.file)
+        if meta["end_time"] <= meta["start_time"]:
+            raise UserError(f"{self.file}: end_time is not after start_time. Correct them.")
+        return meta["start_time"], meta["end_time"]
+
+    def _find(self, file: Path) -> Path:
+        """The file, however its accents are spelt."""
+        if not (file.name.isascii() or file.exists()) and file.parent.is_dir():
+            for other in file.parent.iterdir():
+                if composed(other.name) == composed(file.name):
+                    self.session.mended[file] = other
+                    return other
+        if not file.is_file():
+            if others := sorted(file.parent.glob(f"{glob.escape(file.stem)}.*")):
+                raise UserError(f"{file} is missing, and experanto does not read {others[0].name}.")
+            raise _damaged(file, "is missing")
+        return file
+
+    def _array(self, file: Path) -> np.ndarray:
+        try:
+            array = np.load(self._find(file), mmap_mode="r")
+        except (ValueError, EOFError, BadZipFile) as error:
+            if isinstance(error, EOFError) or re.search("mmap length|EOF", str(error)):
+                raise CutShort(file) from None
+            array = None
+        if not isinstance(array, np.ndarray):
+            raise _damaged(file, "is not a NumPy array")
+        return array
+
+    def _raw(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.dtype:
+        try:
+            stored = np.dtype(dtype)
+        except (TypeError, ValueError, SyntaxError):
+            raise UserError(f"{self.file}: no dtype {dtype}. Write one such as float32.") from None
+        size = self._find(self.folder / name).stat().st_size
+        needed = math.prod(shape) * stored.itemsize
+        said = f"{size:,} bytes, and meta.yml needs {needed:,} for {shape} of {stored}"
+        if size < needed:
+            raise CutShort(self.folder / name, f": it has {said}")
+        if size > needed:
+            self.session.notes.append(f"{self.folder / name} has {said}. Is meta.yml right?")
+        return stored
+
+    def _sequence(self, meta: dict[str, Any]) -> Device:
+        require(meta, ["sampling_rate", "n_signals"], self.file)
+        (start, end), signals = self._span(meta), meta["n_signals"]
+        if mapped := bool(meta.get("is_mem_mapped")):
+            require(meta, ["dtype", "n_timestamps"], self.file)
+            rows = meta["n_timestamps"]
+            dtype = self._raw("data.mem", meta["dtype"], (rows, signals))
+        else:
+            data = self._array(self.folder / "data.npy")
+            if data.shape[1:] != (signals,):
+                raise UserError(
+                    f"{self.folder / 'data.npy'} has the shape {data.shape}, and meta.yml says "
+                    f"{signals} signals. Correct n_signals, or store it as (times, signals)."
+                )
+            rows, dtype = len(data), data.dtype
+        # The dataset stays half a second away from the end.
+        expected = (end - start) * meta["sampling_rate"]
+        if expected - 0.5 * meta["sampling_rate"] > rows + 1 or expected + 2 < rows / 2:
+            self.session.notes.append(
+                f"{self.file}: {end - start:g} s at {meta['sampling_rate']:g} Hz do not match the "
+                f"{rows:,} samples stored, so the library reads the wrong ones or runs out. Check "
+                "end_time, and that sampling_rate is in samples a second."
+            )
+        kind = "sequence"
+        if meta.get("phase_shift_per_signal"):
+            file = self.folder / "meta/phase_shifts.npy"
+            kind, shifts = "phase_shifted", self._array(file)
+            if shifts.size != signals:
+                raise _damaged(file, f"has {shifts.size} shifts for {signals} signals")
+            start, end = start + float(shifts.max()), end + float(shifts.min())
+        nbytes = rows * signals * (4 if mapped else dtype.itemsize)
+        return Device(kind, start, end, (signals,), dtype.name, nbytes, mapped)
+
+    def _intervals(self, meta: dict[str, Any]) -> Device:
+        if not isinstance(labels := meta.get("labels"), dict):
+            raise UserError(f"{self.file}: labels must give each label's file. Add them.")
+        nbytes = sum(self._array(self.folder / str(name)).nbytes for name in labels.values())
+        return Device("time_interval", *self._span(meta), (len(labels),), "bool", nbytes)
+
+    def _spikes(self, meta: dict[str, Any]) -> Device:
+        require(meta, ["spike_indices"], self.file)
+        spikes, neurons = max(meta["spike_indices"], default=0), len(meta["spike_indices"]) - 1
+        if mapped := bool(meta.get("is_mem_mapped")):
+            self._raw("spikes.mem", meta.get("dtype") or "float64", (spikes,))
+        elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
+            problem = f": it has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
+            raise CutShort(self.folder / "spikes.npy", problem)
+        return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
+
+    def _trials(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        folder, index = self.folder / "meta", self.folder / "combined_meta.json"
+        listed = os.listdir(folder) if folder.is_dir() else []
+        names = sorted(name for name in listed if re.fullmatch(r"\d{5}\.yml", name))
+        combined = schema.load(index, schema.parse_json) if index.exists() else None
+        if combined is None and not os.access(self.folder, os.W_OK):
+            self.session.notes.append(
+                f"{self.folder} is read-only and has no combined_meta.json, which experanto "
+                "writes there. For training, open the session once as its owner."
+            )
+        if not names:  # the library needs only its own index of them
+            for key, meta in (combined or {}).items():
+                if re.fullmatch(r"\d{5}", key):
+                    self.session.mended[folder / f"{key}.yml"] = yaml.safe_dump(meta)
+                    yield folder / f"{key}.yml", check(schema.Section, meta, index, key)
+            return
+        stale = combined is not None and len(combined) != len(names)
+        for name in names:
+            meta = self._metadata(folder / name)
+            stale = stale or (combined is not None and repr(combined.get(name[:5])) != repr(meta))
+            yield folder / name, meta
+        if stale:
+            self.session.notes.append(
+                f"{index} differs from the trial files, which were measured. experanto never "
+                "refreshes it: delete it before training."
+            )
+
+    def _screen(self, by_name: bool) -> Device:
+        stamps = self.folder / "timestamps.npy"
+        times = self._array(stamps)
+        if (
+            times.ndim != 1
+            or not times.size
+            or times.dtype.kind not in "fiu"
+            or not (times[1:] >= times[:-1]).all()
+        ):
+            raise _damaged(stamps, "is not one row of ascending times")
+        firsts, labels, stored, frames, encoded = [], [], [], 0, False
+        sizes: dict[tuple[int, ...], None] = {}
+        shared: dict[str, tuple[Any, ...]] = {}
+        for file, meta in self._trials():
+            video = str(meta.get("modality")).lower() == "video"
+            require(meta, ["modality", "image_size", "first_frame_idx"], file)
+            require(meta, ["num_frames"] if video else [], file)
+            if meta["first_frame_idx"] != frames:
+                self.session.notes.append(
+                    f"{file} starts at frame {meta['first_frame_idx']:,}, and the trials before it "
+                    f"have {frames:,}. A trial's file is missing, or num_frames is wrong before it."
+                )
+            length = meta["num_frames"] if video else 1
+            label = tuple("blank" if meta.get(key) is None else meta[key] for key in LABELS)
+            labels.append(shared.setdefault(repr(label), label))
+            firsts.append(meta["first_frame_idx"])
+            stored.append(length * math.prod(meta["image_size"]))
+            with self.noting():
+                stored[-1] = self._trial(file, meta, length, by_name) or stored[-1]
+            sizes[tuple(meta["image_size"])] = None
+            frames, encoded = firsts[-1] + length, encoded or bool(meta.get("encoded"))
+        if len(times) - frames not in (0, 1) or not firsts:  # one more may close the last frame
+            self.session.notes.append(
+                f"{stamps} has {len(times):,} timestamps, and the {len(firsts):,} trials in "
+                f"{self.folder / 'meta'} have {frames:,} frames. The last trials are missing, or "
+                "the timestamps are another recording's."
+            )
+        if not firsts:
+            return Device("custom")
+        return Device(
+            "encoded" if encoded else "screen",
+            float(times[0]),
+            float(times[-1]),
+            shape=next(iter(sizes)),
+            nbytes=sum(stored),
+            longest=max(stored),
+            mixed=len(sizes) > 1,
+            onsets=np.array(
+                times[np.minimum(np.array(firsts, float), len(times) - 1).astype(int)], float
+            ),
+            labels=tuple(labels),
+        )
+
+    def _trial(self, file: Path, meta: dict[str, Any], frames: int, by_name: bool) -> int | None:
+        """Its bytes in memory, where its file tells."""
+        modality = str(meta["modality"]).lower()
+        if modality in ("blank", "invalid"):
+            return 4 * math.prod(meta["image_size"])
+        if modality not in ("video", "image"):
+            raise UserError(
+                f"{file}: no modality {modality}. Write video, image, blank or invalid."
+            )
+        require(meta, ["stimulus_name"] if by_name else [], file)
+        stem = meta["stimulus_name"] if by_name else file.stem
+        data = self.folder / "data" / f"{stem}{meta.get('file_format') or '.npy'}"
+        if meta.get("encoded") or data.suffix != ".npy":
+            self.session.encoded = self.session.encoded or self._find(data)
+            return None
+        array = self._array(data)
+        if modality == "video" and array.shape[:1] < (max(1, frames),):
+            raise _damaged(data, f"has the shape {array.shape}, and {file} says {frames} frames")
+        return array.nbytes

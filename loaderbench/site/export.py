@@ -1,0 +1,63 @@
+"""The steps as CSV, and every stored result: of other branches and earlier versions too."""
+
+import csv
+import math
+from collections.abc import Iterator
+from datetime import datetime, timezone
+
+from loaderbench.history.series import every_point
+from loaderbench.history.store import Store
+from loaderbench.site.views import Site
+
+VERSION = 1
+COLUMNS = (
+    *("format_version", "commit", "commit_date", "pull_request", "subject"),
+    *("machine", "hardware", "environment", "measured", "benchmark", "benchmark_version"),
+    *("parameters", "unit", "outcome", "value", "q25", "q75", "reason", "named_parameters"),
+)
+STEP_COLUMNS = (
+    *("format_version", "commit", "benchmark", "parameters", "ratio", "low", "high", "status"),
+    *("named_parameters", "base", "machine"),
+)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # or a spreadsheet would run it as a formula
+    return "" if isinstance(value, float) and math.isnan(value) else value
+
+
+def _time(milliseconds: float | None) -> str:
+    return (
+        f"{datetime.fromtimestamp(milliseconds / 1000, timezone.utc):%FT%TZ}"
+        if milliseconds
+        else ""
+    )
+
+
+def write(site: Site, store: Store) -> None:
+    for name, columns, rows in (
+        ("results.csv", COLUMNS, _results(site, store)),
+        ("steps.csv", STEP_COLUMNS, _steps(site)),
+    ):
+        with (site.folder / name).open("w", newline="", encoding="utf-8", errors="replace") as file:
+            csv.writer(file).writerow(columns)
+            csv.writer(file).writerows(map(_cell, (VERSION, *row)) for row in rows)
+
+
+def _results(site: Site, store: Store) -> Iterator[tuple[object, ...]]:
+    pull_requests = {commit.hash: commit.pull_request for commit in site.history.commits}
+    subjects = site.about["subjects"]
+    for row, case, point, _ in every_point(store):
+        about = _time(row.date), pull_requests.get(row.commit), subjects.get(row.commit)
+        run = *row.setup, _time(row.columns["started_at"])
+        what = row.benchmark, row.columns["version"], case.label, case.unit
+        yield row.commit, *about, *run, *what, *point, case.named_label
+
+
+def _steps(site: Site) -> Iterator[tuple[object, ...]]:
+    for step in site.steps:
+        base, head = (site.history.commits[place].hash for place in (step.base, step.head))
+        found = float(f"{step.ratio:.5g}"), step.low, step.high, step.status
+        rest = step.case.named_label, base, step.paired and step.paired.machine
+        yield head, step.case.benchmark, step.case.label, *found, *rest

@@ -1,0 +1,192 @@
+"""The lab's loader, built from the library's parts so that its datasets are opened only once."""
+
+import inspect
+import math
+import re
+import time
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import yaml
+
+import harness
+from harness.errors import Skip, UserError
+from harness.library import Library, session_key
+from harness.loaders.introspection import overwrite
+from harness.system import Need
+from loaderbench.recordings.data import Lab
+from loaderbench.recordings.session import estimate_in_words, need, too_short
+from loaderbench.target import users_code
+from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings
+
+_OUR_LOADER = """\
+Build the loader like this, where `sessions` maps each session's key to its path:
+
+import harness
+from {package}.datasets import ChunkDataset
+from {package}.utils import LongCycler
+
+loader = LongCycler({{
+    key: {name}(ChunkDataset(path, **cfg["dataset"]), **cfg["dataloader"])
+    for key, path in sessions.items()
+}})"""
+
+
+class LabLoader:
+    """A multi-session loader under any settings: a `Tunable`."""
+
+    streams = drops_last = False
+
+    def __init__(self, lab: Lab, library: Library, thread_safe: bool = False) -> None:
+        self.lab, self.library, self._thread_safe = lab, library, thread_safe
+        loading = lab.settings["dataloader"]
+        self.present = Settings(
+            loading.get("num_workers") or 0,
+            loading.get("prefetch_factor") or 2,
+            cache_data=bool(lab.settings["dataset"].get("cache_data")),
+        )
+        self.loaders = len(lab.surveyed)
+        self.notes = [estimate_in_words(lab.surveyed, lab.settings), *lab.notes]
+        self._keys = [session_key(s.folder, number) for number, s in enumerate(lab.surveyed)]
+        if len(set(self._keys)) < self.loaders:
+            self.notes.append(
+                "experanto gives several of these paths the same key (the text between 'dynamic' "
+                "and '-Video'), and would train on only one of them. All were measured."
+            )
+            self._keys = [f"session_{number}" for number in range(self.loaders)]
+        self._datasets: dict[bool | None, list[Any]] = {}
+        self._timed_opening = False
+        with users_code(f"importing {library.package}"):
+            try:
+                library.module("datasets")
+            except Skip as skip:
+                raise UserError(f"{skip}. Use a newer {library.package}.") from None
+        lab.make_importable()
+        self.hint = ""  # for an error of the library's
+        if trial := next(filter(None, (one.encoded for one in lab.surveyed)), None):
+            try:
+                library.require("encoded")
+            except Skip:
+                self.hint = (
+                    f"This {library.package} cannot read encoded trials, such as {trial}. Store "
+                    "them as .npy, or choose a version that can."
+                )
+                self.notes.append(self.hint)
+
+    def config(self, settings: Settings) -> dict[str, Any]:
+        if settings == self.present:
+            return self.lab.settings
+        dataset, loading = (dict(self.lab.settings[key]) for key in ("dataset", "dataloader"))
+        if settings.cache_data != self.present.cache_data:
+            dataset["cache_data"] = settings.cache_data
+        loading["num_workers"] = settings.num_workers
+        if not settings.num_workers:
+            for key in "prefetch_factor", *NEED_WORKERS:
+                loading.pop(key, None)
+        elif settings.prefetch_factor != self.present.prefetch_factor:
+            loading["prefetch_factor"] = settings.prefetch_factor
+        if ours := _our_class(settings):
+            accepted = inspect.signature(ours.__init__).parameters
+            loading = {key: value for key, value in loading.items() if key in accepted}
+        for key in {"thread_safe", "oversubscribe"} & settings.arguments().keys():
+            loading[key] = True
+        return {"dataset": dataset, "dataloader": loading}
+
+    def need(self, settings: Settings) -> Need:
+        needed = need(self.lab.surveyed, self.config(settings), settings.threads)
+        return needed.outside_shm() if settings.reuses_memory else needed
+
+    def objection(self, settings: Settings) -> str | None:
+        if _our_class(settings) and self.lab.settings["dataloader"].get("shuffle_each_epoch"):
+            return f"{settings.class_name} has no shuffle_each_epoch"
+        if settings.threads and not self._thread_safe:
+            return f"the dataset is not known to be thread-safe. {UNDECLARED}"
+        return None
+
+    def build(self, settings: Settings, batches: int | None = None) -> Any:
+        config, loaders = self.config(settings), dict[str, Any]()
+        for key, dataset in zip(self._keys, self._opened(settings), strict=True):
+            arguments = config["dataloader"]
+            if batches:
+                items = math.ceil(batches / self.loaders) * (arguments.get("batch_size") or 1)
+                sampler = np.random.default_rng(0).integers(len(dataset), size=items).tolist()
+                arguments = arguments | {"shuffle": False, "sampler": sampler}
+            make = _our_class(settings) or self.library.session_loader
+            loaders[key] = make(dataset, **arguments)
+        return self.library.cycler(loaders)
+
+    def unstarted(self) -> Any:
+        """The present loader, for `diagnose` alone, which starts the workers of its own copy.
+
+        The library starts workers as it builds a loader, and two sets would take twice the memory.
+        """
+        loader = self.build(replace(self.present, num_workers=0))
+        if self.present.num_workers:
+            loading = self.lab.settings["dataloader"]
+            options = {key: loading[key] for key in NEED_WORKERS if loading.get(key)}
+            for session in loader.loaders.values():
+                overwrite(session, **self.present.arguments(), **options)
+        return loader
+
+    def keep(self, settings: Settings | None) -> None:
+        kept = settings.cache_data if settings else None
+        self._datasets = {cached: one for cached, one in self._datasets.items() if cached == kept}
+
+    def _opened(self, settings: Settings) -> list[Any]:
+        if settings.cache_data not in self._datasets:
+            began, config = time.perf_counter(), self.config(settings)
+            datasets = [self._open(number, config) for number in range(self.loaders)]
+            self._datasets[settings.cache_data] = datasets
+            if not self._timed_opening:
+                self._timed_opening = True
+                self.notes.append(f"Opening took {time.perf_counter() - began:.2f} s.")
+        return self._datasets[settings.cache_data]
+
+    def _open(self, number: int, config: dict[str, Any]) -> Any:
+        session, view = self.lab.surveyed[number], self.lab.views[number]
+        try:
+            with warnings.catch_warnings():
+                # experanto says these of every session.
+                warnings.filterwarnings("ignore", "Falling back|The transform `ToTensor")
+                dataset = self.library.dataset(view, self.library.config(config))
+        except Exception as error:
+            cause = re.sub(r"\s+", " ", str(error))
+            raise UserError(
+                f"{self.library.package} cannot open {session.folder} with this configuration. "
+                f"{type(error).__name__}: {cause}"
+            ) from error
+        # Filters may have left less than the trials promised.
+        if problem := too_short(session, config, len(dataset)):
+            raise UserError(problem)
+        return dataset
+
+    def lines(self, settings: Settings) -> str:
+        old, new, lines = self.lab.settings, self.config(settings), []
+        for section in old:
+            changes = []
+            for key in old[section] | new[section]:
+                was, now = (_yaml(side[section].get(key)) for side in (old, new))
+                if key not in new[section]:
+                    changes.append(f"  # remove {key}")
+                elif now != was:
+                    remark = f"  # was {was}" if key in old[section] else ""
+                    changes.append(f"  {key}: {now}{remark}")
+            if changes:
+                lines += [f"{section}:", *changes]
+        parts = ["In your configuration:\n\n" + "\n".join(lines)] if lines else []
+        if _our_class(settings):
+            parts.append(_OUR_LOADER.format(package=self.library.package, name=settings.class_name))
+        return "\n\n".join(parts)
+
+
+def _our_class(settings: Settings) -> Any:
+    """The class that takes the place of the library's loader, or None."""
+    if settings.threads:
+        return harness.ThreadedDataLoader
+    return harness.DataLoader if settings.reuses_memory else None
+
+
+def _yaml(value: Any) -> str:
+    return yaml.safe_dump(value).partition("\n")[0]

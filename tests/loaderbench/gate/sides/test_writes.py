@@ -1,0 +1,197 @@
+"""No revision changes a file of the user's, whichever means of protection the kernel offers."""
+
+import json
+import os
+import platform
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.folders import LARGEST_COPY
+from loaderbench.gate.sides import read_only
+from loaderbench.gate.sides.repository import DATA_FOLDER, Repository, lay_out
+from loaderbench.git import git
+
+CALLS = {
+    "mounts": {"x86_64": 272, "aarch64": 97}[platform.machine()],  # unshare
+    "landlock": 444,
+}
+# As sitecustomize.py, it takes system calls away in the way that a container does.
+SECCOMP = """
+import ctypes, struct
+steps = [(0x20, 0, 0, 0)]
+for call in {calls}:
+    steps += [(0x15, 0, 1, call), (0x06, 0, 0, 0x50001)]
+steps.append((0x06, 0, 0, 0x7FFF0000))
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0
+assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+"""
+ATTEMPTS = """
+import ctypes, os, subprocess, sys
+from pathlib import Path
+from loaderbench.gate.sides.read_only import enforce
+
+mechanism, theirs, ours = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
+file, link = theirs / "file", ours / "link"
+link.symlink_to(file)
+enforce([mechanism], [ours])
+attempts = [
+    lambda: link.write_text("new"),
+    lambda: os.truncate(link, 0),
+    lambda: os.open(link, os.O_RDONLY | os.O_TRUNC),
+    lambda: os.link(file, ours / "hard"),
+    lambda: file.rename(ours / "moved"),
+    lambda: file.unlink(),
+    lambda: (theirs / "new").mkdir(),
+    lambda: subprocess.run(["sh", "-c", 'echo new > "$0"', link], check=True),
+    *([lambda: link.chmod(0o600), lambda: os.utime(link)] if mechanism == "mounts" else []),
+]
+for number, attempt in enumerate(attempts):
+    try:
+        attempt()
+    except (OSError, subprocess.CalledProcessError):
+        continue
+    sys.exit(f"attempt {number} went through")
+assert link.read_text() == "mine"
+(ours / "sub").mkdir()
+(ours / "new").write_text("new")
+(ours / "new").rename(ours / "sub/new")
+Path("/dev/null").write_text("new")
+import multiprocessing
+multiprocessing.Lock()
+"""
+TRAIN = """
+import os, sqlite3, numpy as np, torch
+{top}
+def make():
+    return torch.utils.data.DataLoader([np.full(4, n / SCALE) for n in range(16)], 8)
+"""
+
+
+def require(mechanism):
+    if mechanism not in read_only.available():
+        pytest.skip(f"this kernel does not offer {mechanism}")
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.stat().st_mtime_ns, hash(path.read_bytes())) for path in files}
+
+
+@pytest.mark.parametrize(
+    "mechanism, place", [("mounts", None), ("mounts", "/dev/shm"), ("landlock", None)]
+)
+def test_the_kernel_refuses_every_kind_of_write(tmp_path, mechanism, place):
+    require(mechanism)
+    (ours := tmp_path / "ours").mkdir()
+    with tempfile.TemporaryDirectory(dir=place or tmp_path) as theirs:
+        Path(theirs, "file").write_text("mine")
+        before = contents(Path(theirs))
+        command = [sys.executable, "-c", ATTEMPTS, mechanism, theirs, ours]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert contents(Path(theirs)) == before
+
+
+@pytest.fixture
+def project(tmp_path, commit, loaderbench):
+    """Commits an old and a new head of train.py, and runs a command on the two."""
+    top = tmp_path / "user/repository"
+    top.mkdir(parents=True)
+    git(top, "init", "--quiet")
+    (top / ".gitignore").write_text("*.pt\n*.db\n*.bin\n")
+
+    def run(old, new, *options, command="compare", without=()):
+        for code in old, new:
+            (top / "train.py").write_text(TRAIN.format(top=code))
+            commit(top)
+        (site := tmp_path / "site").mkdir(exist_ok=True)
+        (site / "sitecustomize.py").write_text(SECCOMP.format(calls=[CALLS[n] for n in without]))
+        arguments = "HEAD~1", "HEAD", "--loader", "train.py:make", "--no-timing", *options
+        before = contents(top.parent)
+        done = loaderbench(command, *arguments, cwd=top, env={"PYTHONPATH": str(site)})
+        done.untouched = contents(top.parent) == before
+        return done
+
+    run.top = top
+    return run
+
+
+@pytest.mark.parametrize("size, without", [(1, ()), (LARGEST_COPY + 1, ["mounts"])])
+def test_what_the_old_revision_saves_stays_in_its_checkout(project, size, without):
+    require("landlock" if without else "mounts")
+    torch.save({"scale": 128, "more": torch.zeros(size, dtype=torch.uint8)}, project.top / "s.pt")
+    load = "SCALE = torch.load('s.pt')['scale']"
+    done = project(f"torch.save({{'scale': 255}}, 's.pt')\n{load}", load, "--json", without=without)
+    assert done.untouched
+    assert done.returncode == 1
+    assert json.loads(done.stdout)["cases"][0]["output_changed"]
+
+
+def test_bisect_follows_what_compiled_code_writes_into_a_small_file(project):
+    with sqlite3.connect(project.top / "stats.db") as database:
+        database.execute("create table stats as select 128 as scale")
+    connect = "database = sqlite3.connect('stats.db', isolation_level=None)\n"
+    load = "[(SCALE,)] = database.execute('select scale from stats')"
+    update = "database.execute('update stats set scale = 255')\n"
+    done = project(connect + update + load, connect + load, "--json", command="bisect")
+    assert done.untouched
+    assert json.loads(done.stdout)["outcome"] == "found"
+
+
+@pytest.mark.parametrize(
+    "code, named",
+    [
+        ("torch.save(1, '{top}/stats.pt')", "repository/stats.pt"),
+        ("np.memmap('../data/large.bin')[0] = 1", "../data/large.bin"),
+        ("sqlite3.connect('../data/new.db').execute('create table t (x)')", "../data/new.db"),
+    ],
+)
+def test_a_refused_write_names_the_file_and_is_no_verdict(project, code, named):
+    torch.save(0, project.top / "stats.pt")
+    (project.top.parent / "data").mkdir()
+    (project.top.parent / "data/large.bin").write_bytes(bytes(LARGEST_COPY + 1))
+    done = project(f"{code.format(top=project.top)}\nSCALE = 1", "SCALE = 2")
+    assert done.untouched
+    assert done.returncode == 2
+    assert named in done.stderr
+    assert "--writable" in done.stderr
+
+
+def test_a_folder_can_be_made_writable(project, tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    lock = f"open('{cache}/lock', 'w').close()\n"
+    done = project(lock + "SCALE = 1", lock + "SCALE = 2", "--writable", cache)
+    assert done.returncode == 1
+    assert os.listdir(cache) == ["lock"]
+
+
+def test_nothing_runs_where_the_kernel_offers_no_protection(project):
+    write = f"open('{project.top}/stats.pt', 'w').close()\nSCALE = 1"
+    done = project(write, "SCALE = 2", without=CALLS)
+    assert done.untouched
+    assert done.returncode == 2
+    assert "--writable /" in done.stderr
+    assert project("SCALE = 1", "SCALE = 2", "--writable", "/", without=CALLS).returncode == 1
+
+
+def test_data_is_linked_and_small_files_are_copied(project, commit, tmp_path):
+    top = project.top
+    (top / "train.py").touch()
+    commit(top)
+    (top / "small.pt").write_bytes(b"small")
+    (top / "large.bin").write_bytes(bytes(LARGEST_COPY + 1))
+    (top / ".git/info/exclude").write_text("items/\n")
+    (top / "items").mkdir()
+    for number in range(DATA_FOLDER + 1):
+        (top / f"items/{number}").touch()
+    checkout = lay_out(Repository(top, file=Path("train.py")), "HEAD", tmp_path / "side")
+    linked = [(checkout / name).is_symlink() for name in ("small.pt", "large.bin", "items/0")]
+    assert linked == [False, True, True]

@@ -1,0 +1,242 @@
+"""Real processes on a clone of the example history. Planted slowdowns are far above any noise."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from harness.errors import UserError
+from loaderbench.gate import driver
+from loaderbench.gate.render import markdown
+from loaderbench.gate.sides.checkouts import exported
+from loaderbench.gate.verdicts import CaseResult, Comparison
+from loaderbench.gate.worker import interleave
+from loaderbench.gate.worker.case import Turn
+from loaderbench.gate.worker.messages import Task
+from loaderbench.project import choose
+
+INTERVAL = "interpolators.TimeInterval.time_interpolate(True)"
+WORKERS = "dataloaders.Steady.time_batch('multi_epoch', 2)"
+PLANT = """
+import os, psutil, signal, time
+def _wrap(inner):
+    def planted(*args, **kwargs):
+        out = inner(*args, **kwargs)
+        {}
+        return out
+    return planted
+{owner}.interpolate = _wrap({owner}.interpolate)
+"""
+
+
+def plant(clone, line, owner="TimeIntervalInterpolator"):
+    with (clone / "refanto/interpolators.py").open("a") as file:
+        file.write(PLANT.format(line, owner=owner))
+
+
+def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, loaderbench):
+    plant(chosen_clone, "time.sleep(0.01)")
+    before = {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")}
+    done = loaderbench("compare", "HEAD", "-b", "TimeInterval.*True", "--json")
+    [case] = json.loads(done.stdout)["cases"]
+    assert (done.returncode, case["name"], case["verdict"]) == (1, INTERVAL, "slower")
+    assert 1 < case["low"] < case["ratio"] < case["high"] and not case["output_changed"]
+    assert "sleep" in case["functions"][0]["function"] and min(case["memory"]) > 1e6
+    assert {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")} == before
+
+
+def test_a_slowdown_in_workers_is_put_to_its_stage(comparer, clone):
+    plant(clone, "time.sleep(0.03)", owner="ScreenInterpolator")
+    [case] = comparer.compare("HEAD", None, [WORKERS], budget=120).cases
+    assert (case.verdict, case.parallel, case.output_changed) == ("slower", True, False)
+    assert case.stage.function == "read" and "sleep" in case.functions[0].function
+
+
+def test_workers_never_run_in_the_other_sides_turn(comparer, clone, tmp_path):
+    log = tmp_path / "log"
+    family = "psutil.Process().parent().parent().children(recursive=True)"
+    stopped = f"sum(process.status() == 'stopped' for process in {family})"
+    plant(clone, f"print({stopped}, file=open({str(log)!r}, 'a'))", owner="ScreenInterpolator")
+    with exported(comparer.project, None) as checkout:
+        task, checkouts = Task(WORKERS, None, 60), [str(checkout)] * 2
+        assert comparer.runner.call(interleave.block, task, checkouts, None).parallel
+    assert "3" in log.read_text().split()  # the other side and its two workers
+
+
+def test_both_sides_get_the_wall_clock_if_either_waits():
+    class Answering:
+        pid = os.getpid()
+
+        def __init__(self, *turn):
+            self.call = lambda *_: Turn(*turn)
+
+    def ratio(*forks):
+        return interleave._take_turns(forks, forks, 1, 1, 0, parallel=False).ratio
+
+    assert ratio(Answering(3, 1), Answering(9, 2)) == pytest.approx(2)
+    assert ratio(Answering(3, 1), Answering(3, None)) == pytest.approx(1)
+
+
+def test_a_known_slowdown_is_added_to_head(comparer):
+    options = {"explain": False, "everything": True, "added": (9, 0)}
+    [case] = comparer.compare("HEAD", "HEAD", [INTERVAL], **options).cases
+    assert case.verdict == "slower" and 5 < case.ratio < 20
+
+
+def test_changed_output_is_bad_news_unless_allowed(comparer, clone):
+    plant(clone, "out = ~out")
+    result = comparer.compare("HEAD", None, [INTERVAL], threshold=100)
+    assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
+    assert (result.exit_code(), result.exit_code(allow_output_change=True)) == (1, 0)
+    assert "wrong output" in markdown(result)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("raise ValueError('planted')", "ValueError: planted"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "crashed"),
+        ("os._exit(3)", "status 3"),
+    ],
+)
+def test_failed_fixed_and_failed_before(comparer, clone, commit, line, words):
+    plant(clone, line)
+    commit(clone)
+    plant(clone, "pass")
+    pairs = ("HEAD~", "HEAD"), ("HEAD", "HEAD~"), ("HEAD", None)
+    results = [comparer.compare(*pair, [INTERVAL]) for pair in pairs]
+    assert [result.cases[0].verdict for result in results] == ["failed", "fixed", "failed"]
+    assert [result.exit_code() for result in results] == [1, 0, 2]
+    assert all(words in result.cases[0].reason for result in results)
+
+
+def test_a_missing_feature_is_skipped(comparer, clone):
+    with (clone / "refanto/interpolators.py").open("a") as file:
+        file.write("del TimeIntervalInterpolator")
+    [case] = comparer.compare("HEAD", None, [INTERVAL]).cases
+    assert case.verdict == "skipped" and "on head: this commit has no" in case.reason
+
+
+def test_a_hang_fails_ends_the_checks_and_leaves_no_process(comparer, clone, monkeypatch):
+    before = psutil.Process().children(recursive=True)
+    plant(clone, "os.system('sleep 600')")
+    monkeypatch.setattr(driver, "TIMEOUT", 3)
+    result = comparer.compare("HEAD", None, comparer.cases(["TimeInterval|time_interval"]))
+    case, *_, last = result.cases
+    assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
+    assert "never got a turn" in last.reason and last.name in result.not_covered[-1]
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(comparer, clone):
+    plant(clone, "pass")
+    result = comparer.compare("HEAD", None, [INTERVAL], budget=0.001)
+    [case] = result.cases
+    assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
+    assert "never got a turn" in case.reason and "--budget" in case.reason
+    assert "The time of 1 case is not known" in markdown(result)
+
+
+def test_controls_are_left_out_unless_asked_for(opened):
+    assert set(opened.cases(["decoding"])) < set(opened.cases(["decoding"], controls=True))
+    for pattern, words in ("ControlRead", "--controls"), ("nothing", "interpolators.Screen"):
+        with pytest.raises(UserError, match=words):
+            opened.cases([pattern])
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interruption_leaves_no_process(chosen_clone, tmp_path, stop):
+    started = tmp_path / "started"
+    plant(chosen_clone, f"open({str(started)!r}, 'w'); time.sleep(600)", owner="ScreenInterpolator")
+    command = [
+        sys.executable,
+        "-m",
+        "loaderbench",
+        "compare",
+        "HEAD",
+        "-b",
+        "Steady.*multi_epoch', 2",
+    ]
+    environment = os.environ | {"TMPDIR": str(tmp_path.parent)}  # a killed command cannot tidy up
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    with psutil.Popen(command, env=environment, preexec_fn=heed) as process:
+        try:
+            while not started.exists():
+                assert process.poll() is None
+                time.sleep(0.05)
+            family = process.children(recursive=True)
+        finally:
+            process.send_signal(stop)
+    assert process.returncode not in (0, 1) and len(family) >= 4
+    _, alive = psutil.wait_procs([p for p in family if p.is_running()][1:], timeout=20)
+    assert not alive
+
+
+def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
+    source = chosen_clone / "refanto/interpolators.py"
+    working = source.read_text()
+    source.write_text("broken(")
+    broken = commit(chosen_clone)
+    source.write_text(working)
+    commit(chosen_clone)
+    plant(chosen_clone, "time.sleep(0.01)")
+    slow = commit(chosen_clone)
+    options = "-b", "TimeInterval.*True", "--threshold", "200%", "--json"
+    found = json.loads(loaderbench("bisect", "HEAD~3", "HEAD", *options).stdout)
+    assert (found["outcome"], found["commit"], found["broken"]) == ("found", slow, [broken])
+    found = json.loads(loaderbench("bisect", "HEAD~3", "HEAD~", *options).stdout)
+    assert (found["outcome"], found["commit"]) == ("no change", None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["compare", "nowhere"], "no commit 'nowhere'"),
+        (["compare", "HEAD", "-b", "("], "not a regular expression"),
+        (["compare", "HEAD", "--budget", "0"], "above 0"),
+        (["compare", "HEAD", "--threshold", "nan"], "above 0"),
+        (["compare", "HEAD", "-b", "Nothing"], "no case matches"),
+        (["compare", "HEAD~...HEAD", "HEAD"], "names both revisions"),
+        (["compare", "HEAD", "--all", "--no-timing"], "Leave it or --no-timing out"),
+        (["compare"], "name the revision"),
+        (["bisect", "HEAD", "HEAD~", "-b", "Item"], "not an ancestor"),
+    ],
+)
+def test_bad_input_is_refused(home, loaderbench, arguments, words):
+    done = loaderbench(*arguments)
+    assert done.returncode == 2 and words in done.stderr
+
+
+def test_the_librarys_words_stay_text_in_markdown():
+    case = CaseResult("a|b", "failed", reason="`@someone`\n# <b>")
+    text = markdown(Comparison("0" * 40, None, 0.02, 0.995, 1, (case,)))
+    assert (
+        "| `a\\|b` | failing on both sides |" in text and "- `` failed: `@someone` # <b> ``" in text
+    )
+
+
+def test_the_working_tree_is_exported_as_git_would_add_it(clone):
+    for name in "refanto/new.py", "refanto/__pycache__/old.pyc":
+        (clone / name).parent.mkdir(exist_ok=True)
+        (clone / name).write_text("")
+    (clone / "recording.npy").write_bytes(bytes(2**21))
+    (clone / "README.md").unlink()
+    with exported(choose(clone), None) as tree, exported(choose(clone), "HEAD") as head:
+        new, old = ({str(p.relative_to(top)) for p in top.rglob("*")} for top in (tree, head))
+    assert (new - old, old - new) == ({"refanto/new.py"}, {"README.md"})
+    assert not tree.exists()
+
+
+def test_a_commit_is_exported_though_the_clone_lacks_a_file_beside_the_package(clone, commit):
+    (clone / "data.bin").write_text("absent")
+    commit(clone)
+    key = subprocess.check_output(["git", "-C", clone, "rev-parse", "HEAD:data.bin"], text=True)
+    (clone / ".git/objects" / key[:2] / key[2:].strip()).unlink()
+    with exported(choose(clone), "HEAD") as head:
+        assert (head / "refanto/utils.py").read_bytes() == (clone / "refanto/utils.py").read_bytes()

@@ -1,0 +1,234 @@
+"""Faults of each kind, planted in the bundled library, and harmless changes beside them."""
+
+import json
+
+import pytest
+
+from loaderbench.gate import answer, bisection
+from loaderbench.gate.render import markdown
+from loaderbench.gate.sides import revisions
+from loaderbench.git import git
+
+NEAREST = "interpolators.Sequence.time_interpolate('nearest', 'memmap')"
+LINEAR = "interpolators.Sequence.time_interpolate('linear', 'memmap')"
+SHIFTED = "interpolators.PhaseShifted.time_interpolate('linear', 'memmap')"
+SCREEN = "interpolators.Screen.time_interpolate('none', False)"
+INTERVAL = "interpolators.TimeInterval.time_interpolate(True)"
+SPIKES = "interpolators.Spikes.time_interpolate"
+ITEM = "dataloaders.Item.time_item(False)"
+WORKERS = "dataloaders.Steady.time_batch('multi_epoch', 2)"
+SESSIONS = "dataloaders.Steady.time_batch('multisession', 0)"
+EPOCH_END = "dataloaders.EpochEnd.track_errors('multisession')"
+
+GET_ITEM = "        start = round(self._starts[index] * self._ticks)\n"
+READ = '        stored = np.load(self.path, mmap_mode="r")\n'
+LABELS = "        out = np.zeros((len(times), len(self._labels)), bool)\n"
+KEEP = "self.__dict__.setdefault('kept', []).append"
+IN_WORKER = "torch.utils.data.get_worker_info()"
+
+
+def before(line, planted):
+    return line, f"        {planted}\n{line}"
+
+
+# The module, the text and what it becomes, the case, and what the report must say.
+OUTPUT = {
+    "forgotten start": (
+        "interpolators", "times - self.start_time\n", "times - 0.0\n", NEAREST,
+        "wrong output for a start time other than 0",
+    ),
+    "trial boundary": (
+        "interpolators", "trials[:-1]).nonzero()[0] + 1", "trials[:-1]).nonzero()[0][:0]", SCREEN,
+        "a trial boundary",
+    ),
+    "blank": ("trials", 'self.meta["interleave_value"]', "0", SCREEN, "a blank"),
+    "NaNs": (
+        "interpolators", "if not finite and not self.keep_nans", "if False", LINEAR,
+        "NaNs",
+    ),
+    "shifted NaNs": (
+        "interpolators", "bool(np.isfinite(out.max(initial=0)))", "True", SHIFTED, "NaNs",
+    ),
+    "last sample": (
+        "interpolators", "self.n_timestamps - 1, out=rows", "self.n_timestamps - 2, out=rows",
+        NEAREST, "the exact end time",
+    ),
+    "closed interval": (
+        "interpolators", "(times < end)", "(times <= end)", INTERVAL, "the stored times themselves",
+    ),
+    "empty query": (
+        "interpolators", "np.empty((0, self.n_signals))", "np.empty(0)", SPIKES, "an empty query",
+    ),
+    "default": (
+        "interpolators", "window: float = 0.3", "window: float = 0.31", SPIKES, "for query 1",
+    ),
+    "reused buffer": (
+        "interpolators", "out = np.empty((len(times), *self.size), np.float32)",
+        "out = vars(self).setdefault(str(len(times)), np.empty((len(times), *self.size), 'f'))",
+        SCREEN, "two queries in a row",
+    ),
+    "only in workers": (
+        "datasets", *before(GET_ITEM, f"index = 0 if {IN_WORKER} else index"), WORKERS,
+        "a whole epoch",
+    ),
+    "short epoch": (
+        "utils", "range(self.max_batches)", "range(self.max_batches - 1)", SESSIONS,
+        "a whole epoch",
+    ),
+}  # fmt: skip
+FAILURE = {
+    "end of an epoch": (
+        "utils", "yield key, next(batches)\n",
+        "yield key, next(batches)\n        next(iter([]))\n", EPOCH_END,
+        "RuntimeError: generator raised StopIteration",
+    ),
+    "empty query": (
+        "interpolators", "        if not len(times):\n            return out\n", "", SCREEN,
+        "IndexError: index 0 is out of bounds for axis 0 with size 0 (at refanto/interpolators.py:",
+    ),
+    "in a worker": (
+        "datasets", *before(GET_ITEM, f"assert not {IN_WORKER}"), WORKERS, "in __getitem__",
+    ),
+}  # fmt: skip
+MEMORY = {
+    "peak": ("datasets", *before(GET_ITEM, "np.ones(100_000_000, 'b')"), ITEM, "peak memory rose"),
+    "peak in workers": (
+        "datasets", *before(GET_ITEM, f"{IN_WORKER} and np.ones(100_000_000, 'b')"), WORKERS,
+        "peak memory rose",
+    ),
+    "shared memory": (
+        "utils", "        self.iterator = super().__iter__()\n",
+        "        self.iterator = super().__iter__()\n"
+        "        self.room = torch.empty(10**8, dtype=torch.uint8).share_memory_()\n", WORKERS,
+        "peak memory rose",
+    ),
+    "leak": ("datasets", *before(GET_ITEM, f"{KEEP}(np.ones(10**4))"), ITEM, "memory grows by"),
+    "small leak": (
+        "interpolators", *before(LABELS, f"{KEEP}(times.tolist())"), INTERVAL, "memory grows by",
+    ),
+    "leak in workers": (
+        "datasets", *before(GET_ITEM, f"{KEEP}(np.ones(10**5))"), WORKERS, "memory grows by",
+    ),
+    "open file": ("trials", *before(READ, f"{KEEP}(open(self.path))"), ITEM, "open files grow by"),
+    "open file in workers": (
+        "datasets", *before(GET_ITEM, f"{KEEP}(open(__file__))"), WORKERS, "open files grow by",
+    ),
+}  # fmt: skip
+FAULTS = [
+    pytest.param(kind, *fault, id=f"{kind}: {name}")
+    for kind, faults in {"output": OUTPUT, "failure": FAILURE, "memory": MEMORY}.items()
+    for name, fault in faults.items()
+]
+
+
+@pytest.mark.parametrize(("kind", "module", "old", "new", "name", "words"), FAULTS)
+def test_a_planted_fault_is_stopped_with_no_clock(
+    comparer, edit, kind, module, old, new, name, words
+):
+    edit(module, old, new)
+    result = comparer.compare("HEAD", None, [name], timing=False)
+    assert kind in result.cases[0].worse and result.exit_code() == 1, markdown(result)
+    assert words in "\n".join(answer.details(result.cases[0]))
+    assert answer.of(result).startswith("Do not merge") and f"--accept {kind}" in answer.of(result)
+
+
+def test_a_stall_in_every_tenth_call_is_slower(comparer, edit):
+    stall = "self.n = getattr(self, 'n', 0) + 1; self.n % 10 or __import__('time').sleep(0.02)"
+    edit("datasets", *before(GET_ITEM, stall))
+    [case] = comparer.compare("HEAD", None, [ITEM], 120, explain=False).cases
+    assert case.worse == ("time",)
+
+
+def test_a_change_to_the_right_answer_is_a_fix(comparer, edit, clone, commit):
+    edit(*OUTPUT["forgotten start"][:3])
+    commit(clone)
+    names = comparer.cases(["Correctness.*sequence nearest"])
+    result = comparer.compare("HEAD", "HEAD~", [*names, NEAREST], timing=False)
+    assert result.exit_code() == 0 and [case.right for case in result.cases] == ["head"] * 2
+    assert "fixes 2" in answer.of(result) and "The base was wrong" in markdown(result)
+
+
+def test_more_work_is_shown_and_fails_nothing(comparer, edit):
+    edit("trials", READ, READ.replace(', mmap_mode="r"', ""))
+    result = comparer.compare("HEAD", None, [SCREEN, SPIKES], timing=False)
+    screen, spikes = result.cases
+    assert result.exit_code() == 0 and {"read", "allocated"} <= screen.work_moved().keys()
+    assert (spikes.reached, spikes.verdict, spikes.work) == (False, "same", None)
+
+
+def test_a_heavier_import_shows_in_the_bytes_read(comparer, edit):
+    edit("files", "", "import asyncio, unittest, xml.dom.minidom")
+    result = comparer.compare("HEAD", None, ["interpolators.Import.time_import"], timing=False)
+    before, after = result.cases[0].work_moved()["read"]
+    assert after > before + 500_000
+
+
+@pytest.mark.parametrize("name", [SHIFTED, ITEM, WORKERS])
+def test_a_refactoring_has_the_same_output_work_and_memory(comparer, edit, name):
+    edit(
+        "interpolators",
+        "return (values, valid) if return_valid else values",
+        "return values if not return_valid else (values, valid)",
+    )
+    [case] = comparer.compare("HEAD", None, [name], timing=False).cases
+    assert case.checked and not (case.worse or case.work_moved() or case.not_comparable)
+    assert (case.work is None) == (name == WORKERS)
+
+
+def test_output_that_varies_on_the_base_is_not_called_changed(comparer, edit, clone, commit):
+    edit("interpolators", *before(LABELS, "times = times + np.random.default_rng().random()"))
+    commit(clone)
+    edit("interpolators", "", "UNUSED = 1")
+    result = comparer.compare("HEAD", None, [INTERVAL], timing=False)
+    assert result.exit_code() == 0 and "varies from run to run" in result.not_covered[-1]
+
+
+def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(comparer, edit, clone):
+    edit("interpolators", "radius = int(4 * sigma", "radius = int(3 * sigma")
+    edit("interpolators", "use center, left or right", "use left, center or right")
+    (clone / "requirements.txt").write_text("numpy<2\n")
+    result = comparer.compare("HEAD", None, [SPIKES], timing=False)
+    gaps = "\n".join(result.not_covered)
+    assert result.exit_code() == 0 and "3 changes are not covered" in answer.of(result)
+    assert "_smooth" in gaps and "SpikeInterpolator.__init__" in gaps and "adds numpy<2" in gaps
+
+
+def test_a_notebook_comments_and_layout_run_no_case(chosen_clone, edit, loaderbench):
+    (chosen_clone / "demo.ipynb").write_text("{}")
+    edit("interpolators", '"""One device\'s values at any times."""', '"""Other words."""  # hm')
+    edit("interpolators", "1.0 / meta", "(1.0)   / meta")
+    done = loaderbench("compare", "HEAD", "--json")
+    result, listed = json.loads(done.stdout), loaderbench("compare", "--list").stdout.splitlines()
+    assert done.returncode == 0 and f"reaches none of the {len(listed)} cases" in result["answer"]
+    assert [case["name"] for case in result["cases"]] == listed and not result["not_covered"]
+    found = {(case["verdict"], case["reached"], case["blocks"]) for case in result["cases"]}
+    assert found == {("same", False, 0)}
+
+
+def test_a_change_that_is_meant_passes_and_is_still_shown(chosen_clone, edit, loaderbench):
+    edit(*OUTPUT["closed interval"][:3])
+    arguments = "compare", "HEAD", "-b", "TimeInterval.*True", "--no-timing"
+    assert loaderbench(*arguments, "--accept", "memory").returncode == 1
+    done = loaderbench(*arguments, "--accept", "output")
+    assert done.returncode == 0 and done.stdout.startswith("Accepted: ")
+    assert "wrong output" in done.stdout
+
+
+def test_three_dots_start_from_the_merge_base(clone, commit):
+    start, ours = git(clone, "rev-parse", "HEAD"), commit(clone, "Ours")
+    git(clone, "checkout", "--quiet", start)
+    theirs = commit(clone, "Theirs")
+    assert revisions.named(clone, f"{theirs}...{ours}", None) == (start, ours, ())
+    assert revisions.named(clone, f"{ours}...", None) == (start, None, ())
+    assert revisions.named(clone, start, ours) == (start, ours, ())
+    *pair, [remark] = revisions.named(clone, theirs, ours)
+    assert pair == [theirs, ours] and "moved on by 1 commit" in remark
+
+
+def test_bisect_places_a_leak_with_no_clock(comparer, edit, clone, commit):
+    commits = [git(clone, "rev-parse", "HEAD"), commit(clone)]
+    edit(*MEMORY["small leak"][:3])
+    commits += [leak := commit(clone), commit(clone)]
+    found = bisection.bisect(comparer, commits, [INTERVAL], None, 0.02, timing=False)
+    assert (found.outcome, found.commit) == ("found", leak) and "more memory" in found.message
+    assert found.steps[0].case.blocks == 0

@@ -1,0 +1,180 @@
+"""What a change reaches. It must never leave out a case whose output or work changes."""
+
+import ast
+import random
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from loaderbench.gate.reach import Change, Checkout
+from loaderbench.gate.sides.checkouts import exported
+from loaderbench.gate.worker import observe
+from loaderbench.gate.worker.case import LOG, read_trace
+from loaderbench.gate.worker.messages import Task
+
+LIBRARY = '''"""Words."""
+import functools, multiprocessing, pathlib, subprocess, sys, threading, warnings
+LIMIT = 1
+def njit(function):  # stands for a compiler: the function's own lines never run
+    return lambda: 0
+class Base:
+    def inherited(self): return 2
+    def idle(self): return 3
+class Other: ...
+class Thing(Base):
+    @functools.cache
+    def used(self, default=4): return self.inherited()
+@njit
+def kernel(): return inner()
+@njit
+def inner(): return 5
+def in_thread(): return 6
+def in_worker(): return 7
+def in_child(): return 8
+def idle(): return 9
+def generator(): yield 10
+def main():
+    Thing().used(), kernel(), generator(), warnings.warn("which quotes this file")
+    (pathlib.Path(__file__).parents[1] / "configs/used.yaml").read_text()
+    for runner, target in (threading.Thread, in_thread), (multiprocessing.Process, in_worker):
+        (started := runner(target=target)).start(), started.join()
+    subprocess.run([sys.executable, "-c", "import lib; getattr(lib, 'in_' + 'child')()"])
+'''
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return Checkout(folder, "lib")
+
+
+def traced(folder, code="import lib; lib.main()"):
+    log = folder.with_name("scratch") / LOG
+    log.parent.mkdir(parents=True)
+    start = (
+        f"import loaderbench.gate.instruments.tracer as t; t.start_everywhere('{folder}', '{log}')"
+    )
+    environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
+    subprocess.run([sys.executable, "-c", f"{start}; {code}"], env=environment, check=True)
+    return read_trace(str(folder.with_name("scratch")))
+
+
+FILES = {"lib/__init__.py": LIBRARY, "configs/used.yaml": "a: 1", "docs/page.md": "A page."}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reach") / "base"
+    return write(folder, FILES), traced(folder)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reached"),
+    [
+        ("LIMIT = 1", "LIMIT = 0", True),
+        ("default=4", "default=0", True),
+        ("    @functools.cache\n", "", True),
+        ("Thing(Base)", "Thing(Other)", True),
+        ("class Thing(Base):", "class Thing(Base):\n    def inherited(self): ...", True),
+        ("yield 10", "return 10", True),
+        ("def idle():", "def idle(x=print()):", True),
+        ("def idle():", "def getattr():", True),
+        *((f"return {number}", "return 0", True) for number in (2, 5, 6, 7, 8)),
+        ("a: 1", "a: 2", True),
+        ("return 9", "return (", True),
+        ("return 3", "return 0", False),
+        ("return 9", "return 0", False),
+        ('"""Words."""', '"""Other words."""\n\n\n# and a comment', False),
+        ("def in_thread(): return 6", 'def in_thread():\n    "Why."\n    return (6)', False),
+        ("A page.", "Another.", False),
+    ],
+)
+def test_each_kind_of_change(base, tmp_path, old, new, reached):
+    checkout, trace = base
+    files = {name: text.replace(old, new) for name, text in FILES.items()}
+    assert files != FILES and not trace.blind
+    assert bool(Change(checkout, write(tmp_path, files)).reached(trace)) == reached
+
+
+def test_a_program_that_cannot_be_followed_reaches_everything(tmp_path):
+    checkout = write(tmp_path / "base", FILES)
+    trace = traced(checkout.folder, "import os; os.system('true')")
+    idle = FILES | {"lib/__init__.py": LIBRARY.replace("return 9", "return 0")}
+    assert Change(checkout, write(tmp_path / "head", idle)).reached(trace)
+
+
+MUTANTS = 120
+CASES = (
+    r"Sequence.time.*'linear', 'memmap'|PhaseShifted.time.*'nearest', 'memmap'|Spikes.time_interp"
+    r"|Screen.time.*'quarter', False|TimeInterval.*True|Item.time_item.False"
+    r"|Steady.*'multi_epoch', 2|Steady.*'concat', 0"
+)
+OTHER = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult}
+
+
+def mutation(node):
+    """A field of the node and another value for it, or None."""
+    match node:
+        case ast.Constant(value=bool(value)):
+            return "value", not value
+        case ast.Constant(value=int(value) | float(value)):
+            return "value", value + 1
+        case ast.Constant(value=str(value)) if not value.endswith("."):  # no docstring
+            return "value", value + "x"
+        case ast.BinOp(op=op) | ast.AugAssign(op=op) if type(op) in OTHER:
+            return "op", OTHER[type(op)]()
+        case ast.If(test=test) | ast.IfExp(test=test) | ast.While(test=test):
+            return "test", ast.UnaryOp(ast.Not(), test)
+        case ast.FunctionDef(decorator_list=[_, *rest]):
+            return "decorator_list", rest
+        case ast.FunctionDef(name=name):
+            return "name", f"{name}_gone"
+        case ast.ClassDef(bases=[_]):
+            return "bases", []
+        case ast.Assign() | ast.Return():
+            return "value", ast.Constant(None)
+    return None
+
+
+def mutated(original, folder, mutants):
+    shutil.copytree(original, folder, ignore=lambda *_: ["__pycache__"], dirs_exist_ok=True)
+    for file in {file for file, _ in mutants}:
+        nodes = list(ast.walk(tree := ast.parse((original / file).read_text())))
+        for node in (nodes[index] for name, index in mutants if name == file):
+            setattr(node, *mutation(node))
+        (folder / file).write_text(ast.unparse(tree))
+    return folder
+
+
+def test_no_mutant_that_changes_a_case_leaves_it_unreached(comparer, tmp_path):
+    """Each case runs with all of the mutants that are said not to reach it, at once."""
+
+    def evidence(folders):
+        jobs = [(Task(name, None, 60), str(at)) for name, at in zip(names, folders, strict=True)]
+        return comparer.runner.call(observe.evidence, jobs)
+
+    names = comparer.cases([CASES])
+    with exported(comparer.project, "HEAD") as original:
+        base = Checkout(original, "refanto")
+        every = [
+            (file, index)
+            for file in sorted(base.code)
+            for index, node in enumerate(ast.walk(ast.parse(base.files[file])))
+            if mutation(node)
+        ]
+        before, unreached = evidence([original] * len(names)), [[] for _ in names]
+        for mutant in random.Random(0).sample(every, min(MUTANTS, len(every))):
+            head = Checkout(mutated(original, tmp_path / "one", [mutant]), "refanto")
+            for mutants, found in zip(unreached, before, strict=True):
+                if not Change(base, head).reached(found.trace):
+                    mutants.append(mutant)
+        after = evidence(mutated(original, tmp_path / str(n), m) for n, m in enumerate(unreached))
+    assert len(names) == 8 and min(map(len, unreached)) > MUTANTS / 10, [*map(len, unreached)]
+    for name, old, new in zip(names, before, after, strict=True):
+        assert (old.failure, new.failure, old.digests) == (None, None, new.digests), name
+        if old.work:
+            assert vars(new.work) == pytest.approx(vars(old.work), rel=0.01, abs=4096), name
+            assert new.work.calls == pytest.approx(old.work.calls, rel=0.01), name

@@ -1,0 +1,147 @@
+"""The test and the scheduler on seeded simulated noise: drift, bursts and a per-process offset."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+from harness.timing import paired
+from harness.timing.paired import Estimate
+from loaderbench.gate.sequential import PairedTest, next_test
+from loaderbench.gate.worker.interleave import summarize
+from loaderbench.gate.worker.messages import Block
+
+# The mean size of a burst. The first makes a block's ratio vary by 2 %, as it does by the CPU clock
+# of a shared machine. The second is so wild that the mean of the turns has no variance.
+USUAL, WILD = 0.1, 0.7
+
+
+def block(rng, truth, offset, burst, turns=12):
+    drift = np.cumsum(rng.normal(0, 0.02, 2 * turns)) + 0.01 * np.arange(2 * turns)
+    bursts = (rng.random(2 * turns) < 0.05) * rng.exponential(burst, 2 * turns)
+    times = np.exp(drift + bursts + rng.normal(0, 0.02, 2 * turns)).reshape(turns, 2)
+    times = times[:, rng.permutation(2)] * np.exp(rng.normal(0, offset, 2)) * [1, truth]
+    return Block(*summarize(times.tolist(), parallel=False))
+
+
+def run(rng, truths, offsets, budget, cost=0.3, burst=USUAL):
+    error = paired.error_rate(len(truths))
+    trials = [PairedTest(str(index), error, 0.02) for index in range(len(truths))]
+    while trial := next_test(trials, budget):
+        trial.add(block(rng, truths[int(trial.name)], offsets[int(trial.name)], burst), cost)
+        budget -= cost
+    return [trial.result() for trial in trials]
+
+
+@pytest.mark.parametrize("error", [1 / 200, 1 / 2000])
+def test_an_interval_read_after_every_block_errs_no_more_than_stated(error):
+    rng, runs, most = np.random.default_rng(0), 200_000, 300
+    total, squares, missed = np.zeros(runs), np.zeros(runs), np.zeros(runs, bool)
+    for count in range(1, most + 1):
+        logs = rng.normal(size=runs)
+        total, squares = total + logs, squares + logs**2
+        if count >= paired.LEAST_BLOCKS:
+            spread = np.sqrt((squares - total**2 / count) / (count - 1))
+            missed |= np.abs(total / count) > paired.margin(count, error) * spread
+    assert 0.6 * error < missed.mean() <= error
+
+
+@pytest.mark.parametrize("burst", [USUAL, WILD])
+def test_identical_code_is_hardly_ever_called_a_change(burst):
+    rng, offsets = np.random.default_rng(1), [0, 0.01, 0.04, 0.1]
+    cases = [case for _ in range(100) for case in run(rng, [1] * 4, offsets, 24, burst=burst)]
+    assert sum(case.verdict in ("slower", "faster") for case in cases) <= 2
+    assert sum(not case.low <= 1 <= case.high for case in cases) <= 4
+
+
+@pytest.mark.parametrize(("truth", "verdict"), [(1.05, "slower"), (1 / 1.05, "faster")])
+def test_five_percent_is_found_nine_times_in_ten(truth, verdict):
+    rng = np.random.default_rng(2)
+    cases = [case for _ in range(50) for case in run(rng, [truth] * 3, [0, 0.01, 0.02], 18)]
+    assert sum(case.verdict == verdict for case in cases) >= 0.9 * len(cases)
+    assert sum(not case.low <= truth <= case.high for case in cases) <= 2
+
+
+def test_time_goes_to_the_open_case_and_noise_comes_with_a_remedy():
+    plain, noisy = run(np.random.default_rng(3), [3, 1], [0.01, 0.3], budget=12)
+    assert (plain.verdict, noisy.verdict) == ("slower", "inconclusive")
+    assert plain.blocks <= 6 and 39 <= plain.blocks + noisy.blocks <= 40
+    assert "--budget" in noisy.reason and not plain.reason
+
+
+def test_a_large_change_is_measured_until_its_size_is_known():
+    rng = np.random.default_rng(5)
+    cases = [case for _ in range(20) for case in run(rng, [10], [0.05], budget=30)]
+    assert all(case.verdict == "slower" and case.high / case.low <= 1.5 for case in cases)
+    assert max(case.blocks for case in cases) < 15
+
+
+def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
+    rng, misses, rescued, runs = random.Random(4), 0, 0, 4000
+    for _ in range(runs):
+        trial = PairedTest("case", 1 / 20, 0.02)
+        while trial.open and len(trial.blocks) < 10:
+            ratio = 1.05 * math.exp(rng.gauss(0, 0.05))
+            trial.add(Block(ratio), 1)
+        case = trial.result()
+        misses += not case.low <= 1.05 <= case.high
+        rescued += trial.open and case.verdict == "slower"
+    assert misses <= runs / 20 and rescued > runs / 5
+
+
+def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
+    def trial(*ratios):
+        made = PairedTest("case", 1 / 200, 0.02)
+        for ratio in ratios:
+            made.add(Block(ratio), 3)
+        return made
+
+    hopeless, plain, unchanged = trial(0.95, 1.3), trial(2, 2.1, 1.9), trial(1.0)
+    assert next_test([hopeless, plain], 30) is plain
+    assert next_test([hopeless, unchanged], 30) is unchanged
+
+
+@pytest.mark.parametrize(
+    ("truth", "verdict", "blocks"), [(1.4, "slower", 6), (1, "inconclusive", 1)]
+)
+def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth, verdict, blocks):
+    rng, budget, error = random.Random(0), 120, paired.error_rate(50)
+    costly = PairedTest("costly", error, 0.02, suspicion=0.3, expected=9)
+    tests = [*(PairedTest("cheap", error, 0.02, expected=0.5) for _ in range(49)), costly]
+    while test := next_test(tests, budget):
+        ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)
+        test.add(Block(ratio), test.cost)
+        budget -= test.cost
+    assert costly.result().verdict == verdict and 1 <= len(costly.blocks) <= blocks
+
+
+def test_more_cases_share_one_error_rate():
+    assert paired.error_rate(1) == 1 / 200
+    assert 100 * paired.error_rate(100) == pytest.approx(1 / 20)
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdict"),
+    [
+        ((1.01, 1.005, 1.015), "same"),
+        ((1.0, 0.95, 1.05), "inconclusive"),
+        ((1.015, 1.005, 1.025), "inconclusive"),
+        ((1.5, 0.9, 2.5), "inconclusive"),
+        ((9.0, None, None), "inconclusive"),
+        ((1.05, 1.01, 1.09), "slower"),
+        ((0.95, 0.91, 0.99), "faster"),
+    ],
+)
+def test_same_needs_an_interval_that_rules_a_change_out(figures, verdict):
+    assert Estimate(*figures).verdict(0.02) == verdict
+
+
+def test_a_stall_in_one_turn_of_ten_counts_in_full():
+    samples = [[1.0, 5.2 if index % 10 == 3 else 1.0] for index in range(20)]
+    assert summarize(samples, parallel=False)[0] == pytest.approx(1.42)
+
+
+def test_with_workers_the_turns_that_wait_for_a_batch_count():
+    samples = [[1.0, 0.01 if index % 5 != 2 else 9.96] for index in range(40)]
+    assert summarize(samples, parallel=True)[0] == pytest.approx(2, rel=0.02)

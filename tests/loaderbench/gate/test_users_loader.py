@@ -1,0 +1,143 @@
+"""`compare --loader` and `bisect --loader`, in a small repository that classifies images."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from loaderbench.git import git
+
+DATA = """
+import os
+from pathlib import Path
+import numpy as np, torch
+from PIL import Image
+
+KEPT = []
+
+def decode(path):
+    return np.array(Image.open(path).convert("RGB"))
+
+class Pictures:
+    def __init__(self):
+        self.paths = sorted(Path("data").resolve().glob("*/*.png"))
+        Path("data/index.txt").write_text(str(len(self.paths)))
+
+    def __len__(self):
+        return 50 * len(self.paths)
+
+    def __getitem__(self, index):
+        path = self.paths[index % len(self.paths)]
+        image = torch.from_numpy(decode(path)[::4, ::4] / 255).float()
+        image = (image - 0.5) / 0.25
+        if torch.rand(()) < 0.5:
+            image = image.flip(1)
+        return image, int(path.parent.name), str(path)
+"""
+TRAIN = """
+import torch
+from pets.data import Pictures
+
+def loader():
+    return torch.utils.data.DataLoader(Pictures(), 2, shuffle=True, num_workers=1)
+"""
+# How setuptools makes `pip install -e .` work where a path alone would not.
+FINDER = """
+import importlib.util, sys, types
+def find(name, path=None, target=None):
+    if name == "pets":
+        return importlib.util.spec_from_file_location(name, {!r})
+sys.meta_path.append(types.SimpleNamespace(find_spec=find))
+"""
+EDITS = {
+    "refactoring": ("(image - 0.5) / 0.25", "image.sub(0.5).div(0.25)"),
+    "leak": ("        return image,", "        KEPT.append(image)\n        return image,"),
+    "doubled": ("        image = torch.from", "        decode(path)\n        image = torch.from"),
+    "unnormalized": ("image.sub(0.5).div(0.25)", "image"),
+    "unseeded": ("torch.rand(())", "os.urandom(1)[0] / 255"),
+}
+
+
+@pytest.fixture(scope="module")
+def pets(tmp_path_factory, commit, loaderbench):
+    top, site = tmp_path_factory.mktemp("my pets"), tmp_path_factory.mktemp("site")
+    git(top, "init", "--quiet")
+    for number in range(8):
+        (top / f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(64, size=(256, 256, 3), dtype="u1")
+        Image.fromarray(pixels).save(top / f"data/{number % 2}/{number}.png")
+    (package := top / "lib/pets").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (site / "sitecustomize.py").write_text(FINDER.format(str(package / "__init__.py")))
+    (top / ".gitignore").write_text("data/\n")
+    (top / "data/index.txt").write_text("mine")
+    (file := package / "data.py").write_text(DATA)
+    commits = {"first": commit(top)}
+    for name, (old, new) in EDITS.items():
+        assert old in file.read_text()
+        file.write_text(file.read_text().replace(old, new))
+        commits[name] = commit(top, name)
+    (top / "train.py").write_text(TRAIN)  # which no commit has
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in top.rglob("*")}
+
+    def run(command, base, head, *options):
+        before = contents()
+        arguments = commits[base], commits[head], "--loader", "train.py:loader", "--json", *options
+        done = loaderbench(command, *arguments, cwd=top, env={"PYTHONPATH": os.fspath(site)})
+        assert contents() == before and done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
+
+    return SimpleNamespace(run=run, commits=commits, top=top)
+
+
+def test_a_refactoring_passes(pets):
+    status, found = pets.run("compare", "first", "refactoring", "--no-timing")
+    [case] = found["cases"]
+    assert (
+        status == 0 and case["checked"] and not (case["output_changed"] or case["not_comparable"])
+    )
+    assert "first 32 batches" in found["remarks"][0]
+
+
+def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
+    status, found = pets.run("compare", "leak", "doubled", "--budget", 120)
+    [case] = found["cases"]
+    assert (status, case["worse"]) == (1, ["time"]) and case["parallel"]
+    assert case["work"]["read"][1] == pytest.approx(2 * case["work"]["read"][0], rel=0.05)
+    assert case["stage"]["function"] == "fetch"
+
+
+@pytest.mark.parametrize(
+    "base, head, culprit, symptom",
+    [("first", "leak", "leak", "memory"), ("leak", "unnormalized", "unnormalized", "output")],
+)
+def test_a_leak_in_a_worker_and_a_dropped_normalization_are_bisected(
+    pets, base, head, culprit, symptom
+):
+    status, found = pets.run("bisect", base, head, "--no-timing")
+    assert (status, found["commit"]) == (0, pets.commits[culprit]) and symptom in found["message"]
+
+
+def test_output_that_varies_on_one_side_is_not_comparable(pets):
+    status, found = pets.run("compare", "unnormalized", "unseeded", "--no-timing")
+    [case] = found["cases"]
+    assert (status, case["output_changed"], case["not_comparable"]) == (0, False, ["batch[0]"])
+    assert "not comparable" in found["answer"]
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("--loader train.py", "FILE.py:NAME"),
+        ("--loader other.py:x", "no file other.py"),
+        ("--loader train.py:loader --bench x", "Leave out --bench"),
+    ],
+)
+def test_bad_input_is_explained(pets, loaderbench, arguments, message):
+    done = loaderbench("compare", "HEAD", *arguments.split(), cwd=pets.top)
+    assert done.returncode == 2 and message in done.stderr

@@ -1,0 +1,126 @@
+"""The reasoning, on made-up histories. Commits are letters; a capital changes no code."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loaderbench.cases import Case
+from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
+from loaderbench.history.nightly.review import Finding, Review
+from loaderbench.history.nightly.summary import Summary
+
+TIMED = Case("m.C.time_it", timed=True, unit="seconds")
+ERROR = Case("m.C.track_error", timed=False, unit="error")
+
+
+def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
+    """Review, answering every question from the true times, until none is left."""
+    commits = [Commit(letter, 0, None, letter.isupper()) for letter in line]
+    values = {commit: {case.name: value} for commit, value in stored.items()}
+    truth, answers = truth or stored, []
+    marks = {case.name: Baseline(case.name, mark, truth[mark], 0)} if mark else {}
+    while True:
+        review = Review(commits, values, answers, lambda _: True)
+        review.check(line[-1], [case], marks)
+        if not review.wanted:
+            return review, answers
+        base, head, name = review.wanted[0]
+        ratio = truth[head] / truth[base]
+        said = verdict or ("slower" if ratio > 1 else "faster" if ratio < 1 else "same")
+        answers.append(Confirmation(base, head, name, ratio, ratio, ratio, said, False, "m", 0))
+
+
+def places(review):
+    return [finding.base + finding.head for finding in review.findings]
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12))
+def test_every_slower_commit_is_found_though_only_the_head_is_stored(slower):
+    line, truth = "abcdefghijklm"[: len(slower) + 1], {"a": 1.0}
+    for before, commit, step in zip(line, line[1:], slower, strict=False):
+        truth[commit] = truth[before] * (1.1 if step else 1)
+    review, _ = settle(line, {line[-1]: truth[line[-1]]}, truth, mark="a")
+    assert places(review) == [line[i : i + 2] for i, step in enumerate(slower) if step]
+
+
+def test_a_step_in_stored_times_that_the_comparison_denies_is_no_finding():
+    review, answers = settle("ab", {"a": 1, "b": 3}, {"a": 1, "b": 1}, mark="a")
+    assert not review.findings and len(answers) == 1 and review.checked == [TIMED.name]
+
+
+def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
+    review, _ = settle("abcd", {"a": 1, "b": None, "c": 2, "d": 2}, mark="a")
+    assert places(review) == ["ac"]
+
+
+def test_noise_is_tried_twice_and_leaves_the_mark_where_it_is():
+    review, answers = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
+    assert len(answers) == 2 and review.undecided and not review.checked and not review.findings
+
+
+def test_breakage_is_placed_at_its_first_commit_and_leaves_the_mark():
+    review, _ = settle("abcd", {"a": 1, "b": 1, "c": None, "d": None}, mark="a")
+    assert review.findings == [Finding("b", "c", TIMED.name, "stopped")] and not review.checked
+
+
+def test_an_error_that_rises_from_zero_is_wrong_output():
+    review, answers = settle("abc", {"a": 0, "b": 0.5, "c": 0.5}, mark="a", case=ERROR)
+    assert review.findings == [Finding("a", "b", ERROR.name, "wrong")] and not answers
+
+
+def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
+    peak = Case("m.C.track_peak", timed=False, unit="bytes")
+    review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
+    assert review.findings == [Finding("b", "c", peak.name, "more memory")] and not answers
+
+
+def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
+    line, answers = [Commit(letter, 0, None, False) for letter in "abcde"], []
+    while True:
+        review = Review(line, {"e": {TIMED.name: 1}}, answers, bool)
+        review.check("e", [TIMED], {TIMED.name: Baseline(TIMED.name, "a", 1, 0)})
+        if not review.wanted:
+            break
+        assert not answers or review.wanted[0] in review.exact
+        base, head, _ = question = review.wanted[0]
+        worse = ("memory",) if base < "d" <= head else ()
+        found = None, None, None, "inconclusive", False
+        answers.append(Confirmation(*question, *found, "m", 0, worse=worse))
+    assert review.findings == [Finding("c", "d", TIMED.name, "more memory")]
+
+
+def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
+    review, _ = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
+    text = Summary("refanto", "b", "m", compared=2, unsettled=review.unsettled("b")).markdown()
+    assert text.startswith("## Not settled: 1 case") and "No new regression" not in text
+
+
+@pytest.mark.parametrize(
+    ("raised", "ratio", "known"),
+    [
+        ("bc", 2, True),
+        ("ad", 2, True),  # before it could be narrowed
+        ("ab", 2, False),
+        ("cd", 2, False),
+        ("bx", 2, True),  # x was force-pushed away
+        ("bx", 1.2, False),
+    ],
+)
+def test_a_finding_is_known_if_an_alarm_covered_it(raised, ratio, known):
+    review = Review([Commit(letter, 0, None, False) for letter in "abcd"], {}, [], lambda _: True)
+    alarm = Alarm(*raised, TIMED.name, "slower", ratio, "m", 0)
+    assert review.is_known(Finding("b", "c", TIMED.name, "slower", 2), [alarm]) == known
+
+
+@pytest.mark.parametrize(("low", "known"), [(14, True), (19, False)])
+def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
+    answer = Confirmation("a", "b", TIMED.name, 20, low, 28, "slower", False, "m", 0)
+    review = Review([Commit(letter, 0, None, False) for letter in "ab"], {}, [answer], bool)
+    alarm = Alarm("a", "x", TIMED.name, "slower", 15, "m", 0)
+    assert review.is_known(Finding("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+
+
+def test_a_library_error_stays_text_in_the_summary():
+    finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
+    row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
+    assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"

@@ -1,0 +1,80 @@
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+
+from harness.batches import digest
+from harness.library import REFERENCE
+from loaderbench.project import choose
+from loaderbench.recordings.prepare import prepared
+from loaderbench.training.sessions import LabLoader
+from loaderbench.training.tunable import Settings
+
+
+def test_loader_diagnoses_several_sessions_with_one_set_of_workers(loaderbench, session):
+    second = shutil.copytree(session, session.with_name("souris 2"))
+    done = loaderbench("loader", "--data", f"{session}/", second, "--batches", 4, "--json")
+    report = json.loads(done.stdout)
+    assert {"read", "handover"} <= report["stages"].keys() and not report["rebuilt"]
+    assert re.match("Library: .*\n2 sessions with 2 workers each", "\n".join(report["data"]))
+
+
+def test_two_configurations_are_compared(loaderbench, session, config_file):
+    first = shutil.copy(config_file(num_workers=0, batch_size=2), session.parent / "a.yaml")
+    second = config_file(num_workers=0, batch_size=2, shuffle=False)
+    options = "--config", first, "--against", second, "--budget", 1, "--json"
+    found = json.loads(loaderbench("loader", "--data", session, *options).stdout)
+    assert found["output_changed"] and found["ratio"] > 0 and found["names"][0] == str(first)
+
+
+def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
+    step = tmp_path / "step.py"
+    step.write_text("import os\ndef run(_): raise ValueError(os.getenv('NUMBA_THREADING_LAYER'))")
+    done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run")
+    assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
+
+
+def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):
+    choose(clone).save(home)
+    file, config = clone / "refanto/datasets.py", config_file(num_workers=0)
+    line = '        item["timestamps"] = timestamps\n'
+    added = '        if "treadmill" not in item:\n            raise ValueError("edited")\n'
+    file.write_text(file.read_text().replace(line, line + added))
+    shutil.rmtree(session / "treadmill")
+    done = loaderbench("loader", "--data", session, "--config", config)
+    assert done.returncode == 2 and "ValueError: edited" in done.stderr
+    assert " refanto/datasets.py" in done.stderr  # and not by its temporary copy
+    done = loaderbench("compare", "HEAD", "-b", r"\.Item.*False", "--data", session)
+    assert done.returncode == 1 and "edited" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--memory", "1MB"], "the limit is 1 MB"), (["--memory", "8"], "with its unit")],
+)
+def test_what_cannot_fit_is_refused(loaderbench, session, arguments, message):
+    done = loaderbench("loader", "--data", session, *arguments)
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [Settings(0, cache_data=True), Settings(2, 4, True, False), Settings(2, 4, False, False, True)],
+)
+def test_the_printed_lines_give_the_settings_and_the_same_batches(session, config_file, settings):
+    with prepared([session], config_file(prefetch_factor=2)) as lab:
+        own = LabLoader(lab, REFERENCE)
+        lines = own.lines(settings)
+        changes = yaml.safe_load(lines.split("\n\n")[1])
+        if settings.num_workers:
+            assert changes["dataloader"]["prefetch_factor"] == 4
+            assert f"{settings.class_name}(ChunkDataset" in lines
+            assert ("thread_safe" in changes["dataloader"]) == settings.threads
+        else:
+            assert changes == {"dataset": {"cache_data": True}, "dataloader": {"num_workers": 0}}
+            assert "# remove prefetch_factor" in lines
+        ours, theirs = (digest(next(iter(own.build(one, 1)))) for one in (settings, own.present))
+        assert ours == theirs
