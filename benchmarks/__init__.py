@@ -3,8 +3,9 @@
 import sys
 
 from harness import process
+from harness.workloads.preload import preload_library
 
 # The first argument of asv's runner says what it does. Listing the suite needs no heavy imports.
 if sys.argv[1:2] in (["run"], ["run_server"]) and sys.argv[0].endswith("benchmark.py"):
     process.preload()
-    process.preload_library(compile_kernels=sys.argv[1] == "run_server")
+    preload_library(compile_kernels=sys.argv[1] == "run_server")

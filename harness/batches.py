@@ -102,10 +102,15 @@ def map_leaves(change: Callable[[Any], Any], value: Any, method: str = "") -> An
     return result
 
 
-def leaves(value: Any, repeats: int = _MOST_REPEATS) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves(
+    value: Any,
+    repeats: int = _MOST_REPEATS,
+    children: Callable[[Any], Mapping[Any, Any] | None] = _children,
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Each leaf, after the keys that lead to it, level by level.
 
     Containers that come again are walked again for `repeats` steps, and are then a `SameAs`.
+    `children` says what a container holds.
     """
     walked: dict[int, tuple[Any, tuple[Any, ...]]] = {}  # with the keys to their first place
     waiting: deque[tuple[tuple[Any, ...], Any]] = deque([((), value)])
@@ -120,13 +125,13 @@ def leaves(value: Any, repeats: int = _MOST_REPEATS) -> Iterator[tuple[tuple[Any
         # Walking a long list of numbers or words would take longer than loading it.
         long = isinstance(part, list | tuple) and len(part) > 16
         whole = len(keys) == _DEEPEST or (long and isinstance(part[0], int | float | str))
-        if whole or (children := _children(part)) is None:
+        if whole or (held := children(part)) is None:
             yield keys, part
             continue
         if id(part) in walked:
-            repeats -= len(children)
+            repeats -= len(held)
         walked.setdefault(id(part), (part, keys))
-        waiting.extend(((*keys, key), child) for key, child in children.items())
+        waiting.extend(((*keys, key), child) for key, child in held.items())
 
 
 def arrays(output: Any) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """How two outputs differ, beyond rounding."""
 
+import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -34,6 +35,9 @@ def _difference(old: np.ndarray, new: np.ndarray) -> str:
         return ""
     first = int(differs.argmax())
     was, now = old.flat[first], new.flat[first]
+    if isinstance(was, str) and isinstance(now, str):
+        start = max(0, len(os.path.commonprefix([was, now])) - 15)  # shortly before they part
+        was, now = (repr(str(text[start : start + 34])) for text in (was, now))
     digits = next((n for n in range(4, 17) if _shown(was, n) != _shown(now, n)), 17)
     example = f"{_shown(was, digits)} and {_shown(now, digits)}"
     return f"{differs.sum():,} of {differs.size:,} values differ, such as {example}"

@@ -1,6 +1,8 @@
 """The errors that reach a user as a message, with no traceback."""
 
 import re
+import traceback
+from typing import NamedTuple
 
 
 class UserError(Exception):
@@ -19,6 +21,28 @@ def as_skip(error: BaseException) -> Skip | None:
     return error if isinstance(error, Skip) else None
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    """Where the error came from, innermost last, and then where its cause did.
+
+    torch passes a worker's frames on only as text in the message, so those are read from there.
+    """
+    frames = [
+        Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_tb(error.__traceback__)
+    ]
+    quoted = re.findall(r'File "([^"]+)", line (\d+), in (\S+)', str(error).replace("\\n", "\n"))
+    frames += [Frame(file, int(line), function) for file, line, function in quoted]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append(Frame(error.filename, error.lineno or 0, "<module>"))
+    cause = error.__cause__
+    return frames + (frames_of(cause) if cause and cause is not error else [])
+
+
 def cause_of(error: BaseException) -> str:
     """The error in one line, without any traceback that its message holds."""
     text = str(error) if isinstance(error, Skip | UserError) else f"{type(error).__name__}: {error}"
@@ -31,4 +55,9 @@ def cause_of(error: BaseException) -> str:
 
 def explain(error: BaseException) -> str:
     """Its cause, without the paths of this machine."""
-    return re.sub(r"(?<![\w./])/(?!dev/shm)(?:[^/'\"\n:,()]+/)+", "", cause_of(error))[:300]
+    return without_paths(cause_of(error))
+
+
+def without_paths(text: str) -> str:
+    """At most 300 characters, in which files have only their names."""
+    return re.sub(r"(?<![\w./])/(?!dev/shm)(?:[^/'\"\n:,()]+/)+", "", text)[:300]

@@ -3,10 +3,12 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Collection
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from harness.errors import UserError
 
@@ -18,6 +20,7 @@ SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
 KEPT = {".nojekyll", "CNAME", "lost+found", ".DS_Store", ".git", ".gitignore", ".gitkeep"}
 LARGEST_COPY = 32_000_000  # bytes. A larger file of the user's is data, and only linked to
 _WORK = ".loaderbench-partial"
+_SCRATCH = ".loaderbench-scratch"  # marks a temporary folder as ours
 
 
 def expanded(path: str | Path) -> Path:
@@ -45,6 +48,46 @@ def cache_root() -> Path:
 def digest(*parts: object) -> str:
     """A short name for a folder or file that depends on `parts`."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
+
+
+def importable(*only: str) -> Path:
+    """A folder from which our packages can be imported, and nothing else that is installed here."""
+    every = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
+    packages = tuple(one for one in every if not only or one.name in only)
+
+    def link(folder: Path) -> None:
+        for package in packages:
+            (folder / package.name).symlink_to(package)
+
+    return build_once(cache_root() / "links" / digest(packages), link)
+
+
+@contextmanager
+def scratch_folder(prefix: str = "loaderbench-") -> Iterator[Path]:
+    """An empty temporary folder. One that a killed run left behind goes when the next is made."""
+    for mark in Path(tempfile.gettempdir()).glob(f"l*/{_SCRATCH}"):
+        with suppress(OSError, Timeout):
+            if mark.stat().st_uid == os.getuid() and not mark.parent.is_symlink():
+                with FileLock(mark.with_name("lock"), timeout=0):
+                    _remove(mark.parent)
+    folder = Path(tempfile.mkdtemp(prefix=prefix)).resolve()
+    try:
+        with FileLock(folder / "lock"):
+            (folder / _SCRATCH).touch()
+            (folder / "0").mkdir()  # a short name, as the path of a socket has few characters
+            yield folder / "0"
+    finally:
+        _remove(folder)
+
+
+def _remove(folder: Path) -> None:
+    """Also where the code that ran there has made a folder read-only."""
+    for parent, folders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in folders):
+            if not (path.is_symlink() or os.access(path, os.R_OK | os.W_OK | os.X_OK)):
+                with suppress(OSError):
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def require_replaceable(folder: Path, mark: str = "", ours: Collection[str] | None = None) -> None:

@@ -170,11 +170,6 @@ def is_cycler(loader: Any) -> bool:
     return isinstance(getattr(loader, "loaders", None), Mapping) and bool(loader.loaders)
 
 
-def repeats_sessions(loader: Any) -> bool:
-    """These cyclers fill an epoch of `len(loader)` batches, and some raise after the last."""
-    return hasattr(loader, "max_batches") or hasattr(loader, "min_batches")
-
-
 def session_loaders(loader: Any) -> Mapping[str, Any] | None:
     """Of a multi-session loader whose sessions each have a loader over a dataset of their own."""
     if is_cycler(loader):

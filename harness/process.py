@@ -8,12 +8,10 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from importlib import import_module
 
-import numpy as np
-
-from harness import library, synthetic
-from harness.timing.timeouts import within
+from harness.folders import cache_root
 
 THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMBA", "OPENCV_FOR_THREADS")
 THIRD_PARTY = (
@@ -32,9 +30,12 @@ def thread_limits() -> dict[str, str]:
     }
 
 
-def case_timeout(seconds: int) -> int:
-    """How long to wait for a case: so many seconds, or 20 minutes at the large size."""
-    return 1200 if synthetic.chosen_size().name == "large" else seconds
+def clean_environment() -> dict[str, str]:
+    """This process's environment, without what would change which code runs."""
+    # With a prefix, bytecode outlives the checkout and one commit silently runs another's code.
+    dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {"LOADERBENCH_CACHE": str(cache_root())}
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:
@@ -57,32 +58,14 @@ def end_forks_with_us() -> None:
         os.register_at_fork(before=before, after_in_child=in_child)
 
 
-def preload() -> None:
+def preload(packages: Iterable[str] = THIRD_PARTY) -> None:
     """Import the third-party packages once, for every case that is forked from this process."""
     os.environ.update(thread_limits())
     # On a time-out asv kills only its own child, which would leave the loader's workers behind.
     die_with_parent()
     os.register_at_fork(after_in_child=die_with_parent)
     warnings.simplefilter("ignore")
-    for name in THIRD_PARTY:
+    for name in packages:
         with contextlib.suppress(Exception):  # the cases that need it say why it is missing
             import_module(name)
     gc.freeze()  # or the first collection in each fork copies every page
-
-
-def preload_library(compile_kernels: bool) -> None:
-    """Import the measured library too. What goes wrong here is left for the cases to report."""
-    measured = library.measured()
-
-    def load() -> None:
-        for name in library.MODULES:
-            with contextlib.suppress(Exception):
-                measured.module(name)
-        if compile_kernels:  # a spike query compiles for seconds, anew in each process
-            measured.require("spikes")
-            spikes = measured.interpolator(synthetic.cached(synthetic.Spikes(4, 4)))
-            spikes.interpolate(np.arange(1.0, 3.0))
-
-    with contextlib.suppress(BaseException):
-        within(60, load)
-    gc.freeze()

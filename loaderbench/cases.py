@@ -2,12 +2,48 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from harness.errors import UserError
 
 LONGEST_PATTERN = 10_000
+
+
+# A control never calls the library, and shows the machine's drift. A count explains a step, and
+# raises no alarm, since time can go the other way. Any value of a check above 0 is a fault.
+Tag = Literal["control", "count", "check"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The benchmarks that match one of these patterns, or have one of these units."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+    names: tuple[str, ...] = ()
+    units: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What any suite may declare beyond asv's own attributes."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+    tags: dict[Tag, Selection] = field(default_factory=dict)
+    oracle: dict[str, str] = field(default_factory=dict)  # variables that give the right output
+    counts_from: dict[str, str] = field(default_factory=dict)  # for re.sub, on a case's name
+
+    def tags_of(self, benchmark: str, unit: str) -> frozenset[Tag]:
+        return frozenset(
+            tag
+            for tag, chosen in self.tags.items()
+            if unit in chosen.units or any(re.search(name, benchmark) for name in chosen.names)
+        )
+
+    def counted_as(self, name: str) -> str:
+        """The case whose counts stand for this one's."""
+        names = (re.sub(old, new, name) for old, new in self.counts_from.items())
+        return next((other for other in names if other != name), name)
 
 
 @dataclass(frozen=True, order=True)
@@ -17,13 +53,38 @@ class Case:
     param_names: tuple[str, ...] = ()
     version: str = ""
     unit: str = ""
-    timed: bool = False
+    type: str = "track"  # or "time", "memory" or "peakmemory", as asv has it
+    tags: frozenset[Tag] = field(default=frozenset(), compare=False)
+    # These say how to open it, and are known only where it was just listed.
+    module: str = field(default="", compare=False)
+    position: tuple[int, int] = field(default=(0, 1), compare=False)  # of how many combinations
+    timeout: float | None = field(default=None, compare=False)
+    setup_cache: str | None = field(
+        default=None, compare=False
+    )  # the same for those that share one
 
     @classmethod
-    def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...]) -> "Case":
-        """From the benchmark's entry in benchmarks.json."""
-        names, timed = tuple(entry.get("param_names", ())), entry["type"] == "time"
-        return cls(entry["name"], params, names, entry["version"], entry["unit"], timed)
+    def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...], extras: Extras) -> "Case":
+        """From the benchmark's entry in asv's list."""
+        name, unit = entry["name"], str(entry["unit"])
+        return cls(
+            name,
+            params,
+            param_names=tuple(entry.get("param_names", ())),
+            version=entry["version"],
+            unit=unit,
+            type=entry["type"],
+            tags=extras.tags_of(name, unit),
+        )
+
+    @property
+    def timed(self) -> bool:
+        return self.type == "time"
+
+    @property
+    def uses_resources(self) -> bool:
+        """Whether its work and memory are of interest, and not only its value."""
+        return self.type in ("time", "memory", "peakmemory")
 
     @property
     def name(self) -> str:
@@ -51,24 +112,21 @@ class Case:
         return ", ".join(f"{name}={value}" for name, value in self.settings.items())
 
     @property
+    def is_control(self) -> bool:
+        return "control" in self.tags
+
+    @property
+    def is_count(self) -> bool:
+        return "count" in self.tags
+
+    @property
     def is_check(self) -> bool:
-        """Any value above 0 is a fault."""
-        return self.unit in ("error", "errors")
+        return "check" in self.tags
 
     @property
     def revision(self) -> int:
         """From 2 on, the version starts with it."""
         return int(later[1]) if (later := re.match(r"r(\d+)-", self.version)) else 1
-
-
-def is_control(name: str) -> bool:
-    """Whether a benchmark or case never calls the library."""
-    return ".Control" in name
-
-
-def is_count(name: str) -> bool:
-    """Counts explain a step. They raise no alarm, since time can go the other way."""
-    return name.startswith("work.")
 
 
 def brackets(params: Sequence[str]) -> str:

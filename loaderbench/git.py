@@ -35,18 +35,19 @@ def listed(clone: Path, command: str, *options: str) -> list[str]:
     return os.fsdecode(git_bytes(clone, command, "-z", *options)).split("\0")[:-1]
 
 
-def write_blobs(clone: Path, blobs: list[tuple[bool, str, Path]], folder: Path) -> None:
-    """Each is whether it is a link, its key, and its path in `folder`."""
+def write_blobs(clone: Path, blobs: list[tuple[str, str, Path]], folder: Path) -> None:
+    """Each is its mode in git, its key, and its path in `folder`."""
     keys = "".join(f"{key}\n" for _, key, _ in blobs).encode()
     contents = io.BytesIO(git_bytes(clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
-    for is_link, _, path in blobs:
+    for mode, _, path in blobs:
         if not (size := contents.readline().strip()).isdigit():
             raise UserError(f"{clone} lacks a version of {path}. Fetch that commit in full.")
         content = contents.read(int(size) + 1)[:-1]
-        if is_link:
+        if mode == "120000":
             place_in(folder, path).symlink_to(os.fsdecode(content))
         else:
             place_in(folder, path).write_bytes(content)
+            (folder / path).chmod(0o755 if mode == "100755" else 0o644)
 
 
 def place_in(folder: Path, path: Path) -> Path:
@@ -54,6 +55,10 @@ def place_in(folder: Path, path: Path) -> Path:
         raise UserError(f"the path {path} leads out of the repository. Choose another revision.")
     (folder / path).parent.mkdir(parents=True, exist_ok=True)
     return folder / path
+
+
+def is_bare(clone: Path) -> bool:
+    return git(clone, "rev-parse", "--is-bare-repository") == "true"
 
 
 def is_shallow(clone: Path) -> bool:

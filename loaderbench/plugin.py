@@ -1,16 +1,18 @@
-"""The asv plugin: it supplies the chosen library, its environment and an offline dashboard.
+"""The asv plugin: it supplies the project, its environment and an offline dashboard.
 
 asv imports it in the folder of asv.conf.json, and finds the classes as subclasses of its own.
 """
 
 import atexit
 import contextlib
+import itertools
 import os
 import re
 import sys
 import sysconfig
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,21 +20,25 @@ from typing import Any
 from asv import commands, util
 from asv.config import Config
 from asv.console import log
+from asv.environment import Environment
 from asv.machine import Machine
 from asv.plugins.git import Git
 from asv.plugins.virtualenv import Virtualenv
+from asv.results import Results
 from filelock import FileLock, Timeout
 
-from harness.errors import UserError
-from harness.folders import digest
-from harness.process import thread_limits
+from harness.errors import UserError, without_paths
+from harness.folders import digest, importable
+from harness.process import clean_environment, thread_limits
 from loaderbench import git
-from loaderbench.gate.sides import checkouts
+from loaderbench.cases import Case
+from loaderbench.gate.sides.imports import import_environment, prove_for_new_processes
+from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.history import jsonl, machine
-from loaderbench.history.entries import Note
+from loaderbench.history.entries import Note, Origin
 from loaderbench.history.store import Store
-from loaderbench.history.workspace import as_asv_errors, asv_settings
-from loaderbench.project import Project, chosen, packages
+from loaderbench.history.workspace import as_asv_errors
+from loaderbench.project import Project, library, own, packages
 from loaderbench.site.publish import Overview  # noqa: F401 (asv finds it as a subclass)
 
 RESULTS_LINK = ".asv/results"
@@ -44,19 +50,30 @@ atexit.register(_held.close)
 
 
 @cache
+def _arguments() -> Namespace:
+    return commands.make_argparser()[0].parse_known_args()[0]
+
+
+@cache
 def _project() -> Project:
-    return chosen(Path.cwd())
+    if file := getattr(Config.load(_arguments().config), own.SETTING, None):
+        # The command that started asv has protected the user's files already.
+        return own.OwnSuite(Configuration.read(Path(file)), writable=[Path("/")])
+    return _library()
+
+
+@cache
+def _library() -> library.ChosenLibrary:
+    return library.chosen(Path.cwd())
 
 
 @cache
 @as_asv_errors()
 def setup() -> None:
     """Called by asv before any command that reads the configuration."""
-    args = commands.make_argparser()[0].parse_known_args()[0]
+    args = _arguments()
     command, results_dir = args.func.__self__.__name__, Config.load(args.config).results_dir
-    if (file := Path(args.config or "asv.conf.json")).is_file():
-        asv_settings(file)  # names a misspelt key, which asv would ignore
-    environment = packages.clean_environment() | {"LOADERBENCH_PACKAGE": _project().package}
+    environment = clean_environment() | {"LOADERBENCH_PACKAGE": _project().name}
     os.environ.clear()
     os.environ.update(environment | thread_limits())  # the suite imports NumPy too early to do it
     existing = any(map(_EXISTING.search, getattr(args, "env_spec", None) or ()))
@@ -84,7 +101,7 @@ def setup() -> None:
 
 def _write_through(store: Store) -> None:
     """Hold the results for the whole command, and have the store write asv's files in them."""
-    for remark in _held.enter_context(store.opened_for(_project().origin)):
+    for remark in _held.enter_context(store.opened_for(Origin(*_project().origin))):
         log.warning(remark)
     write_json = util.write_json
 
@@ -100,9 +117,9 @@ def _write_through(store: Store) -> None:
 
 def _supply_library(args: Namespace) -> None:
     """asv installs nothing in an existing Python, which would then import whatever it has."""
-    revision = getattr(args, "set_commit_hash", None) or _project().default_revision
-    checkout = _held.enter_context(checkouts.exported(_project(), revision))
-    os.environ["ASV_PYTHONPATH"] = os.pathsep.join(map(str, [packages.suite_path(), checkout]))
+    revision = getattr(args, "set_commit_hash", None) or _library().default_revision
+    side = _held.enter_context(_library().side(revision))
+    os.environ["ASV_PYTHONPATH"] = os.pathsep.join(map(str, [importable(), side.folder]))
     log.info(f"Measuring {revision or 'its working tree'} with that Python's own packages")
 
 
@@ -136,21 +153,75 @@ class ChosenRepository(Git):
         self.project = _project()  # for the overview
 
 
+class _Notes:
+    """Why the cases of the commit that is being measured were skipped or failed.
+
+    Our base classes write that into a file. Of any other benchmark, it is the last line that asv
+    has from its process.
+    """
+
+    def __init__(self, conf: Config, environment: Environment) -> None:
+        self._store, self._environment = Store(Path(conf.results_dir).resolve()), environment
+        self._pending = Path(environment._path, "notes.jsonl")
+        self._from_asv: dict[Case, Note] = {}
+        environment._global_env_vars["LOADERBENCH_NOTES"] = str(self._pending)
+
+    def begin(self) -> None:
+        self._pending.unlink(missing_ok=True)
+        _held.callback(self.report)
+        add_result = Results.add_result
+
+        def noting(results: Results, benchmark: Any, result: Any, *args: Any, **kw: Any) -> None:
+            self._from_asv.update(_failures(benchmark, result))
+            add_result(results, benchmark, result, *args, **kw)
+
+        Results.add_result = noting
+
+    def report(self) -> None:
+        """Say why cases of the commit just measured were skipped or failed, and store that."""
+        commit = self._environment.installed_commit_hash
+        new = {note.case: note for note in jsonl.read(self._pending, Note)}
+        new |= {c.name: note for c, note in self._from_asv.items() if c.name_in_notes not in new}
+        self._from_asv.clear()
+        self._pending.unlink(missing_ok=True)
+        if not (new and commit):
+            return
+        if any(self._store.results(commit)):
+            self._store.add_notes(commit, new.values())
+        cases = defaultdict(list)
+        for note in new.values():
+            cases[note.outcome, note.reason].append(note.case)
+        for (outcome, reason), names in cases.items():
+            which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+            log.warning(f"{commit[:8]} {outcome} {which}: {reason}")
+        log.flush()
+
+
+def _failures(benchmark: Any, result: Any) -> Iterator[tuple[Case, Note]]:
+    """asv joins what the processes of all parameters said, each under a heading."""
+    for params, value in zip(itertools.product(*benchmark["params"]), result.result, strict=False):
+        said = result.stderr
+        if params:
+            said = said.partition(f"For parameters: {', '.join(params)}\n")[2]
+            said = said.partition("For parameters: ")[0]
+        if value is None and (lines := said.strip().splitlines()):
+            case = Case(benchmark["name"], params)
+            yield case, Note(case.name, "failed", without_paths(lines[-1]))
+
+
 class PinnedEnvironment(Virtualenv):
     """asv's virtualenv, whose path file adds the pinned packages, the suite and the checkout."""
 
     tool_name = "loaderbench"
 
     def __init__(self, conf: Config, python: str, requirements: dict, env_vars: dict) -> None:
-        conf.project = _project().package
+        conf.project = _project().name
         super().__init__(conf, python, _project().pins | requirements, env_vars)
-        self._store = Store(Path(conf.results_dir).resolve())
-        self._pending = Path(self._path, "notes.jsonl")
-        self._global_env_vars["LOADERBENCH_NOTES"] = str(self._pending)
+        self._notes = _Notes(conf, self)
 
     @property
     def name(self) -> str:
-        return f"{_project().package}-py{self._python}-{digest(super().name)}"
+        return f"{_project().name}-py{self._python}-{digest(super().name)}"
 
     def _install_requirements(self) -> None:
         """`create` does it, on every run: the cache may have been emptied or the folder moved."""
@@ -167,28 +238,62 @@ class PinnedEnvironment(Virtualenv):
         super().create()
         Path(self._path, site, "loaderbench.pth").write_text(
             f"import site; site.addsitedir({ascii(str(pinned))})\n"
-            f"{packages.suite_path()}\n../../../project\n"
+            f"{importable()}\n../../../project\n"
         )
-        self._pending.unlink(missing_ok=True)
-        _held.callback(self._report_notes)
+        self._notes.begin()
 
     def install_project(self, conf: Config, repo: Git, commit_hash: str) -> None:
-        self._report_notes()
+        self._notes.report()
         super().install_project(conf, repo, commit_hash)
 
-    def _report_notes(self) -> None:
-        """Say why cases of the commit just measured were skipped or failed, and store that."""
-        commit = self.installed_commit_hash
-        new = {note.case: note for note in jsonl.read(self._pending, Note)}
-        self._pending.unlink(missing_ok=True)
-        if not (new and commit):
+
+class OwnEnvironment(Environment):
+    """This Python, in which a commit of a project with its own suite is a side as in the gate."""
+
+    tool_name = "loaderbench-own"
+    _is_setup: bool
+
+    def __init__(self, conf: Config, python: str, requirements: dict, env_vars: dict) -> None:
+        project = _project()
+        assert isinstance(project, own.OwnSuite)
+        conf.project, self._repository = project.name, project.repository
+        self._requirements = project.pins  # asv needs them before it sets them
+        super().__init__(conf, python, project.pins, env_vars)
+        self._notes, self._side = _Notes(conf, self), _held.enter_context(contextlib.ExitStack())
+
+    @classmethod
+    def matches(cls, python: str) -> bool:
+        return python == sysconfig.get_python_version() and isinstance(_project(), own.OwnSuite)
+
+    @property
+    def name(self) -> str:
+        return f"{_project().name}-py{self._python}-{digest(super().name)}"
+
+    def create(self) -> None:
+        if not self._is_setup:
+            Path(self._path).mkdir(parents=True, exist_ok=True)
+            self._set_installed_commit_hash(None)  # an earlier run's side is gone
+            self._notes.begin()
+        self._is_setup = True
+
+    @as_asv_errors()
+    def install_project(self, conf: Config, repo: Git, commit_hash: str) -> None:
+        if commit_hash == self.installed_commit_hash:
             return
-        if any(self._store.results(commit)):
-            self._store.add_notes(commit, new.values())
-        cases = defaultdict(list)
-        for note in new.values():
-            cases[note.outcome, note.reason].append(note.case)
-        for (outcome, reason), names in cases.items():
-            which = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
-            log.warning(f"{commit[:8]} {outcome} {which}: {reason}")
-        log.flush()
+        self._notes.report()
+        self._side.close()
+        self._set_installed_commit_hash(None)
+        side = self._side.enter_context(self._repository.side(commit_hash))
+        if side.error:
+            log.error(f"{commit_hash[:8]}: {side.error}")
+            raise util.ProcessError(["build"], 1, "", side.error)
+        prove_for_new_processes(side)
+        paths = import_environment(side, os.environ)["PYTHONPATH"]
+        # asv's runner drops what is in PYTHONPATH unless it has it under this name too.
+        self._global_env_vars.update(PYTHONPATH=paths, ASV_PYTHONPATH=paths)
+        self._set_commit_hash(commit_hash)
+        self._set_installed_commit_hash(commit_hash)
+
+    def run(self, args: list[str], **kwargs: Any) -> Any:
+        environment = {**kwargs.pop("env", os.environ), **self._global_env_vars}
+        return util.check_output([sys.executable, *args], env=environment, **kwargs)

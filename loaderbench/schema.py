@@ -2,14 +2,12 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import pydantic
-import pyjson5
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
 from pydantic_core import PydanticCustomError
@@ -19,8 +17,6 @@ from harness.errors import UserError
 LARGEST = 64_000_000  # bytes
 DEEPEST, MOST_REPEATED = 50, 100_000  # levels of a file, and values that its aliases stand for
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# JSON5 starts a comment with //, and we allow # too.
-_HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|//[^\r\n]*|/\*.*?\*/)|#[^\r\n]*""", re.DOTALL)
 
 
 def _remedy(words: str) -> pydantic.WrapValidator:
@@ -67,24 +63,15 @@ class Section(pydantic.BaseModel):
         if not isinstance(content, dict):
             found = "empty" if content is None else f"{content!r:.60}"
             raise ValueError(f"is {found}, with no keys. Check that the file is whole")
-        known = {str(field.alias) for field in cls.model_fields.values()}
-        for key in content.keys() - known:
-            if meant := nearest(str(key), known - content.keys()):
+        names = {field.alias or name: name for name, field in cls.model_fields.items()}
+        for key in content.keys() - names.keys():
+            if meant := nearest(str(key), names.keys() - content.keys()):
                 raise PydanticCustomError("misspelt", "", {"key": key, "meant": meant})
-        checked = vars(handler({key: value for key, value in content.items() if value is not None}))
+        checked = handler({key: value for key, value in content.items() if value is not None})
         return {
-            key: None if value is None else checked.get(f"key_{key}", value)
+            key: getattr(checked, names[key]) if key in names and value is not None else value
             for key, value in content.items()
         }
-
-
-def section(*required: str, **types: Any) -> type[Section]:
-    """A model with these keys, which need not be names that Python or pydantic allows."""
-    fields: Any = {
-        f"key_{key}": (kind, Field(... if key in required else None, alias=key))
-        for key, kind in types.items()
-    }
-    return pydantic.create_model("Section", __base__=Section, **fields)
 
 
 def check(section: type[Section], content: Any, file: Path, under: str = "") -> dict[str, Any]:
@@ -94,7 +81,7 @@ def check(section: type[Section], content: Any, file: Path, under: str = "") -> 
         raise UserError(_problem(errors.errors()[0], file, under)) from None
 
 
-def tidy(
+def check_with_notes(
     section: type[Section],
     content: dict[str, Any],
     file: Path,
@@ -171,8 +158,13 @@ def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         raise UserError(
             f"{file}, line {line}: {error.problem}. Write valid YAML, indented with spaces."
         ) from None
-    except pyjson5.Json5Exception as error:
-        raise UserError(f"{file} is not valid JSON: {error.message:.200}. Correct it.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{file}, line {error.lineno}: {error.msg}. Write valid JSON, which has no comments "
+            "and no comma after a last item."
+        ) from None
+    except RecursionError:
+        raise UserError(f"{file} is nested too deeply. Is it the right file?") from None
     except (yaml.YAMLError, UnicodeError):
         raise UserError(f"{file} is not Unicode text. Save it as UTF-8.") from None
     except OverflowError as error:
@@ -207,7 +199,3 @@ def parse_yaml(data: bytes) -> Any:
         if len(opened) > DEEPEST:
             raise OverflowError(f"is nested over {DEEPEST} levels deep")
     return yaml.load(data, _YAML_LOADER)
-
-
-def parse_json(data: bytes) -> Any:
-    return pyjson5.decode(_HASH_COMMENT.sub(r"\1", data.decode(json.detect_encoding(data))))

@@ -2,10 +2,8 @@
 
 import importlib
 import importlib.util
-import re
 import signal
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,11 +12,11 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from harness.errors import UserError, cause_of
+from harness.errors import UserError, cause_of, frames_of
 from harness.loaders.generators import seed_globally
+from harness.loaders.introspection import is_users
 from loaderbench.importing import once_torch_is_imported
 
-_OURS = r"site-packages|<frozen|harness/|loaderbench/(loader/|runner/|target)"
 _USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 
 
@@ -78,11 +76,9 @@ def users_code(what: str) -> Iterator[None]:
             raise
         raise UserError(f"{what} exited, with {end.code!r}. {_USE_RUN}") from None
     except Exception as error:
-        # torch puts a worker's traceback into the message, so look for the place in all the text.
-        text = "".join(traceback.format_exception(error, chain=False)).replace("\\n", "\n")
-        places = re.findall(r'File "([^"]+)", line (\d+)', text)
-        theirs = [p for p in places if not re.search(_OURS, p[0])]
-        where = " at {}:{}".format(*theirs[-1]) if theirs else ""
+        ours = str(Path(__file__).parent)
+        theirs = [f for f in frames_of(error) if is_users(f.file) and not f.file.startswith(ours)]
+        where = f" at {theirs[-1].file}:{theirs[-1].line}" if theirs else ""
         raise UserError(f"{what} failed{where}: {cause_of(error)}") from error
 
 

@@ -18,11 +18,11 @@ from asv.commands.compare import _is_result_better, unroll_result
 from asv.results import iter_results
 from asv_runner.statistics import compute_stats
 
-from loaderbench.gate.driver import THRESHOLD
+from loaderbench.gate.engine import THRESHOLD
 from loaderbench.git import git, resolve
 from loaderbench.history import calibration, jsonl
 from loaderbench.history.workspace import Workspace
-from loaderbench.project import choose, chosen
+from loaderbench.project.library import choose, chosen
 
 TOOL = "asv continuous"
 
@@ -38,7 +38,7 @@ def samples(results: Path, commit: str) -> dict[str, list[float]]:
     return found
 
 
-def judged(name: str, base: list[float], head: list[float], slowed: bool) -> calibration.Finding:
+def judged(name: str, base: list[float], head: list[float], slowed: bool) -> calibration.Trial:
     workers = bool(re.search(calibration.WITH_WORKERS, name))
     truth = calibration.truth(slowed, workers)
     head = [sample * truth for sample in head]
@@ -48,7 +48,7 @@ def judged(name: str, base: list[float], head: list[float], slowed: bool) -> cal
         verdict = "slower"
     elif _is_result_better(new, old, after, before, 1 + THRESHOLD):
         verdict = "faster"
-    return calibration.Finding(name, verdict, None, None, truth, workers, new / old)
+    return calibration.Trial(name, verdict, None, None, truth, workers, new / old)
 
 
 def main() -> None:
@@ -72,7 +72,7 @@ def main() -> None:
         for count in itertools.count():
             done = [run.load for run in runs if run.tool == TOOL]
             load, results = min(loads, key=done.count), folder / f"results-{count}"
-            workspace = Workspace(folder, choose(clone, project.extras), results, folder / "html")
+            workspace = Workspace(folder, choose(clone, project.added), results, folder / "html")
             if not count:  # the environment is made once, outside the time
                 workspace.asv("setup")
             began = time.monotonic()

@@ -22,11 +22,10 @@ from statistics import median
 from typing import Any
 
 from loaderbench import markup
-from loaderbench.gate import driver
 from loaderbench.git import first_parents, git, resolve
 from loaderbench.history import calibration, jsonl
 from loaderbench.history.workspace import Workspace
-from loaderbench.project import Project, choose, chosen
+from loaderbench.project.library import ChosenLibrary, choose, chosen
 
 KINDS = "outside", "screen", "commits", "planted", "workers", "identical"
 INTERPOLATORS = "Screen", "TimeInterval", "PhaseShiftedSequence", "Spike", "Sequence"
@@ -62,7 +61,7 @@ class Copy:
     """A temporary clone, chosen in a home of its own."""
 
     home: Path
-    project: Project
+    project: ChosenLibrary
 
     def compare(self, *arguments: str) -> Outcome:
         done = subprocess.run(
@@ -102,7 +101,7 @@ class Copy:
         return Workspace(self.home, self.project, self.home / "results", self.home / "html")
 
     def with_workers(self, commit: str) -> Outcome:
-        with driver.comparer(self.project) as opened:
+        with self.project.gate() as opened:
             names, added = opened.cases([calibration.WITH_WORKERS]), calibration.SLOWDOWNS
             result = opened.compare(
                 commit, commit, names, 300, explain=False, everything=True, added=added
@@ -181,7 +180,7 @@ def main() -> None:
             home, original = Path(name), chosen()
             library, _, _, machine = calibration.setting(original)
             git(home, "clone", "--quiet", "--shared", str(original.clone), "clone")
-            copy = Copy(home, choose(home / "clone", original.extras))
+            copy = Copy(home, choose(home / "clone", original.added))
             copy.project.save(home)
             for label, run in copy.trials(
                 kind, resolve(original.clone, "HEAD"), args.since, args.runs

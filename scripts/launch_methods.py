@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from loaderbench.history.workspace import Workspace
-from loaderbench.project import chosen
+from loaderbench.project.library import chosen
 
 TARGET = 7
 

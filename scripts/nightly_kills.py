@@ -21,8 +21,10 @@ from pathlib import Path
 import psutil
 
 from loaderbench.git import git
+from loaderbench.history.commits import commits_of
 from loaderbench.history.store import RESULT_FILES, Store
-from loaderbench.project import Project, packages
+from loaderbench.project import packages
+from loaderbench.project.library import ChosenLibrary
 
 BENCH = r"TimeInterval.*\(False|Correctness.*'sequence linear'"
 STEP = re.compile(r"^(Measuring|Comparing|Publishing)", re.MULTILINE)
@@ -73,8 +75,8 @@ def is_alive(process: psutil.Process) -> bool:
 
 def trial(home: Path, kills: int, chance: random.Random) -> int:
     clone, results = home / "clone", home / "history"
-    git(home, "clone", "--quiet", str(Project().clone), str(clone))
-    Project(clone).save(home)
+    git(home, "clone", "--quiet", str(ChosenLibrary().clone), str(clone))
+    ChosenLibrary(clone).save(home)
     command = [
         sys.executable,
         "-m",
@@ -84,7 +86,7 @@ def trial(home: Path, kills: int, chance: random.Random) -> int:
         BENCH,
         f"--results={results}",
     ]
-    packages.installed(Project().pins)
+    packages.installed(ChosenLibrary().pins)
     faults = done = 0
     while done < kills:
         before, steps, seconds = finished(results), chance.randint(0, 2), chance.uniform(0, 4)
@@ -105,7 +107,9 @@ def trial(home: Path, kills: int, chance: random.Random) -> int:
             flush=True,
         )
     before, status = finished(results), subprocess.run(command, capture_output=True).returncode
-    wanted = {commit.hash[:8] for commit in Project(clone).commits() if not commit.passed_over}
+    wanted = {
+        commit.hash[:8] for commit in commits_of(ChosenLibrary(clone)) if not commit.passed_over
+    }
     after, aside = finished(results), len(list(results.rglob("*.damaged*")))
     whole = after.keys() == wanted and before.items() <= after.items()
     print(f"last run: exit {status}, {len(after)} of {len(wanted)} commits, {aside} set aside")

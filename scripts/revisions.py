@@ -16,7 +16,7 @@ from pathlib import Path
 
 from harness.folders import SUITE
 from harness.process import thread_limits
-from loaderbench.project import Project, packages
+from loaderbench.project.library import ChosenLibrary
 
 RECORDED = SUITE / "benchmarks/revisions.json"
 Cases = dict[str, dict[str, int | str]]  # each case's revision, and a digest of each aspect
@@ -24,7 +24,7 @@ Cases = dict[str, dict[str, int | str]]  # each case's revision, and a digest of
 
 def observed(pattern: str) -> Cases:
     """With the bundled library's pinned packages, so that no upgrade changes a digest."""
-    python, environment = packages.interpreter(Project())
+    python, environment = ChosenLibrary().interpreter()
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, str(Path(__file__).with_name("observe_cases.py")), pattern]
         subprocess.run(command, cwd=scratch, env=environment | thread_limits(), check=True)

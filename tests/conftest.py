@@ -56,10 +56,12 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def clone(tmp_path):
     """A user's clone: the example history, in a path with a space."""
-    from loaderbench.project import Project
+    from loaderbench.project.library import ChosenLibrary
 
     folder = tmp_path / "my clone"
-    subprocess.run(["git", "clone", "-q", "--no-hardlinks", Project().clone, folder], check=True)
+    subprocess.run(
+        ["git", "clone", "-q", "--no-hardlinks", ChosenLibrary().clone, folder], check=True
+    )
     return folder
 
 

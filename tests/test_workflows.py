@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from loaderbench.git import git
-from loaderbench.project import chosen
+from loaderbench.project.library import chosen
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {
@@ -176,4 +176,4 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step(JOBS["compare"], "Compare", tmp_path, **given)
     assert (tmp_path / "job-summary.md").read_text().startswith("**No regression")
     step(JOBS["compare"], "Add packages", tmp_path, PACKAGES="einops==0.8.1  jaxtyping")
-    assert chosen().extras == ("einops==0.8.1", "jaxtyping", "pandas")
+    assert chosen().added == ("einops==0.8.1", "jaxtyping", "pandas")

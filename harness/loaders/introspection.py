@@ -119,6 +119,11 @@ def burst_of(loader: Any) -> int:
     return sum(max(1, one.num_workers) if is_torch_loader(one) else 1 for one in inside) or 1
 
 
+def repeats_sessions(loader: Any) -> bool:
+    """Whether it cycles over other loaders for `len(loader)` batches. Some raise after those."""
+    return hasattr(loader, "max_batches") or hasattr(loader, "min_batches")
+
+
 def is_sharded(loader: Any) -> bool:
     """Whether it has a DistributedSampler, or one like it."""
     batcher = getattr(loader, "batch_sampler", None)

@@ -17,6 +17,7 @@ from harness.loaders.introspection import (
     Sampling,
     inner_loaders,
     is_resumable,
+    repeats_sessions,
     sampling_of,
     with_sampler,
 )
@@ -295,7 +296,7 @@ def _of_loaders(loader: Any, parts: Mapping[str, Shard], warn: Callable[[str], o
     if not kept:
         return Shard((), items, 0)
     twin = library.with_session_loaders(loader, kept)
-    if cycler and not library.repeats_sessions(twin):
+    if cycler and not repeats_sessions(twin):
         return Shard(twin, items, sum(map(len, parts.values())))
     return Shard(twin, items, len(twin), _cut_off=cycler)
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from harness import differences
 from harness.batches import arrays
 from harness.errors import Skip
 from harness.library import REFERENCE, Library, measured
 from harness.workloads import dataloaders, interpolators
 from harness.workloads.operation import Operation
 
-ROUNDING = 1e-3  # the data lie in 0..4 and 0..255; float32 resizing differs by up to 3e-5
 TURNS = 10
 
 
@@ -41,8 +41,9 @@ def difference(output: object, expected: object) -> float:
             raise ValueError(f"{place} has the shape {left.shape}, not {right.shape}")
         if (np.isfinite(left) != np.isfinite(right)).any():
             raise ValueError(f"{place} has NaN or infinity in other places than the reference")
-        largest = max(largest, np.abs(left - right)[np.isfinite(right)].max(initial=0))
-    return float(largest) if largest > ROUNDING else 0.0
+        if differences.difference({place: right}, {place: left}):
+            largest = max(largest, np.abs(left - right)[np.isfinite(right)].max(initial=0))
+    return float(largest)
 
 
 def _error(ours: Operation, reference: Operation) -> float:

@@ -1,17 +1,14 @@
-"""The base classes that tie a workload to asv, and the list of cases for those who bypass asv."""
+"""The base classes that tie a workload to asv and to the gate."""
 
 import ast
 import hashlib
 import inspect
-import itertools
 import json
 import os
-import pkgutil
 import tempfile
 import textwrap
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,11 +16,11 @@ from harness import synthetic
 from harness.errors import Skip, as_skip, explain
 from harness.folders import digest
 from harness.library import measured
-from harness.process import case_timeout
 from harness.system import UndisturbedClock
-from harness.workloads import counts
+from harness.workloads import checks, counts
 from harness.workloads.data import OWN_DATA, Data, as_default
 from harness.workloads.operation import Operation
+from harness.workloads.preload import case_timeout
 
 SAMPLE_SECONDS = 0.01  # asv's default
 
@@ -56,6 +53,11 @@ class Benchmark:
         return first.get(cls.label(()), {}).get(size, f"r{cls.revision}-{size}")
 
     @property
+    def compared(self) -> bool:
+        """Whether the gate runs its cases."""
+        return isinstance(self, Timed) or self.check is not None
+
+    @property
     def timeout(self) -> int | None:
         return case_timeout(0) or None  # None: as in asv.conf.json
 
@@ -73,7 +75,7 @@ class Benchmark:
     @classmethod
     def operation_for(cls, params: Sequence[Any], data: Data | None = None) -> Operation:
         """What a comparison runs."""
-        return cls._on(cls.check or cls.workload, params, data)
+        return checks.checked(partial(cls._on, cls.check or cls.workload, params), data)
 
     @classmethod
     def _on(cls, workload: Callable[..., Any], params: Sequence[Any], data: Data | None) -> Any:
@@ -165,20 +167,7 @@ class Counted(Benchmark):
 
 
 def _count(operation: Operation) -> counts.Work:
-    if work := counts.work(operation, str(measured().checkout)):
+    # The stored series of `allocated` is of this coarser count, and has to stay comparable.
+    if work := counts.work(operation, str(measured().checkout), by_instruction=False):
         return work
     raise Skip(f"it starts workers or threads, or a call takes over {counts.LONGEST_CALL} s")
-
-
-@cache
-def compared_cases() -> dict[str, tuple[type[Benchmark], list[Any]]]:
-    """Every case that is timed or has a check, by its name in asv, with class and parameters."""
-    found = {}
-    for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
-        for cls in vars(import_module(module.name)).values():
-            if isinstance(cls, type) and issubclass(cls, Benchmark):
-                prefix = "track_" if cls.check else "time_"
-                methods = [name for name in dir(cls) if name.startswith(prefix)]
-                for method, *params in itertools.product(methods, *cls.params):
-                    found[cls.label(params, method)] = cls, params
-    return found

@@ -17,9 +17,7 @@ from harness.batches import digest
 from harness.errors import Skip
 from harness.workloads import configs
 from harness.workloads.data import Data, scratch_view
-from harness.workloads.operation import Operation
-
-Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
+from harness.workloads.operation import Checks, Operation
 
 SIZE = synthetic.Size("edges", neurons=24, height=16, width=32, videos=2, frames=90, intervals=20)
 START = 10.41  # 0 would hide a forgotten `start_time`. The end falls exactly past the last row
@@ -73,6 +71,16 @@ class Edges(Data):
             "times outside the recording": chunk,
             "an empty query": np.empty(0),
         }
+
+
+def checked(build: Callable[[Data | None], Operation], data: Data | None) -> Operation:
+    """The case on this data, with all of its checks."""
+    operation = build(data)
+    return replace(
+        operation,
+        first_checks=partial(of_queries, operation),
+        last_checks=partial(beside_queries, operation, build),
+    )
 
 
 def of_queries(operation: Operation) -> Checks:

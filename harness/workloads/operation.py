@@ -1,10 +1,17 @@
 """What a workload hands to those who time, compare or profile it."""
 
+import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
+
+
+class Arrays(dict[str, Any]):
+    """The value of a check that has named its arrays itself."""
 
 
 @dataclass(frozen=True)
@@ -17,20 +24,42 @@ class Operation:
     queries: Sequence[Any] = ()  # what successive calls ask for
     answer: Callable[[Any], object] | None = None  # to one of the queries
     epoch: Callable[..., Any] | None = None  # a new loader of all the data. It takes `shuffle`
-    # Arrays by their check's name and their place, if they are read before any call.
-    outputs: Callable[[], dict[str, dict[str, Any]]] | None = None
+    # What a comparison checks: before any call, and after the work and memory are measured.
+    first_checks: Callable[[], Checks] = dict
+    last_checks: Callable[[], Checks] = dict
+    size: Callable[[], int] | None = None  # bytes of the object that a `mem_` benchmark makes
+    close: Callable[[], object] | None = None
+    without_gc: bool = False  # the garbage collector runs only between calls
+    number: int = 1  # times that one call runs the benchmark, whose time is reported for each
+    times_itself: bool = False  # a call returns its own seconds
     alone: Callable[[], "Operation | None"] | None = None  # ends this one: the same with no workers
 
     def time(self, calls: int) -> float:
         """The mean seconds of so many calls."""
+        if not self.prepare:
+            return self.run(calls) / calls
         total = 0.0
         for _ in range(calls):
-            if self.prepare:
-                self.prepare()
-            start = time.perf_counter()
-            self.call()
-            total += time.perf_counter() - start
+            self.prepare()
+            total += self.run(1)
         return total / calls
+
+    def run(self, calls: int) -> float:
+        """The seconds of so many calls in a row, with nothing prepared."""
+        call: Any = self.call
+        if self.times_itself:
+            return sum(call() for _ in range(calls))
+        pausing, repeats = self.without_gc and gc.isenabled(), itertools.repeat(None, calls)
+        if pausing:
+            gc.disable()
+        try:
+            start = time.perf_counter()
+            for _ in repeats:
+                call()
+            return time.perf_counter() - start
+        finally:
+            if pausing:
+                gc.enable()
 
     def warm_up(self, seconds: float) -> int:
         """Run until warm, and return the number of calls that takes about `seconds`."""

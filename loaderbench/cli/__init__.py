@@ -51,7 +51,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Benchmark experanto across its history, or time any dataloader."""
+    """Gate a change with any asv suite, keep its history, or time any dataloader."""
 
 
 # All that follows the script's name is the script's.

@@ -100,7 +100,7 @@ def loader(
       loaderbench loader --data ~/sessions --tune --budget 300 --memory 16GB
       loaderbench loader train.py:old --against train.py:new
       loaderbench loader --data ~/sessions --config a.yaml --against b.yaml
-      torchrun --nproc-per-node 2 -m harness loader train.py:make_loader
+      torchrun --nproc-per-node 2 -m loaderbench loader train.py:make_loader
     """
     from loaderbench.training.command import Request, under_torchrun
 
@@ -148,7 +148,7 @@ def loader(
 
 def _on_users_code(request: "Request") -> str | None:
     """In this Python, unless the code imports the chosen library or one of its packages."""
-    from loaderbench.project import chosen
+    from loaderbench.project.library import chosen
     from loaderbench.training.command import run
 
     try:
@@ -166,7 +166,7 @@ def _on_users_code(request: "Request") -> str | None:
 def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
     """With the installed experanto, or else the chosen clone, or else the bundled library."""
     from harness.library import installed
-    from loaderbench.project import chosen
+    from loaderbench.project.library import chosen
     from loaderbench.recordings.session import require_fit
     from loaderbench.training.command import run
 
@@ -184,21 +184,22 @@ def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
 
 
 def _with_the_chosen_library(request: "Request", labs: "list[Lab]") -> str | None:
-    from loaderbench.gate.sides import checkouts
     from loaderbench.gate.worker import client, server
-    from loaderbench.project import chosen
+    from loaderbench.project.library import chosen
     from loaderbench.training.command import run
 
     with (
-        checkouts.exported(project := chosen(), project.default_revision) as checkout,
-        client.started(project, for_cases=False) as runner,
+        (project := chosen()).side(project.default_revision) as side,
+        client.started(*project.interpreter(), for_cases=False) as worker,
     ):
         # The pinned packages come first. This environment's own follow, for the user's code.
-        runner.call(server.extend_path, [str(checkout), *filter(None, sys.path)])
+        worker.call(server.extend_path, [str(side.folder), *filter(None, sys.path)])
         library = f"{project.description}, with the suite's pinned packages"
-        copy = f"{checkout}{os.sep}"  # it is about to be deleted, so name files from their package
+        copy = (
+            f"{side.folder}{os.sep}"  # it is about to be deleted, so name files from their package
+        )
         try:
-            report = runner.call(run, request, labs, library)
+            report = worker.call(run, request, labs, library)
         except UserError as error:
             raise UserError(str(error).replace(copy, "")) from None
         return report and report.replace(copy, "")

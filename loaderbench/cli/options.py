@@ -33,6 +33,14 @@ Config = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Your experanto YAML. [default: one for the devices found]"),
 ]
+Suite = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="An asv.conf.json. [default: this repository's, or ours]"),
+]
+Writable = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FOLDER", help="Your loader or benchmarks may write here. Repeatable."),
+]
 Results = Annotated[
     Path | None,
     typer.Option(metavar="DIR", file_okay=False, help="[default: see `loaderbench use`]"),
@@ -40,12 +48,23 @@ Results = Annotated[
 
 
 def share(threshold: str) -> float:
-    """5%, 5 and 0.05 are all five percent."""
+    """5% and 0.05 are five percent, and so is 5. A bare number from 0.25 to 2 is refused.
+
+    It could be a percentage, a share, or a factor such as asv's 1.1.
+    """
     try:
-        number = float(threshold.removesuffix("%"))
+        number = float(threshold.strip().removesuffix("%"))
     except ValueError:
         raise UserError(f"the threshold is {threshold!r}. Write a percentage: 5%") from None
-    return number / 100 if threshold.endswith("%") or number >= 1 else number
+    if threshold.strip().endswith("%") or number >= 2:
+        return number / 100
+    if number >= 0.25:
+        other = f"{100 * (number - 1):g}%" if number > 1 else f"{100 * number:g}%"
+        raise UserError(
+            f"--threshold {threshold} could mean {number:g}% or {other}. Write one of those, with "
+            "its % sign."
+        )
+    return number
 
 
 def tidied(arguments: list[str]) -> list[str]:

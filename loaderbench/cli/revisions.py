@@ -1,6 +1,8 @@
 """The commands that set revisions of the library side by side."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -10,13 +12,24 @@ import typer
 from rich.console import Console
 
 from harness.errors import UserError
-from harness.folders import expanded, home
+from harness.folders import expanded
 from harness.units import duration
-from loaderbench.cli.options import Bench, Budget, Config, Data, Json, Threshold, lab_data, share
-from loaderbench.progress import status
+from loaderbench.cli.options import (
+    Bench,
+    Budget,
+    Config,
+    Data,
+    Json,
+    Suite,
+    Threshold,
+    Writable,
+    lab_data,
+    share,
+)
+from loaderbench.progress import Progress, silent, status
 
 if TYPE_CHECKING:
-    from loaderbench.gate.worker.messages import UsersLoader
+    from loaderbench.gate.engine import Gate
     from loaderbench.project import Project
 
 
@@ -32,27 +45,60 @@ Loader = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:NAME", help="Your own loader, in your own git repository."),
 ]
-Writable = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="FOLDER", help="With --loader: both revisions may write here. Repeatable."
-    ),
-]
 
 
-def _subject(
-    loader: str | None, writable: list[Path] | None, others: object
-) -> "tuple[Project, UsersLoader | None]":
-    from loaderbench.gate.suites.users import users_repository
-    from loaderbench.project import chosen
+def _project(suite: Path | None, writable: list[Path] | None, data: object) -> "Project":
+    """Recordings are for the bundled suite, wherever we are."""
+    from loaderbench.project.library import chosen
+    from loaderbench.project.own import project_here
 
-    if loader and others:
-        raise UserError("--loader names the one case. Leave out --bench, --data and --config.")
-    if loader is not None:
-        return users_repository(loader, writable or ())
-    if writable:
-        raise UserError("--writable is about what your own loader writes. Name it with --loader.")
-    return chosen(), None
+    if data and (suite or writable):
+        raise UserError("--data is for the bundled suite. Leave out --suite and --writable.")
+    project = chosen() if data else project_here(suite, writable or ())
+    typer.echo(f"Library: {project.description}", err=True)
+    return project
+
+
+@contextmanager
+def _gate_of(
+    project: "Project", progress: Progress, data: list[Path] | None, config: Path | None
+) -> "Iterator[Gate]":
+    from loaderbench.project.library import ChosenLibrary
+
+    with lab_data(data, config) as lab:
+        if isinstance(project, ChosenLibrary):
+            opening = project.gate(progress, lab)
+        else:
+            opening = project.gate(progress)
+        with opening as gate:
+            yield gate
+
+
+def _loader_gate(
+    target: str, writable: list[Path] | None, others: object, progress: Progress
+) -> "AbstractContextManager[Gate]":
+    from loaderbench.gate import engine
+    from loaderbench.gate.sides.users import UsersRepository, protection_of, top_of
+    from loaderbench.gate.suites.loader import LoaderSuite
+
+    if others:
+        raise UserError(
+            "--loader names the one case. Leave out --bench, --suite, --data and --config."
+        )
+    place, _, name = target.rpartition(":")
+    if not place.endswith(".py") or not name.isidentifier():
+        raise UserError(
+            f"--loader is {target!r}. Write FILE.py:NAME, such as train.py:make_loader."
+        )
+    file, cwd = expanded(place).resolve(), Path.cwd().resolve()
+    if not file.is_file():
+        raise UserError(f"there is no file {place}. Check the path.")
+    if not (top := top_of(file)):
+        raise UserError(f"{file} is in no git repository. Put it into the one to be compared.")
+    inside = file.relative_to(top)
+    repository = UsersRepository(top, protection_of(top, writable or ()), inside)
+    suite = LoaderSuite(inside, name, cwd.relative_to(top) if cwd.is_relative_to(top) else None)
+    return engine.opened(repository, suite, progress)
 
 
 def compare(
@@ -84,6 +130,7 @@ def compare(
     data: Data = None,
     config: Config = None,
     loader: Loader = None,
+    suite: Suite = None,
     writable: Writable = None,
 ) -> None:
     """Say whether a change is safe to merge: its output, its memory and then its time.
@@ -94,41 +141,58 @@ def compare(
     \b
     Examples:
       loaderbench compare HEAD
+      loaderbench compare A B --suite benchmarks/asv.conf.json --bench Parse --json
       loaderbench compare main --loader train.py:make_loader
       loaderbench compare main...my-branch --markdown
       loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     from harness.timing.outputs import BATCHES
-    from loaderbench.gate import answer, driver, render
+    from loaderbench.gate import answer, engine, render
     from loaderbench.gate.sides import revisions
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
     if everything and no_timing:
         raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
-    driver.check(bench or (), budget, share(threshold))
-    project, users = _subject(loader, writable, bench or data or config)
-    if listing:
-        with driver.comparer(project, data=users) as comparer:
-            return typer.echo("\n".join(comparer.cases(bench or (), controls)))
-    if base is None:
+    engine.check(bench or (), budget, share(threshold))
+    if base is None and not listing:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
-    base, head, remarks = revisions.named(project.clone, base, head)
-    with (
-        lab_data(data, config) as lab,
-        status() as progress,
-        driver.comparer(project, progress, lab or users) as comparer,
-    ):
-        names = comparer.cases(bench or (), controls)
-        result = comparer.compare(
-            base, head, names, budget, share(threshold), timing=not no_timing, everything=everything
-        )
+    project = None if loader is not None else _project(suite, writable, data)
+    with status() as progress:
+        if project is None:
+            opening = _loader_gate(
+                loader or "", writable, bench or suite or data or config, progress
+            )
+        else:
+            opening = (
+                project.listing_gate() if listing else _gate_of(project, progress, data, config)
+            )
+        if project and base and not listing:  # a wrong name shows before anything is installed
+            revisions.named(project.clone, base, head)
+        with opening as gate:
+            if listing or base is None:
+                names = gate.cases(bench or (), controls)
+                for sentence in gate.unimported:
+                    typer.echo(f"Warning: {sentence}", err=True)
+                return typer.echo("\n".join(names))
+            base, head, remarks = revisions.named(gate.repository.clone, base, head)
+            with gate.sides(base, head):
+                names = gate.cases(bench or (), controls, [base, head])
+                result = gate.compare(
+                    base,
+                    head,
+                    names,
+                    budget,
+                    share(threshold),
+                    timing=not no_timing,
+                    everything=everything,
+                )
     accepted = {
         *(kind.value for kind in accept or ()),
         *(["output"] if allow_output_change else []),
     }
-    if users and result.cases[0].checked:
+    if loader and result.cases[0].checked:
         remarks += (f"Only an epoch's length and up to its first {BATCHES} batches were compared.",)
     result = replace(result, remarks=remarks, accepted=sorted(accepted))
     if json:
@@ -153,6 +217,7 @@ def bisect(
     no_timing: NoTiming = False,
     json: Json = False,
     loader: Loader = None,
+    suite: Suite = None,
     writable: Writable = None,
 ) -> None:
     """Find the commit that made a case worse, with the evidence of `compare`.
@@ -167,17 +232,26 @@ def bisect(
       loaderbench bisect v1 main --loader train.py:make_loader
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
     """
-    from loaderbench.gate import bisection, driver, render
+    from loaderbench.gate import bisection, engine, render
     from loaderbench.gate.sides import revisions
 
     if not (bench or loader):
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
-    driver.check(bench or (), budget, share(threshold))
-    project, users = _subject(loader, writable, bench)
-    commits = revisions.between(project, good, bad)
-    with status() as progress, driver.comparer(project, progress, users) as comparer:
-        names = comparer.cases(bench or ())
-        result = bisection.bisect(comparer, commits, names, budget, share(threshold), not no_timing)
+    engine.check(bench or (), budget, share(threshold))
+    project = None if loader is not None else _project(suite, writable, None)
+    with status() as progress:
+        if project is None:
+            opening = _loader_gate(loader or "", writable, bench or suite, progress)
+        else:
+            revisions.between(project.clone, good, bad)  # before anything is installed
+            opening = project.gate(progress)
+        with opening as gate:
+            commits = revisions.between(gate.repository.clone, good, bad)
+            with gate.sides(commits[0], commits[-1]):
+                names = gate.cases(bench or (), revisions=[commits[0], commits[-1]])
+                result = bisection.bisect(
+                    gate, commits, names, budget, share(threshold), not no_timing
+                )
     typer.echo(result.to_json() if json else render.bisection(result))
     raise typer.Exit(2 if result.outcome == "inconclusive" else 0)
 
@@ -208,7 +282,7 @@ def calibrate(
       loaderbench calibrate --show calibration.jsonl
     """
     from loaderbench.history import calibration
-    from loaderbench.project import chosen
+    from loaderbench.project.library import chosen
 
     if show:
         if not (runs := calibration.read(show)):
@@ -232,6 +306,8 @@ def profile(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: profiles]")] = None,
     data: Data = None,
     config: Config = None,
+    suite: Suite = None,
+    writable: Writable = None,
 ) -> None:
     """Profile the suite's timed cases, loader workers included, and draw their call graphs.
 
@@ -243,8 +319,7 @@ def profile(
       loaderbench profile --bench dataloaders.Item --commit HEAD~5 --commit HEAD
       loaderbench profile --bench dataloaders.Item --data ~/sessions/mouse1
     """
-    from loaderbench.gate import profiling
-    from loaderbench.project import chosen
+    from loaderbench.gate import engine, profiling
 
     def show(one: profiling.Profiled) -> None:
         typer.secho(f"\n{one.case} at {one.commit}", bold=True)
@@ -259,13 +334,22 @@ def profile(
                 f"  {duration(change.before):>9} -> {duration(change.after):>9}  {change.function}"
             )
 
-    # The dashboard shows what is in profiles, which is no place for a lab's own data.
-    default = ".asv/data-profiles" if data else "profiles"
-    project, out = chosen(), expanded(out or home() / default).resolve()
-    typer.echo(f"Library: {project.description}")
+    engine.check(bench or ())
+    project = _project(suite, writable, data)
+    # The dashboard shows the project's profiles, which are no place for a lab's own data.
+    out = expanded(out or (project.home / "data-profiles" if data else project.profiles)).resolve()
     typer.echo("Time in each function itself for one call, summed over workers and threads.")
-    with lab_data(data, config) as lab:
-        found = profiling.profile(project, commit or [], bench or [], out, show, lab)
+    with _gate_of(project, silent, data, config) as gate:
+        found = profiling.profile(
+            gate,
+            commit or [],
+            bench or [],
+            out,
+            show,
+            library=project.name,
+            title=project.title,
+            seconds=0.1 if project.origin[1] == "smoke" else 0.5,
+        )
     if not shutil.which("dot"):
         typer.echo(f"\n{profiling.NO_GRAPHVIZ}", err=True)
     elif undrawn := [one.case for one in found if one.stem and not one.drawn]:

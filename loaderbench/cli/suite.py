@@ -11,7 +11,7 @@ import typer
 from harness.errors import UserError
 from harness.folders import SUITE, expanded, home
 from harness.units import plural
-from loaderbench.cli.options import Bench, Results
+from loaderbench.cli.options import Bench, Results, Suite, Writable
 
 Range = Annotated[str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")]
 
@@ -66,7 +66,7 @@ def use(
       loaderbench use ~/code/experanto --with einops==0.8.1
       loaderbench use --bundled
     """
-    from loaderbench.project import choose, chosen
+    from loaderbench.project.library import choose, chosen
 
     if path and bundled:
         raise UserError("give a path or --bundled, not both.")
@@ -74,11 +74,11 @@ def use(
         project = choose(path, tuple(extras or ()))
     else:
         present = chosen()
-        project = choose(present.path, (*present.extras, *(extras or ())))
+        project = choose(present.path, (*present.added, *(extras or ())))
     if declared and project.path:
         from loaderbench.gate.sides.dependencies import unpinned
 
-        project = choose(project.path, (*project.extras, *unpinned(project.path, project.pins)))
+        project = choose(project.path, (*project.added, *unpinned(project.path, project.pins)))
     if path or bundled or extras or declared:
         project.save(home())
     typer.echo(f"Library: {project.description}\nResults: {project.results()}")
@@ -119,6 +119,7 @@ def publish(
         Path | None,
         typer.Option(metavar="DIR", help="New, empty or an earlier site. [default: .asv/html]"),
     ] = None,
+    suite: Suite = None,
 ) -> None:
     """Write the dashboard: an overview of what changed, asv's pages, and all results as CSV.
 
@@ -127,13 +128,13 @@ def publish(
       loaderbench publish
       loaderbench publish --recorded --html /tmp/site
     """
-    from loaderbench.project import chosen
+    from loaderbench.project.own import project_here
     from loaderbench.site import publish as site
 
-    project = None if recorded else chosen()
+    project = None if recorded else project_here(suite)
     committed = (home() if (home() / "results").exists() else SUITE) / "results"
     results = results or (project.results() if project else committed)
-    html = expanded(html or home() / ".asv/html").absolute()
+    html = expanded(html or (project.home if project else home() / ".asv") / "html").absolute()
     typer.echo(f"Library: {project.description}" if project else f"Recorded results: {results}")
     site.publish(project, expanded(results).absolute(), html)
     typer.echo(how_to_open(html))
@@ -160,6 +161,8 @@ def nightly(
         Path | None,
         typer.Option(file_okay=False, help="For the dashboard and summary. [default: .asv/html]"),
     ] = None,
+    suite: Suite = None,
+    writable: Writable = None,
 ) -> None:
     """Measure the commits that this machine lacks, confirm what changed, and publish.
 
@@ -173,12 +176,13 @@ def nightly(
       loaderbench nightly --shard 2/4 --results shards/2
     """
     from loaderbench.history.nightly import run
-    from loaderbench.project import chosen
+    from loaderbench.project.own import project_here
+    from loaderbench.site import publish as site
 
     part = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", shard)
     if not part or not 1 <= int(part[1]) <= int(part[2]):
         raise UserError(f"--shard is {shard!r}. Write I/N, with I from 1 to N, such as 2/4.")
-    project = chosen()
+    project = project_here(suite, writable or ())
     request = run.Request(
         project,
         results=expanded(results or project.results()),
@@ -189,7 +193,7 @@ def nightly(
         shard=(int(part[1]), int(part[2])),
         every_commit=every_commit,
     )
-    raise typer.Exit(run.nightly(request, partial(typer.echo, err=True), typer.echo))
+    raise typer.Exit(run.nightly(request, partial(typer.echo, err=True), typer.echo, site.publish))
 
 
 def confirm(
@@ -200,6 +204,8 @@ def confirm(
     ] = None,
     timing: Annotated[bool, typer.Option(help="Or gather only the exact evidence.")] = True,
     results: Results = None,
+    suite: Suite = None,
+    writable: Writable = None,
 ) -> None:
     """Find which changes in the stored results are real, whichever machine measured them.
 
@@ -212,9 +218,9 @@ def confirm(
       loaderbench confirm HEAD~5.. --bench Screen
     """
     from loaderbench.history.confirm import settle
-    from loaderbench.project import chosen
+    from loaderbench.project.own import project_here
 
-    project = chosen()
+    project = project_here(suite, writable or ())
     folder, say = expanded(results or project.results()), partial(typer.echo, err=True)
     typer.echo(settle(project, folder, revisions, bench or (), budget, timing, say))
 
@@ -232,9 +238,9 @@ def merge(
     """
     from loaderbench.history.merge import merge
     from loaderbench.history.store import Store
-    from loaderbench.project import chosen
+    from loaderbench.project.own import project_here
 
-    usual = chosen().results().resolve()
+    usual = project_here().results().resolve()
     target = expanded(results or usual).resolve()
     stores = [Store(expanded(shard)) for shard in shards]
     typer.echo("\n".join(merge(stores, Store(target), trusted=target == usual)))

@@ -1,1 +1,5 @@
-"""Two revisions side by side: verdicts, bisection, calibration and profiles."""
+"""The gate: whether a change is safe to merge, by any asv suite or by a user's loader.
+
+A suite lists cases. Each is opened on two sides in the worker's forks, where instruments measure
+it. What they found is one verdict for each case.
+"""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from harness.units import plural, size
-from loaderbench.gate.verdicts import KINDS, CaseResult, Comparison
+from loaderbench.gate.verdicts import KINDS, Comparison, Verdict
 
 Quote = Callable[[str], str]  # for the library's own words
 
@@ -13,10 +13,11 @@ _RESOURCES = {
     "growth": ("leaks memory", "memory grows by {1} with each call, against {0}", size),
     "files": ("more open files", "it holds {1} files open, against {0}", "{:,.0f}".format),
     "file_growth": ("leaks files", "open files grow by {1} a call, against {0}", "{:.2g}".format),
+    "size": ("larger object", "its object grew from {} to {} bytes", "{:,.0f}".format),
 }
 
 
-def findings(case: CaseResult) -> list[str]:
+def findings(case: Verdict) -> list[str]:
     """A word or two for each way in which the case got worse or was fixed."""
     words = ["newly fails"] if case.newly_failed else []
     words += [_OUTPUT[case.right]] if case.output_changed else []
@@ -28,7 +29,7 @@ def findings(case: CaseResult) -> list[str]:
     )
 
 
-def details(case: CaseResult) -> list[str]:
+def details(case: Verdict) -> list[str]:
     """How, for each finding that needed no clock."""
     lines = [f"newly fails: {case.reason}"] if case.newly_failed else []
     if case.output_changed:
@@ -38,7 +39,7 @@ def details(case: CaseResult) -> list[str]:
     return lines + list(_worse_resources(case).values())
 
 
-def _worse_resources(case: CaseResult) -> dict[str, str]:
+def _worse_resources(case: Verdict) -> dict[str, str]:
     return {
         key: _RESOURCES[key][1].format(*map(_RESOURCES[key][2], (measure.base, measure.head)))
         for key, measure in (vars(case.resources) if case.resources else {}).items()
@@ -70,14 +71,27 @@ def of(result: Comparison, quote: Quote = str) -> str:
     else:
         first_ = f"No regression: the change reaches {len(reached)} of {plural(len(cases), 'case')}"
         fixes = sum(case.is_fix for case in cases)
-        varies = any(case.not_comparable for case in cases)
-        same = "output that is in part not comparable," if varies else "the same output"
-        first_ += f", and fixes {fixes}" if fixes else f", with {same} and no more memory"
+        if fixes:
+            first_ += f", and fixes {fixes}"
+        elif all(case.output_compared for case in checked):
+            first_ += ", with the same output and no more memory"
+        else:
+            first_ += f", with no more memory, but {_output(checked)}"
     rest = [*_timing(checked or cases), *_gaps(result)]
     return f"{first_}. {_sentence('; '.join(rest))}".rstrip()
 
 
-def _worst(kind: str, cases: Sequence[CaseResult], quote: Quote) -> str:
+def _output(cases: Sequence[Verdict]) -> str:
+    """For cases of which some have output that was not compared."""
+    unlike = sum(bool(case.not_comparable) for case in cases)
+    same = sum(case.output_compared for case in cases)
+    counts = {"with no output": len(cases) - same - unlike, "not comparable": unlike}
+    why = ", ".join(f"{count} {words}" for words, count in counts.items() if count)
+    text = f"the output of {plural(len(cases) - same, 'case')} was not compared ({why})"
+    return f"{text}, and it is the same in {same}" if same else text
+
+
+def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
     """The clearest case of one kind, and how many more there are."""
     if kind == "time":
         case = max(cases, key=lambda case: case.low or 0)
@@ -94,7 +108,7 @@ def _worst(kind: str, cases: Sequence[CaseResult], quote: Quote) -> str:
     return text + (f" (and {plural(len(cases) - 1, 'more case')})" if cases[1:] else "")
 
 
-def _timing(cases: Sequence[CaseResult]) -> list[str]:
+def _timing(cases: Sequence[Verdict]) -> list[str]:
     """How large a slowdown is ruled out."""
     cases = [case for case in cases if case.verdict != "slower"]
     bounds = sorted(100 * max(0, case.high - 1) for case in cases if case.high)

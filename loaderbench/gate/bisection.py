@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from loaderbench.gate.driver import Comparer
-from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison, Outcome, Step
+from loaderbench.gate.engine import Gate
+from loaderbench.gate.verdicts import Bisection, Comparison, Outcome, Step, Verdict
 from loaderbench.git import git
 
 # What can be followed, in order of preference, by the words that report it.
-SYMPTOMS: dict[str, Callable[[CaseResult], bool]] = {
+SYMPTOMS: dict[str, Callable[[Verdict], bool]] = {
     "became slower": lambda case: case.verdict == "slower",
     "changed its output": lambda case: "output" in case.worse,
     "began to fail": lambda case: case.newly_failed,
@@ -74,7 +74,7 @@ class Search(Generic[Answer]):
 
 
 def bisect(
-    comparer: Comparer,
+    gate: Gate,
     commits: list[str],
     names: list[str],
     budget: float | None,
@@ -82,7 +82,7 @@ def bisect(
     timing: bool = True,
 ) -> Bisection:
     """Follow the case that changed most. `budget` is for each comparison."""
-    run = partial(comparer.compare, budget=budget, explain=False)
+    run = partial(gate.compare, budget=budget, explain=False)
     ends = run(commits[0], commits[-1], names, threshold=threshold, timing=timing)
     if not (symptom := to_follow(ends.cases)):
         return _nothing_to_follow(ends, timing)
@@ -90,14 +90,14 @@ def bisect(
     # Ruling out 2 % in every half takes long, and is beside the point in a large change.
     matters = max(threshold, min(0.1, math.expm1(_size(case) / 4)))
 
-    def compare(base: str, head: str) -> CaseResult:
+    def compare(base: str, head: str) -> Verdict:
         timing = symptom in BY_THE_CLOCK
         return run(base, head, [case.name], threshold=matters, timing=timing).cases[0]
 
     search, steps = Search(compare, SYMPTOMS[symptom]), []
     for span in search.narrow(Span(commits, case)):
         before, *candidates = span.commits
-        subjects = (git(comparer.project.clone, "log", "-1", "--format=%s", c) for c in candidates)
+        subjects = (git(gate.repository.clone, "log", "-1", "--format=%s", c) for c in candidates)
         steps.append(Step(before, tuple(candidates), tuple(subjects), span.answer))
     largest = max(steps, key=lambda step: _size(step.case))
     commit = largest.candidates[0] if len(largest.candidates) == 1 else None
@@ -107,7 +107,7 @@ def bisect(
     return Bisection(outcome, commit, case.name, message, tuple(steps), broken, ends)
 
 
-def to_follow(cases: Sequence[CaseResult]) -> str:
+def to_follow(cases: Sequence[Verdict]) -> str:
     """A slight slowdown is hard to place, and often comes with a fault that needs no clock."""
     shown = [key for key, shows in SYMPTOMS.items() if any(map(shows, cases))]
     slight = all((case.ratio or 1) < SLIGHT for case in cases if case.verdict == "slower")
@@ -116,7 +116,7 @@ def to_follow(cases: Sequence[CaseResult]) -> str:
     return shown[0] if shown else ""
 
 
-def _size(case: CaseResult) -> float:
+def _size(case: Verdict) -> float:
     return abs(math.log(case.ratio or 1))
 
 

@@ -3,21 +3,25 @@
 import contextlib
 import hashlib
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness import synthetic
 from harness.folders import cache_root, write_atomically
-from loaderbench.gate.reach import Checkout
-from loaderbench.gate.verdicts import CaseResult, Measure, Resources
-from loaderbench.gate.worker import client, observe
-from loaderbench.gate.worker.messages import Difference, Evidence, Failure, Pair, Task, Trace, Usage
+from loaderbench.cases import Case
+from loaderbench.gate.change import Checkout
+from loaderbench.gate.instruments import exact, output
+from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.instruments.memory import Usage
+from loaderbench.gate.instruments.output import Difference
+from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.suites import Suite
+from loaderbench.gate.verdicts import Measure, Resources, Verdict
+from loaderbench.gate.worker.client import Worker
+from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.progress import Progress
-from loaderbench.project import Project, packages
 
 # A measure is worse if it rises by this share of the case's own on the base, and by this amount.
 LIMITS = {
@@ -25,8 +29,9 @@ LIMITS = {
     "growth": (0.5, 1000),
     "files": (0.5, 32),
     "file_growth": (0.5, 0.04),
+    "size": (0.1, 64),
 }
-REPEATS, STRETCH = 2, 3  # to confirm that: more pairs of processes, each with more calls
+REPEATS, LENGTH = 2, 3  # to confirm that: more pairs of processes, each with more calls
 BATCH = 16  # cases between two lines of progress
 _NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
 _adapter = TypeAdapter(Evidence)
@@ -34,64 +39,65 @@ _adapter = TypeAdapter(Evidence)
 
 @dataclass(frozen=True)
 class Examiner:
-    project: Project
-    runner: client.Runner
-    task: Callable[[str], Task]
+    suite: Suite
+    worker: Worker
     progress: Progress
+    cache_key: object
 
     def evidence(
-        self, checkout: Checkout, names: Sequence[str], side: str, worked: Collection[str] = ()
+        self, checkout: Checkout, cases: Sequence[Case], side: str, worked: Collection[str] = ()
     ) -> dict[str, Evidence]:
         """From the cache where it can be. It ends when a case that `worked` on the base hangs."""
         found = {}
-        for name in names:
+        for case in cases if self.cache_key else ():
             with contextlib.suppress(OSError, ValueError):
-                found[name] = _adapter.validate_json(self._file(checkout, name).read_bytes())
-        lacking = [name for name in names if name not in found]
+                found[case.name] = _adapter.validate_json(self._file(checkout, case).read_bytes())
+        lacking = [case for case in cases if case.name not in found]
         while now := lacking[:BATCH]:
-            self.progress(f"Checking {side}: {len(found)} of {len(names)} cases. {now[0]}")
-            jobs = [(self.task(name), str(checkout.folder)) for name in now]
-            gathered = self.runner.call(observe.evidence, jobs)
-            for name, each in zip(now, gathered, strict=False):
-                found[name] = each
-                lacking.remove(name)
-                # A failure or a skip may be the machine's, and a lab's sessions may change.
-                if not each.failure and self.task(name).data is None:
-                    write_atomically(self._file(checkout, name), _adapter.dump_json(each).decode())
+            self.progress(f"Checking {side}: {len(found)} of {len(cases)} cases. {now[0].name}")
+            tasks = [Task(self.suite, checkout.side, case) for case in now]
+            for case, each in zip(now, self.worker.call(exact.gather, tasks), strict=False):
+                found[case.name] = each
+                lacking.remove(case)
+                if self.cache_key and not each.failure:  # a failure may be the machine's
+                    write_atomically(self._file(checkout, case), _adapter.dump_json(each).decode())
             if any(e.failure and e.failure.hung and n in worked for n, e in found.items()):
-                return found | dict.fromkeys(lacking, Evidence(Trace(), _NO_TURN))
+                return found | {case.name: Evidence(Trace(), _NO_TURN) for case in lacking}
         return found
 
-    def _file(self, checkout: Checkout, name: str) -> Path:
-        data = self.task(name).data is None and synthetic.chosen_size()
-        key = checkout.digest, name, data, self.project.pins, sys.version, _suite_digest()
+    def _file(self, checkout: Checkout, case: Case) -> Path:
+        key = checkout.digest, case.name, self.cache_key, sys.version
         return cache_root() / "evidence" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
 
-    def judge(self, name: str, sides: Pair[Evidence], checkouts: Sequence[str]) -> CaseResult:
+    def judge(self, tasks: Pair[Task], evidence: Pair[Evidence]) -> Verdict:
         """All that can be said of a reached case before it is timed."""
-        (base, head), task = sides, self.task(name)
+        (base, head), name = evidence, tasks[0].case.name
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
         self.progress(f"Comparing the output and memory of {name}")
-        case = CaseResult(name, "same", checked=True)
+        case = Verdict(name, "same", checked=True)
         if base.work and head.work:
             case = replace(case, work=_pairs(base.work, head.work))
         if base.usage and head.usage:
-            resources = self._resources(task, base.usage, head.usage, checkouts)
+            resources = self._resources(tasks, base.usage, head.usage)
             case = replace(case, resources=resources, memory=(base.usage.peak, head.usage.peak))
-        digests = {
+        unlike = {
             check: (digest, head.digests.get(check, ""))
             for check, digest in base.digests.items()
             if digest != head.digests.get(check)
         }
-        if digests:
-            found = self.runner.call(observe.differences, task, checkouts, digests)
-            case = _with_differences(case, found)
-        return case
+        found = self.worker.call(output.differences, tasks, unlike) if unlike else []
+        judged = {one.check for one in found}
+        found += [
+            Difference(check, output.PRIVATE, comparable=False)
+            for check, digest in base.digests.items()
+            if output.is_partial(digest) and check not in judged
+        ]
+        has_output = bool(found) or set(base.digests.values()) - {output.NOTHING}
+        compared = bool(has_output) and all(one.comparable for one in found)
+        return _with_differences(replace(case, output_compared=compared), found)
 
-    def _resources(
-        self, task: Task, base: Usage, head: Usage, checkouts: Sequence[str]
-    ) -> Resources:
+    def _resources(self, tasks: Pair[Task], base: Usage, head: Usage) -> Resources:
         """A measure is worse only if head's best figure is, against the base's worst."""
         runs = [(base, head)]
 
@@ -101,10 +107,9 @@ class Examiner:
             (share, amount), own = LIMITS[key], old - base.inherited if key == "peak" else old
             return Measure(old, new, "worse" if new - old > max(share * own, amount) else "same")
 
-        jobs = [(task, checkout) for checkout in checkouts]
         for _ in range(REPEATS):
             if any(measure(key).verdict == "worse" for key in LIMITS):
-                again = self.runner.call(observe.evidence, jobs, STRETCH)
+                again = self.worker.call(exact.gather, tasks, LENGTH)
                 used = [side.usage for side in again if side.usage]
                 if len(used) == 2:  # a large leak may not survive more calls
                     runs.append((used[0], used[1]))
@@ -115,9 +120,10 @@ def _pairs(base: object, head: object) -> dict[str, Pair[float]]:
     return {key: (value, getattr(head, key)) for key, value in vars(base).items()}
 
 
-def _with_differences(case: CaseResult, found: Sequence[Difference]) -> CaseResult:
-    varying = [each.check for each in found if not each.comparable]
-    case = replace(case, not_comparable=tuple(varying))
+def _with_differences(case: Verdict, found: Sequence[Difference]) -> Verdict:
+    if others := [each for each in found if not each.comparable]:
+        checks = tuple(each.check for each in others)
+        case = replace(case, not_comparable=checks, why_not_comparable=others[0].how)
     if raised := next((each for each in found if each.raises), None):
         case = replace(case, newly_failed=True, reason=f"for {raised.check}: {raised.how}")
     changed = [each for each in found if each.comparable and not each.raises]
@@ -132,22 +138,15 @@ def _with_differences(case: CaseResult, found: Sequence[Difference]) -> CaseResu
     return replace(case, output_changed=True, output_difference=text, right=first.right)
 
 
-def not_measured(name: str, base: Failure | None, head: Failure | None) -> CaseResult:
+def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdict:
     (was, old_reason), (now, reason) = (
         (side.outcome, side.reason) if side else ("ok", "") for side in (base, head)
     )
     if now == "failed":
         new = was != "failed"
         reason = reason if new else f"base fails too. On head: {reason}"
-        return CaseResult(name, "failed", newly_failed=new, reason=reason)
+        return Verdict(name, "failed", newly_failed=new, reason=reason)
     if now == "skipped":
-        return CaseResult(name, "skipped", reason=reason if was == now else f"on head: {reason}")
+        return Verdict(name, "skipped", reason=reason if was == now else f"on head: {reason}")
     reason = f"on base: {old_reason}"
-    return CaseResult(name, "fixed" if was == "failed" else "skipped", reason=reason)
-
-
-@cache
-def _suite_digest() -> str:
-    packages_ = sorted(packages.suite_path().iterdir())
-    files = (file for package in packages_ for file in sorted(package.rglob("*.py")))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+    return Verdict(name, "fixed" if was == "failed" else "skipped", reason=reason)

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,16 +15,19 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from harness.errors import UserError
-from harness.folders import cache_root, digest, require_replaceable, write_atomically
-from harness.process import case_timeout
-from harness.workloads.data import Data
+from harness.folders import (
+    cache_root,
+    digest,
+    require_replaceable,
+    scratch_folder,
+    write_atomically,
+)
 from loaderbench import git, markup
-from loaderbench.cases import check_patterns, matches
-from loaderbench.gate.instruments.profiler import Change, Profile, changes
-from loaderbench.gate.sides import checkouts
-from loaderbench.gate.worker import client, server
+from loaderbench.cases import Case
+from loaderbench.gate.engine import Gate
+from loaderbench.gate.instruments.profile import of_one
+from loaderbench.gate.instruments.profiler import Profile, TimeChange, changes
 from loaderbench.gate.worker.messages import Task
-from loaderbench.project import Project
 
 VERSION = 1
 MANIFEST = "profiles.json"
@@ -46,7 +48,7 @@ class Profiled:
     stem: str = ""  # its files in the output folder, without their suffix
     drawn: bool = False
     times: dict[str, float] = field(default_factory=dict)  # seconds a call, slowest first
-    changes: list[Change] = field(default_factory=list)  # since the first commit of two
+    changes: list[TimeChange] = field(default_factory=list)  # since the first commit of two
 
     @property
     def slowest(self) -> list[tuple[str, float, float]]:
@@ -56,45 +58,48 @@ class Profiled:
 
 
 def profile(
-    project: Project,
+    gate: Gate,
     revisions: Sequence[str],
     patterns: Sequence[str],
     out: Path,
     show: Callable[[Profiled], object],
-    data: Data | None = None,
+    *,
+    library: str,
+    title: str,
+    seconds: float,
 ) -> list[Profiled]:
     """With no revision, the working tree. The files of the earlier run in `out` are replaced."""
-    check_patterns(patterns)
-    commits = [git.resolve(project.clone, revision) for revision in revisions]
-    if len(commits) > 2 or len(set(commits)) < len(commits):
+    clone = gate.repository.clone
+    named = [git.resolve(clone, revision) for revision in revisions]
+    if len(named) > 2 or len(set(named)) < len(named):
         raise UserError("give --commit once, or twice with two different commits.")
-    commits = commits or [git.resolve(project.clone, "HEAD") if project.default_revision else ""]
-    seconds = 0.1 if project.origin.size == "smoke" else 0.5
+    default = gate.repository.default_revision
+    commits: list[str | None] = [*named] or [default and git.resolve(clone, default)]
     found: list[Profiled] = []
     before: dict[str, dict[str, float]] = {}
-    with _replacing(out, project.package) as folder, client.started(project) as runner:
-        names = [name for name in runner.call(server.revisions) if matches(name, patterns)]
-        if not names:
-            raise UserError("no timed case matches --bench. Try a part of a name, such as: Screen")
-        for commit in commits:
+    with _replacing(out, library) as folder, gate.sides(*commits) as sides:
+        cases = [gate.listed[name] for name in gate.cases(patterns, True, commits)]
+        stems = _stems([case for case in cases if case.timed])
+        if not stems:
+            raise UserError("no timed case matches --bench. Choose a `time_` benchmark.")
+        for commit, side in zip(commits, sides, strict=True):
+            label = commit[:8] if commit else "working tree"
             # Of two commits, the first one's files go into a folder of its name.
-            prefix = f"{commit[:8]}/" if commit != commits[-1] else ""
-            with checkouts.exported(project, commit or None) as checkout:
-                for name in names:
-                    task = Task(name, data, case_timeout(180))
-                    stats, failure = runner.call(server.profile, task, str(checkout), seconds)
-                    found.append(one := Profiled(name, commit[:8] or "working tree"))
-                    if failure:
-                        one.outcome, one.reason = failure.outcome, failure.reason
-                    elif stats:
-                        one.stem, one.times = prefix + _stem(name), stats.own_times()
-                        one.drawn = _save(stats, folder / f"{one.stem}.pstats")
-                        one.changes = changes(before.get(name, one.times), one.times)
-                        before[name] = one.times
-                    show(one)
+            prefix = f"{label}/" if commit != commits[-1] else ""
+            for case, stem in stems.items():
+                profile, failure = gate.worker.call(of_one, Task(gate.suite, side, case), seconds)
+                found.append(one := Profiled(case.name, label))
+                if failure:
+                    one.outcome, one.reason = failure.outcome, failure.reason
+                elif profile:
+                    one.stem, one.times = prefix + stem, profile.own_times()
+                    one.drawn = _save(profile, folder / f"{one.stem}.pstats")
+                    one.changes = changes(before.get(case.name, one.times), one.times)
+                    before[case.name] = one.times
+                show(one)
         if not before:
             raise UserError("no case could be profiled, for the reasons above.")
-        _write_index(project, found, folder)
+        _write_index(library, title, found, folder)
     return found
 
 
@@ -128,23 +133,29 @@ def _replacing(out: Path, package: str) -> Iterator[Path]:
         lock = FileLock(cache_root() / f"profile-{digest(out)}.lock").acquire(timeout=0)
     except Timeout:
         raise UserError(f"another run is writing to {out}. Wait until it ends.") from None
-    with lock, tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch:
-        yield Path(scratch)
+    with lock, scratch_folder() as scratch:
+        yield scratch
         for path in _stored(out)[1]:
             if path.is_file():
                 path.unlink()
             elif not any(path.iterdir()):
                 path.rmdir()
-        shutil.copy(Path(scratch, MANIFEST), out)  # first: it marks the folder as ours
-        copy(Path(scratch), out, package)
+        shutil.copy(scratch / MANIFEST, out)  # first: it marks the folder as ours
+        copy(scratch, out, package)
 
 
-def _stem(case: str) -> str:
+def _stems(cases: Sequence[Case]) -> dict[Case, str]:
     """interpolators.Sequence.time_x('linear', 'npy') is interpolators.Sequence/linear_npy."""
-    benchmark, _, params = case.partition("(")
-    workload, _, method = benchmark.rpartition(".")
-    words = re.findall(r"[A-Za-z0-9][\w-]*", params)
-    return f"{workload}/{'_'.join(words) or method.removeprefix('time_')}"
+    stems: dict[Case, str] = {}
+    for case in cases:
+        method = case.benchmark.rpartition(".")[2].removeprefix("time_")
+        words = re.findall(r"[A-Za-z0-9][\w-]*", " ".join(case.params))
+        if not words or any(c.group == case.group and c.benchmark != case.benchmark for c in cases):
+            words.insert(0, method)
+        folder = re.sub(r"[^\w.]+|^\W*$", "_", case.group)
+        stem = f"{folder}/{re.sub(r'[^A-Za-z0-9_-]', '_', '_'.join(words))[:100]}"
+        stems[case] = f"{stem}-{len(stems)}" if stem in stems.values() else stem
+    return stems
 
 
 def _save(profile: Profile, file: Path) -> bool:
@@ -163,10 +174,10 @@ def _save(profile: Profile, file: Path) -> bool:
     return True
 
 
-def _write_index(project: Project, found: list[Profiled], folder: Path) -> None:
+def _write_index(library: str, title: str, found: list[Profiled], folder: Path) -> None:
     page = markup.page(
         Path(__file__).with_name("profiling.html"),
-        title=project.title,
+        title=title,
         commits=list(dict.fromkeys(one.commit for one in found)),
         cases={one.case: [other for other in found if other.case == one.case] for one in found},
         notice="" if shutil.which("dot") else NO_GRAPHVIZ,
@@ -174,7 +185,7 @@ def _write_index(project: Project, found: list[Profiled], folder: Path) -> None:
     write_atomically(folder / "index.html", page)
     manifest = {
         "version": VERSION,
-        "library": project.package,
+        "library": library,
         "call_graphs": {one.case: f"{one.stem}.svg" for one in found if one.drawn},
         "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*")),
     }

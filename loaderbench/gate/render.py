@@ -9,8 +9,8 @@ from rich.text import Text
 
 from harness.units import duration, number, size
 from loaderbench.gate import answer
-from loaderbench.gate.instruments.profiler import Change
-from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison
+from loaderbench.gate.instruments.profiler import TimeChange
+from loaderbench.gate.verdicts import Bisection, Comparison, Verdict
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 
@@ -42,7 +42,7 @@ def terminal(result: Comparison) -> Group:
 
 
 def markdown(result: Comparison) -> str:
-    def table(cases: Sequence[CaseResult]) -> list[str]:
+    def table(cases: Sequence[Verdict]) -> list[str]:
         columns, rows = _table(cases)
         lines = ["", markdown_table(columns, ([code(name), *rest] for name, *rest in rows))]
         for notes, names in _notes(cases).items():
@@ -79,7 +79,7 @@ def bisection(result: Bisection) -> str:
     return "\n".join(lines)
 
 
-def _divided(result: Comparison) -> tuple[list[CaseResult], list[CaseResult]]:
+def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
     """The cases that matter, the worst first, and the rest."""
     shown = [case for case in result.cases if case.worse or case.is_fix or case.verdict == "faster"]
     rest = [case for case in result.cases if case not in shown]
@@ -97,13 +97,13 @@ def _method(result: Comparison) -> str:
     )
 
 
-def _counts(shown: Sequence[CaseResult], rest: Sequence[CaseResult]) -> str:
+def _counts(shown: Sequence[Verdict], rest: Sequence[Verdict]) -> str:
     counts = Counter(map(_verdict, rest)).most_common()
     words = ", ".join(f"{count} {what}" for what, count in counts)
     return f"{'Other cases' if shown else 'Cases'}: {words or 'none'}."
 
 
-def _verdict(case: CaseResult) -> str:
+def _verdict(case: Verdict) -> str:
     found = answer.findings(case)
     if found or case.verdict in ("faster", "skipped"):
         return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
@@ -114,7 +114,7 @@ def _verdict(case: CaseResult) -> str:
     return case.verdict if case.reached or case.blocks else "not reached"
 
 
-def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
+def _table(cases: Sequence[Verdict]) -> tuple[list[str], list[list[str]]]:
     """The headings and rows, without the columns that are empty."""
     rows = [
         [
@@ -132,7 +132,7 @@ def _table(cases: Sequence[CaseResult]) -> tuple[list[str], list[list[str]]]:
     return [_COLUMNS[index] for index in kept], [[row[index] for index in kept] for row in rows]
 
 
-def _interval(case: CaseResult) -> str:
+def _interval(case: Verdict) -> str:
     return f"{_ratio(case.low)} to {_ratio(case.high)}" if case.low and case.high else ""
 
 
@@ -140,16 +140,16 @@ def _ratio(ratio: float) -> str:
     return f"{ratio:.3f}" if ratio < 2 else number(ratio)
 
 
-def _found(case: CaseResult) -> str:
+def _found(case: Verdict) -> str:
     if case.verdict in ("slower", "faster") and case.ratio:
         return f"{_verdict(case)}, {_ratio(case.ratio)} times as long ({_interval(case)})"
     return "; ".join(answer.details(case)) or _verdict(case)
 
 
-def _notes(cases: Sequence[CaseResult]) -> dict[tuple[str, ...], list[str]]:
+def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
     """What there is to say beside the table, with the cases of which it is true."""
 
-    def grew(kind: str, change: Change) -> str:
+    def grew(kind: str, change: TimeChange) -> str:
         return f"{kind} {change.function}: {duration(change.before)} → {duration(change.after)}"
 
     notes = defaultdict(list)

@@ -7,8 +7,9 @@ from statistics import median, stdev
 
 from harness.timing import paired
 from loaderbench.gate.evidence import not_measured
-from loaderbench.gate.verdicts import CaseResult
-from loaderbench.gate.worker.messages import Block, Failure, Pair
+from loaderbench.gate.instruments.timing import Block
+from loaderbench.gate.verdicts import Verdict
+from loaderbench.gate.worker.messages import Failure, Pair
 
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75
@@ -28,7 +29,7 @@ class PairedTest:
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
     failures: Pair[Failure | None] | None = None
-    suspicion: float = 0  # the share by which the exact evidence says that its work moved
+    priority: float = 0  # the share by which its counts moved, or what stands for that
     expected: float = 0  # seconds for a block, until one has run
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
@@ -67,9 +68,9 @@ class PairedTest:
         blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, 0.01)))
         return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
 
-    def result(self, case: CaseResult | None = None) -> CaseResult:
+    def result(self, case: Verdict | None = None) -> Verdict:
         """`case` is what the exact evidence said."""
-        case = case or CaseResult(self.name, "inconclusive")
+        case = case or Verdict(self.name, "inconclusive")
         if self.failures:
             failed = not_measured(self.name, *self.failures)
             new = failed.newly_failed or case.newly_failed
@@ -114,7 +115,7 @@ def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
     most = FAVOUR * (seconds + spent) / len(tests)
 
     def is_suspect(test: PairedTest) -> bool:
-        if not test.suspicion or len(test.blocks) >= FIRST_LOOK:
+        if not test.priority or len(test.blocks) >= FIRST_LOOK:
             return False
         return test.promising(FIRST_LOOK * test.cost) if test.blocks else spent < seconds
 
@@ -124,7 +125,7 @@ def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
 
     fitting = [test for test in tests if (test.open or test.rough) and test.cost < seconds]
     if suspects := list(filter(is_suspect, fitting)):
-        return min(suspects, key=lambda test: test.cost / test.suspicion)
+        return min(suspects, key=lambda test: test.cost / test.priority)
     return min(fitting, key=share, default=None)
 
 

@@ -9,37 +9,59 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 TOP = ""  # the part that runs on import. It holds whatever cannot safely be told apart
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-# Under these, a function's body matters only once it is called.
-COMPILING = {"njit", "jit"}  # a tracer never enters these
-PLAIN = COMPILING | {
-    *("staticmethod", "classmethod", "abstractmethod", "property", "setter", "cached_property"),
-    *("cache", "lru_cache", "contextmanager", "dataclass", "override", "no_grad"),
-}
-# A library that uses one of these can depend on code that never runs, or on docstrings.
-READS_CODE = {
-    *("signature", "getfullargspec", "getsource", "get_type_hints", "eval", "exec"),
-    *("__code__", "__defaults__", "__kwdefaults__", "__annotations__", "jitclass", "script"),
-}
-READS_DOCSTRINGS = {"__doc__", "getdoc"}
+COMPILING = {"njit", "jit"}  # decorators under which a tracer never enters a function
 
 
 @dataclass
-class Part:
-    text: str = ""
-    names: set[str] = field(default_factory=set)  # that its code uses, in strings too
-    statements: list[tuple[str, range]] = field(default_factory=list)  # each with its own lines
+class Code:
+    """One part of a file. Several functions of one name, such as a property's, make one part."""
+
+    nodes: list[ast.AST] = field(default_factory=list)
     line: int = 1
-    free: bool = False  # not a method
     compiled: bool = False
 
-    def add(self, node: ast.AST) -> None:
-        self.text += ast.dump(node)
-        self.names |= names_in(node)
-        self.statements += _statements(node)
+    @cached_property
+    def text(self) -> str:
+        return "".join(map(ast.dump, self.nodes))
+
+    @cached_property
+    def interface(self) -> list[str | None]:
+        """What can be seen of a function without running it: its signature and its docstring."""
+        functions = [node for node in self.nodes if isinstance(node, Function)]
+        returns = [ast.dump(node.returns) for node in functions if node.returns]
+        arguments = [ast.dump(node.args) for node in functions]
+        return [*arguments, *returns, *map(ast.get_docstring, functions)]
+
+    @cached_property
+    def names(self) -> set[str]:
+        """That its code uses, in strings too. Listing a name in `__all__` is no use of it."""
+        nodes = (inner for node in self.nodes for inner in _body(node) if not _is_all(inner))
+        return set[str]().union(*map(names_in, nodes))
+
+    @cached_property
+    def imports(self) -> set[str]:
+        return set[str]().union(*map(imported, self.nodes))
+
+    @cached_property
+    def statements(self) -> list[tuple[str, range]]:
+        """Each with its own lines."""
+        return [statement for node in self.nodes for statement in _statements(node)]
+
+
+def _body(node: ast.AST) -> Iterable[ast.AST]:
+    return node.body if isinstance(node, ast.Module) else [node]
+
+
+def _is_all(node: ast.AST) -> bool:
+    match node:
+        case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List() | ast.Tuple()):
+            return True
+    return False
 
 
 def parse(content: bytes) -> ast.Module | None:
@@ -100,9 +122,13 @@ def names_in(node: ast.AST) -> set[str]:
     return identifiers(node) | words(" ".join(strings(node)))
 
 
-def split(tree: ast.Module, whole: bool) -> dict[str, Part]:
-    """The parts by qualified name. It uses the tree up. If `whole`, there is only the top."""
-    parts, evaluated = {TOP: Part()}, set[str]()
+def split(content: bytes, docstrings: bool, whole: bool) -> dict[str, Code]:
+    """The parts by qualified name, or none if it is invalid. If `whole`, there is only the top."""
+    if not (tree := parse(content)):
+        return {}
+    if not docstrings:
+        drop_docstrings(tree)
+    parts, evaluated = {TOP: Code()}, set[str]()
 
     def on_definition(function: Function) -> list[ast.expr]:
         """What `def` itself evaluates and could fail on, or could have an effect."""
@@ -120,16 +146,17 @@ def split(tree: ast.Module, whole: bool) -> dict[str, Part]:
 
     def take_out(body: Iterable[ast.stmt], prefix: str) -> Iterator[ast.stmt]:
         for node in body:
-            if isinstance(node, ast.ClassDef) and _decorators(node) <= PLAIN:
+            if isinstance(node, ast.ClassDef):
                 node.body = list(take_out(node.body, f"{prefix}{node.name}."))
-            if not (isinstance(node, Function) and _decorators(node) <= PLAIN):
+            if not isinstance(node, Function):
                 yield node
                 continue
-            part = parts.setdefault(prefix + node.name, Part(line=node.lineno, free=not prefix))
+            part = parts.setdefault(prefix + node.name, Code(line=node.lineno))
             part.compiled |= bool(_decorators(node) & COMPILING)
-            part.add(node)
+            part.nodes.append(node)
             # A new method can override another, and a generator's body may never be entered.
             lazy = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(node))
+            lazy |= isinstance(node, ast.AsyncFunctionDef)
             if (found := on_definition(node)) or prefix or lazy or node.name.startswith("__"):
                 # As bytes, so that defining a function does not count as naming it.
                 label = ast.Constant(f"{type(node).__name__} {node.name} {lazy}".encode())
@@ -137,11 +164,11 @@ def split(tree: ast.Module, whole: bool) -> dict[str, Part]:
 
     if not whole:
         tree.body = list(take_out(tree.body, ""))
-    parts[TOP].add(tree)
+    parts[TOP].nodes.append(tree)
     return parts
 
 
-def _decorators(node: Function | ast.ClassDef) -> set[str]:
+def _decorators(node: Function) -> set[str]:
     called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
     return {ast.unparse(each).rpartition(".")[2] for each in called}
 

@@ -5,12 +5,13 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from loaderbench.gate.instruments.profiler import Change
-from loaderbench.gate.worker.messages import Pair, Side
+from loaderbench.gate.instruments.output import Which
+from loaderbench.gate.instruments.profiler import TimeChange
+from loaderbench.gate.worker.messages import Pair
 
 VERSION = 1
 
-Verdict = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
+Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
 Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
 KINDS = "failure", "output", "memory", "time"  # of getting worse
 
@@ -28,12 +29,15 @@ class Resources:
     growth: Measure  # bytes with each call
     files: Measure  # open at once
     file_growth: Measure  # with each call
+    size: Measure  # bytes of the object that a `mem_` benchmark makes
 
 
 @dataclass(frozen=True)
-class CaseResult:
+class Verdict:
+    """What one case did between two sides."""
+
     name: str
-    verdict: Verdict
+    verdict: Status
     ratio: float | None = None  # head's time over base's; None where it was not timed
     low: float | None = None  # None too while there are too few blocks for an interval
     high: float | None = None
@@ -46,13 +50,15 @@ class CaseResult:
     seconds: Pair[float] | None = None  # a call
     faults: Pair[float] | None = None  # a call
     memory: Pair[int] | None = None  # bytes at the peak
-    stage: Change | None = None  # of a slower case with a loader: the one whose time grew most
-    functions: tuple[Change, ...] = ()  # of a slower case: those whose own time grew most
+    stage: TimeChange | None = None  # of a slower case with a loader: the one whose time grew most
+    functions: tuple[TimeChange, ...] = ()  # of a slower case: those whose own time grew most
     revision: int = 1  # of the case
     reached: bool = True  # by the change
     checked: bool = False  # it ran on both sides, and their output and work were compared
-    right: Side | None = None  # where the output changed: the reference library's side
-    not_comparable: tuple[str, ...] = ()  # checks whose output varies on the base itself
+    right: Which | None = None  # where the output changed: the side that the oracle agrees with
+    not_comparable: tuple[str, ...] = ()  # checks whose output cannot be compared
+    why_not_comparable: str = ""  # of the first
+    output_compared: bool = False  # it has output, and all of that was compared
     work: dict[str, Pair[float]] | None = None  # allocated, read and calls, for one call
     resources: Resources | None = None
     worse: tuple[str, ...] = field(init=False)
@@ -93,7 +99,7 @@ class Comparison:
     threshold: float
     confidence: float  # of each interval
     seconds: float  # spent timing
-    cases: tuple[CaseResult, ...]
+    cases: tuple[Verdict, ...]
     not_covered: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()  # on the two revisions
     accepted: Collection[str] = ()  # kinds of getting worse that are meant
@@ -118,7 +124,7 @@ class Step:
     before: str
     candidates: tuple[str, ...]  # oldest first; one, unless the search could not narrow it
     subjects: tuple[str, ...]
-    case: CaseResult
+    case: Verdict
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from scipy.stats import binomtest
 
 from harness.errors import UserError
 from loaderbench import markup
-from loaderbench.gate.driver import SECONDS_A_CASE, check, comparer
+from loaderbench.gate.engine import SECONDS_A_CASE, check
 from loaderbench.git import resolve
 from loaderbench.history import jsonl, machine
 from loaderbench.progress import Progress, silent
@@ -36,7 +36,7 @@ CASES = (
 
 
 @dataclass(frozen=True)
-class Finding:
+class Trial:
     name: str
     verdict: str
     low: float | None
@@ -58,7 +58,7 @@ class Run(jsonl.Entry):
     slowed: bool
     confidence: float | None
     seconds: float
-    cases: list[Finding]
+    cases: list[Trial]
 
 
 def calibrate(
@@ -84,14 +84,15 @@ def calibrate(
         if kind in done and began + longest >= deadline:
             return runs
         # A new measuring process for each run, as each of a user's comparisons has.
-        with comparer(project, progress) as opened, other_core(load):
-            names = [n for n in opened.cases(patterns or CASES, controls=True) if ".time_" in n]
+        with project.gate(progress) as opened, other_core(load):
+            names = opened.cases(patterns or CASES, controls=True)
+            names = [name for name in names if opened.listed[name].timed]
             budget, slowdowns = seconds * len(names), SLOWDOWNS if slowed else None
             result = opened.compare(
                 commit, commit, names, budget, explain=False, everything=True, added=slowdowns
             )
         cases = [
-            Finding(
+            Trial(
                 c.name,
                 c.verdict,
                 c.low,
@@ -130,9 +131,9 @@ def other_core(load: str) -> Iterator[None]:
 
 def setting(project: Project, seconds: float = SECONDS_A_CASE) -> tuple[str, str, str, str]:
     """What all runs in a file have in common: the library, size, budget and machine."""
-    library = f"{project.package} {resolve(project.clone, 'HEAD')[:8]}"
+    library = f"{project.name} {resolve(project.clone, 'HEAD')[:8]}"
     cores = "{num_cpu} cores of {cpu}".format(**machine.hardware())
-    return library, project.origin.size, f"{seconds:g} s a case", cores
+    return library, project.origin[1], f"{seconds:g} s a case", cores
 
 
 def resume(file: Path, about: Sequence[str]) -> list[Run]:
@@ -184,7 +185,7 @@ def table(runs: Sequence[Run]) -> str:
 
 
 def _counts(runs: Sequence[Run]) -> dict[str, str]:
-    def flagged(case: Finding) -> bool:
+    def flagged(case: Trial) -> bool:
         return case.verdict in ("slower", "faster")
 
     identical = [run.cases for run in runs if not run.slowed]

@@ -106,7 +106,7 @@ class Baseline(Entry):
 class Note(Entry):
     """Why a case gave no number. It holds only while the stored result is none."""
 
-    case: str  # module.Class(parameters)
+    case: str  # its name, or module.Class(parameters) for all of a class's methods
     outcome: str  # "skipped" or "failed"
     reason: str
 

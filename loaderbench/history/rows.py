@@ -16,6 +16,11 @@ from loaderbench.history.jsonl import Entry
 NO_REASON = "It timed out or crashed, and left no message."
 
 
+def note_on(case: Case, notes: Mapping[str, Note]) -> Note | None:
+    """Our base classes note the whole class, since all of its methods share one workload."""
+    return notes.get(case.name_in_notes) or notes.get(case.name)
+
+
 class Setup(NamedTuple):
     """Numbers are comparable only within one of these."""
 
@@ -57,7 +62,7 @@ class Row(Entry):
                 yield params, Point("ok", value, low, high)
                 continue
             outcome = "failed" if value is None else "skipped"
-            note = notes.get(Case(self.benchmark, params).name_in_notes)
+            note = note_on(Case(self.benchmark, params), notes)
             if note and note.outcome == outcome:
                 yield params, Point(outcome, reason=sys.intern(note.reason))
             elif value is None:

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from harness.units import plural
-from loaderbench.cases import Case
+from loaderbench.cases import Case, Extras
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
 from loaderbench.history.rows import Point, Row, Setup
 from loaderbench.history.store import LISTING, Store
@@ -23,6 +23,7 @@ class History:
     series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
     measured: dict[Setup, float]  # when last, latest first
     left_out: list[str]  # a sentence on each kind of stored result that is in no series
+    extras: Extras
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -59,7 +60,11 @@ def every_point(store: Store) -> Iterator[tuple[Row, Case, Point, bool]]:
             entry = listing.get(row.benchmark)
             present = in_use and entry and row.columns["version"] in (None, entry["version"])
             for params, point in row.points(notes(row.commit)):
-                case = Case.listed(entry, params) if entry else Case(row.benchmark, params)
+                case = (
+                    Case.listed(entry, params, store.extras)
+                    if entry
+                    else Case(row.benchmark, params)
+                )
                 yield row, case, point, bool(present)
 
 
@@ -78,9 +83,7 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
             series[row.setup, case][places[row.commit]] = point
             measured[row.setup] = max(measured[row.setup], (row.columns["started_at"] or 0) / 1000)
 
-    revisions = {case.name: case.revision for case in store.suite()}
-    paired = store.read(Confirmation)
-    outdated = Counter(c.case for c in paired if c.revision != revisions.get(c.case, c.revision))
+    outdated = Counter(each.case for each in _confirmations(store, current=False))
     kinds = (
         (earlier, "stored result", "of an earlier revision or a removed benchmark", "results.csv"),
         (elsewhere, "stored result", "of commits that this branch or list lacks", "results.csv"),
@@ -89,12 +92,26 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
     in_order = sorted(series, key=lambda key: (measured[key[0]], key))
     return History(
         commits,
-        [each for each in paired if each.revision == revisions.get(each.case, each.revision)],
+        _confirmations(store, current=True),
         store.read(ExactEvidence),
         {key: dict(sorted(series[key].items())) for key in in_order},
         dict(sorted(measured.items(), key=lambda item: -item[1])),
         [_left_out(*kind) for kind in kinds if kind[0]],
+        store.extras,
     )
+
+
+def with_verdicts(history: History, store: Store) -> History:
+    """The same results, with the verdicts that are stored by now."""
+    confirmations, evidence = _confirmations(store, current=True), store.read(ExactEvidence)
+    return replace(history, confirmations=confirmations, evidence=evidence)
+
+
+def _confirmations(store: Store, current: bool) -> list[Confirmation]:
+    """Those of today's revisions of the benchmarks, or else the others."""
+    revisions = {case.name: case.revision for case in store.suite()}
+    stored = store.read(Confirmation)
+    return [c for c in stored if (c.revision == revisions.get(c.case, c.revision)) == current]
 
 
 def _left_out(counts: Counter[str], what: str, why: str, file: str) -> str:

@@ -4,7 +4,6 @@ Stored times come from separate runs, so they never make a step. They can only a
 """
 
 import math
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import Literal
 
-from loaderbench.cases import Case, is_control
+from loaderbench.cases import Case
 from loaderbench.history.entries import Confirmation, ExactEvidence
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import History, numbers
@@ -23,14 +22,6 @@ MEMORY_STEP = 1.25  # stored peaks of the same code differ by up to a tenth
 MOST = 0.7  # of a step's logarithm, which later steps give back before it can count as undone
 # Stored times have shifted if so many after a commit all differ from as many before by this factor.
 SHIFTS = {1: 2, 2: 1.3, 3: 1.2, 4: 1.1}
-# A case with workers or threads has no counts, and takes those of the same loader with none.
-WITHOUT_WORKERS = {
-    r"(dataloaders\.(FirstBatch|Steady|Cached)|scale\.ManySessions\w+)(\..*)[1-9]\)": r"\1\g<3>0)",
-    r"dataloaders\.Epoch\.time_epoch\((.*)\)": r"dataloaders.Steady.time_batch(\1, 0)",
-    r"dataloaders\.Sessions\..*": "dataloaders.Steady.time_batch('multisession', 0)",
-    r"(dataloaders\.DefaultConfig\..*)'batch'\)": r"\1'item')",
-    r"dataloaders\.(Reusing|Threaded)\..*": "dataloaders.Split.time_batch(1)",
-}
 KINDS = {"slower": "still slower", "faster": "still faster", "undone": "undone", "open": "open"}
 Span = tuple[int, int]  # places of two commits that changed the library
 
@@ -95,7 +86,7 @@ class Change:
 
 
 def is_judged(case: Case) -> bool:
-    return case.timed and not is_control(case.name)
+    return case.timed and not case.is_control
 
 
 def changes(history: History) -> dict[Case, list[Change]]:
@@ -150,16 +141,11 @@ def drift(history: History) -> dict[Setup, dict[int, float]]:
     """How slow each machine was while it measured each commit: 1 is its controls' usual time."""
     ratios: dict[Setup, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for (setup, case), series in history.series.items():
-        if case.timed and is_control(case.name) and (times := numbers(series)):
+        if case.timed and case.is_control and (times := numbers(series)):
             usual = median(times.values())
             for place, time in times.items():
                 ratios[setup][place].append(time / usual)
     return {setup: {at: median(own[at]) for at in sorted(own)} for setup, own in ratios.items()}
-
-
-def without_workers(name: str) -> str:
-    names = (re.sub(old, new, name) for old, new in WITHOUT_WORKERS.items())
-    return next((other for other in names if other != name), name)
 
 
 def _span(history: History, entry: Confirmation | ExactEvidence) -> Span | None:
@@ -176,7 +162,7 @@ def _of_case(
     found: Mapping[str, Mapping[Span, ExactEvidence]],
     slowness: Mapping[Setup, Mapping[int, float]],
 ) -> list[Change]:
-    twin, code = without_workers(case.name), history.code
+    twin, code = history.extras.counted_as(case.name), history.code
 
     def known(base: int, head: int) -> Change:
         span = code[base], code[head]

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from harness.errors import UserError
 from harness.folders import SUITE, home, write_atomically
-from loaderbench.cases import Case
+from loaderbench.cases import Case, Extras
 from loaderbench.history import jsonl
 from loaderbench.history.entries import (
     Alarm,
@@ -29,12 +29,12 @@ from loaderbench.history.entries import (
 )
 from loaderbench.history.jsonl import Entry, Kind
 from loaderbench.history.rows import ResultFile, Row
+from loaderbench.project.library import RECORDED
 
 LISTING = "benchmarks.json"
 MACHINE_FILES = "*/machine.json"
 RESULT_FILES = "*/" + "[0-9a-f]" * 8 + "-*.json"
 HARDWARE = "os", "arch", "cpu", "num_cpu", "ram"
-RECORDED = Origin("experanto", "standard")  # of the folder results/
 _UNREADABLE = ValueError, TypeError, KeyError, AttributeError, RecursionError
 
 
@@ -51,6 +51,7 @@ def _lock(folder: Path) -> FileLock:
 @dataclass(frozen=True)
 class Store:
     folder: Path
+    extras: Extras = Extras()  # of the suite, for the tags of its cases
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -71,7 +72,7 @@ class Store:
     def opened_for(self, origin: Origin) -> Iterator[list[str]]:
         """Lock and repair the folder, if it takes such numbers. Yields what the repair did."""
         if self.folder.resolve() in [(top / "results").resolve() for top in (home(), SUITE)]:
-            self._require(origin, [RECORDED])
+            self._require(origin, [Origin(*RECORDED)])
         with self.locked():
             self._require(origin, self.read(Origin))
             yield self.repair()
@@ -143,7 +144,9 @@ class Store:
     def suite(self) -> list[Case]:
         """The cases of the benchmarks as asv last listed them."""
         listed = [entry for name, entry in self.load(LISTING).items() if name != "version"]
-        return [Case.listed(e, params) for e in listed for params in product(*e["params"])]
+        return [
+            Case.listed(e, params, self.extras) for e in listed for params in product(*e["params"])
+        ]
 
     def results(self, commit: str = "") -> Iterator[tuple[Path, ResultFile]]:
         """The sound result files, of one commit or of all."""

@@ -14,34 +14,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from asv import util
-from asv.config import Config
 
 from harness.errors import UserError
-from harness.folders import SUITE, cache_root, home, write_atomically
+from harness.folders import SUITE, cache_root, home, importable, scratch_folder, write_atomically
 from harness.process import die_with_parent
-from loaderbench import schema
-from loaderbench.project import Project, packages
+from loaderbench.gate.sides.read_only import Protection
+from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.project import Project
 
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
-_Settings = schema.section(
-    "repo",
-    **dict.fromkeys(vars(Config()), Any)
-    | dict.fromkeys(("hash_length", "build_cache_size"), schema.Whole)
-    | dict.fromkeys(("install_timeout", "default_benchmark_timeout"), schema.Positive)
-    | {"regressions_thresholds": dict[str, schema.Number | None]},
-)
 
 
-def asv_settings(file: Path = SUITE / "asv.conf.json") -> dict[str, Any]:
-    """As asv reads them, and then checked: it ignores a misspelt key, and takes "90" as text."""
-    try:
-        content = util.load_json(str(file), Config.api_version, js_comments=True)
-    except (util.UserError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(
-            f"asv cannot read {file} ({error!s:.200}). Save it as JSON in UTF-8, with the "
-            'number 1, not "1", as its version.'
-        ) from None
-    return schema.check(_Settings, content, file) | {"version": Config.api_version}
+def asv_settings() -> dict[str, Any]:
+    """Those of the bundled suite, on which the ones for any other project are based."""
+    return Configuration.read(SUITE / "asv.conf.json").settings
 
 
 @contextmanager
@@ -53,7 +39,8 @@ def as_asv_errors() -> Iterator[None]:
         raise util.UserError(str(error)) from None
 
 
-def _end_with(parent: int) -> None:
+def _before_asv(parent: int, protection: Protection) -> None:
+    protection.enforce()
     die_with_parent()  # or after a kill, asv would hold its lock and go on
     if os.getppid() != parent:  # it was killed just before that
         os._exit(1)
@@ -86,24 +73,35 @@ class Workspace:
 
     def asv(self, *args: str, log: IO[str] | None = None) -> int:
         """Run an asv command on this workspace, with its output in `log` or on the terminal."""
-        settings = asv_settings() | {
-            "benchmark_dir": str(SUITE / "benchmarks"),
-            "results_dir": str(self.results.absolute()),
-            "html_dir": str(self.html.absolute()),
-        }
+        settings = (
+            asv_settings()
+            | self.project.prepare_asv(self.folder)
+            | {
+                "benchmark_dir": str(self.project.benchmark_dir),
+                "results_dir": str(self.results.absolute()),
+                "html_dir": str(self.html.absolute()),
+            }
+        )
         config = self.folder.absolute() / "asv.conf.json"
         write_atomically(config, json.dumps(settings, indent=2) + "\n")
-        self.project.save(self.folder)
-        added = {"PYTHONPATH": str(packages.suite_path()), "LOADERBENCH_HOME": str(home())}
-        with subprocess.Popen(
-            [sys.executable, "-m", "asv", *args, "--config", str(config)],
-            cwd=self.folder,
-            env=os.environ | added | {"LOADERBENCH_CACHE": str(cache_root())},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            preexec_fn=partial(_end_with, os.getpid()),
-        ) as asv:
+        added = {
+            "PYTHONPATH": str(importable()),
+            "LOADERBENCH_HOME": str(home()),
+            "LOADERBENCH_CACHE": str(cache_root()),
+        }
+        protection = self.project.protection.allowing(self.folder, cache_root())
+        with (
+            scratch_folder("lb-") as scratch,
+            subprocess.Popen(
+                [sys.executable, "-m", "asv", *args, "--config", str(config)],
+                cwd=self.folder,
+                env=os.environ | added | {"TMPDIR": str(scratch)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                preexec_fn=partial(_before_asv, os.getpid(), protection.allowing(scratch)),
+            ) as asv,
+        ):
             try:
                 return asv.wait()
             finally:

@@ -1,6 +1,5 @@
 """A library's pinned packages, installed once into the cache for every commit and command."""
 
-import os
 import re
 import subprocess
 import sys
@@ -11,8 +10,34 @@ from importlib import import_module
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.folders import HARNESS, SUITE, build_once, cache_root, digest
-from loaderbench.project import PINS, Project
+from harness.folders import build_once, cache_root, digest
+
+_SHARED_PINS = {
+    "asv-runner": "0.3.2",
+    "av": "18.1.1",
+    "filelock": "4.7.0",
+    "numpy": "2.4.6",
+    "opencv-python-headless": "5.1.0.95",
+    "psutil": "7.2.2",
+    "pyyaml": "6.0.5",
+    "rich": "15.0.0",
+}
+# One fixed set serves every commit: experanto's own declarations are incomplete or absent on many.
+# The set names the environment in the results, so any change here starts new series.
+PINS = {
+    "experanto": _SHARED_PINS
+    | {
+        "hydra-core": "1.3.8",
+        "llvmlite": "0.50.0",
+        "numba": "0.68.1",
+        "omegaconf": "2.3.1",
+        "scipy": "1.17.1",
+        "torch": "2.14.1",
+        "torchcodec": "1.0.0",
+        "torchvision": "0.29.1",
+    },
+    "refanto": _SHARED_PINS | {"torch": "2.13.0"},
+}
 
 SIZE = (
     "With torch's CUDA libraries, the packages take about 6 GB. docs/reference.md says how to get "
@@ -86,43 +111,3 @@ def _run(command: list[str]) -> None:
             f"the packages could not be installed:\n{cause}\nCheck the network, the free space in "
             f"{cache_root()}, and any name given to `loaderbench use --with`."
         )
-
-
-def suite_path(*only: str) -> Path:
-    """A folder from which the suite can be imported, and nothing else that is installed here."""
-    every = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
-    packages = tuple(one for one in every if not only or one.name in only)
-
-    def link(folder: Path) -> None:
-        for package in packages:
-            (folder / package.name).symlink_to(package)
-
-    return build_once(cache_root() / "links" / digest(packages), link)
-
-
-def clean_environment() -> dict[str, str]:
-    """This process's environment, without what would change which code runs."""
-    # With a prefix, bytecode outlives the checkout and one commit silently runs another's code.
-    dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
-    kept = {name: value for name, value in os.environ.items() if name not in dropped}
-    return kept | {"LOADERBENCH_CACHE": str(cache_root())}
-
-
-def interpreter(project: Project) -> tuple[str, dict[str, str]]:
-    """The Python and the environment in which to measure without asv.
-
-    The process puts a checkout at the end of `sys.path` itself.
-    """
-    if not project.package:  # the user's own repository
-        paths = [
-            *filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)),
-            str(suite_path("harness", "loaderbench")),
-        ]
-        own = {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
-            "PYTHONDONTWRITEBYTECODE": "1",
-        }
-        return sys.executable, clean_environment() | own
-    python = str(installed(project.pins) / "bin/python")
-    added = {"PYTHONPATH": str(suite_path()), "LOADERBENCH_PACKAGE": project.package}
-    return python, clean_environment() | added | {"PYTHONSAFEPATH": "1"}

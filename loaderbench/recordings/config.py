@@ -9,6 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field
 
 from harness.batches import map_leaves
 from harness.errors import UserError
@@ -17,7 +18,7 @@ from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.recordings.session import LABELS, Session, conditions
 from loaderbench.recordings.survey import composed
-from loaderbench.schema import Count, Flag, Number, Positive, Whole, section
+from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
 PATIENCE = 5  # seconds for resolving references
@@ -28,40 +29,78 @@ _SIZES = (
     "safe_interval_threshold",
 )
 
-_Dataloader = section(
-    **dict.fromkeys(("batch_size", "prefetch_factor"), Count),
-    **dict.fromkeys(("shuffle", "shuffle_each_epoch", "drop_last", "pin_memory"), Flag),
-    **dict.fromkeys(("persistent_workers", "in_order"), Flag),
-    num_workers=Whole,
-    timeout=Number,
-)
-_Filter = section(__target__=Any, __partial__=Flag, vicinity=Number)
-_Device = section(
-    **dict.fromkeys(("chunk_size", "sample_stride"), Count),
-    **dict.fromkeys(("keep_nans", "include_blanks"), Flag),
-    sampling_rate=Positive,
-    offset=Number,
-    valid_condition=Any,
-    transforms=section(normalization=Any),
-    filters=dict[Any, _Filter],  # type: ignore[valid-type]
-    interpolation=section(
-        **dict.fromkeys(("rescale", "keep_nans", "normalize", "use_stimuli_names"), Flag),
-        **dict.fromkeys(("interpolation_mode", "interpolation_align"), Any),
-        **dict.fromkeys(("interpolation_window", "smoothing_sigma"), Number),
-        rescale_size=list[Count],
-    ),
-)
-_Dataset = section(
-    **dict.fromkeys(("cache_data", "add_behavior_as_channels", "replace_nans_with_means"), Flag),
-    **dict.fromkeys(("seed", "interpolate_precision"), Whole),
-    normalize_timestamps=Flag,
-    global_sampling_rate=Positive,
-    global_chunk_size=Count,
-    safe_interval_threshold=Number,
-    out_keys=Any,
-    modality_config=dict[Any, _Device],  # type: ignore[valid-type]
-)
-_Condition = section(tier=Any, modality=Any, valid_trial=Flag)
+
+class _Dataloader(Section):
+    batch_size: Count | None = None
+    prefetch_factor: Count | None = None
+    num_workers: Whole | None = None
+    timeout: Number | None = None
+    shuffle: Flag | None = None
+    shuffle_each_epoch: Flag | None = None
+    drop_last: Flag | None = None
+    pin_memory: Flag | None = None
+    persistent_workers: Flag | None = None
+    in_order: Flag | None = None
+
+
+class _Filter(Section):
+    target: Any = Field(None, alias="__target__")
+    partial: Flag | None = Field(None, alias="__partial__")
+    vicinity: Number | None = None
+
+
+class _Transforms(Section):
+    normalization: Any = None
+
+
+class _Interpolation(Section):
+    rescale: Flag | None = None
+    rescale_size: list[Count] | None = None
+    keep_nans: Flag | None = None
+    normalize: Flag | None = None
+    use_stimuli_names: Flag | None = None
+    interpolation_mode: Any = None
+    interpolation_align: Any = None
+    interpolation_window: Number | None = None
+    smoothing_sigma: Number | None = None
+
+
+class _Device(Section):
+    chunk_size: Count | None = None
+    sample_stride: Count | None = None
+    sampling_rate: Positive | None = None
+    offset: Number | None = None
+    keep_nans: Flag | None = None
+    include_blanks: Flag | None = None
+    valid_condition: Any = None
+    transforms: _Transforms | None = None
+    filters: dict[Any, _Filter] | None = None
+    interpolation: _Interpolation | None = None
+
+
+class _Dataset(Section):
+    cache_data: Flag | None = None
+    add_behavior_as_channels: Flag | None = None
+    replace_nans_with_means: Flag | None = None
+    normalize_timestamps: Flag | None = None
+    seed: Whole | None = None
+    interpolate_precision: Whole | None = None
+    global_sampling_rate: Positive | None = None
+    global_chunk_size: Count | None = None
+    safe_interval_threshold: Number | None = None
+    out_keys: Any = None
+    modality_config: dict[Any, _Device] | None = None
+
+
+class _Config(Section):
+    dataset: _Dataset | None = None
+    dataloader: _Dataloader | None = None
+
+
+class _Condition(Section):
+    tier: Any = None
+    modality: Any = None
+    valid_trial: Flag | None = None
 
 
 def read(file: Path, notes: list[str]) -> dict[str, Any]:
@@ -71,16 +110,14 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
         sections = within(PATIENCE, lambda: _sections(whole, file, notes))
     except (Stuck, RecursionError):
         raise UserError(f"{file} has references that never end. Write their values out.") from None
-    config = schema.tidy(
-        section(dataset=_Dataset, dataloader=_Dataloader), sections, file, notes, _SIZES
-    )
+    config = schema.check_with_notes(_Config, sections, file, notes, _SIZES)
     if devices := config["dataset"].get("modality_config"):
         config["dataset"]["modality_config"] = {
             composed(name): one for name, one in devices.items()
         }
         for one in conditions(devices):
             if isinstance(one, dict):
-                one |= schema.tidy(_Condition, one, file, [])
+                one |= schema.check_with_notes(_Condition, one, file, [])
                 for key in one.keys() - set(LABELS):
                     known = schema.nearest(str(key), LABELS, 0.6) or " or ".join(LABELS)
                     notes.append(

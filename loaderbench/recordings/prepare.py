@@ -1,14 +1,13 @@
 """From the paths that a user typed to checked sessions in views, ready to be measured."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.folders import expanded, view
+from harness.folders import expanded, scratch_folder, view
 from harness.workloads.sizing import Device
 from loaderbench.recordings import config as configuration
 from loaderbench.recordings.data import Lab
@@ -24,7 +23,7 @@ MOST_NOTES = 10
 def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator[Lab]:
     """While this lasts, the views exist. An error names the user's paths, with what we noticed."""
     sessions, config, notes = checked(paths, config_file)
-    with tempfile.TemporaryDirectory(prefix="loaderbench-") as scratch:
+    with scratch_folder() as scratch:
         # Old commits take a session's key from a name of this form, and fail without one.
         views = [Path(scratch, f"dynamic{number}-Video") for number in range(len(sessions))]
         for session, folder in zip(sessions, views, strict=True):

@@ -4,6 +4,7 @@ The library decides what it can read. Only a file that is cut short stops us; th
 """
 
 import glob
+import json
 import math
 import os
 import re
@@ -21,20 +22,32 @@ from harness.errors import UserError
 from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.recordings.session import LABELS, Session
-from loaderbench.schema import Count, Flag, Number, Positive, Text, Whole, check, require, section
+from loaderbench.schema import Count, Flag, Number, Positive, Section, Text, Whole, check, require
 
-_DEVICE_KEYS: dict[str, Any] = dict(
-    **dict.fromkeys(("start_time", "end_time"), Number),
-    **dict.fromkeys(("n_signals", "n_timestamps"), Count),
-    **dict.fromkeys(("is_mem_mapped", "phase_shift_per_signal", "use_stimuli_names"), Flag),
-    **dict.fromkeys(("modality", "dtype"), Text),
-    sampling_rate=Positive,
-    spike_indices=list[Whole],
-)
-_Device = section(**_DEVICE_KEYS)
-_TRIAL_KEYS = {"first_frame_idx": Whole, "image_size": list[Count], "encoded": Flag}
-_TRIAL_KEYS |= {"interleave_value": Number}
-_Trial, _Video = section(**_TRIAL_KEYS), section(**_TRIAL_KEYS, num_frames=Whole)
+
+class _Device(Section):
+    modality: Text | None = None
+    dtype: Text | None = None
+    start_time: Number | None = None
+    end_time: Number | None = None
+    sampling_rate: Positive | None = None
+    n_signals: Count | None = None
+    n_timestamps: Count | None = None
+    is_mem_mapped: Flag | None = None
+    phase_shift_per_signal: Flag | None = None
+    use_stimuli_names: Flag | None = None
+    spike_indices: list[Whole] | None = None
+
+
+class _Trial(Section):
+    first_frame_idx: Whole | None = None
+    image_size: list[Count] | None = None
+    encoded: Flag | None = None
+    interleave_value: Number | None = None
+
+
+class _Video(_Trial):
+    num_frames: Whole | None = None
 
 
 class CutShort(UserError):
@@ -105,11 +118,14 @@ class _Reader:
         raw, data = schema.load(file, schema.parse_yaml), file.read_bytes()
         if is_trial:  # the library reads num_frames only of a video
             rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
-            known = {key: raw[key] for key in raw if f"key_{key}" in rules.model_fields}
+            known = {key: raw[key] for key in raw if key in rules.model_fields}
             meta = raw | check(rules, known, file)
         else:
-            meta = schema.tidy(_Device, raw, file, self.session.notes, _DEVICE_KEYS)
-        misread = repr(meta) != repr(raw) or b"\0" in data  # UTF-16
+            meta = schema.check_with_notes(
+                _Device, raw, file, self.session.notes, _Device.model_fields
+            )
+        # The library opens it as UTF-8, and takes each value as it is written.
+        misread = repr(meta) != repr(raw) or "\ufffd" in data.decode(errors="replace")
         if misread or not data.isascii():
             self.session.mended[file] = yaml.safe_dump(meta, sort_keys=False)
         if misread:
@@ -213,7 +229,7 @@ class _Reader:
         folder, index = self.folder / "meta", self.folder / "combined_meta.json"
         listed = os.listdir(folder) if folder.is_dir() else []
         names = sorted(name for name in listed if re.fullmatch(r"\d{5}\.yml", name))
-        combined = schema.load(index, schema.parse_json) if index.exists() else None
+        combined = schema.load(index, json.loads) if index.exists() else None
         if combined is None and not os.access(self.folder, os.W_OK):
             self.session.notes.append(
                 f"{self.folder} is read-only and has no combined_meta.json, which experanto "

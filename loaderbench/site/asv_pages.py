@@ -12,7 +12,7 @@ from asv import feed, util
 from asv.config import Config
 from asv.plugins.summarylist import SummaryList
 
-from loaderbench.cases import Case, is_count
+from loaderbench.cases import Case
 from loaderbench.history import steps
 from loaderbench.site.views import Site, address, factor, runs, why
 
@@ -50,10 +50,10 @@ def align(
             graph.get_data(),
         )
         for index, params in enumerate(itertools.product(*entry["params"])):
-            case = Case.listed(entry, params)
+            case = Case.listed(entry, params, site.history.extras)
             values = ((at, row if graph.scalar_series else row[index]) for at, row, _ in data)
             stored = {places[at]: value for at, value in values if at in places and value}
-            exact = is_count(case.name) or case.is_check
+            exact = case.is_count or case.is_check
             if exact or not stored or case not in site.history.machines:
                 continue
             own = site.changes.get(case, ())

@@ -10,7 +10,8 @@ from loaderbench.history import confirm
 from loaderbench.history.store import Store
 from loaderbench.history.workspace import Workspace
 from loaderbench.progress import Progress
-from loaderbench.project import Project, packages
+from loaderbench.project import packages
+from loaderbench.project.library import ChosenLibrary
 
 # Something of every kind, in about half a minute a commit.
 BENCHMARKS = [
@@ -41,8 +42,8 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
     require_replaceable(out, MARK)  # asv empties the html folder, and we replace asv.conf.json
     out.mkdir(parents=True, exist_ok=True)
     (out / MARK).touch()
-    project = Project()
-    results = out / "results" / f"{project.clone.name}-{project.origin.size}"
+    project = ChosenLibrary()
+    results = out / "results" / f"{project.clone.name}-{project.origin[1]}"
     workspace = Workspace(out, project, results, out / "html")
     say(f"Library: {project.description}")
     packages.installed(project.pins)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
-from loaderbench.cases import Case, is_control, is_count
+from loaderbench.cases import Case
 from loaderbench.history import steps
 from loaderbench.history.rows import Point, Setup
 from loaderbench.history.series import Series, numbers
@@ -69,7 +69,7 @@ def _broken(site: Site) -> Iterator[View]:
     found: dict[tuple[int, str], View] = {}
     evidence, code = steps.evidence(site.history), site.history.code
     for case, series in sorted(site.history.merged.items()):
-        if is_control(case.name) or is_count(case.name):
+        if case.is_control or case.is_count:
             continue
         *earlier, last = runs(series, lambda place: _state(case, series[place]))  # noqa: B023
         since, point, base = last["places"][0], series[max(series)], None

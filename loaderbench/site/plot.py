@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from harness.units import times
-from loaderbench.cases import Case, is_count
+from loaderbench.cases import Case
 from loaderbench.history.steps import Change
 from loaderbench.site.views import Site, View, amount, runs
 
@@ -51,7 +51,7 @@ def _lines(axes: Axes, site: Site, case: Case) -> list[float]:
     for setup in sorted(machines, key=lambda setup: setup == newest)[-MACHINES:]:
         values = {at: point.value for at, point in machines[setup].items() if point.outcome == "ok"}
         level = site.levels.get(case, {}).get(setup, {})
-        line = values if is_count(case.name) or case.is_check else level
+        line = values if case.is_count or case.is_check else level
         xs = [bisect_left(site.measured, place) for place in values]
         dots: View = {"color": GREY if level else LINE, "alpha": 0.45 if level else 0.9}
         axes.plot(xs, list(values.values()), "o", markersize=3, markeredgewidth=0, **dots)

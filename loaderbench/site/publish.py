@@ -14,13 +14,15 @@ from filelock import FileLock
 
 from harness.errors import UserError
 from harness.folders import SUITE, cache_root, digest, home, refill, require_replaceable
-from loaderbench import git
+from loaderbench import extras, git
 from loaderbench.gate import profiling
-from loaderbench.history import series as history
+from loaderbench.history import series
+from loaderbench.history.commits import commits_of
 from loaderbench.history.entries import Commit, Origin
 from loaderbench.history.store import LISTING, RESULT_FILES, Busy, Store
 from loaderbench.history.workspace import as_asv_errors, asv_settings
-from loaderbench.project import EXPERANTO_COMMITS, Project
+from loaderbench.project import Project
+from loaderbench.project.library import EXPERANTO_COMMITS, ChosenLibrary
 from loaderbench.site import asv_pages, benchmarks, export, offline, overview
 from loaderbench.site.views import Site
 
@@ -50,9 +52,10 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
             f"{results} has no list of commits. Run `loaderbench publish` once with the clone."
         )
     ours = {"dvcs": Recorded.dvcs, "repo": (project, commits), "results_dir": str(results)}
+    benchmark_dir = project.benchmark_dir if project else SUITE / "benchmarks"
 
     def build(folder: Path) -> None:
-        folders = {"html_dir": str(folder), "benchmark_dir": str(SUITE / "benchmarks")}
+        folders = {"html_dir": str(folder), "benchmark_dir": str(benchmark_dir)}
         Publish.run(Config.from_json(asv_settings() | ours | folders), pull=False)
 
     with FileLock(cache_root() / f"publish-{digest(html)}.lock"):
@@ -68,10 +71,10 @@ def _commits(project: Project | None, store: Store) -> list[Commit]:
     if not project:
         return recorded
     known = {c.hash[:8] for c in recorded} | {name.name[:8] for name in store.names(RESULT_FILES)}
-    related = any(commit.hash[:8] in known for commit in project.commits())
+    related = any(commit.hash[:8] in known for commit in commits_of(project))
     if not related and not git.is_shallow(project.clone):
         raise UserError(OFF_BRANCH)
-    commits = project.commits(recorded)
+    commits = commits_of(project, recorded)
     if not {commit.hash for commit in commits} >= {commit.hash for commit in recorded}:
         log.warning(f"The clone is on another branch than {Commit.FILE}, which stays as it is.")
     elif related and commits != recorded:
@@ -79,7 +82,7 @@ def _commits(project: Project | None, store: Store) -> list[Commit]:
             with store.locked():
                 for remark in store.repair():
                     log.warning(remark)
-                store.write(Commit, project.commits(store.read(Commit)))
+                store.write(Commit, commits_of(project, store.read(Commit)))
         except (Busy, OSError) as error:
             log.warning(f"The clone's new commits are shown, but not recorded: {error}")
     return commits
@@ -126,10 +129,11 @@ class Overview(OutputPublisher):
 
     @classmethod
     def publish(cls, conf: Config, repo: Any, listing: Any, graphs: Any, revisions: Any) -> None:
-        store, site, project = Store(Path(conf.results_dir)), Path(conf.html_dir), repo.project
+        site, project = Path(conf.html_dir), repo.project
         with as_asv_errors():
+            store = Store(Path(conf.results_dir), extras.read(Path(conf.benchmark_dir).resolve()))
             commits = repo.commits if isinstance(repo, Recorded) else _commits(project, store)
-            shown, about = history.load(store, commits, revisions), _about(project, store)
+            shown, about = series.load(store, commits, revisions), _about(project, store)
             remarks = shown.left_out + [
                 f"{name} in the results is damaged, so results may be missing here. Restore it, "
                 "or let `loaderbench nightly` set it aside and write it again."
@@ -140,7 +144,9 @@ class Overview(OutputPublisher):
         conf.project, conf.show_commit_url = about["title"], about["commit_url"]
         conf.project_url = conf.show_commit_url.removesuffix("/commit/")
         about["call_graphs"] = profiling.copy(
-            home() / "profiles", site / "profiles", about["package"]
+            project.profiles if project else home() / "profiles",
+            site / "profiles",
+            about["package"],
         )
         pages, described = (
             Site(site, shown, about),
@@ -161,7 +167,19 @@ def _about(project: Project | None, store: Store) -> dict[str, Any]:
     if not project:
         package = next((origin.library for origin in store.read(Origin)), "experanto")
         url = EXPERANTO_COMMITS if package == "experanto" else "#"
-        return {"package": package, "title": package, "commit_url": url, "subjects": {}}
+        return {
+            "package": package,
+            "title": package,
+            "commit_url": url,
+            "subjects": {},
+            "bundled": True,
+        }
     subjects = dict(line.split(" ", 1) for line in git.log(project.clone, "%H %s"))
-    names = {"package": project.package, "title": project.title, "example": not project.path}
-    return names | {"commit_url": project.commit_url, "subjects": subjects}
+    return {
+        "package": project.name,
+        "title": project.title,
+        "commit_url": project.commit_url,
+        "subjects": subjects,
+        "bundled": isinstance(project, ChosenLibrary),  # its suite has panels of its own
+        "example": isinstance(project, ChosenLibrary) and not project.path,
+    }

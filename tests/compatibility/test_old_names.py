@@ -13,6 +13,7 @@ import typer
 import harness
 from harness import synthetic
 from harness.folders import SUITE
+from loaderbench.cli import app
 
 OLD = Path(__file__).with_name("version-1")
 ARGUMENTS = {
@@ -96,9 +97,7 @@ def test_the_public_names_keep_their_arguments(name):
 
 
 def test_every_command_keeps_its_flags_and_defaults():
-    from harness.cli import main  # the entry point of an earlier editable install
-
-    commands = typer.main.get_command(sys.modules[main.__module__].app).commands
+    commands = typer.main.get_command(app).commands
     for name, before in json.loads((OLD / "commands.json").read_text()).items():
         now = {
             p.opts[0] if p.param_type_name == "option" else p.name.upper(): p
@@ -126,10 +125,11 @@ def test_revision_1_is_the_version_that_each_benchmark_had(size, monkeypatch):
         assert (now[name][1] == version) == (now[name][0] == "1")
 
 
-def test_the_recipe_works_under_the_old_configuration_and_python_m_harness(tmp_path, home):
+def test_the_recipe_works_under_the_old_configuration_after_its_upgrade_step(tmp_path, home):
     for package in "harness", "loaderbench", "benchmarks", "reference":
         shutil.copytree(SUITE / package, home / package)
-    shutil.copy(OLD / "asv.conf.json", home)
+    old = (OLD / "asv.conf.json").read_text()
+    (home / "asv.conf.json").write_text(old.replace(".harness.history.", ".loaderbench."))
     (home / "benchmarks/mine.py").write_text(BENCHMARK)
     with (home / "harness/workloads/interpolators.py").open("a") as file:
         file.write(WORKLOAD)
@@ -144,7 +144,7 @@ def test_the_recipe_works_under_the_old_configuration_and_python_m_harness(tmp_p
     synthetic.write(synthetic.Session(synthetic.chosen_size(), complete=True), tmp_path / "mouse")
     profile = (
         "-m",
-        "harness",
+        "loaderbench",
         "profile",
         "-b",
         r"Smoothed.*4\.0|Nothing",

@@ -10,13 +10,13 @@ import torch
 
 import harness
 from loaderbench.gate import profiling
-from loaderbench.gate.verdicts import Bisection, CaseResult, Comparison, Step
+from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.gate.verdicts import Bisection, Comparison, Step, Verdict
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
 from loaderbench.history.nightly.review import Finding
 from loaderbench.history.nightly.summary import Summary
 from loaderbench.history.store import Store
-from loaderbench.history.workspace import asv_settings
-from loaderbench.project import chosen
+from loaderbench.project.library import chosen
 from loaderbench.training.tunable import Settings
 from loaderbench.training.tune import Candidate, Tuning
 
@@ -91,19 +91,19 @@ def test_the_calibration_gives_the_same_table(loaderbench):
 
 
 def test_the_choice_the_configuration_and_the_profiles_open(tmp_path):
-    assert (chosen(OLD).path, chosen(OLD).extras) == (None, ("einops==0.8.1",))
-    assert asv_settings(OLD / "asv.conf.json")["plugins"] == [".harness.history.plugin"]
+    assert (chosen(OLD).path, chosen(OLD).added) == (None, ("einops==0.8.1",))
+    assert Configuration.read(OLD / "asv.conf.json").is_ours
     assert profiling.copy(OLD, tmp_path, "refanto") == old("profiles.json")["call_graphs"] != {}
 
 
 def test_verdicts_and_summaries_keep_their_fields():
     def comparison(content):
         rest = {key: value for key, value in content.items() if key != "version"}
-        return Comparison(**rest | {"cases": [CaseResult(**case) for case in content["cases"]]})
+        return Comparison(**rest | {"cases": [Verdict(**case) for case in content["cases"]]})
 
     assert within(old("compare.json"), json.loads(comparison(old("compare.json")).to_json()))
     found = old("bisect.json")
-    steps = [Step(**step | {"case": CaseResult(**step["case"])}) for step in found["steps"]]
+    steps = [Step(**step | {"case": Verdict(**step["case"])}) for step in found["steps"]]
     named = [found[key] for key in ("outcome", "commit", "case", "message")]
     bisection = Bisection(*named, steps, found["broken"], comparison(found["ends"]))
     assert steps and within(found, json.loads(bisection.to_json()))

@@ -16,7 +16,7 @@ from filelock import FileLock
 from harness.folders import SUITE
 from loaderbench.git import git
 from loaderbench.history.store import Store
-from loaderbench.project import Project
+from loaderbench.project.library import ChosenLibrary
 
 INTERVALS = r"--bench=TimeInterval.*False"
 
@@ -63,7 +63,7 @@ def stored(checkout, commit):
 def test_every_case_gives_a_number_or_the_reason_why_not(checkout):
     assert "No problems found" in asv("check")
     output = asv("run", "--quick")
-    head = git(Project().clone, "rev-parse", "HEAD")
+    head = git(ChosenLibrary().clone, "rev-parse", "HEAD")
     values = stored(checkout, head)
     reasons = Store(checkout / ".asv/results").notes(head)
     assert len(values) > 100 and None not in values.values()
@@ -75,7 +75,7 @@ def test_every_case_gives_a_number_or_the_reason_why_not(checkout):
 
 
 def test_continuous_find_and_publish_see_the_planted_slowdown(checkout):
-    slow = git(Project().clone, "rev-parse", "main~4")
+    slow = git(ChosenLibrary().clone, "rev-parse", "main~4")
     assert "PERFORMANCE DECREASED" in asv("continuous", "main~5", "main~4", INTERVALS, exits=1)
     found = asv("find", "main~7..main~4", "TimeInterval.*False", "--launch-method=forkserver")
     assert f"Greatest regression found: {slow[:8]}" in found
@@ -103,7 +103,7 @@ def test_a_users_clone_gets_its_own_results_and_reasons_and_is_not_changed(
     errors = [stored(checkout, commit)[case] for commit in (wrong, broken, right)]
     assert errors[0] > 1 and errors[1:] == [None, 0]
     assert "my clone" in output and "--with absent_package" in output
-    assert (checkout / ".asv/results").resolve() != Project().results()
+    assert (checkout / ".asv/results").resolve() != ChosenLibrary().results()
     assert {path: path.stat().st_mtime_ns for path in clone.rglob("*")} == before
     assert git(checkout, "status", "--porcelain") == ""
 
@@ -126,7 +126,7 @@ def test_a_hang_is_a_time_out_that_leaves_no_worker(checkout, clone, commit, hom
     with (clone / "refanto/datasets.py").open("a") as file:
         file.write(HANG)
     head = commit(clone)
-    Project(clone).save(checkout)
+    ChosenLibrary(clone).save(checkout)
     output = asv("run", "-e", "--bench=Steady.*'multi_epoch', 2", "-a", "timeout=4", exits=2)
     assert "timed out" in output
     assert stored(checkout, head)["dataloaders.Steady('multi_epoch', 2)"] is None
@@ -141,14 +141,14 @@ def test_a_second_run_and_a_vanished_clone_are_refused_in_words(checkout, clone)
     os.mkdir(".asv")
     with FileLock(".asv/lock"):
         assert "another asv command is measuring" in asv("run", exits=1)
-    Project(clone).save(checkout)
+    ChosenLibrary(clone).save(checkout)
     shutil.rmtree(clone)
     output = asv("run", exits=1)
     assert "loaderbench use --bundled" in output and "Traceback" not in output
 
 
 def test_asv_and_nightly_take_one_lock(checkout, loaderbench):
-    results = checkout / Project().results().relative_to(SUITE)
+    results = checkout / ChosenLibrary().results().relative_to(SUITE)
     with Store(results).locked():
         assert "another run is writing" in asv("run", INTERVALS, exits=1)
         assert "another run is writing" in loaderbench("nightly", cwd=checkout).stderr
@@ -197,7 +197,7 @@ def test_an_existing_python_measures_the_chosen_library_and_keeps_out_of_the_his
     working = commit(clone)
     with (clone / "experanto/interpolators.py").open("a") as file:
         file.write("\nraise ValueError('the edit in the working tree')\n")
-    Project(clone, "experanto").save(checkout)
+    ChosenLibrary(clone, "experanto").save(checkout)
     before = {path: path.stat().st_mtime_ns for path in clone.rglob("*")}
     said = asv("run", "--python=same", "--show-stderr", INTERVALS, exits=2)
     assert "the edit in the working tree" in said

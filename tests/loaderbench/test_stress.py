@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 from harness import synthetic
 from harness.errors import as_skip, explain
 from harness.folders import SUITE
-from loaderbench.project import FILE, choose, packages
+from loaderbench.project import packages
+from loaderbench.project.library import FILE, choose
 
 ANCHORS = "a0: &a0 [1, 1]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(12)
@@ -59,7 +60,7 @@ def test_a_bad_argument_is_refused(loaderbench, home, arguments, message):
 
 def test_json_that_is_nested_too_deep_is_refused(loaderbench, home):
     (home / FILE).write_text("[" * 100_000)
-    assert "not valid JSON" in loaderbench("use").stderr
+    assert "nested too deeply" in loaderbench("use").stderr
 
 
 def test_the_current_folder_can_be_filled_and_keeps_what_a_host_needs(loaderbench, home):

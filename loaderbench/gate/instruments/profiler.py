@@ -62,7 +62,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Change:
+class TimeChange:
     function: str
     before: float  # seconds a call; 0 where the function was not called
     after: float
@@ -70,10 +70,10 @@ class Change:
 
 def changes(
     before: Mapping[str, float], after: Mapping[str, float], limit: int = 10
-) -> list[Change]:
+) -> list[TimeChange]:
     """The functions that differ most between two `own_times`, largest difference first."""
     names = {*before, *after}
-    found = [Change(name, before.get(name, 0.0), after.get(name, 0.0)) for name in names]
+    found = [TimeChange(name, before.get(name, 0.0), after.get(name, 0.0)) for name in names]
     found.sort(key=lambda change: (-abs(change.after - change.before), change.function))
     return [change for change in found[:limit] if change.after != change.before]
 

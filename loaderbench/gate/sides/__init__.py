@@ -1,0 +1,48 @@
+"""A side is one revision, laid out in a folder of its own and ready to import."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from loaderbench.gate.sides.read_only import Protection
+
+
+@dataclass(frozen=True)
+class Side:
+    folder: Path  # the top of the checkout
+    import_paths: tuple[Path, ...]
+    packages: tuple[str, ...] = ()  # that must come from this side, wherever else they are
+    # If set, the revision sees only this package and what that names. Otherwise all files count.
+    only_package: str = ""
+    # The user's repository, where the code runs in the user's own Python. It is then kept from
+    # importing that working tree, and from writing any of the user's files.
+    working_tree: Path | None = None
+    protection: Protection = Protection()
+    environment: Mapping[str, str] = field(default_factory=dict)
+    error: str = ""  # why nothing can run on it, such as a failed build
+
+    @property
+    def root(self) -> Path:
+        """The folder that holds all of the side. For a user's repository, it stands for "/"."""
+        if self.working_tree is None:
+            return self.folder
+        return self.folder.parents[len(self.working_tree.parts) - 2]
+
+
+class Repository(Protocol):
+    """Where sides come from, and the Python that runs them."""
+
+    @property
+    def clone(self) -> Path: ...
+
+    @property
+    def default_revision(self) -> str | None:
+        """None for the working tree."""
+
+    def side(self, revision: str | None) -> AbstractContextManager[Side]:
+        """With no revision, the working tree, with its edits and the files that git would add."""
+
+    def interpreter(self) -> tuple[str, dict[str, str]]:
+        """The Python, and its environment variables."""

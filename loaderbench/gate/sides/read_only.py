@@ -8,8 +8,9 @@ are turned off, as in most containers.
 import ctypes
 import os
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -33,6 +34,23 @@ _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _ALL_WRITES = _WRITE_FILE | sum(1 << bit for bit in range(4, 14)) | _TRUNCATE
 
 
+@dataclass(frozen=True)
+class Protection:
+    mechanisms: tuple[Mechanism, ...] = ()
+    writable: tuple[Path, ...] = ()  # folders, whose paths hold no links
+
+    def allowing(self, *folders: Path) -> "Protection":
+        return Protection(self.mechanisms, (*self.writable, *(one.resolve() for one in folders)))
+
+    def enforce(self) -> None:
+        """For good. The process must have one thread, as it has right after a fork."""
+        if "mounts" in self.mechanisms:
+            # A file system that is mounted later, as by autofs, would be writable but for Landlock.
+            _mount_read_only(self.writable, follow_new_mounts="landlock" in self.mechanisms)
+        if "landlock" in self.mechanisms:
+            _restrict_with_landlock(self.writable)
+
+
 def available() -> tuple[Mechanism, ...]:
     """The mechanisms that work on this machine."""
     return tuple(mechanism for mechanism in get_args(Mechanism) if _works(mechanism))
@@ -43,23 +61,11 @@ def _works(mechanism: Mechanism) -> bool:
     child = os.fork()
     if child == 0:
         try:
-            enforce([mechanism], [])
+            Protection((mechanism,)).enforce()
             os._exit(0)
         finally:
             os._exit(1)
     return os.waitpid(child, 0)[1] == 0
-
-
-def enforce(mechanisms: Collection[Mechanism], writable: Sequence[Path]) -> None:
-    """From now on, write only in these folders, whose paths hold no links.
-
-    The process must have one thread, as it has right after a fork.
-    """
-    if "mounts" in mechanisms:
-        # A file system that is mounted later, as by autofs, would be writable but for Landlock.
-        _mount_read_only(writable, follow_new_mounts="landlock" in mechanisms)
-    if "landlock" in mechanisms:
-        _restrict_with_landlock(writable)
 
 
 def _mount_read_only(writable: Sequence[Path], follow_new_mounts: bool) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 from harness.errors import UserError
 from harness.units import plural
 from loaderbench.git import first_parents, git, resolve
-from loaderbench.project import Project
 
 
 def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tuple[str, ...]]:
@@ -33,13 +32,13 @@ def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tu
     return old, new, (remark,)
 
 
-def between(project: Project, good: str, bad: str) -> list[str]:
+def between(clone: Path, good: str, bad: str) -> list[str]:
     """From `good` to `bad` along first parents."""
-    first, last = resolve(project.clone, good), resolve(project.clone, bad)
+    first, last = resolve(clone, good), resolve(clone, bad)
     if first == last:
         raise UserError(f"{good} and {bad} are the same commit. Name an older one first.")
-    path = git(project.clone, "rev-list", "--ancestry-path", f"{first}..{last}").split()
+    path = git(clone, "rev-list", "--ancestry-path", f"{first}..{last}").split()
     if not path:
         raise UserError(f"{good} is not an ancestor of {bad}. Name the older commit first.")
-    line = first_parents(project.clone, f"{first}..{last}")
+    line = first_parents(clone, f"{first}..{last}")
     return [first, *(commit for commit in reversed(line) if commit in path)]

@@ -11,10 +11,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError, cause_of
+from harness.errors import cause_of
 from harness.folders import LARGEST_COPY
-from loaderbench.gate.sides import read_only
-from loaderbench.gate.worker.messages import UsersLoader
+from loaderbench.gate.sides import Side
 
 # What the C library, torch and SQLite say of a write that the kernel refused.
 _REFUSALS = (
@@ -27,34 +26,17 @@ _REFUSALS = (
 )
 
 
-def protection(repository: Path, writable: tuple[Path, ...]) -> tuple[read_only.Mechanism, ...]:
-    """How the user's files will be protected on this machine. It is an error if they cannot be."""
-    if Path("/") in writable:
-        return ()
-    mechanisms = read_only.available()
-    if not mechanisms:
-        raise UserError(
-            "your files cannot be protected here from what a revision writes, as this system "
-            "offers neither user namespaces nor Landlock (Linux 6.2). Turn one of them on. If "
-            "nothing here can be lost, as in a CI job, pass --writable / instead."
-        )
-    if "mounts" not in mechanisms and repository.is_relative_to(read_only.SHARED_MEMORY):
-        raise UserError(
-            f"files in {read_only.SHARED_MEMORY} cannot be protected without user namespaces. "
-            "Move the repository out of there."
-        )
-    return mechanisms
-
-
 class Confinement:
-    """From its creation on, this process writes only in the side's own folders."""
+    """From its creation on, a side of a user's repository writes only in its own folders."""
 
-    def __init__(self, loader: UsersLoader, checkout: Path, scratch: Path) -> None:
-        # The checkout has the repository's whole path, below a folder that stands for "/".
-        self._root = checkout.parents[len(loader.repository.parts) - 2]
-        self._writable = [self._root, scratch.resolve(), *loader.writable]
+    def __init__(self, side: Side, scratch: Path) -> None:
+        protection = side.protection.allowing(side.root, scratch)
+        self._root, self._writable = side.root, protection.writable
+        self._is_active = side.working_tree is not None
         self._database = ""  # SQLite's errors do not name the file
-        read_only.enforce(loader.protection, self._writable)
+        if not self._is_active:
+            return
+        protection.enforce()
         sys.addaudithook(self._on_audit)
         if torch := sys.modules.get("torch"):
             vars(torch)["save"] = _opening_in_python(torch.save)
@@ -62,7 +44,7 @@ class Confinement:
     def refusal(self, error: BaseException) -> str | None:
         """The message for an error that comes from a refused write, and else None."""
         cause = cause_of(error).replace(str(self._root), "")
-        if not any(words in cause for words in _REFUSALS):
+        if not self._is_active or not any(words in cause for words in _REFUSALS):
             return None
         if "database" in cause and self._database:
             cause += f" ({self._database})"

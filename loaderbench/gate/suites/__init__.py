@@ -1,0 +1,48 @@
+"""A suite lists cases, and opens one. Both happen in a fork of the worker, on one side."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from harness.workloads.operation import Operation
+from loaderbench.cases import Case
+from loaderbench.gate.sides import Side
+from loaderbench.gate.sides.imports import Imports
+
+
+@dataclass(frozen=True)
+class Listing:
+    cases: tuple[Case, ...] = ()
+    broken: dict[str, str] = field(default_factory=dict)  # why each such file cannot be imported
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a fork runs."""
+
+    side: Side
+    scratch: Path
+    imports: Imports
+
+
+class Suite(Protocol):
+    """It is sent to the worker, so it can be pickled, and imports little."""
+
+    @property
+    def preloaded(self) -> tuple[str, ...]:
+        """Packages that the worker imports once for all forks, where they are installed."""
+
+    @property
+    def oracle(self) -> dict[str, str]:
+        """Environment variables under which the cases give the right output, if there are any."""
+
+    def timeout(self, case: Case | None) -> float:
+        """Seconds for one step of a case, or for listing the cases."""
+
+    def generation(self) -> int:
+        """A number that changes when a case generates data that later ones will find ready."""
+
+    def list(self, place: Place) -> Listing: ...
+
+    def open(self, case: Case, place: Place) -> Operation:
+        """Set the case up."""

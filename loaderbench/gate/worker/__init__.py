@@ -1,4 +1,4 @@
-"""Running the library's code in a child, with the pinned packages and no others.
+"""Running a side's code apart from the command.
 
-command (client) -> server, which holds the third-party imports -> a fork for each case
+command (client) -> the worker, which holds the third-party imports -> a fork for each case
 """

@@ -1,7 +1,6 @@
-"""Starting, calling and ending the server."""
+"""Starting, calling and ending the worker."""
 
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from pathlib import Path
 from typing import ParamSpec
 
 from harness.errors import UserError
+from harness.folders import scratch_folder
 from harness.process import thread_limits
 from loaderbench.gate.worker import server
 from loaderbench.gate.worker.messages import Call, Failure, Reply
-from loaderbench.project import Project
-from loaderbench.project.packages import interpreter
 
 Arguments = ParamSpec("Arguments")
 # Not -m, which puts the current folder on the path. That may be the working tree of either side.
@@ -24,7 +22,7 @@ _SERVE = (
 
 
 @dataclass(frozen=True)
-class Runner:
+class Worker:
     connection: Connection
     log: Path
 
@@ -43,25 +41,23 @@ class Runner:
         if isinstance(reply, Failure):
             raise UserError(
                 reply.for_user
-                or f"the measuring process stopped: {reply.reason}. Check the free memory, and "
-                "that the files in benchmarks/ can be imported."
+                or f"the measuring process stopped: {reply.reason}. Check the free memory."
             )
         return reply
 
 
 @contextmanager
-def started(project: Project, for_cases: bool = True) -> Iterator[Runner]:
-    """Unless it is `for_cases`, the server keeps the user's threads and prints to the terminal."""
-    python, environment = interpreter(project)
+def started(python: str, environment: dict[str, str], for_cases: bool = True) -> Iterator[Worker]:
+    """Unless it is `for_cases`, the worker keeps the user's threads and prints to the terminal."""
     connection, theirs = Pipe()
-    with tempfile.TemporaryDirectory(prefix="lb-") as scratch, connection:
-        runner = Runner(connection, Path(scratch, "log"))
+    with scratch_folder("lb-") as scratch, connection:
+        worker = Worker(connection, scratch / "log")
         if for_cases:
-            environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
-        with theirs, runner.log.open("wb") as log:
+            environment = environment | thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
+        with theirs, worker.log.open("wb") as log:
             process = subprocess.Popen(
                 [python, "-c", _SERVE, str(theirs.fileno())],
-                env=environment | {"TMPDIR": scratch},
+                env=environment | {"TMPDIR": str(scratch)},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log if for_cases else None,
@@ -69,7 +65,7 @@ def started(project: Project, for_cases: bool = True) -> Iterator[Runner]:
                 start_new_session=True,  # Ctrl-C reaches only us, and we end it in good order
             )
         try:
-            yield runner
+            yield worker
         finally:
             process.terminate()
             try:

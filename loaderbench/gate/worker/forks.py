@@ -1,7 +1,6 @@
 """Forks that each run one case, and are frozen with their workers except while they answer."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import random
@@ -13,14 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from importlib import import_module
 from multiprocessing.connection import Pipe, wait
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from harness import process
-from loaderbench.gate.worker.case import RunningCase, read_trace
-from loaderbench.gate.worker.messages import HUNG, Call, Failure, Reply, Task, serve
+from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.messages import Call, Failure, Reply, Task, serve
 
 Arguments = ParamSpec("Arguments")
-Method = Callable[Concatenate[RunningCase, Arguments], Reply]
+Method = Callable[Concatenate[OpenCase, Arguments], Reply]
 
 _dying: list[int] = []  # process groups
 
@@ -30,16 +30,17 @@ class Stopped(Exception):
 
 
 class Fork:
-    def __init__(self, task: Task, checkout: str, scratch: str) -> None:
+    def __init__(self, task: Task, scratch: Path) -> None:
         self.failure: Failure | None = None
-        self.timeout, self.trace = task.timeout, partial(read_trace, scratch)
-        self._hung = f"{HUNG}: no answer in {self.timeout:g} s"
+        self.timeout, self.scratch = task.timeout, scratch
+        self._hung = Failure("failed", f"it hung: no answer in {self.timeout:g} s", hung=True)
         self.connection, theirs = Pipe()
         self.pid = os.fork()
         if not self.pid:
             try:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                case = RunningCase(task, checkout, scratch)
+                process.die_with_parent()
+                case = OpenCase(task, scratch)
                 serve(theirs, case, on_error=case.failure_of)
             finally:
                 os._exit(1)
@@ -59,12 +60,12 @@ class Fork:
         os.killpg(self.pid, signal.SIGCONT)
 
     def receive(self, _: Call[Reply]) -> Reply:
-        reply: Any = Failure("failed", self._hung)
+        reply: Any = self._hung
         try:
             if self.connection.poll(max(0, self.deadline - time.monotonic())):
                 reply = self.connection.recv()
         except (EOFError, OSError):
-            reply = Failure("failed", self._death())
+            reply = self._death()
         os.killpg(self.pid, signal.SIGSTOP)
         if isinstance(reply, Failure):
             self.failure = reply
@@ -79,14 +80,14 @@ class Fork:
         self.connection.close()
         _dying.append(self.pid)
 
-    def _death(self) -> str:
+    def _death(self) -> Failure:
         os.killpg(self.pid, signal.SIGKILL)
         ended: Any = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
         if ended.si_code == os.CLD_EXITED:
-            return f"its process exited with status {ended.si_status}"
+            return Failure("failed", f"its process exited with status {ended.si_status}")
         if ended.si_status == signal.SIGALRM:
             return self._hung
-        return f"its process crashed: {signal.strsignal(ended.si_status)}"
+        return Failure("failed", f"its process crashed: {signal.strsignal(ended.si_status)}")
 
 
 def reap() -> None:
@@ -98,28 +99,28 @@ def reap() -> None:
 
 
 @cache
-def preload() -> None:
+def preload(packages: tuple[str, ...]) -> None:
     """Import what every fork needs. It takes seconds, so it waits until there is a case to run."""
-    process.preload()
+    process.preload(packages)
     process.die_with_parent(signal.SIGTERM)  # to unwind
-    if sys.platform == "linux":  # adopt the workers of a fork that dies, to end them all
-        ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
     if numba := sys.modules.get("numba"):  # or every fork compiles the same kernels for seconds
         vars(numba).update(njit=partial(numba.njit, cache=True))
-    with contextlib.suppress(Exception):  # what every fork would otherwise spend its time on
-        import_module("torchvision.transforms.v2")
+    if "torchvision" in sys.modules:  # what every fork would otherwise spend its time on
+        with contextlib.suppress(Exception):
+            import_module("torchvision.transforms.v2")
     gc.freeze()
 
 
 @contextlib.contextmanager
-def forked(jobs: Sequence[tuple[Task, str]]) -> Iterator[list[Fork]]:
-    """A fork for each task and checkout, made in random order."""
-    preload()
+def forked(tasks: Sequence[Task], preloading: bool = True) -> Iterator[list[Fork]]:
+    """A fork for each task, made in random order."""
+    if preloading:
+        preload(tasks[0].suite.preloaded)
     forks = {}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
         try:
-            for index in random.sample(range(len(jobs)), len(jobs)):
-                forks[index] = Fork(*jobs[index], f"{scratch}/{index}")
+            for index in random.sample(range(len(tasks)), len(tasks)):
+                forks[index] = Fork(tasks[index], Path(scratch, str(index)))
             yield [forks[index] for index in sorted(forks)]
         finally:
             for fork in forks.values():

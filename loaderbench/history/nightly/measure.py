@@ -11,10 +11,10 @@ from loaderbench import git
 from loaderbench.cases import Case, brackets
 from loaderbench.history import machine
 from loaderbench.history.entries import Note
-from loaderbench.history.rows import ResultFile
+from loaderbench.history.rows import ResultFile, note_on
 from loaderbench.history.store import LISTING, Store
 from loaderbench.history.workspace import Workspace
-from loaderbench.project import Project, packages
+from loaderbench.project import Project
 
 # Commit, then case, then its number, or None if it failed or was skipped.
 Values = dict[str, dict[str, float | None]]
@@ -22,10 +22,9 @@ Values = dict[str, dict[str, float | None]]
 
 class Measurer:
     def __init__(self, project: Project, store: Store, folder: Path) -> None:
-        self.store, self.staging = store, Store(folder / "staging")
+        self.store, self.staging = store, Store(folder / "staging", project.extras)
         self.workspace = Workspace(folder, project, self.staging.folder, folder / "unused")
         self.machine = machine.describe(store)["machine"]
-        packages.installed(project.pins)
         # After a kill during a checkout, asv would believe that the commit before is still there.
         for status in folder.glob(".asv/env/*/asv-install-status.json"):
             status.unlink()
@@ -59,7 +58,7 @@ class Measurer:
     def _check_machine(self, commit: str, case: Case) -> None:
         present = git.find(self.workspace.project.clone, commit)
         if present and self._stage(commit, [case])[case.name] is None:
-            note = self.staging.notes(commit).get(case.name_in_notes)
+            note = note_on(case, self.staging.notes(commit))
             raise UserError(
                 f"no case gives a number, not even {case.name} on {commit[:8]}, where it did "
                 f"before ({note.reason if note else 'no reason given'}). See {self.workspace.log}"
@@ -80,7 +79,7 @@ class Measurer:
         # In asv's file a skip looks like a case that was never run. The note tells them apart.
         silent = [case for case in cases if case.name not in values]
         reason = "it gave no number, and no reason"
-        self.staging.add_notes(commit, (Note(c.name_in_notes, "skipped", reason) for c in silent))
+        self.staging.add_notes(commit, (Note(c.name, "skipped", reason) for c in silent))
         return values | {case.name: None for case in silent}
 
     def _staged(self, commit: str) -> tuple[Path, ResultFile]:

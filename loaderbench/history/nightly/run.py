@@ -11,23 +11,24 @@ from functools import cache, partial
 from pathlib import Path
 
 from harness.errors import UserError
-from harness.folders import digest, home, write_atomically
+from harness.folders import digest, write_atomically
 from harness.units import plural
 from loaderbench import git
-from loaderbench.cases import Case, is_control, is_count, matches
-from loaderbench.gate import driver
+from loaderbench.cases import Case, matches
+from loaderbench.gate import engine
 from loaderbench.gate.answer import details
-from loaderbench.gate.sides import checkouts
-from loaderbench.gate.verdicts import CaseResult
-from loaderbench.history import confirm, steps
-from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
+from loaderbench.gate.verdicts import Verdict
+from loaderbench.history import steps
+from loaderbench.history.commits import commits_of, remembered
+from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
 from loaderbench.history.nightly.measure import Measurer
 from loaderbench.history.nightly.review import ATTEMPTS, Finding, Question, Review
 from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.rows import note_on
+from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import LISTING, RESULT_FILES, Store
 from loaderbench.progress import Progress
-from loaderbench.project import Project, chosen
-from loaderbench.site.publish import publish
+from loaderbench.project import Project
 
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
 LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come
@@ -48,28 +49,33 @@ class Request:
     every_commit: bool = False
 
 
-def nightly(request: Request, say: Progress, show: Progress) -> int:
+def nightly(
+    request: Request,
+    say: Progress,
+    show: Progress,
+    publish: Callable[[Project, Path, Path], object],
+) -> int:
     """Run, with progress to `say` and the Markdown summary to `show`. Returns the exit status."""
     project, results = request.project, request.results.resolve()
-    driver.check(request.patterns, request.budget, THRESHOLD)
+    engine.check(request.patterns, request.budget, THRESHOLD)
     deadline = time.monotonic() + (request.budget or math.inf)
     commits = git.commits_in(project.clone, request.revisions)
-    work = home() / ".asv/nightly" / digest(results)
-    html = (request.html or (work if request.shard[1] > 1 else home() / ".asv") / "html").resolve()
+    work = project.home / "nightly" / digest(results)
+    html = (request.html or (work if request.shard[1] > 1 else project.home) / "html").resolve()
     if html.is_relative_to(results) or results.is_relative_to(html):
         raise UserError("one of --results and --html lies in the other. Name separate folders.")
-    store = Store(results)
-    with store.opened_for(project.origin) as remarks:
+    store = Store(results, project.extras)
+    with store.opened_for(Origin(*project.origin)) as remarks:
         say(f"Library: {project.description}\nResults: {results}")
         measurer = Measurer(project, store, work)
         suite = list(measurer.cases.values())
         cases = _selected(suite, request)
-        store.claim(project.origin, suite, trusted=results == chosen().results().resolve())
+        store.claim(Origin(*project.origin), suite, trusted=results == project.results().resolve())
         store.save(LISTING, measurer.listing)
         summary = Summary(project.title, project.commit_url, measurer.machine, remarks=remarks)
-        source = checkouts.remembered(project, work / "commits.git")
+        source = remembered(project, work / "commits.git")
         night = Night(source, measurer, cases, summary, deadline, say)
-        night.choose(project.commits(store.read(Commit)), commits, request.every_commit)
+        night.choose(commits_of(project, store.read(Commit)), commits, request.every_commit)
         _noting_errors(summary, night.work)
         night.conclude()
         if store.names(RESULT_FILES):
@@ -113,14 +119,11 @@ class Night:
     ) -> None:
         self.source, self.measurer, self.cases, self.summary = source, measurer, cases, summary
         self.deadline, self.say, self.store = deadline, say, measurer.store
-        self.watched = [
-            case for case in cases if not (is_control(case.name) or is_count(case.name))
-        ]
-        self.available = cache(lambda commit: bool(git.find(source.clone, commit)))
+        self.watched = [case for case in cases if not (case.is_control or case.is_count)]
         self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
         self.earlier = list(filter(self._is_current, self.store.read(Confirmation)))
         self.answers: list[Confirmation] = []
-        self.details: dict[tuple[str, str, str], CaseResult] = {}  # of those answers
+        self.details: dict[tuple[str, str, str], Verdict] = {}  # of those answers
 
     def choose(self, line: list[Commit], commits: list[str], every_commit: bool) -> None:
         if dropped := {c.hash for c in self.store.read(Commit)} - {c.hash for c in line}:
@@ -135,9 +138,10 @@ class Night:
         self.line, self.commits = line, [c for c in commits if every_commit or c not in passed]
         self.head = self.summary.head = next((c for c in commits if c not in passed), None)
         names = "|".join(re.escape(case.name) for case in self.watched)
-        self.past = confirm.Confirmer(
+        self.scheduler = Scheduler(
             self.source, self.store, set(commits), [f"^({names})$"], self.say, self.deadline
         )
+        self.available = cache(self.scheduler.has)
         self.summary.passed_over = len(commits) - len(self.commits)
         if not self.cases:
             self.summary.remarks.append("No chosen benchmark falls to this shard.")
@@ -155,8 +159,8 @@ class Night:
             cost = self._measure(commit)
         self._answer_questions()
         if not (self.summary.measured or self.answers):  # so that every run makes progress
-            self.past.deadline = max(self.deadline, time.monotonic() + LEAST_SECONDS)
-        self.past.run()
+            self.scheduler.deadline = max(self.deadline, time.monotonic() + LEAST_SECONDS)
+        self.scheduler.settle()
 
     def conclude(self) -> None:
         review, summary = self._review(), self.summary
@@ -164,12 +168,12 @@ class Night:
         for finding in review.findings:
             known = review.is_known(finding, alarms)
             (summary.known if known else summary.alarms).append(self._explained(finding))
-        self._report_steps({*asked, *self.past.timed})
+        self._report_steps({*asked, *self.scheduler.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
         summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
-        summary.compared = len(self.answers) + len(self.past.timed) + self.past.examined
-        left = review.wanted, self.past.unexamined(), self.past.untimed()
+        summary.compared = len(self.answers) + len(self.scheduler.timed) + self.scheduler.examined
+        left = review.wanted, self.scheduler.unexamined(), self.scheduler.untimed()
         summary.comparisons_left = sum(map(len, left))
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
         tried = self.cases and self.commits and not (review.findings or summary.errors)
@@ -177,7 +181,7 @@ class Night:
             summary.errors.append("No case has given a number. The dashboard says why.")
 
     def _report_steps(self, asked: set[Confirmation]) -> None:
-        found = steps.among(steps.changes(self.past.load()))
+        found = steps.among(steps.changes(self.scheduler.history))
         self.summary.history = dict(Counter(step.kind for step in found))
         for step in found:
             if step.paired and step.paired in asked:
@@ -212,6 +216,7 @@ class Night:
             if commit == self.head and baseline.value is not None
         }
         self.measurer.measure(commit, cases, worked_at)
+        self.scheduler.forget_results()
         self.summary.measured.append(commit)
         return time.monotonic() - began
 
@@ -233,16 +238,16 @@ class Night:
             # That nothing changed is said by the baseline, in far fewer bytes.
             and (answer.verdict != "same" or answer.worse or self._moved(question))
         )
-        self.store.add(Confirmation, telling)
+        self.scheduler.add(telling)
         found = {finding.case for finding in review.findings}
         self._advance([case for case in review.checked if case not in found])
         allowed = review.next_comparison()
         seconds = self._left()
         newest = any(question.head == self.head for question in allowed)
         if not self.answers and (newest or not self.summary.measured):
-            seconds = max(seconds, LEAST_CASES * driver.SECONDS_A_CASE)
-        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * driver.SECONDS_A_CASE))
-        fitting = allowed[: max(0, int(seconds // driver.SECONDS_A_CASE))]
+            seconds = max(seconds, LEAST_CASES * engine.SECONDS_A_CASE)
+        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * engine.SECONDS_A_CASE))
+        fitting = allowed[: max(0, int(seconds // engine.SECONDS_A_CASE))]
         return fitting, 0 if review.exact.issuperset(allowed) else seconds
 
     def _moved(self, question: Question) -> bool:
@@ -251,20 +256,14 @@ class Night:
 
     def _answer_questions(self) -> None:
         questions, seconds = self._questions()
-        if not questions:
-            return
-        # It ends before asv runs again: its pages would count against memory figures.
-        with driver.comparer(self.source) as comparer:
+        with self.scheduler.comparing():
             while questions:
-                base, head, names = *questions[0][:2], [question.case for question in questions]
+                base, head = questions[0].base, questions[0].head
+                names = [question.case for question in questions]
                 self.say(f"Comparing {base[:8]} and {head[:8]}: {len(names)} cases")
-                result = comparer.compare(
-                    base, head, names, seconds, THRESHOLD, explain=False, timing=seconds > 0
-                )
-                confirm.store_evidence(base, head, result.cases, self.store)
-                for case in result.cases:
-                    self.answers.append(confirm.confirmation(base, head, case, self.store))
-                    self.details[base, head, case.name] = case
+                for verdict in self.scheduler.compare(base, head, names, seconds, THRESHOLD):
+                    self.answers.append(self.scheduler.confirmation(base, head, verdict))
+                    self.details[base, head, verdict.name] = verdict
                 questions, seconds = self._questions()
 
     def _set_baselines(self) -> None:
@@ -316,7 +315,7 @@ class Night:
             return replace(finding, kind="failed", reason=case.reason)
         if finding.kind != "stopped":
             return replace(finding, reason="; ".join(details(case)) if case else "")
-        note = self.store.notes(finding.head).get(self.measurer.cases[finding.case].name_in_notes)
+        note = note_on(self.measurer.cases[finding.case], self.store.notes(finding.head))
         if note and note.outcome == "skipped":
             return replace(finding, reason=note.reason)
         return replace(finding, kind="failed", reason=note.reason if note else "no error was seen")

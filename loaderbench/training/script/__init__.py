@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from harness.errors import UserError
 from loaderbench.importing import once_torch_is_imported
-from loaderbench.training.script.ranks import Ranks, report
+from loaderbench.training.script.spawned import SpawnedRanks, report
 
 _NOTHING = (
     "no torch DataLoader gave a batch, so nothing was measured. Of the processes that a script "
@@ -28,7 +28,7 @@ _NOTHING = (
 
 def run_script(argv: list[str], is_module: bool, limit: int | None, save: Path | None) -> NoReturn:
     runs: list[Any] = []
-    ranks = Ranks(limit or float("inf"), save)
+    ranks = SpawnedRanks(limit or float("inf"), save)
 
     def watch() -> None:
         from harness.timing.watch import Run, watching

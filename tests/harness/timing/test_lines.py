@@ -1,6 +1,7 @@
 """Lines, members of a Compose, wrappers, and how many items a batch holds."""
 
 import inspect
+import os
 import time
 from multiprocessing.queues import Queue
 
@@ -21,7 +22,9 @@ class Computes:
 
     def __getitem__(self, index):
         total = sum(n * n for n in range(40_000))  # planted
-        time.sleep(0)  # lets go of the GIL, as most calls of a library do
+        # It lets go of the GIL, as most calls of a library do. sleep(0) would give up the core
+        # too, and on a busy machine take as long as the planted line.
+        os.stat("/")
         return torch.tensor(total)
 
 

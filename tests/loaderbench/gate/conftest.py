@@ -2,21 +2,20 @@ from dataclasses import replace
 
 import pytest
 
-from loaderbench.gate import driver
-from loaderbench.project import Project, choose
+from loaderbench.project.library import ChosenLibrary, choose
 
 
 @pytest.fixture(scope="module")
 def opened():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOADERBENCH_SIZE", "smoke")
-        with driver.comparer(Project()) as comparer:
-            yield comparer
+        with ChosenLibrary().gate() as gate:
+            yield gate
 
 
 @pytest.fixture
-def comparer(opened, clone):
-    return replace(opened, project=choose(clone))
+def gate(opened, clone):
+    return replace(opened, repository=choose(clone))
 
 
 @pytest.fixture

@@ -3,16 +3,16 @@
 import pytest
 
 from loaderbench.gate.bisection import SYMPTOMS, Search, Span, to_follow
-from loaderbench.gate.verdicts import CaseResult
+from loaderbench.gate.verdicts import Verdict
 
 
 def steps(times, unclear=()):
     def measure(low, high):
         if times[high] is None:
-            return CaseResult("case", "failed", newly_failed=True)
+            return Verdict("case", "failed", newly_failed=True)
         ratio = times[high] / times[low]
         verdict = "slower" if ratio > 1.1 else "faster" if ratio < 0.9 else "same"
-        return CaseResult("case", "inconclusive" if (low, high) in unclear else verdict, ratio)
+        return Verdict("case", "inconclusive" if (low, high) in unclear else verdict, ratio)
 
     last = len(times) - 1
     found = Search(measure, SYMPTOMS["became slower"]).narrow(
@@ -56,4 +56,4 @@ def test_an_unclear_half_is_searched_but_never_blamed():
     ],
 )
 def test_a_slight_slowdown_yields_to_exact_evidence(ratio, changed, followed):
-    assert to_follow([CaseResult("case", "slower", ratio, output_changed=changed)]) == followed
+    assert to_follow([Verdict("case", "slower", ratio, output_changed=changed)]) == followed

@@ -6,20 +6,18 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import psutil
 import pytest
 
 from harness.errors import UserError
-from loaderbench.gate import driver
+from loaderbench.gate.instruments import timing
+from loaderbench.gate.instruments.timing import Turn
 from loaderbench.gate.render import markdown
-from loaderbench.gate.sides.checkouts import exported
-from loaderbench.gate.verdicts import CaseResult, Comparison
-from loaderbench.gate.worker import interleave
-from loaderbench.gate.worker.case import Turn
-from loaderbench.gate.worker.messages import Task
-from loaderbench.project import choose
+from loaderbench.gate.verdicts import Comparison, Verdict
+from loaderbench.project.library import choose
 
 INTERVAL = "interpolators.TimeInterval.time_interpolate(True)"
 WORKERS = "dataloaders.Steady.time_batch('multi_epoch', 2)"
@@ -51,21 +49,21 @@ def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, loaderbench):
     assert {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")} == before
 
 
-def test_a_slowdown_in_workers_is_put_to_its_stage(comparer, clone):
+def test_a_slowdown_in_workers_is_put_to_its_stage(gate, clone):
     plant(clone, "time.sleep(0.03)", owner="ScreenInterpolator")
-    [case] = comparer.compare("HEAD", None, [WORKERS], budget=120).cases
+    [case] = gate.compare("HEAD", None, [WORKERS], budget=120).cases
     assert (case.verdict, case.parallel, case.output_changed) == ("slower", True, False)
     assert case.stage.function == "read" and "sleep" in case.functions[0].function
 
 
-def test_workers_never_run_in_the_other_sides_turn(comparer, clone, tmp_path):
+def test_workers_never_run_in_the_other_sides_turn(gate, clone, tmp_path):
     log = tmp_path / "log"
     family = "psutil.Process().parent().parent().children(recursive=True)"
     stopped = f"sum(process.status() == 'stopped' for process in {family})"
     plant(clone, f"print({stopped}, file=open({str(log)!r}, 'a'))", owner="ScreenInterpolator")
-    with exported(comparer.project, None) as checkout:
-        task, checkouts = Task(WORKERS, None, 60), [str(checkout)] * 2
-        assert comparer.runner.call(interleave.block, task, checkouts, None).parallel
+    gate.cases([])
+    with gate.sides(None, None) as sides:
+        assert gate.worker.call(timing.block, gate.tasks(WORKERS, sides), None).parallel
     assert "3" in log.read_text().split()  # the other side and its two workers
 
 
@@ -77,21 +75,21 @@ def test_both_sides_get_the_wall_clock_if_either_waits():
             self.call = lambda *_: Turn(*turn)
 
     def ratio(*forks):
-        return interleave._take_turns(forks, forks, 1, 1, 0, parallel=False).ratio
+        return timing._take_turns(forks, forks, 1, 1, 0, parallel=False).ratio
 
     assert ratio(Answering(3, 1), Answering(9, 2)) == pytest.approx(2)
     assert ratio(Answering(3, 1), Answering(3, None)) == pytest.approx(1)
 
 
-def test_a_known_slowdown_is_added_to_head(comparer):
+def test_a_known_slowdown_is_added_to_head(gate):
     options = {"explain": False, "everything": True, "added": (9, 0)}
-    [case] = comparer.compare("HEAD", "HEAD", [INTERVAL], **options).cases
+    [case] = gate.compare("HEAD", "HEAD", [INTERVAL], **options).cases
     assert case.verdict == "slower" and 5 < case.ratio < 20
 
 
-def test_changed_output_is_bad_news_unless_allowed(comparer, clone):
+def test_changed_output_is_bad_news_unless_allowed(gate, clone):
     plant(clone, "out = ~out")
-    result = comparer.compare("HEAD", None, [INTERVAL], threshold=100)
+    result = gate.compare("HEAD", None, [INTERVAL], threshold=100)
     assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
     assert (result.exit_code(), result.exit_code(allow_output_change=True)) == (1, 0)
     assert "wrong output" in markdown(result)
@@ -105,42 +103,48 @@ def test_changed_output_is_bad_news_unless_allowed(comparer, clone):
         ("os._exit(3)", "status 3"),
     ],
 )
-def test_failed_fixed_and_failed_before(comparer, clone, commit, line, words):
+def test_failed_fixed_and_failed_before(gate, clone, commit, line, words):
     plant(clone, line)
     commit(clone)
     plant(clone, "pass")
     pairs = ("HEAD~", "HEAD"), ("HEAD", "HEAD~"), ("HEAD", None)
-    results = [comparer.compare(*pair, [INTERVAL]) for pair in pairs]
+    results = [gate.compare(*pair, [INTERVAL]) for pair in pairs]
     assert [result.cases[0].verdict for result in results] == ["failed", "fixed", "failed"]
     assert [result.exit_code() for result in results] == [1, 0, 2]
     assert all(words in result.cases[0].reason for result in results)
 
 
-def test_a_missing_feature_is_skipped(comparer, clone):
+def test_a_missing_feature_is_skipped(gate, clone):
     with (clone / "refanto/interpolators.py").open("a") as file:
         file.write("del TimeIntervalInterpolator")
-    [case] = comparer.compare("HEAD", None, [INTERVAL]).cases
+    [case] = gate.compare("HEAD", None, [INTERVAL]).cases
     assert case.verdict == "skipped" and "on head: this commit has no" in case.reason
 
 
-def test_a_hang_fails_ends_the_checks_and_leaves_no_process(comparer, clone, monkeypatch):
+def test_a_hang_fails_ends_the_checks_and_leaves_no_process(gate, clone):
     before = psutil.Process().children(recursive=True)
     plant(clone, "os.system('sleep 600')")
-    monkeypatch.setattr(driver, "TIMEOUT", 3)
-    result = comparer.compare("HEAD", None, comparer.cases(["TimeInterval|time_interval"]))
+    gate = replace(gate, suite=replace(gate.suite, default_timeout=1))
+    result = gate.compare("HEAD", None, gate.cases(["TimeInterval|time_interval"]))
     case, *_, last = result.cases
     assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
     assert "never got a turn" in last.reason and last.name in result.not_covered[-1]
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(comparer, clone):
+def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(gate, clone):
     plant(clone, "pass")
-    result = comparer.compare("HEAD", None, [INTERVAL], budget=0.001)
+    result = gate.compare("HEAD", None, [INTERVAL], budget=0.001)
     [case] = result.cases
     assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
     assert "never got a turn" in case.reason and "--budget" in case.reason
     assert "The time of 1 case is not known" in markdown(result)
+
+
+def test_listing_the_cases_installs_nothing(home, loaderbench, tmp_path):
+    done = loaderbench("compare", "--list", env={"LOADERBENCH_CACHE": str(tmp_path / "cache")})
+    assert INTERVAL in done.stdout.splitlines()
+    assert not (tmp_path / "cache/packages").exists()
 
 
 def test_controls_are_left_out_unless_asked_for(opened):
@@ -201,6 +205,9 @@ def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
         (["compare", "HEAD", "-b", "("], "not a regular expression"),
         (["compare", "HEAD", "--budget", "0"], "above 0"),
         (["compare", "HEAD", "--threshold", "nan"], "above 0"),
+        (["compare", "HEAD", "--threshold", "0.5"], "could mean 0.5% or 50%"),
+        (["compare", "HEAD", "--threshold", "1"], "could mean 1% or 100%"),
+        (["compare", "HEAD", "--threshold", "1.1"], "could mean 1.1% or 10%"),
         (["compare", "HEAD", "-b", "Nothing"], "no case matches"),
         (["compare", "HEAD~...HEAD", "HEAD"], "names both revisions"),
         (["compare", "HEAD", "--all", "--no-timing"], "Leave it or --no-timing out"),
@@ -214,7 +221,7 @@ def test_bad_input_is_refused(home, loaderbench, arguments, words):
 
 
 def test_the_librarys_words_stay_text_in_markdown():
-    case = CaseResult("a|b", "failed", reason="`@someone`\n# <b>")
+    case = Verdict("a|b", "failed", reason="`@someone`\n# <b>")
     text = markdown(Comparison("0" * 40, None, 0.02, 0.995, 1, (case,)))
     assert (
         "| `a\\|b` | failing on both sides |" in text and "- `` failed: `@someone` # <b> ``" in text
@@ -227,10 +234,12 @@ def test_the_working_tree_is_exported_as_git_would_add_it(clone):
         (clone / name).write_text("")
     (clone / "recording.npy").write_bytes(bytes(2**21))
     (clone / "README.md").unlink()
-    with exported(choose(clone), None) as tree, exported(choose(clone), "HEAD") as head:
-        new, old = ({str(p.relative_to(top)) for p in top.rglob("*")} for top in (tree, head))
+    with choose(clone).side(None) as tree, choose(clone).side("HEAD") as head:
+        new, old = (
+            {str(p.relative_to(top)) for p in top.rglob("*")} for top in (tree.folder, head.folder)
+        )
     assert (new - old, old - new) == ({"refanto/new.py"}, {"README.md"})
-    assert not tree.exists()
+    assert not tree.folder.exists()
 
 
 def test_a_commit_is_exported_though_the_clone_lacks_a_file_beside_the_package(clone, commit):
@@ -238,5 +247,7 @@ def test_a_commit_is_exported_though_the_clone_lacks_a_file_beside_the_package(c
     commit(clone)
     key = subprocess.check_output(["git", "-C", clone, "rev-parse", "HEAD:data.bin"], text=True)
     (clone / ".git/objects" / key[:2] / key[2:].strip()).unlink()
-    with exported(choose(clone), "HEAD") as head:
-        assert (head / "refanto/utils.py").read_bytes() == (clone / "refanto/utils.py").read_bytes()
+    with choose(clone).side("HEAD") as head:
+        assert (head.folder / "refanto/utils.py").read_bytes() == (
+            clone / "refanto/utils.py"
+        ).read_bytes()

@@ -122,72 +122,70 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("kind", "module", "old", "new", "name", "words"), FAULTS)
-def test_a_planted_fault_is_stopped_with_no_clock(
-    comparer, edit, kind, module, old, new, name, words
-):
+def test_a_planted_fault_is_stopped_with_no_clock(gate, edit, kind, module, old, new, name, words):
     edit(module, old, new)
-    result = comparer.compare("HEAD", None, [name], timing=False)
+    result = gate.compare("HEAD", None, [name], timing=False)
     assert kind in result.cases[0].worse and result.exit_code() == 1, markdown(result)
     assert words in "\n".join(answer.details(result.cases[0]))
     assert answer.of(result).startswith("Do not merge") and f"--accept {kind}" in answer.of(result)
 
 
-def test_a_stall_in_every_tenth_call_is_slower(comparer, edit):
+def test_a_stall_in_every_tenth_call_is_slower(gate, edit):
     stall = "self.n = getattr(self, 'n', 0) + 1; self.n % 10 or __import__('time').sleep(0.02)"
     edit("datasets", *before(GET_ITEM, stall))
-    [case] = comparer.compare("HEAD", None, [ITEM], 120, explain=False).cases
+    [case] = gate.compare("HEAD", None, [ITEM], 120, explain=False).cases
     assert case.worse == ("time",)
 
 
-def test_a_change_to_the_right_answer_is_a_fix(comparer, edit, clone, commit):
+def test_a_change_to_the_right_answer_is_a_fix(gate, edit, clone, commit):
     edit(*OUTPUT["forgotten start"][:3])
     commit(clone)
-    names = comparer.cases(["Correctness.*sequence nearest"])
-    result = comparer.compare("HEAD", "HEAD~", [*names, NEAREST], timing=False)
+    names = gate.cases(["Correctness.*sequence nearest"])
+    result = gate.compare("HEAD", "HEAD~", [*names, NEAREST], timing=False)
     assert result.exit_code() == 0 and [case.right for case in result.cases] == ["head"] * 2
     assert "fixes 2" in answer.of(result) and "The base was wrong" in markdown(result)
 
 
-def test_more_work_is_shown_and_fails_nothing(comparer, edit):
+def test_more_work_is_shown_and_fails_nothing(gate, edit):
     edit("trials", READ, READ.replace(', mmap_mode="r"', ""))
-    result = comparer.compare("HEAD", None, [SCREEN, SPIKES], timing=False)
+    result = gate.compare("HEAD", None, [SCREEN, SPIKES], timing=False)
     screen, spikes = result.cases
     assert result.exit_code() == 0 and {"read", "allocated"} <= screen.work_moved().keys()
     assert (spikes.reached, spikes.verdict, spikes.work) == (False, "same", None)
 
 
-def test_a_heavier_import_shows_in_the_bytes_read(comparer, edit):
+def test_a_heavier_import_shows_in_the_bytes_read(gate, edit):
     edit("files", "", "import asyncio, unittest, xml.dom.minidom")
-    result = comparer.compare("HEAD", None, ["interpolators.Import.time_import"], timing=False)
+    result = gate.compare("HEAD", None, ["interpolators.Import.time_import"], timing=False)
     before, after = result.cases[0].work_moved()["read"]
     assert after > before + 500_000
 
 
 @pytest.mark.parametrize("name", [SHIFTED, ITEM, WORKERS])
-def test_a_refactoring_has_the_same_output_work_and_memory(comparer, edit, name):
+def test_a_refactoring_has_the_same_output_work_and_memory(gate, edit, name):
     edit(
         "interpolators",
         "return (values, valid) if return_valid else values",
         "return values if not return_valid else (values, valid)",
     )
-    [case] = comparer.compare("HEAD", None, [name], timing=False).cases
+    [case] = gate.compare("HEAD", None, [name], timing=False).cases
     assert case.checked and not (case.worse or case.work_moved() or case.not_comparable)
     assert (case.work is None) == (name == WORKERS)
 
 
-def test_output_that_varies_on_the_base_is_not_called_changed(comparer, edit, clone, commit):
+def test_output_that_varies_on_the_base_is_not_called_changed(gate, edit, clone, commit):
     edit("interpolators", *before(LABELS, "times = times + np.random.default_rng().random()"))
     commit(clone)
     edit("interpolators", "", "UNUSED = 1")
-    result = comparer.compare("HEAD", None, [INTERVAL], timing=False)
+    result = gate.compare("HEAD", None, [INTERVAL], timing=False)
     assert result.exit_code() == 0 and "varies from run to run" in result.not_covered[-1]
 
 
-def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(comparer, edit, clone):
+def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(gate, edit, clone):
     edit("interpolators", "radius = int(4 * sigma", "radius = int(3 * sigma")
     edit("interpolators", "use center, left or right", "use left, center or right")
     (clone / "requirements.txt").write_text("numpy<2\n")
-    result = comparer.compare("HEAD", None, [SPIKES], timing=False)
+    result = gate.compare("HEAD", None, [SPIKES], timing=False)
     gaps = "\n".join(result.not_covered)
     assert result.exit_code() == 0 and "3 changes are not covered" in answer.of(result)
     assert "_smooth" in gaps and "SpikeInterpolator.__init__" in gaps and "adds numpy<2" in gaps
@@ -225,10 +223,10 @@ def test_three_dots_start_from_the_merge_base(clone, commit):
     assert pair == [theirs, ours] and "moved on by 1 commit" in remark
 
 
-def test_bisect_places_a_leak_with_no_clock(comparer, edit, clone, commit):
+def test_bisect_places_a_leak_with_no_clock(gate, edit, clone, commit):
     commits = [git(clone, "rev-parse", "HEAD"), commit(clone)]
     edit(*MEMORY["small leak"][:3])
     commits += [leak := commit(clone), commit(clone)]
-    found = bisection.bisect(comparer, commits, [INTERVAL], None, 0.02, timing=False)
+    found = bisection.bisect(gate, commits, [INTERVAL], None, 0.02, timing=False)
     assert (found.outcome, found.commit) == ("found", leak) and "more memory" in found.message
     assert found.steps[0].case.blocks == 0

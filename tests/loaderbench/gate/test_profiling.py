@@ -66,7 +66,8 @@ def test_a_commit_that_cannot_be_imported_is_an_error_with_its_reason(home, load
     "arguments, message",
     [
         (["--bench", "("], "not a regular expression"),
-        (["--bench", "NoSuchCase"], "no timed case matches"),
+        (["--bench", "NoSuchCase"], "no case matches"),
+        (["--bench", "Correctness"], "no timed case matches"),
         (["--commit", "nowhere"], "there is no commit"),
         (["--commit", "HEAD", "--commit", "main"], "two different commits"),
         (["--out", "."], "holds other files"),

@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from loaderbench.gate.reach import Change, Checkout
-from loaderbench.gate.sides.checkouts import exported
-from loaderbench.gate.worker import observe
-from loaderbench.gate.worker.case import LOG, read_trace
+from loaderbench.gate.change import Change, Checkout
+from loaderbench.gate.instruments import exact, reach
+from loaderbench.gate.sides import Side
+from loaderbench.gate.tracer import LOG
 from loaderbench.gate.worker.messages import Task
 
 LIBRARY = '''"""Words."""
-import functools, multiprocessing, pathlib, subprocess, sys, threading, warnings
+import functools, inspect, multiprocessing, pathlib, subprocess, sys, threading, warnings
 LIMIT = 1
 def njit(function):  # stands for a compiler: the function's own lines never run
     return lambda: 0
@@ -34,9 +34,18 @@ def in_thread(): return 6
 def in_worker(): return 7
 def in_child(): return 8
 def idle(): return 9
+def registered(function): return function
+@registered
+def decorated(): return 11
+def hashed(): return 12
+def inspected(size=13): return 14
+def refuses(size=15): return 16
 def generator(): yield 10
 def main():
     Thing().used(), kernel(), generator(), warnings.warn("which quotes this file")
+    hash(hashed.__code__), inspect.signature(getattr(sys.modules[__name__], "insp" + "ected"))
+    try: refuses(1, 2)
+    except TypeError: ...
     (pathlib.Path(__file__).parents[1] / "configs/used.yaml").read_text()
     for runner, target in (threading.Thread, in_thread), (multiprocessing.Process, in_worker):
         (started := runner(target=target)).start(), started.join()
@@ -44,22 +53,24 @@ def main():
 '''
 
 
+def checkout_of(folder, package):
+    return Checkout(Side(folder, (folder,), only_package=package))
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    return Checkout(folder, "lib")
+    return checkout_of(folder, "lib")
 
 
 def traced(folder, code="import lib; lib.main()"):
     log = folder.with_name("scratch") / LOG
     log.parent.mkdir(parents=True)
-    start = (
-        f"import loaderbench.gate.instruments.tracer as t; t.start_everywhere('{folder}', '{log}')"
-    )
+    start = f"import loaderbench.gate.tracer as t; t.start_everywhere('{folder}', '{log}')"
     environment = {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
     subprocess.run([sys.executable, "-c", f"{start}; {code}"], env=environment, check=True)
-    return read_trace(str(folder.with_name("scratch")))
+    return reach.read(folder.with_name("scratch"))
 
 
 FILES = {"lib/__init__.py": LIBRARY, "configs/used.yaml": "a: 1", "docs/page.md": "A page."}
@@ -82,7 +93,10 @@ def base(tmp_path_factory):
         ("yield 10", "return 10", True),
         ("def idle():", "def idle(x=print()):", True),
         ("def idle():", "def getattr():", True),
-        *((f"return {number}", "return 0", True) for number in (2, 5, 6, 7, 8)),
+        *((f"return {number}", "return 0", True) for number in (2, 5, 6, 7, 8, 12)),
+        ("size=13", "size=0", True),
+        ("size=15", "size=15, more=0", True),
+        *((f"return {number}", "return 0", False) for number in (11, 14, 16)),
         ("a: 1", "a: 2", True),
         ("return 9", "return (", True),
         ("return 3", "return 0", False),
@@ -101,7 +115,7 @@ def test_each_kind_of_change(base, tmp_path, old, new, reached):
 
 def test_a_program_that_cannot_be_followed_reaches_everything(tmp_path):
     checkout = write(tmp_path / "base", FILES)
-    trace = traced(checkout.folder, "import os; os.system('true')")
+    trace = traced(checkout.side.folder, "import os; os.system('true')")
     idle = FILES | {"lib/__init__.py": LIBRARY.replace("return 9", "return 0")}
     assert Change(checkout, write(tmp_path / "head", idle)).reached(trace)
 
@@ -149,25 +163,27 @@ def mutated(original, folder, mutants):
     return folder
 
 
-def test_no_mutant_that_changes_a_case_leaves_it_unreached(comparer, tmp_path):
+def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
     """Each case runs with all of the mutants that are said not to reach it, at once."""
 
     def evidence(folders):
-        jobs = [(Task(name, None, 60), str(at)) for name, at in zip(names, folders, strict=True)]
-        return comparer.runner.call(observe.evidence, jobs)
+        sides = [Side(folder, (folder,)) for folder in folders]
+        tasks = [Task(gate.suite, s, gate.listed[n]) for n, s in zip(names, sides, strict=True)]
+        return gate.worker.call(exact.gather, tasks)
 
-    names = comparer.cases([CASES])
-    with exported(comparer.project, "HEAD") as original:
-        base = Checkout(original, "refanto")
+    names = gate.cases([CASES])
+    with gate.sides("HEAD") as [side]:
+        original = side.folder
+        base = checkout_of(original, "refanto")
         every = [
             (file, index)
-            for file in sorted(base.code)
+            for file in sorted(name for name in base.files if name.endswith(".py"))
             for index, node in enumerate(ast.walk(ast.parse(base.files[file])))
             if mutation(node)
         ]
         before, unreached = evidence([original] * len(names)), [[] for _ in names]
         for mutant in random.Random(0).sample(every, min(MUTANTS, len(every))):
-            head = Checkout(mutated(original, tmp_path / "one", [mutant]), "refanto")
+            head = checkout_of(mutated(original, tmp_path / "one", [mutant]), "refanto")
             for mutants, found in zip(unreached, before, strict=True):
                 if not Change(base, head).reached(found.trace):
                     mutants.append(mutant)

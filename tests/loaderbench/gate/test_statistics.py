@@ -8,9 +8,8 @@ import pytest
 
 from harness.timing import paired
 from harness.timing.paired import Estimate
+from loaderbench.gate.instruments.timing import Block, summarize
 from loaderbench.gate.sequential import PairedTest, next_test
-from loaderbench.gate.worker.interleave import summarize
-from loaderbench.gate.worker.messages import Block
 
 # The mean size of a burst. The first makes a block's ratio vary by 2 %, as it does by the CPU clock
 # of a shared machine. The second is so wild that the mean of the turns has no variance.
@@ -107,7 +106,7 @@ def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
 )
 def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth, verdict, blocks):
     rng, budget, error = random.Random(0), 120, paired.error_rate(50)
-    costly = PairedTest("costly", error, 0.02, suspicion=0.3, expected=9)
+    costly = PairedTest("costly", error, 0.02, priority=0.3, expected=9)
     tests = [*(PairedTest("cheap", error, 0.02, expected=0.5) for _ in range(49)), costly]
     while test := next_test(tests, budget):
         ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)

@@ -10,7 +10,7 @@ ABOUT = "refanto 0", "smoke", "6 s a case", "2 cores"
 
 
 def saved(slowed, *cases, about=ABOUT):
-    findings = [calibration.Finding("a", *case) for case in cases]
+    findings = [calibration.Trial("a", *case) for case in cases]
     return calibration.Run(*about, "compare", "idle", slowed, 0.995, 12, findings)
 
 
@@ -49,10 +49,10 @@ def test_another_file_is_refused_and_kept(tmp_path, content, words):
 
 
 def test_a_calibration_resumes_with_the_kind_of_run_that_it_lacks(home, loaderbench):
-    from loaderbench.project import Project
+    from loaderbench.project.library import ChosenLibrary
 
     file = home / "runs.jsonl"
-    first = saved(False, ("same", 0.99, 1.01, 1, False), about=calibration.setting(Project()))
+    first = saved(False, ("same", 0.99, 1.01, 1, False), about=calibration.setting(ChosenLibrary()))
     file.write_bytes(first.line())
     done = loaderbench("calibrate", "--minutes", 0, "-b", "TimeInterval.*True", "--save", file)
     assert done.returncode == 0, done.stderr

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from harness.errors import UserError
 from loaderbench.git import git
 from loaderbench.history import entries
+from loaderbench.history.commits import commits_of
 from loaderbench.history.store import Store
-from loaderbench.project import Project
+from loaderbench.project.library import ChosenLibrary
 
 
 def test_commits_keep_their_pull_request_and_no_words(clone, commit, tmp_path):
@@ -15,7 +16,7 @@ def test_commits_keep_their_pull_request_and_no_words(clone, commit, tmp_path):
     (clone / "configs").mkdir()
     (clone / "configs/default.yaml").write_text("a: 1")
     config = commit(clone, "Merge pull request #7 from someone/branch")
-    Store(tmp_path).write(entries.Commit, Project(clone).commits())
+    Store(tmp_path).write(entries.Commit, commits_of(ChosenLibrary(clone)))
     last = [
         (c.hash, c.pull_request, c.passed_over) for c in Store(tmp_path).read(entries.Commit)[-2:]
     ]
@@ -25,9 +26,9 @@ def test_commits_keep_their_pull_request_and_no_words(clone, commit, tmp_path):
 
 
 def test_a_shallow_clone_keeps_the_commits_recorded_before_it(clone, tmp_path):
-    whole = Project(clone).commits()
+    whole = commits_of(ChosenLibrary(clone))
     git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "shallow")
-    assert Project(tmp_path / "shallow").commits(whole) == whole
+    assert commits_of(ChosenLibrary(tmp_path / "shallow"), whole) == whole
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -3,18 +3,21 @@ import random
 
 import pytest
 
-from harness.workloads.cases import compared_cases
+from harness.folders import SUITE
+from loaderbench import extras
 from loaderbench.history import series as history
 from loaderbench.history import steps
 from loaderbench.history.entries import Commit
 from loaderbench.history.store import Store
+from loaderbench.project.library import ChosenLibrary
 
 CASE, CONTROL = "interpolators.Screen.time_it", "decoding.ControlRead.time_it"
+EXTRAS = extras.read(SUITE / "benchmarks")
 MOVED = {"calls": (100, 150)}
 
 
 def changes(results):
-    store = Store(results.folder)
+    store = Store(results.folder, EXTRAS)
     return steps.changes(history.load(store, store.read(Commit), results.hashes))
 
 
@@ -110,9 +113,10 @@ def test_a_loader_with_workers_takes_the_counts_of_the_one_with_none(results):
 
 
 def test_every_loader_with_workers_or_threads_names_a_case_that_exists():
-    twins = {name: steps.without_workers(name) for name in compared_cases()}
+    with ChosenLibrary().listing_gate() as gate:
+        twins = {name: EXTRAS.counted_as(name) for name in gate.cases([])}
     assert set(twins.values()) <= twins.keys()
-    assert sum(name != twin for name, twin in twins.items()) == 15
+    assert sum(name != twin for name, twin in twins.items()) == 17
 
 
 @pytest.mark.parametrize(

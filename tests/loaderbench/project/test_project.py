@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from loaderbench import git
-from loaderbench.project import FILE, Project, chosen
+from loaderbench.project.library import FILE, ChosenLibrary, chosen
 
 
 def test_use_chooses_a_clone_adds_packages_and_goes_back(loaderbench, home, clone):
@@ -11,9 +11,9 @@ def test_use_chooses_a_clone_adds_packages_and_goes_back(loaderbench, home, clon
     assert loaderbench("use", f"{clone}/", "--with", "Ein_Ops==0.8").returncode == 0
     assert loaderbench("use", "--with", "six").returncode == 0
     assert chosen().clone == clone
-    assert chosen().pins == Project().pins | {"ein-ops": "0.8", "six": ""}
+    assert chosen().pins == ChosenLibrary().pins | {"ein-ops": "0.8", "six": ""}
     assert loaderbench("use", "--bundled").returncode == 0
-    assert chosen() == Project()
+    assert chosen() == ChosenLibrary()
 
 
 def test_a_bare_clone_with_another_default_branch_works(loaderbench, home, clone, tmp_path):
@@ -35,7 +35,7 @@ def test_a_bare_clone_with_another_default_branch_works(loaderbench, home, clone
 )
 def test_a_bad_choice_is_explained_and_the_old_one_kept(loaderbench, home, clone, arguments, cause):
     subprocess.run(["git", "init", "-q", clone.parent / "empty"], check=True)
-    Project(clone).save(home)
+    ChosenLibrary(clone).save(home)
     done = loaderbench("use", *arguments, cwd=clone.parent)
     assert done.returncode == 2 and cause in done.stderr
     assert chosen().clone == clone
@@ -48,9 +48,13 @@ def test_a_damaged_choice_names_the_remedy(loaderbench, home):
 
 
 def test_only_experanto_at_the_standard_size_enters_the_record(home, clone, monkeypatch):
-    experanto = Project(clone, "experanto")
+    experanto = ChosenLibrary(clone, "experanto")
     others = [experanto.results()]
     monkeypatch.setenv("LOADERBENCH_SIZE", "standard")
-    others += [experanto.results("quick"), Project().results(), Project(clone).results()]
+    others += [
+        experanto.results("quick"),
+        ChosenLibrary().results(),
+        ChosenLibrary(clone).results(),
+    ]
     assert experanto.results() == home / "results"
     assert len(set(others)) == 4 and all(home / ".asv" in path.parents for path in others)

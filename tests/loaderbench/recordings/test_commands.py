@@ -7,7 +7,7 @@ import yaml
 
 from harness.batches import digest
 from harness.library import REFERENCE
-from loaderbench.project import choose
+from loaderbench.project.library import choose
 from loaderbench.recordings.prepare import prepared
 from loaderbench.training.sessions import LabLoader
 from loaderbench.training.tunable import Settings

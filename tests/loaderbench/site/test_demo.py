@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from loaderbench.project import Project
+from loaderbench.history.commits import commits_of
+from loaderbench.project.library import ChosenLibrary
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate"
 SCREEN = "interpolators.Screen.time_interpolate"
@@ -31,7 +32,7 @@ def site(program, loaderbench, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hashes():
-    return [commit.hash[:8] for commit in Project().commits()]
+    return [commit.hash[:8] for commit in commits_of(ChosenLibrary())]
 
 
 def test_the_site_opens_on_what_the_example_planted(site, visit, hashes):

@@ -9,8 +9,9 @@ import pytest
 from harness.errors import UserError
 from loaderbench.git import git
 from loaderbench.history import entries
+from loaderbench.history.commits import commits_of
 from loaderbench.history.store import Store
-from loaderbench.project import Project, choose
+from loaderbench.project.library import ChosenLibrary, choose
 from loaderbench.site.publish import publish
 
 CASE = "interpolators.Screen.time_it"
@@ -114,7 +115,7 @@ def test_the_csv_tells_skips_crashes_and_unselected_cases_apart(results, home):
 def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone, commit, visit):
     (clone / "refanto/new.py").touch()
     commit(clone, HOSTILE)
-    results.hashes = [entry.hash for entry in Project(clone).commits()[-2:]]
+    results.hashes = [entry.hash for entry in commits_of(ChosenLibrary(clone))[-2:]]
     (results.folder / "commits.jsonl").unlink()
     results.add(CASE, {"a": [1, 5], "b": [1, None]})
     note(results, 1, "interpolators.Screen('b')", "failed", HOSTILE)
@@ -148,7 +149,7 @@ def test_a_change_links_to_its_call_graph_within_the_site(results, home, visit):
 
 
 def test_a_shallow_clone_still_shows_the_earlier_commits(results, home, clone):
-    Store(results.folder).write(entries.Commit, commits := Project(clone).commits())
+    Store(results.folder).write(entries.Commit, commits := commits_of(ChosenLibrary(clone)))
     results.hashes = [entry.hash for entry in commits][:2]
     results.add(CASE, [1, 5])
     subprocess.run(
@@ -201,7 +202,7 @@ def test_nothing_to_show_is_an_error(results, home, clone):
 @pytest.fixture
 def recorded(results, clone):
     """Results on the first and the last commit of the example history, with its list of commits."""
-    Store(results.folder).write(entries.Commit, commits := Project(clone).commits())
+    Store(results.folder).write(entries.Commit, commits := commits_of(ChosenLibrary(clone)))
     results.hashes = [commits[0].hash, commits[-1].hash]
     results.add(CASE, [1, 5])
     return results.folder / "commits.jsonl"

@@ -106,7 +106,7 @@ def test_under_torchrun_rank_0_reports_each_shard_and_the_straggler(folder):
     torchrun = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
-    command = "-m harness loader train.py:loader --epoch --json --trace trace.json"
+    command = "-m loaderbench loader train.py:loader --epoch --json --trace trace.json"
     done = subprocess.run(
         [sys.executable, *torchrun.split(), *command.split()],
         cwd=folder,

@@ -14,7 +14,7 @@ import torch
 
 from harness.folders import LARGEST_COPY
 from loaderbench.gate.sides import read_only
-from loaderbench.gate.sides.repository import DATA_FOLDER, Repository, lay_out
+from loaderbench.gate.sides.export import DATA_FOLDER, with_data
 from loaderbench.git import git
 
 CALLS = {
@@ -36,12 +36,12 @@ assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
 ATTEMPTS = """
 import ctypes, os, subprocess, sys
 from pathlib import Path
-from loaderbench.gate.sides.read_only import enforce
+from loaderbench.gate.sides.read_only import Protection
 
 mechanism, theirs, ours = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
 file, link = theirs / "file", ours / "link"
 link.symlink_to(file)
-enforce([mechanism], [ours])
+Protection((mechanism,), (ours,)).enforce()
 attempts = [
     lambda: link.write_text("new"),
     lambda: os.truncate(link, 0),
@@ -192,6 +192,6 @@ def test_data_is_linked_and_small_files_are_copied(project, commit, tmp_path):
     (top / "items").mkdir()
     for number in range(DATA_FOLDER + 1):
         (top / f"items/{number}").touch()
-    checkout = lay_out(Repository(top, file=Path("train.py")), "HEAD", tmp_path / "side")
+    with_data(top, "HEAD", checkout := tmp_path / "side")
     linked = [(checkout / name).is_symlink() for name in ("small.pt", "large.bin", "items/0")]
     assert linked == [False, True, True]

@@ -9,8 +9,8 @@ from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
 from loaderbench.history.nightly.review import Finding, Review
 from loaderbench.history.nightly.summary import Summary
 
-TIMED = Case("m.C.time_it", timed=True, unit="seconds")
-ERROR = Case("m.C.track_error", timed=False, unit="error")
+TIMED = Case("m.C.time_it", type="time", unit="seconds")
+ERROR = Case("m.C.track_error", unit="error", tags=frozenset({"check"}))
 
 
 def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
@@ -69,7 +69,7 @@ def test_an_error_that_rises_from_zero_is_wrong_output():
 
 
 def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
-    peak = Case("m.C.track_peak", timed=False, unit="bytes")
+    peak = Case("m.C.track_peak", unit="bytes")
     review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
     assert review.findings == [Finding("b", "c", peak.name, "more memory")] and not answers
 

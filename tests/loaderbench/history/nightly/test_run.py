@@ -19,7 +19,7 @@ from loaderbench.git import git
 from loaderbench.history import entries
 from loaderbench.history.nightly import run as runs
 from loaderbench.history.store import RESULT_FILES, Store
-from loaderbench.project import choose
+from loaderbench.project.library import choose
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate(False)"
 SPIKES = "interpolators.Spikes.time_interpolate"
@@ -121,10 +121,12 @@ def test_commits_before_the_oldest_supported_one_are_measured_only_on_request(
     head, parent = git(clone, "rev-list", "-2", "HEAD").split()
     monkeypatch.setattr(runs, "OLDEST_SUPPORTED", head)
     request = partial(runs.Request, choose(clone), results, patterns=[SPIKES])
-    assert runs.nightly(request(), print, print) == 0
+    assert runs.nightly(request(), print, print, publish=print) == 0
     assert measured(results) == {head}
 
-    runs.nightly(request(revisions="HEAD~2..", every_commit=True, budget=0.01), print, print)
+    runs.nightly(
+        request(revisions="HEAD~2..", every_commit=True, budget=0.01), print, print, publish=print
+    )
     assert measured(results) == {head, parent}
 
 

@@ -18,7 +18,7 @@ PATIENCE = 10  # seconds for a spawned rank to report, once the script has ended
 
 
 @dataclass
-class Ranks:
+class SpawnedRanks:
     limit: float  # of batches
     save: Path | None
     _shared: Any = None  # how many spawned ranks have reported, and how many reached the limit

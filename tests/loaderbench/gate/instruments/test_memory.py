@@ -6,7 +6,7 @@ import pytest
 # In a process of its own, since the heap's books are read only where there is one thread.
 GROWTH = """
 from harness.workloads.operation import Operation
-from loaderbench.gate.instruments import usage
+from loaderbench.gate.instruments import memory
 
 kept, things = [], [type("Thing", (), {{}})() for _ in range(2000)]
 turns = iter(things)
@@ -16,8 +16,8 @@ def call():
         hasattr(next(turns), name)
     kept.extend(names[:{leaked}])
 
-usage.WINDOW_CALLS = 20
-print(usage.usage(Operation(call), [], 0, 1).growth)
+memory.WINDOW_CALLS = 20
+print(memory.usage(Operation(call), [], 0, 1).growth)
 """
 
 
@@ -26,3 +26,23 @@ def test_names_that_python_caches_are_no_leak(leaked):
     code = GROWTH.format(leaked=leaked)
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert (float(done.stdout) > 0) == bool(leaked)
+
+
+TEMPORARIES = """
+import numpy as np
+from harness.workloads import counts
+from harness.workloads.operation import Operation
+
+x = np.ones(10**5)
+def call():
+    for _ in range({}):
+        y = x + 1
+        del y
+print(counts.work(Operation(call), "<string>").allocated)
+"""
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_temporaries_between_two_calls_are_counted(count):
+    command = [sys.executable, "-c", TEMPORARIES.format(count)]
+    assert float(subprocess.check_output(command)) == pytest.approx(count * 800_000, rel=0.01)

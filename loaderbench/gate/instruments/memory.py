@@ -1,4 +1,4 @@
-"""The memory and the files that a case uses, and how they grow with each call."""
+"""Memory: the bytes and the files that a case uses, and how they grow with each call."""
 
 import contextlib
 import gc
@@ -6,7 +6,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +15,25 @@ import psutil
 
 from harness.workloads.counts import is_alone
 from harness.workloads.operation import Operation
-from loaderbench.gate.worker.messages import Usage
+from loaderbench.gate.instruments import reach
+from loaderbench.gate.worker.case import OpenCase
 
 WINDOWS = 3  # growth counts only if it goes on in each
 WINDOW_SECONDS, WINDOW_CALLS = 0.1, 100
 OUR_OWN = 8192  # bytes by which a window may grow from reading it
 COARSE = 1e6  # bytes a call. Pages come and go, so less than this is seen only in the heap's books
 SMALL_OBJECT = 64  # bytes, about
+
+
+@dataclass(frozen=True)
+class Usage:
+    peak: int  # bytes, with workers and shared memory
+    inherited: int  # of those, what the process began with: the third-party packages
+    growth: float  # bytes with each call
+    files: int  # open at once, in one process
+    file_growth: float  # with each call
+    seconds: float  # a call, roughly. It only steers the budget
+    size: int = 0  # bytes of the object that a `mem_` benchmark makes
 
 
 class _Reading(NamedTuple):
@@ -31,30 +44,45 @@ class _Reading(NamedTuple):
 
 
 def held() -> int:
-    return _read(()).pages
+    return _read((), ()).pages
 
 
-def usage(operation: Operation, named: Iterable[str], inherited: int, stretch: int) -> Usage:
-    """`named` are the files that it opened. `stretch` makes the windows so many times as long."""
-    readings, seconds = [_read(named)], list[float]()
+def measure(case: OpenCase, operation: Operation, inherited: int, length: int) -> Usage:
+    # Our own files are no memory of the case's, even if TMPDIR lies in /dev/shm.
+    ours = f"{case.side.root}/", f"{case.scratch.parent.parent}/"
+    return usage(operation, reach.read(case.scratch).files, inherited, length, ours)
+
+
+def usage(
+    operation: Operation,
+    named: Sequence[str],
+    inherited: int,
+    length: int,
+    ours: tuple[str, ...] = (),
+) -> Usage:
+    """`named` are the files that it opened. `length` makes the windows so many times as long."""
+    readings, seconds = [_read(named, ours)], list[float]()
     growth = file_growth = math.inf
     while len(seconds) < WINDOWS and (growth > 0 or file_growth > 0):
-        calls, spent = 0, 0.0
-        while calls < stretch or (calls < WINDOW_CALLS and spent < stretch * WINDOW_SECONDS):
+        calls, spent, deadline = 0, 0.0, time.monotonic() + length * WINDOW_SECONDS
+        while calls < length or (calls < WINDOW_CALLS and time.monotonic() < deadline):
             spent += operation.time(operation.burst) * operation.burst
             calls += operation.burst
         seconds.append(spent / calls)
-        readings.append(_read(named))
+        readings.append(_read(named, ours))
         old, new = readings[-2:]
         pages = new.pages - old.pages if new.pages - old.pages > COARSE * calls else 0
         heap = new.heap - old.heap - OUR_OWN if is_alone() else 0
         growth = min(growth, max(0, pages, heap) / calls)
         file_growth = min(file_growth, max(0, new.files - old.files) / calls)
     peak = max(reading.peak for reading in readings[:2])  # as many calls, however it goes on
-    return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0])
+    if operation.size and operation.prepare:
+        operation.prepare()
+    size = operation.size() if operation.size else 0
+    return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0], size)
 
 
-def _read(named: Iterable[str]) -> _Reading:
+def _read(named: Iterable[str], ours: tuple[str, ...]) -> _Reading:
     """Mapped files are left out, and so are pages that a worker shares with its parent.
 
     So the figure does not depend on what else runs, as PSS would.
@@ -64,11 +92,11 @@ def _read(named: Iterable[str]) -> _Reading:
     _wait_until_idle()
     own = _kilobytes(os.getpid(), "status")
     pages, let_go, files = own["RssAnon"], own["VmHWM"] - own["VmRSS"], 0
-    shared = [Path(name) for name in named if name.startswith("/dev/shm/")]
+    shared = [Path(name) for name in named if _is_in_memory(name, ours)]
     for process in _family():
         with contextlib.suppress(OSError, KeyError):  # it has ended
             links = {link: _target(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
-            in_memory = [link for link in links if links[link].startswith(("/dev/shm/", "/memfd:"))]
+            in_memory = [link for link in links if _is_in_memory(links[link], ours)]
             shared += in_memory
             files = max(files, len(links) - len(in_memory))
             if process.pid != os.getpid():
@@ -79,10 +107,19 @@ def _read(named: Iterable[str]) -> _Reading:
     for path in shared:
         with contextlib.suppress(OSError):
             blocks[path.stat().st_ino] = path.stat().st_blocks
-    total = 1024 * pages + max(512 * sum(blocks.values()), 1024 * own["RssShmem"])
+    mapped = 1024 * own["RssShmem"]
+    if any(folder.startswith("/dev/shm/") for folder in ours):
+        mapped -= sum(
+            one.rss for one in psutil.Process().memory_maps() if one.path.startswith(ours)
+        )
+    total = 1024 * pages + max(512 * sum(blocks.values()), mapped)
     books = psutil.heap_info()
     heap = books.heap_used + books.mmap_used + SMALL_OBJECT * sys.getallocatedblocks()
     return _Reading(total + 1024 * let_go, total, heap, files)
+
+
+def _is_in_memory(file: str, ours: tuple[str, ...]) -> bool:
+    return file.startswith(("/dev/shm/", "/memfd:")) and not file.startswith(ours)
 
 
 def _family() -> list[psutil.Process]:

@@ -1,0 +1,242 @@
+"""What differs between two checkouts, which cases that reaches, and what no case covers.
+
+If everything that a case ran on the base is the same on head, it runs the same there. So the base's
+trace is enough. When in doubt, a case is reached.
+"""
+
+import hashlib
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatch
+from functools import cache, cached_property
+from pathlib import Path, PurePath
+
+from loaderbench.gate import source
+from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.sides import Side
+from loaderbench.gate.sides.build import COMPILED_SOURCES
+from loaderbench.gate.source import TOP, Code
+
+Part = tuple[str, str]  # a file, and a function's qualified name or TOP
+LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
+_READS_DOCSTRINGS = re.compile(rb"\b(__doc__|getdoc)\b")
+# No benchmark is expected to cover these, so it is not worth saying that none does.
+_NOT_THE_LIBRARY = re.compile(r"(^|/)(tests?|docs?|examples?|\.[^/]+)(/|$)|\.(md|rst|ipynb)$")
+
+
+class Checkout:
+    """The files of a side that its code can see."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        if side.only_package:
+            self.files = _named_files(side.folder, side.only_package)
+        else:
+            self.files = dict(_all_files(side.folder))
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+
+
+def _all_files(folder: Path) -> Iterator[tuple[str, bytes]]:
+    """A link stands for what is as in the working tree, which may be a great deal of data."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.endswith(("__pycache__", ".dist-info"))]
+        for path in (Path(parent, name) for name in folders + files):
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink():
+                yield name, b"\0" + os.fsencode(os.readlink(path))
+            elif path.is_file():
+                yield name, path.read_bytes()
+
+
+def _named_files(folder: Path, package: str) -> dict[str, bytes]:
+    """The package, and what it names beside it."""
+    files: dict[str, bytes] = {}
+    named, patterns = {package}, set[str]()
+    unseen = {path.name for path in folder.iterdir()}
+    while found := {top for top in unseen if _is_named(top, named, patterns)}:
+        unseen -= found
+        for path in (path for top in found for path in _walk(folder / top)):
+            if path.is_symlink():
+                named |= source.words(os.readlink(path))
+            if not path.is_file() or "__pycache__" in path.parts:
+                continue
+            files[path.relative_to(folder).as_posix()] = content = path.read_bytes()
+            if path.suffix == ".py" and (tree := source.parse(content)):
+                source.drop_docstrings(tree)
+                named |= source.words(" ".join(source.strings(tree) | source.imported(tree)))
+                named |= source.modules(tree)
+                patterns |= {text for text in source.strings(tree) if "*" in text}
+            elif path.suffix not in (".md", ".rst"):
+                named |= source.words(content.decode(errors="ignore"))
+    return files
+
+
+def _walk(top: Path) -> list[Path]:
+    """Also below a link to a folder, whose files the library knows by the link's name."""
+    found = [top, *top.rglob("*")]
+    return found + [path for link in found if link.is_symlink() for path in link.rglob("*")]
+
+
+def _is_named(name: str, words: set[str], patterns: set[str]) -> bool:
+    stem = source.words(name.lstrip(".").partition(".")[0])
+    steps = (step for pattern in patterns for step in pattern.split("/"))
+    return stem <= words or any(fnmatch(name, step) for step in steps if "*." in step)
+
+
+class Change:
+    """Files are parsed only when they differ, or when a case ran them."""
+
+    def __init__(self, base: Checkout, head: Checkout) -> None:
+        self.base, self.head = base, head
+        python = (
+            content
+            for side in (base, head)
+            for name, content in side.files.items()
+            if name.endswith(".py") and not _NOT_THE_LIBRARY.search(name)
+        )
+        docstrings = any(map(_READS_DOCSTRINGS.search, python))
+        # Before Python 3.11, a tracer cannot tell which class a method is of.
+        whole = sys.version_info < (3, 11)
+        self._split = cache(lambda content: source.split(content, docstrings, whole))
+        # Data, and code that is new, gone or broken. Only the whole file can be compared.
+        self.files: set[str] = set()
+        self.parts: set[Part] = set()
+        for file in base.files.keys() | head.files.keys():
+            if base.files.get(file) == head.files.get(file):
+                continue
+            old, new = self._code(base, file), self._code(head, file)
+            if not (old and new):
+                self.files.add(file)
+                continue
+            for name in old.keys() | new.keys():
+                if name not in old or name not in new or old[name].text != new[name].text:
+                    self.parts.add((file, name))
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.parts)
+
+    def _code(self, checkout: Checkout, file: str) -> dict[str, Code]:
+        """A file's parts by name. It has none if it is no valid Python."""
+        content = checkout.files.get(file)
+        return self._split(content) if content is not None and file.endswith(".py") else {}
+
+    def _part(self, checkout: Checkout, part: Part) -> Code | None:
+        return self._code(checkout, part[0]).get(part[1])
+
+    def _names(self, checkout: Checkout, parts: Iterable[Part]) -> set[str]:
+        found = (self._part(checkout, part) for part in parts)
+        return set[str]().union(*(code.names for code in found if code))
+
+    def _ran(self, checkout: Checkout, trace: Trace) -> set[Part]:
+        """The parts that a tracer saw, and those that a compiler ran in their place."""
+        ran = {(file, TOP) for file in trace.lines}
+        for file, functions in trace.lines.items():
+            ran |= {_outermost(file, function) for function in functions}
+        imported = {
+            (file, name): code
+            for file in trace.lines
+            for name, code in self._code(checkout, file).items()
+        }
+        # numba reads every kernel as it is defined, but compiles only those that are called.
+        read = {_outermost(*function) for function in trace.bodies} & imported.keys()
+        compiled = {part for part in read if not imported[part].compiled}
+        while True:
+            called = self._names(checkout, ran | compiled)
+            called_by_compiled = self._names(checkout, compiled)
+            more = {
+                (file, name)
+                for (file, name), code in imported.items()
+                if (code.compiled and name.rpartition(".")[2] in called)
+                or name in called_by_compiled
+            }
+            if more <= compiled:
+                return ran | compiled
+            compiled |= more
+
+    def reached(self, trace: Trace) -> set[Part]:
+        """What a case meets of the change, from its trace on the base."""
+        every = self.parts | {(file, TOP) for file in self.files}
+        if trace.blind:
+            return every
+        ran, opened = self._ran(self.base, trace), [name or "." for name in trace.files]
+        names = self._names(self.base, ran)
+        for file in trace.lines:
+            names |= self._code(self.base, file).get(TOP, Code()).imports
+
+        def meets(file: str, name: str) -> bool:
+            if (file, name) in ran or any(PurePath(file).is_relative_to(at) for at in opened):
+                return True
+            if file in self.files:  # native code opens files unseen, and one may test for a file
+                return self._is_named(file, names)
+            old, new = self._part(self.base, (file, name)), self._part(self.head, (file, name))
+            if not (old and new):
+                return name in names or bool(names & LOOKS_UP)
+            # A function's arguments and docstring can matter though its body never runs.
+            looked_at = name.rpartition(".")[2] in names or (file, name) in trace.signatures
+            return looked_at and old.interface != new.interface
+
+        return {part for part in every if meets(*part)}
+
+    def _is_named(self, file: str, names: set[str]) -> bool:
+        path, side = PurePath(file), self.base.side
+        if path.name == "__init__.py":
+            return True
+        if self._is_compiled_into_a_binary(file):  # which reaches the cases that load it
+            return False
+        everywhere = {side.only_package, *side.packages, "src"}
+        return any(_is_named(step, names, set()) for step in path.parts if step not in everywhere)
+
+    def _is_compiled_into_a_binary(self, file: str) -> bool:
+        return PurePath(file).suffix in COMPILED_SOURCES and bool(self._binaries)
+
+    @cached_property
+    def _binaries(self) -> set[str]:
+        return {file for file in self.files if ".so" in PurePath(file).suffixes}
+
+    def not_covered(self, on_base: Sequence[Trace], on_head: Sequence[Trace]) -> Iterator[str]:
+        """The changes that none of the checked cases ran, a sentence for each."""
+        reached = set[Part]().union(*(self.reached(t) for t in on_base if not t.blind))
+        ran = set[Part]().union(*(self._ran(self.head, trace) for trace in on_head))
+        lines: dict[str, set[int]] = {}
+        for file, functions in (item for trace in on_head for item in trace.lines.items()):
+            lines.setdefault(file, set()).update(*functions.values())
+        parts = set(self.parts)
+        for file in sorted(filter(self._is_the_librarys, self.files)):
+            if code := self._code(self.head, file):
+                parts |= {(file, name) for name in code}
+            elif (file, TOP) not in reached and not self._is_compiled_into_a_binary(file):
+                yield f"{file}: no case uses this file"
+        for file, name in sorted(part for part in parts if self._is_the_librarys(part[0])):
+            if not (new := self._part(self.head, (file, name))):
+                if (file, name) not in reached:
+                    yield f"{file}: {name} is gone, and no case ran it"
+            elif (file, name) not in ran:
+                if name or self._code(self.base, file) or len(self._code(self.head, file)) == 1:
+                    yield f"{file}:{new.line}: no case runs {name or 'this module'}"
+            elif missed := _missed(
+                self._part(self.base, (file, name)), new, lines.get(file, set())
+            ):
+                which = "this changed line" if len(missed) == 1 else "these changed lines"
+                yield f"{file}:{','.join(map(str, missed))}: no case runs {which} of {name or file}"
+
+    def _is_the_librarys(self, file: str) -> bool:
+        return bool(self.base.side.only_package) or not _NOT_THE_LIBRARY.search(file)
+
+
+def _outermost(file: str, function: str) -> Part:
+    return file, function.partition(".<locals>")[0]
+
+
+def _missed(old: Code | None, new: Code, ran: set[int]) -> list[int]:
+    """The first lines of the new statements that did not run."""
+    if new.compiled:
+        return []
+    added = Counter(text for text, _ in new.statements)
+    added.subtract(text for text, _ in (old.statements if old else ()))
+    return sorted({at[0] for text, at in new.statements if added[text] > 0 and ran.isdisjoint(at)})

@@ -1,0 +1,56 @@
+"""A profile: a case's time by function, and by stage if it has a loader."""
+
+import contextlib
+import random
+from collections.abc import Sequence
+
+import harness
+from harness.errors import Skip
+from loaderbench.gate.instruments.profiler import Profile, Profiler
+from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.forks import Stopped, forked, reap
+from loaderbench.gate.worker.messages import Failure, Task
+
+Times = dict[str, float]  # seconds by name
+
+
+def functions(case: OpenCase, seed: int, seconds: float) -> Profile:
+    """In place of `start`: the profiler follows only the workers that start after it."""
+    with Profiler() as profiler:
+        case.start(seed)
+        operation = case.operation
+        operation.warm_up(0)
+        profile = profiler.run(operation.call, seconds, operation.prepare, operation.burst)
+    started = (row[1] for function, row in profile.stats.items() if "fork_exec" in function[2])
+    if sum(started) >= profile.calls:
+        raise Skip("it runs a new program, which cProfile cannot see. Try python -X importtime")
+    return profile
+
+
+def stages(case: OpenCase) -> Times:
+    """Seconds a batch in each stage itself, for a case that has a loader."""
+    if not case.operation.loader:
+        return {}
+    report = harness.diagnose(case.operation.loader(), n_batches=16, n_warmup=4)
+    # Waiting for a worker is the effect of its stages.
+    return {name: stage.own for name, stage in report.stages.items() if name != "wait"}
+
+
+def of_one(task: Task, seconds: float) -> tuple[Profile | None, Failure | None]:
+    """The case's profile, or else what stopped it."""
+    reap()
+    with forked([task]) as [fork], contextlib.suppress(Stopped):
+        return fork.call(functions, 0, seconds), None
+    return None, fork.failure
+
+
+def of_both(tasks: Sequence[Task]) -> tuple[list[Times], list[Times]]:
+    """Each side's time by function and by stage, as far as they can be had."""
+    reap()
+    by_function: list[Times] = [{}, {}]
+    by_stage: list[Times] = [{}, {}]
+    seed = random.getrandbits(32)
+    with forked(tasks) as forks, contextlib.suppress(Stopped):
+        by_function = [fork.call(functions, seed, 0.5).own_times() for fork in forks]
+        by_stage = [fork.call(stages) for fork in forks]
+    return by_function, by_stage

@@ -1,0 +1,80 @@
+"""Reach: what a case runs, opens and loads of its side."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from loaderbench.gate import tracer
+from loaderbench.gate.worker.case import OpenCase
+
+SECONDS, MOST_CALLS = 0.2, 100  # for which a case's calls are traced
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Paths are from the top of the checkout, and functions have their qualified names."""
+
+    lines: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by file and function
+    files: list[str] = field(default_factory=list)  # opened or loaded, and folders that it listed
+    bodies: list[tuple[str, str]] = field(default_factory=list)  # functions whose code was read
+    signatures: list[tuple[str, str]] = field(default_factory=list)  # that were inspected
+    blind: bool = False  # some of its work could not be followed
+
+
+def start(case: OpenCase) -> None:
+    log = case.scratch / tracer.LOG
+    log.parent.mkdir()
+    tracer.start_everywhere(str(case.side.folder), str(log))
+
+
+def exercise(case: OpenCase) -> None:
+    """Call the case a few times more, since later calls may take other paths than the first."""
+    operation, deadline = case.operation, time.monotonic() + SECONDS
+    for _ in range(0, MOST_CALLS, operation.burst):
+        operation.time(operation.burst)
+        if time.monotonic() > deadline:
+            break
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For calls that only repeat what was traced. Files that are opened are still seen."""
+    tracing = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracing)
+
+
+def finish(case: OpenCase) -> Trace:
+    trace = read(case.scratch)
+    top = f"{case.side.folder}/"
+    with suppress(OSError):  # a library that another links to is loaded unseen
+        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+            name = line.partition(top)[2]
+            if name and name not in trace.files:
+                trace.files.append(name)
+    return replace(trace, blind=trace.blind or not sys.gettrace())
+
+
+def read(scratch: Path) -> Trace:
+    """What the tracer of the fork with this scratch folder has seen so far."""
+    log, trace = scratch / tracer.LOG, Trace()
+    for kind, *about in map(json.loads, log.read_bytes().splitlines() if log.exists() else []):
+        if kind == "line":
+            file, function, line = about
+            trace.lines.setdefault(file, {}).setdefault(function, []).append(line or 0)
+        elif kind == "file" and about[0] not in trace.files:
+            trace.files.append(about[0])
+        elif kind == "body":
+            trace.bodies.append((about[0], about[1]))
+        elif kind == "signature":
+            trace.signatures.append((about[0], about[1]))
+        elif kind == "blind":
+            trace = replace(trace, blind=True)
+    return trace

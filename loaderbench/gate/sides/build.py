@@ -1,0 +1,156 @@
+"""Building a revision that does not run as it stands: it has compiled code, or a generated file.
+
+The wheel is built once for each content, and its files are laid over the side's sources. So the
+tracer still sees the files under their names in git.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from filelock import FileLock
+
+from harness.folders import build_once, cache_root, digest
+from harness.process import clean_environment, die_with_parent
+from loaderbench.gate.sides import Side, export
+from loaderbench.git import git, place_in
+
+COMPILED_SOURCES = {
+    *(".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".rs"),
+    *(".pyx", ".pxd", ".pxi", ".f", ".f90"),
+}
+_BUILD_FILES = "pyproject.toml", "setup.py"
+_COMPILERS = re.compile(
+    rb"Extension\(|ext[_-]modules|cythonize|mypyc|mesonpy|scikit.build|maturin|setuptools.rust"
+    rb"|cffi_modules"
+)
+# With these, the usual tools take a version from us. An export has no .git to ask.
+_VERSIONS = (
+    "SETUPTOOLS_SCM_PRETEND_VERSION",
+    "PDM_BUILD_SCM_VERSION",
+    "POETRY_DYNAMIC_VERSIONING_BYPASS",
+)
+
+
+class Failed(Exception):
+    """The message is the end of what the build said."""
+
+
+def is_possible(project: Path) -> bool:
+    return any((project / name).is_file() for name in _BUILD_FILES)
+
+
+def compiles(project: Path, packages: Mapping[str, Path]) -> bool:
+    files = (project / name for name in _BUILD_FILES)
+    if any(_COMPILERS.search(file.read_bytes()) for file in files if file.is_file()):
+        return True
+    sources = (file for name, folder in packages.items() for file in (folder / name).rglob("*"))
+    return any(file.suffix in COMPILED_SOURCES and "tests" not in file.parts for file in sources)
+
+
+def wheel(
+    clone: Path, revision: str | None, subfolder: Path, benchmarks: Path | None, side: Side
+) -> Path:
+    """From the cache, if the same files were built with the same packages before."""
+    home = cache_root() / "builds" / digest(clone)
+    home.mkdir(parents=True, exist_ok=True)
+    # Always in one place, since its path gets into the binaries. Those that the change leaves
+    # alone then have the same bytes on both sides.
+    work, version = home.resolve() / "work", _version(clone, revision)
+    with FileLock(home / "lock"):
+        shutil.rmtree(work, ignore_errors=True)
+        try:
+            export.tracked(clone, revision, work / "source")
+            key = _key(work / "source", benchmarks, [version, subfolder])
+
+            def run(folder: Path) -> None:
+                _build(work / "source" / subfolder, work, version, side)
+                for file in (work / "wheel").glob("*.whl"):
+                    shutil.move(file, folder)
+
+            return next(build_once(home / key, run).glob("*.whl"))
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]:
+    """Put each file into the folder that holds its package. Returns the importable names."""
+    names = set()
+    with zipfile.ZipFile(wheel) as archive:
+        for entry in archive.infolist():
+            path = Path(entry.filename)
+            name = path.parts[0].partition(".")[0]
+            if entry.is_dir() or path.parts[0].endswith(".data"):
+                continue
+            if name.isidentifier():
+                names.add(name)
+            folder = packages.get(name, default)
+            if (folder / path).is_symlink():
+                (folder / path).unlink()
+            target = place_in(folder, path)
+            target.unlink(missing_ok=True)
+            target.write_bytes(archive.read(entry))
+            target.chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
+    return names
+
+
+def _version(clone: Path, revision: str | None) -> str:
+    """That of the latest tag. With the commit's hash in it, every change would reach every case."""
+    tag = git(clone, "describe", "--tags", "--abbrev=0", revision or "HEAD", check=False)
+    number = re.search(r"\d+(\.\d+)+", tag)
+    return number[0] if number else "0.0.0"
+
+
+def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
+    installed = sorted(f"{one.name} {one.version}" for one in metadata.distributions())
+    flags = [os.getenv(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")]
+    total = hashlib.sha256(repr([sys.version, sys.prefix, installed, flags, settings]).encode())
+    for file in sorted(source.rglob("*")):
+        name = file.relative_to(source)
+        if file.is_file() and not (benchmarks and name.is_relative_to(benchmarks)):
+            total.update(os.fsencode(name) + hashlib.sha256(file.read_bytes()).digest())
+    return total.hexdigest()[:16]
+
+
+def _build(project: Path, work: Path, version: str, side: Side) -> None:
+    """With the user's packages if they are enough, and else with those that the project names."""
+    (work / "tmp").mkdir()
+    environment = clean_environment() | dict.fromkeys(_VERSIONS, version)
+    environment |= {"TMPDIR": str(work / "tmp"), "SOURCE_DATE_EPOCH": "315532800"}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.getenv('PATH', '')}"
+    command = [sys.executable, "-m", "build", "--wheel", "--outdir", str(work / "wheel")]
+
+    def confine() -> None:
+        die_with_parent()
+        side.protection.allowing(work).enforce()
+
+    for options in ["--no-isolation"], []:
+        with subprocess.Popen(
+            [*command, *options, str(project)],
+            cwd=work,
+            env=environment,
+            preexec_fn=confine,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            try:
+                said = process.communicate()[0].decode(errors="replace")
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # its compilers, if we are interrupted
+        if process.returncode == 0:
+            return
+    lines = [line.strip() for line in said.replace(f"{project}/", "").splitlines() if line.strip()]
+    errors = [line for line in lines if "error" in line.lower()]
+    raise Failed(f"it cannot be built: {' | '.join((errors or lines)[-3:])}")

@@ -1,0 +1,112 @@
+"""Finding a project's asv.conf.json, and reading from it what a comparison needs.
+
+Its Python versions, environments and build commands are not used: all runs in the user's Python.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+from harness.folders import expanded
+from loaderbench import extras
+from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, top_of
+from loaderbench.gate.suites.asv import AsvSuite
+
+NAMES = "asv.conf.json", "asv.conf.jsonc"
+_OUR_PLUGINS = {".loaderbench.plugin", ".harness.history.plugin"}
+
+
+@dataclass(frozen=True)
+class Configuration:
+    file: Path
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: Path) -> "Configuration":
+        from asv import util
+        from asv.config import Config
+
+        try:
+            settings = util.load_json(str(file), Config.api_version, js_comments=True)
+        except (util.UserError, ValueError, TypeError, RecursionError) as error:
+            raise UserError(
+                f"asv cannot read {file} ({error!s:.200}). Save it as JSON in UTF-8, with the "
+                'number 1, not "1", as its version.'
+            ) from None
+        return cls(file, settings | {"version": Config.api_version})
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is the configuration of the bundled suite."""
+        return bool(_OUR_PLUGINS.intersection(map(str, self.settings.get("plugins") or ())))
+
+    @property
+    def benchmark_dir(self) -> Path:
+        folder = (
+            self.file.parent / str(self.settings.get("benchmark_dir") or "benchmarks")
+        ).resolve()
+        if not folder.is_dir():
+            raise UserError(f"there is no folder {folder}. Check benchmark_dir in {self.file}.")
+        return folder
+
+    @property
+    def clone(self) -> Path:
+        """The repository that `repo` names if that is a folder, and else the one that we are in."""
+        named = (self.file.parent / str(self.settings.get("repo") or ".")).resolve()
+        folders = [named] if named.is_dir() else []
+        if top := next(filter(None, map(top_of, [*folders, Path.cwd().resolve()])), None):
+            return top
+        raise UserError(
+            f"{self.file} names no git repository here. Run this in the project's clone."
+        )
+
+    def repository(self, writable: Sequence[Path] = ()) -> BenchmarkedRepository:
+        clone, benchmarks = self.clone, self.benchmark_dir
+        subfolder = Path(str(self.settings.get("repo_subdir") or ""))
+        if (clone / subfolder).resolve().is_relative_to(benchmarks):
+            raise UserError(
+                f"the benchmarks in {benchmarks} cannot be told from the project's code. Put them "
+                f"into a folder of their own, and name it as benchmark_dir in {self.file}."
+            )
+        inside = benchmarks.relative_to(clone) if benchmarks.is_relative_to(clone) else None
+        protection = protection_of(clone, writable)
+        return BenchmarkedRepository(clone, protection, benchmarks=inside, subfolder=subfolder)
+
+    def suite(self) -> AsvSuite:
+        clone, benchmarks = self.clone, self.benchmark_dir
+        folder = benchmarks.relative_to(clone) if benchmarks.is_relative_to(clone) else benchmarks
+        timeout = self.settings.get("default_benchmark_timeout") or 60
+        try:
+            return AsvSuite(folder, extras.read(benchmarks), float(timeout))
+        except (TypeError, ValueError):
+            raise UserError(
+                f"{self.file}: default_benchmark_timeout is {timeout!r:.60}. Write seconds."
+            ) from None
+
+
+def find(named: Path | None) -> Configuration | None:
+    """The one that --suite names, or else that of the repository that we are in, if it has one."""
+    if named is not None:
+        path = expanded(named).resolve()
+        files = [path] if path.is_file() else _files_under(path)
+        if not files:
+            raise UserError(f"there is no asv.conf.json at {named}. Name that file, or its folder.")
+    else:
+        here = Path.cwd().resolve()
+        top = top_of(here)
+        files = _files_in(here) or (_files_under(top) if top else [])
+    if files[1:]:
+        names = ", ".join(map(str, files))
+        raise UserError(f"there are several asv suites: {names}. Name one with --suite.")
+    return Configuration.read(files[0]) if files else None
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in NAMES if (folder / name).is_file()]
+
+
+def _files_under(top: Path) -> list[Path]:
+    """At the top, or else one folder down."""
+    return _files_in(top) or sorted(file for name in NAMES for file in top.glob(f"*/{name}"))

@@ -1,0 +1,104 @@
+"""A user's own loader as a suite of one case, whose call takes the next batch."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from harness import process
+from harness.loaders import LoaderError
+from harness.loaders.introspection import (
+    burst_of,
+    inner_loaders,
+    is_one_shot,
+    is_torch_loader,
+    overwrite,
+    repeats_sessions,
+)
+from harness.timing.outputs import first_batches
+from harness.timing.timer import InTurn
+from harness.workloads.counts import is_alone
+from harness.workloads.operation import Arrays, Checks, Operation
+from loaderbench.cases import Case
+from loaderbench.gate.suites import Listing, Place
+from loaderbench.target import find_loader
+
+TIMEOUT = 600  # seconds. A user's loader may open much data
+
+
+@dataclass(frozen=True)
+class LoaderSuite:
+    """FILE.py:NAME. Paths are from the top of the repository."""
+
+    file: Path
+    name: str
+    cwd: Path | None  # None outside it
+
+    preloaded = process.THIRD_PARTY
+
+    @property
+    def oracle(self) -> dict[str, str]:
+        return {}
+
+    def timeout(self, case: Case | None) -> float:
+        return TIMEOUT
+
+    def generation(self) -> int:
+        return 0
+
+    def list(self, place: Place) -> Listing:
+        return Listing((Case(f"{self.file.as_posix()}:{self.name}", type="time"),))
+
+    def open(self, case: Case, place: Place) -> Operation:
+        if self.cwd:
+            (place.side.folder / self.cwd).mkdir(parents=True, exist_ok=True)
+            os.chdir(place.side.folder / self.cwd)
+        return _operation(f"{place.side.folder / self.file}:{self.name}", place)
+
+
+def _operation(target: str, place: Place) -> Operation:
+    loader = InTurn.if_several(find_loader(target))
+    place.imports.prove()
+
+    def again() -> Any:
+        return InTurn.if_several(find_loader(target)) if is_one_shot(loader) else loader
+
+    def epochs() -> Iterator[Any]:
+        while True:
+            empty = True
+            for batch in islice(again(), length):  # a cycler raises when it is asked for more
+                empty = False
+                yield batch
+            if empty:
+                raise LoaderError(
+                    "the loader gives no second epoch. Name a function that makes it."
+                )
+
+    def checks() -> Checks:
+        parts = first_batches(loader, folder=str(place.side.folder))
+        place.imports.prove()
+        return {name: partial(Arrays, arrays) for name, arrays in parts.items()}
+
+    def alone() -> Operation | None:
+        with_workers = [x for x in inner_loaders(loader) if is_torch_loader(x) and x.num_workers]
+        if not with_workers:
+            return None
+        batches.close()  # type: ignore[attr-defined]
+        for one in with_workers:
+            overwrite(one, num_workers=0, prefetch_factor=None, timeout=0, _iterator=None)
+        gc.collect()
+        deadline = time.monotonic() + 5
+        while not is_alone() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        (serial := Operation(epochs().__next__)).time(2)
+        return serial
+
+    length, batches = len(loader) if repeats_sessions(loader) else None, epochs()
+    return Operation(
+        batches.__next__, burst=burst_of(loader), loader=again, first_checks=checks, alone=alone
+    )

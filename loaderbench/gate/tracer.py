@@ -1,0 +1,144 @@
+"""Which of a side's lines run, which of its files are opened, and whose code is read.
+
+It follows threads, forks and new Python processes. Each appends what it sees for the first time to
+one file, so nothing is lost when a worker is killed. A new Python runs a copy of this module, which
+therefore imports only the standard library.
+"""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+LOG = "tracer/log"  # in a scratch folder
+# After so many lines of one function, only its calls are seen. A rare branch may then be reported
+# as not covered, but a hot loop does not take a hundred times as long.
+MOST_LINES = 100_000
+
+_STARTS_A_PROGRAM = {"os.exec", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"}
+# These open a source file to import, compile or quote it. Code is judged by what ran.
+_OF_CODE = "<frozen importlib", "/importlib/metadata/", "/tokenize.py", "/numba/core/caching.py"
+# These look at a function's code only for its arguments and its kind.
+_OF_SIGNATURES = "/inspect.py", "/functools.py", "/dataclasses.py", "/typing.py", "/coroutines.py"
+# These read a benchmark's code to name or call it, and compile nothing that it mentions.
+_OF_BENCHMARKS = "/asv_runner/", "/suites/last_value.py"
+_log = ""  # of this process
+
+
+def start(checkout: str, log: str) -> None:
+    global _log
+    _log = log
+    top, seen = os.path.join(checkout, ""), set()
+    line_tracers: dict[int, tuple[CodeType, Callable[..., Any] | None]] = {}
+
+    def note(*event: str | int) -> None:
+        if event not in seen and log == _log:
+            seen.add(event)
+            with open(log, "ab", buffering=0) as file:
+                file.write(json.dumps(event).replace(json.dumps(top)[1:-1], "").encode() + b"\n")
+
+    def name_of(code: CodeType) -> str:
+        return getattr(code, "co_qualname", code.co_name)  # from Python 3.11 on
+
+    def line_tracer(code: CodeType) -> Callable[..., Any]:
+        lines, left = set(), MOST_LINES
+
+        def on_line(frame: FrameType, *_: object) -> Any:
+            nonlocal left
+            if frame.f_lineno not in lines:
+                lines.add(frame.f_lineno)
+                note("line", code.co_filename, name_of(code), frame.f_lineno)
+            left -= 1
+            if left < 0:
+                line_tracers[id(code)] = code, None
+                frame.f_trace_lines = False
+            return on_line
+
+        return on_line
+
+    def on_call(frame: FrameType, *_: object) -> Any:
+        code = frame.f_code
+        if id(code) not in line_tracers:  # the code is kept, so that no other gets its id
+            line_tracers[id(code)] = (
+                code,
+                line_tracer(code) if code.co_filename.startswith(top) else None,
+            )
+        on_line = line_tracers[id(code)][1]
+        return on_line and on_line(frame)
+
+    def on_audit(event: str, args: tuple[Any, ...]) -> None:
+        if event == "object.__getattr__":
+            if args[1] == "__code__" and type(args[0]) is FunctionType:
+                on_code_read(args[0])
+        elif event in ("open", "os.listdir", "os.scandir"):
+            if not isinstance(args[0], int | None):
+                on_open(os.path.abspath(os.fsdecode(args[0])))
+        elif event in ("import", "ctypes.dlopen"):
+            path = args[1] if event == "import" else args[0]  # only compiled code has one
+            if isinstance(path, str) and path.startswith(top):
+                note("file", path)
+        elif event in _STARTS_A_PROGRAM and not follows(event, args):
+            note("blind")
+
+    def on_code_read(function: FunctionType) -> None:
+        """A compiler such as numba depends on a function's body, though it never runs."""
+        reader = sys._getframe(2).f_code
+        if reader is on_code_read_code:
+            return
+        code = function.__code__
+        if code.co_filename.startswith(top) and not runs_benchmarks(sys._getframe(2)):
+            signature = reader.co_filename.endswith(_OF_SIGNATURES) and reader.co_name != "getfile"
+            note("signature" if signature else "body", code.co_filename, name_of(code))
+
+    def runs_benchmarks(frame: FrameType) -> bool:
+        while frame.f_code.co_filename.endswith("/inspect.py") and frame.f_back:
+            frame = frame.f_back
+        return any(name in frame.f_code.co_filename for name in _OF_BENCHMARKS)
+
+    def on_open(path: str) -> None:
+        if not os.path.join(path, "").startswith((top, "/dev/shm/")):
+            return
+        opener = sys._getframe(2)
+        if not any(name in opener.f_code.co_filename for name in _OF_CODE) or inspects(opener):
+            note("file", path + "/" if path == checkout else path)
+
+    def inspects(frame: FrameType | None) -> bool:
+        """Whether this is `inspect.getsource`, and not a traceback or a warning."""
+        for _ in range(5):
+            if frame is None:
+                return False
+            if frame.f_code.co_name == "findsource":
+                return True
+            frame = frame.f_back
+        return False
+
+    def follows(event: str, args: tuple[Any, ...]) -> bool:
+        if event != "subprocess.Popen" or os.fsdecode(args[0]) != sys.executable:
+            return False
+        isolated = any(str(word)[:1] == "-" and set(str(word)) & set("EIS") for word in args[1])
+        path = (args[3] or os.environ).get("PYTHONPATH", "")
+        return not isolated and os.path.dirname(log) in path
+
+    on_code_read_code = on_code_read.__code__
+    sys.addaudithook(on_audit)
+    threading.settrace(on_call)
+    sys.settrace(on_call)
+
+
+def start_everywhere(checkout: str, log: str) -> None:
+    """The log's folder must be empty."""
+    folder = os.path.dirname(log)
+    with open(__file__) as source, open(f"{folder}/sitecustomize.py", "w") as copy:
+        copy.write(f"{source.read()}\nstart({checkout!r}, {log!r})\n")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
+    start(checkout, log)
+
+
+def include(other: "os.PathLike[str]") -> None:
+    """Count what another tracer's log holds for this process too, if it is being traced."""
+    if _log and os.path.exists(other):
+        with open(other, "rb") as source, open(_log, "ab") as log:
+            log.write(source.read())

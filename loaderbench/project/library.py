@@ -1,0 +1,236 @@
+"""The library that the bundled suite measures: experanto, or else the example history."""
+
+import hashlib
+import json
+import os
+import re
+import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from harness import process, synthetic
+from harness.errors import UserError
+from harness.folders import (
+    SUITE,
+    build_once,
+    cache_root,
+    expanded,
+    home,
+    importable,
+    scratch_folder,
+    write_atomically,
+)
+from harness.workloads.data import Data
+from harness.workloads.preload import case_timeout
+from loaderbench import git, schema
+from loaderbench.gate import engine
+from loaderbench.gate.sides import Side, export
+from loaderbench.gate.suites.asv import PATIENCE, AsvSuite
+from loaderbench.progress import Progress, silent
+from loaderbench.project import Project, packages
+from loaderbench.project.packages import PINS
+
+FILE = "loaderbench.local.json"
+VERSION = 1
+EXPERANTO_COMMITS = "https://github.com/sensorium-competition/experanto/commit/"
+RECORDED = "experanto", "standard"  # the origin of the folder results/
+TIMEOUT = 60  # seconds for one step of a case
+LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording
+_MODULES = {"cv2": "opencv-python-headless", "hydra": "hydra-core", "yaml": "pyyaml"}
+_REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*([0-9][\w.+!]*))?", re.ASCII)
+
+
+class _Saved(schema.Section):
+    version: schema.Whole
+    path: schema.Text | None = None
+    added: list[schema.Text] | None = Field(None, alias="with")
+
+
+@dataclass(frozen=True)
+class ChosenLibrary(Project):
+    """The user's clone at `path`, or with no path the bundled library's example history.
+
+    It is also the repository from which the gate takes its sides.
+    """
+
+    path: Path | None = None
+    package: str = "refanto"
+    added: tuple[str, ...] = ()  # packages beside the pinned ones
+    pinned: bool = True  # otherwise its sides run in this Python
+
+    @cached_property
+    def clone(self) -> Path:
+        if self.path:
+            _package_in(self.path)
+            return self.path
+        example = runpy.run_path(str(SUITE / "reference/history.py"))
+        return build_once(cache_root() / "example" / example["fingerprint"](), example["build"])
+
+    @property
+    def name(self) -> str:
+        return self.package
+
+    @property
+    def title(self) -> str:
+        return self.package if self.path else "example history (the bundled library refanto)"
+
+    @property
+    def description(self) -> str:
+        where = f"{self.package} in {self.path}" if self.path else f"the {self.title}"
+        return f"{where}, with {', '.join(self.added)}" if self.added else where
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """Package to version; an empty version is the newest."""
+        return PINS[self.package] | dict(map(_pin, self.added))
+
+    def supplies(self, module: str) -> bool:
+        """Whether one of its packages goes by this name."""
+        return _MODULES.get(module, module.lower().replace("_", "-")) in self.pins
+
+    @property
+    def commit_url(self) -> str:
+        url = super().commit_url
+        return EXPERANTO_COMMITS if url == "#" and self.package == "experanto" else url
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        library = self.package if self.path else f"bundled {self.package}"
+        return library, synthetic.chosen_size().name
+
+    @property
+    def home(self) -> Path:
+        return home() / ".asv"
+
+    @property
+    def profiles(self) -> Path:
+        return home() / "profiles"
+
+    def results(self, variant: str = "") -> Path:
+        """Only experanto's usual numbers at the standard size enter `results`, the history."""
+        if self.origin == RECORDED and not variant:
+            return home() / "results"
+        library = self.package if self.path else f"example-{self.clone.name}"
+        name = "-".join(filter(None, [library, synthetic.chosen_size().name, variant]))
+        return self.home / "other-results" / name
+
+    @property
+    def benchmark_dir(self) -> Path:
+        return SUITE / "benchmarks"
+
+    @property
+    def code_paths(self) -> tuple[str, ...]:
+        return *PINS, "configs", ":!*.md", ":!*.rst"
+
+    @property
+    def default_revision(self) -> str | None:
+        """None for the working tree, where the user has one."""
+        return "HEAD" if not self.path or git.is_bare(self.clone) else None
+
+    @contextmanager
+    def side(self, revision: str | None) -> Iterator[Side]:
+        """The package and what lies beside it, less large files."""
+
+        def matters(path: Path, size: float) -> bool:
+            return path.parts[0] == self.package or size <= LARGE
+
+        with scratch_folder() as folder:
+            export.tracked(self.clone, revision, folder, matters)
+            yield Side(folder, import_paths=(folder,), only_package=self.package)
+
+    def interpreter(self) -> tuple[str, dict[str, str]]:
+        python = packages.installed(self.pins) / "bin/python" if self.pinned else sys.executable
+        return str(python), process.clean_environment() | {
+            "PYTHONPATH": str(importable()),
+            "PYTHONSAFEPATH": "1",
+            "LOADERBENCH_PACKAGE": self.package,
+        }
+
+    def gate(
+        self, progress: Progress = silent, data: Data | None = None
+    ) -> AbstractContextManager[engine.Gate]:
+        """With `data`, the cases run on that, and their evidence is not kept: it may change."""
+        suite = AsvSuite(
+            importable() / "benchmarks",
+            self.extras,
+            default_timeout=case_timeout(TIMEOUT) / PATIENCE,
+            third_party=process.THIRD_PARTY,
+            data=data,
+            generated=cache_root() / "data",
+        )
+        key = None if data else (synthetic.chosen_size(), self.pins, _suite_digest())
+        return engine.opened(self, suite, progress, key)
+
+    def listing_gate(self) -> AbstractContextManager[engine.Gate]:
+        import_module("asv_runner")  # so that a missing extra is named
+        return replace(self, pinned=False).gate()
+
+    def prepare_asv(self, folder: Path) -> dict[str, Any]:
+        packages.installed(self.pins)
+        self.save(folder)  # where the plugin looks for it
+        return {}
+
+    def save(self, folder: Path) -> None:
+        content = {"version": VERSION, "path": self.path and str(self.path), "with": self.added}
+        write_atomically(folder / FILE, json.dumps(content, indent=2) + "\n")
+
+
+@cache
+def _suite_digest() -> str:
+    folders = sorted(importable().iterdir())
+    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def _pin(requirement: str) -> tuple[str, str]:
+    if not (match := _REQUIREMENT.fullmatch(requirement.strip())):
+        raise UserError(f"{requirement!r} is not a package. Write NAME or NAME==VERSION.")
+    return re.sub(r"[-_.]+", "-", match[1]).lower(), match[2] or ""
+
+
+def _package_in(clone: Path) -> str:
+    remedy = "Name the top folder of a clone of experanto, or run: loaderbench use --bundled"
+    if not clone.is_dir():
+        raise UserError(f"there is no folder {clone}. {remedy}")
+    if not git.git(clone, "rev-parse", "--git-dir", check=False):
+        raise UserError(f"{clone} is not a git repository that you may read. {remedy}")
+    folders = git.git(clone, "ls-tree", "-d", "--name-only", "HEAD", check=False).splitlines()
+    for package in PINS:
+        if package in folders:
+            return package
+    raise UserError(f"the HEAD commit of {clone} has no folder experanto. {remedy}")
+
+
+def choose(path: Path | None, added: tuple[str, ...] = ()) -> ChosenLibrary:
+    """Check a clone and its added packages."""
+    for requirement in added:
+        _pin(requirement)
+    if path is None:
+        return ChosenLibrary(added=added)
+    path = expanded(path).resolve()
+    return ChosenLibrary(path, _package_in(path), added)
+
+
+def chosen(folder: Path | None = None) -> ChosenLibrary:
+    """What `loaderbench use` saved, or else the bundled library."""
+    file = (folder or home()) / FILE
+    if not file.exists():
+        return ChosenLibrary()
+    try:
+        content = schema.check(_Saved, schema.load(file, json.loads), file)
+    except UserError as error:
+        raise UserError(f"{error} Or write it anew with: loaderbench use PATH") from None
+    if content["version"] > VERSION:
+        raise UserError(f"{file} was written by a newer loaderbench. Upgrade, or delete it.")
+    if "path" not in content:
+        raise UserError(f"{file} has no path. Write it anew with: loaderbench use PATH")
+    path = file.parent / os.path.expanduser(content["path"]) if content["path"] else None
+    return choose(path, tuple(content.get("with") or ()))

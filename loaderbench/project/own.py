@@ -1,0 +1,113 @@
+"""Any project that has an asv suite of its own. It runs in the user's Python."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+from harness.folders import digest, home, write_atomically
+from loaderbench.gate import engine
+from loaderbench.gate.sides.read_only import Protection
+from loaderbench.gate.sides.users import BenchmarkedRepository
+from loaderbench.gate.suites import configuration
+from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.progress import Progress, silent
+from loaderbench.project import Project, library
+
+SETTING = "loaderbench_suite"  # in the configuration that we write for asv: the project's own
+
+
+@dataclass(frozen=True)
+class OwnSuite(Project):
+    configuration: Configuration
+    writable: Sequence[Path] = ()
+
+    @cached_property
+    def repository(self) -> BenchmarkedRepository:
+        return self.configuration.repository(self.writable)
+
+    @property
+    def clone(self) -> Path:
+        return self.configuration.clone
+
+    @property
+    def name(self) -> str:
+        """As it can stand in a file's name."""
+        given = str(self.configuration.settings.get("project") or self.clone.name)
+        return re.sub(r"[^A-Za-z0-9_.]+", "_", given)
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} in {self.clone}, with the benchmarks in {self.benchmark_dir}"
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        return self.name, "usual"
+
+    @property
+    def home(self) -> Path:
+        """Apart from the results of the project's own asv, and ignored by git."""
+        if os.environ.get("LOADERBENCH_HOME"):
+            return home() / ".asv" / self.name
+        folder = self.configuration.file.parent / ".asv/loaderbench"
+        if not (folder / ".gitignore").exists():
+            write_atomically(folder / ".gitignore", "*\n")
+        return folder
+
+    def results(self, variant: str = "") -> Path:
+        return self.home / "results"
+
+    @property
+    def benchmark_dir(self) -> Path:
+        return self.configuration.benchmark_dir
+
+    @property
+    def code_paths(self) -> tuple[str, ...]:
+        return ".", ":!*.md", ":!*.rst", ":!doc", ":!docs", ":!.github"
+
+    def gate(self, progress: Progress = silent) -> AbstractContextManager[engine.Gate]:
+        return engine.opened(self.repository, self.configuration.suite(), progress)
+
+    @cached_property
+    def pins(self) -> dict[str, str]:
+        """Other packages in this Python start a new series. The project's own copy is not used."""
+        own = {self.name.lower(), "loaderbench"}
+        installed = {
+            f"{package.name} {package.version}"
+            for package in metadata.distributions()
+            if re.sub(r"\W", "_", str(package.name)).lower() not in own
+        }
+        return {"packages": digest(sorted(installed))}
+
+    @property
+    def protection(self) -> Protection:
+        return self.repository.protection
+
+    def prepare_asv(self, folder: Path) -> dict[str, Any]:
+        suite = self.configuration.suite()
+        return {
+            SETTING: str(self.configuration.file),
+            "repo": str(self.clone),
+            "environment_type": "loaderbench-own",
+            "launch_method": self.configuration.settings.get("launch_method") or "forkserver",
+            "default_benchmark_timeout": suite.default_timeout,
+        }
+
+
+def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Project:
+    """The one that --suite names, or else that of this repository, or else the chosen library.
+
+    A folder in which `loaderbench use` has saved a choice keeps to that.
+    """
+    found = configuration.find(suite) if suite or not Path(library.FILE).exists() else None
+    if found and not found.is_ours:
+        return OwnSuite(found, tuple(writable))
+    if writable:
+        raise UserError("--writable is for your own loader or asv suite. Leave it out here.")
+    return library.chosen()
