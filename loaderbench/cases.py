@@ -137,6 +137,16 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return not patterns or any(re.search(pattern, name) for pattern in patterns)
 
 
+def may_match(start: str, patterns: Sequence[str]) -> bool:
+    """Whether a name with this start could match. Only a pattern such as ^io\\. rules one out."""
+    for pattern in patterns:
+        anchored = re.match(r"\^((?:(?:\w|\\\.)(?![?*{]))*)", pattern)
+        literal = anchored[1].replace("\\", "") if anchored and "|" not in pattern else ""
+        if start.startswith(literal) or literal.startswith(start):
+            return True
+    return not patterns
+
+
 def check_patterns(patterns: Sequence[str]) -> None:
     for pattern in patterns:
         if len(pattern) > LONGEST_PATTERN:

@@ -42,7 +42,11 @@ def check(
 
 @contextmanager
 def opened(
-    repository: Repository, suite: Suite, progress: Progress = silent, cache_key: object = None
+    repository: Repository,
+    suite: Suite,
+    progress: Progress = silent,
+    cache_key: object = None,
+    least_budget: float = LEAST_BUDGET,
 ) -> Iterator["Gate"]:
     """One worker for any number of comparisons: its imports take seconds.
 
@@ -53,7 +57,7 @@ def opened(
         raise UserError("paired comparisons need Linux. Use `asv continuous` here.")
     progress("Starting the measuring process")
     with client.started(*repository.interpreter()) as worker:
-        yield Gate(repository, suite, worker, progress, cache_key)
+        yield Gate(repository, suite, worker, progress, cache_key, least_budget)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Gate:
     worker: client.Worker
     progress: Progress = silent
     cache_key: object = None
+    least_budget: float = LEAST_BUDGET
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
     broken: dict[str, str] = field(default_factory=dict)  # files that no side could import
     _open: dict[str | None, Side] = field(default_factory=dict)
@@ -85,8 +90,8 @@ class Gate:
         revisions: Sequence[str | None] = (),
     ) -> list[str]:
         """The names of the cases that match, among those of any of these revisions."""
-        every = self._list(revisions or [self.repository.default_revision])
-        found = [case for case in every if matches(case.name, patterns)]
+        revisions = revisions or [self.repository.default_revision]
+        found = [case for case in self._list(revisions, patterns) if matches(case.name, patterns)]
         if names := [case.name for case in found if controls or not case.is_control]:
             return names
         shown = " or ".join(map(repr, patterns))
@@ -95,6 +100,7 @@ class Gate:
                 f"{shown} matches only controls, which never call the library. "
                 "To compare them all the same, add --controls."
             )
+        every = self._list(revisions)
         groups = dict.fromkeys(case.group for case in every if not case.is_control)
         message = f"no case matches {shown}. Try one of: {', '.join(groups)}"
         raise UserError("\n".join([message if every else "there is no case.", *self.unimported]))
@@ -104,10 +110,11 @@ class Gate:
         """A sentence for each benchmark file whose cases are not known."""
         return [f"{file} cannot be imported: {reason}" for file, reason in self.broken.items()]
 
-    def _list(self, revisions: Sequence[str | None]) -> list[Case]:
+    def _list(self, revisions: Sequence[str | None], patterns: Sequence[str] = ()) -> list[Case]:
         with self.sides(*revisions) as sides:
             self.progress("Listing the cases")
-            replies = self.worker.call(server.listings, [Task(self.suite, side) for side in sides])
+            tasks = [Task(self.suite, side) for side in sides]
+            replies = self.worker.call(server.listings, tasks, patterns)
         listings = [reply for reply in replies if isinstance(reply, Listing)]
         for reply in replies:
             if isinstance(reply, Failure) and (reply.for_user or not listings):
@@ -162,7 +169,7 @@ class Gate:
             tests = [PairedTest(case.name, error, threshold) for case in timed]
             _steer(tests, verdicts, evidence, change)
             if timing and tests:
-                usual = min(max(LEAST_BUDGET, SECONDS_A_CASE * len(tests)), MOST_BUDGET)
+                usual = min(max(self.least_budget, SECONDS_A_CASE * len(tests)), MOST_BUDGET)
                 spent = self._time(tests, sides, budget or usual, added)
             for test in tests:
                 verdict = test.result(verdicts[test.name])

@@ -20,6 +20,7 @@ from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.progress import Progress, silent
 from loaderbench.project import Project, library
 
+LEAST_BUDGET = 30  # seconds. Most suites' cases start sooner, and vary less, than a loader
 SETTING = "loaderbench_suite"  # in the configuration that we write for asv: the project's own
 
 
@@ -72,7 +73,8 @@ class OwnSuite(Project):
         return ".", ":!*.md", ":!*.rst", ":!doc", ":!docs", ":!.github"
 
     def gate(self, progress: Progress = silent) -> AbstractContextManager[engine.Gate]:
-        return engine.opened(self.repository, self.configuration.suite(), progress)
+        suite = self.configuration.suite()
+        return engine.opened(self.repository, suite, progress, least_budget=LEAST_BUDGET)
 
     @cached_property
     def pins(self) -> dict[str, str]:

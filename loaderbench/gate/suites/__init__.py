@@ -1,5 +1,6 @@
 """A suite lists cases, and opens one. Both happen in a fork of the worker, on one side."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -42,7 +43,8 @@ class Suite(Protocol):
     def generation(self) -> int:
         """A number that changes when a case generates data that later ones will find ready."""
 
-    def list(self, place: Place) -> Listing: ...
+    def list(self, place: Place, patterns: Sequence[str]) -> Listing:
+        """At least the cases that match."""
 
     def open(self, case: Case, place: Place) -> Operation:
         """Set the case up."""

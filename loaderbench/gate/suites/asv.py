@@ -4,7 +4,7 @@ import importlib
 import itertools
 import os
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.errors import Skip, explain
 from harness.workloads.operation import Operation
-from loaderbench.cases import Case, Extras
+from loaderbench.cases import Case, Extras, may_match
 from loaderbench.gate.sides.imports import prove_for_new_processes
 from loaderbench.gate.suites import Listing, Place, setup_cache
 from loaderbench.gate.suites.last_value import last_value
@@ -44,11 +44,11 @@ class AsvSuite:
         folder = self.generated
         return folder.stat().st_mtime_ns if folder and folder.exists() else 0
 
-    def list(self, place: Place) -> Listing:
+    def list(self, place: Place, patterns: Sequence[str]) -> Listing:
         folder = self._importable(place)
         cases: dict[str, Case] = {}
         broken: dict[str, str] = {}
-        for module, file in _modules(folder, folder.name):
+        for module, file in _modules_for(folder, patterns):
             try:
                 for benchmark in _benchmarks_of(module):
                     if getattr(_owner(benchmark), "compared", True):
@@ -91,6 +91,15 @@ class AsvSuite:
         update_sys_path(str(folder))
         os.chdir(place.scratch)
         return folder
+
+
+def _modules_for(folder: Path, patterns: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    """Those that may hold a case which matches. Some suites take a minute to import whole."""
+    renames = any(b"benchmark_name" in file.read_bytes() for file in folder.rglob("*.py"))
+    for module, file in _modules(folder, folder.name):
+        inner = module.partition(".")[2]  # with which its benchmarks' names start
+        if renames or not inner or may_match(f"{inner}.", patterns):
+            yield module, file
 
 
 def _modules(folder: Path, name: str) -> Iterator[tuple[str, Path]]:
@@ -195,7 +204,7 @@ def _operation(benchmark: Any, case: Case, place: Place) -> Operation:
         partial(benchmark.func, *params) if number == 1 else several_calls,
         prepare=prepare,
         number=number,
-        first_checks=lambda: {"its call": output},
+        first_checks=lambda: {"the measured call": output},
         last_checks=more_checks,
         close=benchmark.do_teardown,
         without_gc=True,  # as under timeit

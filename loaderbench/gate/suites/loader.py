@@ -3,7 +3,7 @@
 import gc
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -51,7 +51,7 @@ class LoaderSuite:
     def generation(self) -> int:
         return 0
 
-    def list(self, place: Place) -> Listing:
+    def list(self, place: Place, patterns: Sequence[str]) -> Listing:
         return Listing((Case(f"{self.file.as_posix()}:{self.name}", type="time"),))
 
     def open(self, case: Case, place: Place) -> Operation:

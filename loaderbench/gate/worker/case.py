@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -34,8 +35,8 @@ class OpenCase:
             raise RuntimeError(self.side.error)
         return Place(self.side, self.scratch, Imports(self.side))
 
-    def list_cases(self) -> Listing:
-        return self.task.suite.list(self._place)
+    def list_cases(self, patterns: Sequence[str]) -> Listing:
+        return self.task.suite.list(self._place, patterns)
 
     def start(self, seed: int) -> int:
         """Set the case up. Both sides get one seed, so that they draw the same items."""

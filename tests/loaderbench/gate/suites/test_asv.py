@@ -169,15 +169,11 @@ def Roomy(count):
     assert "its object grew" in result["answer"]
 
 
-@pytest.mark.parametrize("case", ["time_consumes(2)", "timeraw_import"])
-def test_a_slowdown_is_measured(shapes, case):
-    shapes.edit(PACKAGE, "    return size * size", "    time.sleep(0.002)\n    return size * size")
-    status, _, cases = shapes.compare("-b", case.replace("(", ".").replace(")", "."))
-    assert (status, worse(cases)) == (1, {case: ["time"]})
-    assert cases[case]["seconds"][1] >= 0.002
-    assert cases[case]["ratio"] > 5
-    if case != "timeraw_import":
-        assert "sleep" in cases[case]["functions"][0]["function"]
+def test_a_slowdown_in_a_new_process_is_measured(shapes):
+    shapes.edit(PACKAGE, "    return size * size", "    time.sleep(0.01)\n    return size * size")
+    status, _, cases = shapes.compare("-b", "timeraw_import")
+    assert (status, worse(cases)) == (1, {"timeraw_import": ["time"]})
+    assert cases["timeraw_import"]["seconds"][1] >= 0.01
 
 
 def test_the_calls_after_the_first_count_where_a_benchmark_sets_its_number(own):
@@ -203,7 +199,8 @@ def test_the_calls_after_the_first_count_where_a_benchmark_sets_its_number(own):
     own.edit(PACKAGE, "return known[0]", "return time.sleep(0.004) or 5")
     _, _, cases = own.compare()
     assert worse(cases) == {"time_it": ["output", "time"]}
-    assert cases["time_it"]["ratio"] > 5
+    assert cases["time_it"]["seconds"][1] >= 0.003
+    assert "sleep" in cases["time_it"]["functions"][0]["function"]
 
 
 def test_a_benchmark_file_that_head_breaks_fails_alone_and_a_time_out_holds(shapes):
@@ -374,6 +371,25 @@ def test_the_suite_is_found_or_named(shapes, tmp_path):
     assert "no asv.conf.json" in listed("--suite", "src")
     (shapes.top / "asv_bench").rename(tmp_path / "elsewhere")
     assert listed("--suite", tmp_path / "elsewhere/asv.conf.json") == "bench.time_function"
+
+
+@pytest.mark.parametrize(
+    "pattern, imported",
+    [
+        (r"^quick\.", False),
+        ("^qui", False),
+        ("quick", True),
+        ("^quick|slow", True),
+        ("^q?s?l?o?w?.*it", True),
+    ],
+)
+def test_a_module_that_a_pattern_rules_out_is_not_imported(own, pattern, imported):
+    folder = "asv_bench/benchmarks"
+    own.write({f"{folder}/quick.py": "def time_it(): 1", f"{folder}/slow.py": "1 / 0"})
+    own.commit()
+    done = own.run("compare", "--list", "-b", pattern)
+    assert done.stdout.split() == ["quick.time_it"]
+    assert ("slow.py cannot be imported" in done.stderr) == imported
 
 
 def test_our_files_are_no_memory_of_a_case_when_tmpdir_is_in_shared_memory(own):
