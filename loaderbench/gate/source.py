@@ -181,6 +181,8 @@ def _statements(top: ast.AST) -> Iterator[tuple[str, range]]:
             continue
         if isinstance(node, ast.AnnAssign) and not node.value:
             continue
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            continue
         inner = ast.stmt | ast.ExceptHandler | ast.match_case
         own = [each for each in ast.iter_child_nodes(node) if not isinstance(each, inner)]
         last = max([node.lineno, *(getattr(each, "end_lineno", 0) for each in own)])

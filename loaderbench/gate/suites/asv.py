@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -95,7 +96,8 @@ class AsvSuite:
 
 def _modules_for(folder: Path, patterns: Sequence[str]) -> Iterator[tuple[str, Path]]:
     """Those that may hold a case which matches. Some suites take a minute to import whole."""
-    renames = any(b"benchmark_name" in file.read_bytes() for file in folder.rglob("*.py"))
+    sources = (file.read_bytes() for file in folder.rglob("*.py"))
+    renames = any(re.search(rb"\bbenchmark_name\b", source) for source in sources)
     for module, file in _modules(folder, folder.name):
         inner = module.partition(".")[2]  # with which its benchmarks' names start
         if renames or not inner or may_match(f"{inner}.", patterns):
