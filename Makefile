@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo dashboard test test-frameworks lint
+.PHONY: install demo dashboard test test-slow test-frameworks lint
 
 install: .venv/.suite
 
@@ -12,7 +12,10 @@ dashboard: .venv/.suite
 	$(BIN)/loaderbench publish --recorded
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # These need another torch and the training frameworks: 7 GB, in an environment of their own.
 test-frameworks: .venv/.frameworks

@@ -66,6 +66,7 @@ def test_a_missing_extra_is_named_with_its_install_command(base, tmp_path):
     assert done.returncode == 2 and "pip install" in done.stderr and "[suite]" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_suite_extra_runs_the_demo(wheel, tmp_path):
     scripts = install(f"{wheel}[suite]", tmp_path / "env")
     arguments = "demo", "--out", "demo", "--bench", "interpolators.TimeInterval.*False"

@@ -1,11 +1,13 @@
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 NOTEBOOK = Path(__file__).parents[1] / "examples/time_a_loader.ipynb"
 
 
+@pytest.mark.slow
 def test_the_notebook_shows_timing_diagnosis_and_a_call_graph(home, program, monkeypatch):
     program("dot")
     for setting in "IPYTHONDIR", "JUPYTER_DATA_DIR":  # so that the kernel is this Python's

@@ -79,6 +79,7 @@ def test_jobs_that_run_foreign_code_can_write_nothing():
         assert {each["with"]["persist-credentials"] for each in checkouts} == {False}
 
 
+@pytest.mark.slow
 def test_shards_are_merged_kept_in_git_published_and_found_the_next_night(
     step, tmp_path, clone, commit
 ):

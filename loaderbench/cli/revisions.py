@@ -50,11 +50,11 @@ Loader = Annotated[
 def _project(suite: Path | None, writable: list[Path] | None, data: object) -> "Project":
     """Recordings are for the bundled suite, wherever we are."""
     from loaderbench.project.library import chosen
-    from loaderbench.project.own import project_here
+    from loaderbench.project.own import project_to_compare
 
     if data and (suite or writable):
         raise UserError("--data is for the bundled suite. Leave out --suite and --writable.")
-    project = chosen() if data else project_here(suite, writable or ())
+    project = chosen() if data else project_to_compare(suite, writable or ())
     typer.echo(f"Library: {project.description}", err=True)
     return project
 

@@ -14,7 +14,7 @@ from harness.errors import UserError
 from harness.folders import digest, home, write_atomically
 from loaderbench.gate import engine
 from loaderbench.gate.sides.read_only import Protection
-from loaderbench.gate.sides.users import BenchmarkedRepository
+from loaderbench.gate.sides.users import BenchmarkedRepository, top_of
 from loaderbench.gate.suites import configuration
 from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.progress import Progress, silent
@@ -113,3 +113,14 @@ def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Pr
     if writable:
         raise UserError("--writable is for your own loader or asv suite. Leave it out here.")
     return library.chosen()
+
+
+def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
+    """In another repository, a verdict on the bundled example would be taken for one on that."""
+    top, has_chosen = top_of(Path.cwd().resolve()), (home() / library.FILE).exists()
+    if top and not has_chosen and not configuration.find(suite):
+        raise UserError(
+            f"{top} has no asv.conf.json at its top or one folder down. Name one with --suite, or "
+            "choose a library: loaderbench use CLONE, or loaderbench use --bundled."
+        )
+    return project_here(suite, writable)

@@ -74,6 +74,7 @@ def test_every_case_gives_a_number_or_the_reason_why_not(checkout):
     assert git(checkout, "status", "--porcelain") == ""
 
 
+@pytest.mark.slow
 def test_continuous_find_and_publish_see_the_planted_slowdown(checkout):
     slow = git(ChosenLibrary().clone, "rev-parse", "main~4")
     assert "PERFORMANCE DECREASED" in asv("continuous", "main~5", "main~4", INTERVALS, exits=1)
@@ -155,6 +156,7 @@ def test_asv_and_nightly_take_one_lock(checkout, loaderbench):
     assert not list(results.rglob("*.json"))
 
 
+@pytest.mark.slow
 def test_other_hardware_and_fewer_cores_overwrite_nothing(checkout, monkeypatch):
     def machines():
         files = (checkout / ".asv/results").glob("*/machine.json")
@@ -177,6 +179,7 @@ def test_other_hardware_and_fewer_cores_overwrite_nothing(checkout, monkeypatch)
     assert [count for name, count in machines().items() if name.endswith("-1cores")] == ["1"]
 
 
+@pytest.mark.slow
 def test_a_new_revision_keeps_the_earlier_results_and_publishing_says_where(checkout):
     asv("run", "main~2..main", INTERVALS)
     file = checkout / "benchmarks/interpolators.py"

@@ -42,9 +42,10 @@ def observe(case: OpenCase) -> Evidence:
     digests = _digests(case, _step(case, lambda: case.first_checks))
     work = usage = None
     if case.task.case.uses_resources:
+        # Before any calls whose number depends on the clock, so that both sides count the same.
+        work = _step(case, counts.measure, case, case.operation)
         _step(case, reach.exercise, case)
         with reach.paused():
-            work = _step(case, counts.measure, case, case.operation)
             usage, work_alone = _resources(case, inherited, length=1)
         work = work_alone or work
     digests |= _digests(case, _step(case, lambda: case.last_checks))

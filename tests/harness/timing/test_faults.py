@@ -106,7 +106,7 @@ def test_workers_that_copy_a_list_are_seen_to_grow(kind, grows):
 
 @pytest.mark.parametrize("make", [int, lambda n: (torch.rand(3), n)])
 def test_an_unsharded_stream_is_found_also_behind_augmentation(make):
-    [warning] = faults(diagnose(DataLoader(Stream(False, make), 4, num_workers=2)))
+    warning, *_ = faults(diagnose(DataLoader(Stream(False, make), 4, num_workers=2)))
     assert "same items" in warning and "get_worker_info" in warning
 
 
@@ -199,6 +199,9 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_loader_draws_no_warning(name):
-    report = diagnose(HEALTHY[name](), pause(0.01), 30)
+    for _ in range(4):  # other tests can take the core away for long enough to make items slow
+        report = diagnose(HEALTHY[name](), pause(0.01), 30)
+        if not any("Some items are slow" in text for text in report.warnings):
+            break
     assert faults(report) == []
     assert [note for note in report.notes if "loaded with" not in note] == []

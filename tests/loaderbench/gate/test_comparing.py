@@ -49,6 +49,7 @@ def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, loaderbench):
     assert {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_a_slowdown_in_workers_is_put_to_its_stage(gate, clone):
     plant(clone, "time.sleep(0.03)", owner="ScreenInterpolator")
     [case] = gate.compare("HEAD", None, [WORKERS], budget=120).cases
@@ -182,6 +183,7 @@ def test_an_interruption_leaves_no_process(chosen_clone, tmp_path, stop):
     assert not alive
 
 
+@pytest.mark.slow
 def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
     source = chosen_clone / "refanto/interpolators.py"
     working = source.read_text()

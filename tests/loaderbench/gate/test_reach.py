@@ -184,8 +184,9 @@ def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
         before, unreached = evidence([original] * len(names)), [[] for _ in names]
         for mutant in random.Random(0).sample(every, min(MUTANTS, len(every))):
             head = checkout_of(mutated(original, tmp_path / "one", [mutant]), "refanto")
+            change = Change(base, head)
             for mutants, found in zip(unreached, before, strict=True):
-                if not Change(base, head).reached(found.trace):
+                if not change.reached(found.trace):
                     mutants.append(mutant)
         after = evidence(mutated(original, tmp_path / str(n), m) for n, m in enumerate(unreached))
     assert len(names) == 8 and min(map(len, unreached)) > MUTANTS / 10, [*map(len, unreached)]

@@ -116,6 +116,7 @@ def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
     "base, head, culprit, symptom",
     [("first", "leak", "leak", "memory"), ("leak", "unnormalized", "unnormalized", "output")],
 )
+@pytest.mark.slow
 def test_a_leak_in_a_worker_and_a_dropped_normalization_are_bisected(
     pets, base, head, culprit, symptom
 ):

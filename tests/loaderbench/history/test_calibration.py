@@ -48,6 +48,7 @@ def test_another_file_is_refused_and_kept(tmp_path, content, words):
     assert file.read_text() == content
 
 
+@pytest.mark.slow
 def test_a_calibration_resumes_with_the_kind_of_run_that_it_lacks(home, loaderbench):
     from loaderbench.project.library import ChosenLibrary
 

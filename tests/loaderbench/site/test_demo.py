@@ -11,6 +11,8 @@ from loaderbench.project.library import ChosenLibrary
 INTERVALS = "interpolators.TimeInterval.time_interpolate"
 SCREEN = "interpolators.Screen.time_interpolate"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="session")
 def site(program, loaderbench, tmp_path_factory):

@@ -197,6 +197,7 @@ def test_our_t_is_scipys(freedom, chance):
     assert paired.student_t(freedom, chance) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_command_tunes_a_loader_that_waits(loaderbench, tmp_path):
     (tmp_path / "slow.py").write_text(
         "import time, torch\n"

@@ -169,6 +169,7 @@ def Roomy(count):
     assert "its object grew" in result["answer"]
 
 
+@pytest.mark.slow
 def test_a_slowdown_in_a_new_process_is_measured(shapes):
     shapes.edit(PACKAGE, "    return size * size", "    time.sleep(0.01)\n    return size * size")
     status, _, cases = shapes.compare("-b", "timeraw_import")
@@ -358,7 +359,7 @@ def test_bisect_and_profile_take_a_plain_suite(shapes, tmp_path):
     assert len(list((tmp_path / "out").rglob("*.pstats"))) == 3
 
 
-def test_the_suite_is_found_or_named(shapes, tmp_path):
+def test_the_suite_is_found_or_named(shapes, tmp_path, home):
     def listed(*options):
         done = shapes.run("compare", "--list", "-b", "time_function", *options)
         return done.stdout.strip() or done.stderr
@@ -370,6 +371,8 @@ def test_the_suite_is_found_or_named(shapes, tmp_path):
     assert "Check benchmark_dir" in listed("--suite", "other")
     assert "no asv.conf.json" in listed("--suite", "src")
     (shapes.top / "asv_bench").rename(tmp_path / "elsewhere")
+    (shapes.top / "other/asv.conf.json").unlink()
+    assert "has no asv.conf.json" in listed()
     assert listed("--suite", tmp_path / "elsewhere/asv.conf.json") == "bench.time_function"
 
 

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from harness.folders import SUITE
 from loaderbench.git import git
 
@@ -61,6 +63,7 @@ class Plain:
 """
 
 
+@pytest.mark.slow
 def test_a_plain_class_in_our_suite_is_measured_and_compared(home):
     for package in "harness", "loaderbench", "benchmarks", "reference":
         shutil.copytree(SUITE / package, home / package)

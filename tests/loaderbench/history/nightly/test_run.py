@@ -63,6 +63,7 @@ def measured(results):
     return {result.commit_hash for _, result in Store(results).results()}
 
 
+@pytest.mark.slow
 def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
     night, append, clone, commit, results
 ):
@@ -91,6 +92,7 @@ def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
     assert [known["head"] for known in summary["known"]] == [squashed]
 
 
+@pytest.mark.slow
 def test_a_case_that_stops_is_breakage_and_other_hardware_gets_its_own_series(
     night, clone, commit, results, monkeypatch
 ):
@@ -115,6 +117,7 @@ def test_a_case_that_stops_is_breakage_and_other_hardware_gets_its_own_series(
     assert not summary["measured"] and len(summary["known"]) == 1
 
 
+@pytest.mark.slow
 def test_commits_before_the_oldest_supported_one_are_measured_only_on_request(
     clone, results, monkeypatch
 ):
@@ -130,6 +133,7 @@ def test_commits_before_the_oldest_supported_one_are_measured_only_on_request(
     assert measured(results) == {head, parent}
 
 
+@pytest.mark.slow
 def test_a_new_shallow_clone_each_night_is_compared_with_the_last(
     night, append, clone, home, results
 ):
@@ -148,6 +152,7 @@ def test_a_new_shallow_clone_each_night_is_compared_with_the_last(
     assert [commit.hash for commit in Store(results).read(entries.Commit)] == [first, slow]
 
 
+@pytest.mark.slow
 def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clone, results):
     arguments = "HEAD~2..", *ONE_CASE
     command = [sys.executable, "-m", "loaderbench", "nightly", *arguments, "--results", results]
@@ -210,6 +215,7 @@ def test_bad_input_is_refused_before_anything_is_measured(loaderbench, home, arg
     assert [entry.name for entry in home.iterdir()] == ["busy"]
 
 
+@pytest.mark.slow
 def test_an_older_clone_and_a_new_revision_lose_nothing(night, append, clone, home, results):
     first, store = git(clone, "rev-parse", "HEAD"), Store(results)
     git(home, "clone", "--quiet", str(clone), "older")
