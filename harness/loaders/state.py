@@ -26,6 +26,8 @@ from harness.loaders.introspection import (
 _PROTOCOLS = ("state_dict", "load_state_dict"), ("get_state", "set_state")
 # How far a DataLoader has come, beside its iterators: in ours, and in torchdata's.
 _PROGRESS = "_has_started", "padded", "next_iter_state", "_initial_iter_for_state_dict"
+# Where the next epoch of torchdata.nodes begins. Its `state_dict` is for resuming this one.
+_NEXT_EPOCH_OF_NODES = ["epoch", "_epoch", "_started", "_next_iter_state_dict"]
 # Their samplers hold only numbers, and take `load_state_dict` to mean "resume within this epoch".
 _KNOWN_SAMPLERS = "harness.", "torchdata.stateful_dataloader."
 
@@ -56,6 +58,9 @@ class DeclaredState(AbstractContextManager["DeclaredState"]):
             data_loaders = [one for one in self._loaders if isinstance(one, torchs)]
             for loader in data_loaders:
                 self._save_attributes(loader, [*_PROGRESS, "_iterator", *running_iterators(loader)])
+            for loader in self._loaders:
+                if type(loader).__module__.startswith("torchdata.nodes."):
+                    self._save_attributes(loader, _NEXT_EPOCH_OF_NODES)
             for sampler in self._samplers:
                 if type(sampler).__module__.startswith(_KNOWN_SAMPLERS):
                     self._save_attributes(sampler, list(vars(sampler)))
