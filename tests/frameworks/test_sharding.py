@@ -135,7 +135,7 @@ def with_lightning(loader):
     return model.seen
 
 def with_accelerate(loader):
-    prepared = Accelerator(cpu=True).prepare(loader)
+    prepared = Accelerator(cpu=True, device_placement=False).prepare(loader)  # or it copies
     return [batch for _ in range(2) for batch in prepared]
 
 def batches(kind):
