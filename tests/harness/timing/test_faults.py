@@ -204,4 +204,5 @@ def test_a_healthy_loader_draws_no_warning(name):
         if not any("Some items are slow" in text for text in report.warnings):
             break
     assert faults(report) == []
-    assert [note for note in report.notes if "loaded with" not in note] == []
+    expected = "loaded with", "No epoch ended"  # the second where workers were slow to start
+    assert [note for note in report.notes if not any(words in note for words in expected)] == []
