@@ -16,6 +16,7 @@ HARNESS = Path(__file__).resolve().parent
 # Holds benchmarks/, reference/ and asv.conf.json. A wheel carries them inside the package.
 IN_CHECKOUT = not (HARNESS / "_suite").exists()
 SUITE = HARNESS.parent if IN_CHECKOUT else HARNESS / "_suite"
+PACKAGES = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
 # What a file system, git or a web host keeps in a folder. It stays when we fill the folder anew.
 KEPT = {".nojekyll", "CNAME", "lost+found", ".DS_Store", ".git", ".gitignore", ".gitkeep"}
 LARGEST_COPY = 32_000_000  # bytes. A larger file of the user's is data, and only linked to
@@ -52,8 +53,7 @@ def digest(*parts: object) -> str:
 
 def importable(*only: str) -> Path:
     """A folder from which our packages can be imported, and nothing else that is installed here."""
-    every = HARNESS, HARNESS.with_name("loaderbench"), SUITE / "benchmarks", SUITE / "reference"
-    packages = tuple(one for one in every if not only or one.name in only)
+    packages = tuple(one for one in PACKAGES if not only or one.name in only)
 
     def link(folder: Path) -> None:
         for package in packages:

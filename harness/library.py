@@ -34,7 +34,8 @@ class Library:
         try:
             return import_module(f"{self.package}.{name}")
         except ModuleNotFoundError as error:
-            if error.name == f"{self.package}.{name}":
+            is_own = (error.name or "").startswith(f"{self.package}.")
+            if is_own and f"{self.package}.{name}.".startswith(f"{error.name}."):
                 raise Skip(f"this commit has no {error.name}") from None
             missing = (error.name or self.package).partition(".")[0]
             if missing == self.package:

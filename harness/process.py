@@ -9,7 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable
-from importlib import import_module
+from importlib import import_module, metadata
 
 from harness.folders import cache_root
 
@@ -36,6 +36,11 @@ def clean_environment() -> dict[str, str]:
     dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
     return kept | {"LOADERBENCH_CACHE": str(cache_root())}
+
+
+def installed_packages() -> list[str]:
+    """Each as its name and its version."""
+    return sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

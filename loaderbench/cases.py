@@ -31,6 +31,7 @@ class Extras:
     __pydantic_config__ = {"extra": "forbid"}
     tags: dict[Tag, Selection] = field(default_factory=dict)
     oracle: dict[str, str] = field(default_factory=dict)  # variables that give the right output
+    computed_in: Literal["", "float16", "float32"] = ""  # whose rounding wider floats may carry
     counts_from: dict[str, str] = field(default_factory=dict)  # for re.sub, on a case's name
 
     def tags_of(self, benchmark: str, unit: str) -> frozenset[Tag]:
@@ -53,7 +54,8 @@ class Case:
     param_names: tuple[str, ...] = ()
     version: str = ""
     unit: str = ""
-    type: str = "track"  # or "time", "memory" or "peakmemory", as asv has it
+    # Or "time", "memory" or "peakmemory", as asv has it, or else "scenario" or "loader".
+    type: str = "track"
     tags: frozenset[Tag] = field(default=frozenset(), compare=False)
     # These say how to open it, and are known only where it was just listed.
     module: str = field(default="", compare=False)
@@ -79,12 +81,22 @@ class Case:
 
     @property
     def timed(self) -> bool:
-        return self.type == "time"
+        return self.type in ("time", "loader")
+
+    @property
+    def is_scenario(self) -> bool:
+        """Checks of output that only the gate runs."""
+        return self.type == "scenario"
+
+    @property
+    def is_loader(self) -> bool:
+        """A user's, which is compared and timed by whole epochs."""
+        return self.type == "loader"
 
     @property
     def uses_resources(self) -> bool:
         """Whether its work and memory are of interest, and not only its value."""
-        return self.type in ("time", "memory", "peakmemory")
+        return self.type in ("time", "loader", "memory", "peakmemory")
 
     @property
     def name(self) -> str:

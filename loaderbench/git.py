@@ -20,6 +20,9 @@ def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -
         "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
         "GIT_OPTIONAL_LOCKS": "0",
     }
+    if "modules" in clone.parts and (clone / "objects").is_dir():
+        environment["GIT_WORK_TREE"] = "."  # git's folder for a submodule whose own may be gone
+        environment["GIT_DIR"] = "."
     command = ["git", "-C", str(clone), *args]
     try:
         done = subprocess.run(command, env=environment, capture_output=True, input=stdin)
@@ -36,18 +39,33 @@ def listed(clone: Path, command: str, *options: str) -> list[str]:
 
 
 def write_blobs(clone: Path, blobs: list[tuple[str, str, Path]], folder: Path) -> None:
-    """Each is its mode in git, its key, and its path in `folder`."""
+    """Each is its mode in git, its key, and its path in `folder`. Each is as in a checkout."""
+    converted = _converted(clone, [path for _, _, path in blobs])
     keys = "".join(f"{key}\n" for _, key, _ in blobs).encode()
     contents = io.BytesIO(git_bytes(clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
-    for mode, _, path in blobs:
+    for mode, key, path in blobs:
         if not (size := contents.readline().strip()).isdigit():
             raise UserError(f"{clone} lacks a version of {path}. Fetch that commit in full.")
         content = contents.read(int(size) + 1)[:-1]
         if mode == "120000":
             place_in(folder, path).symlink_to(os.fsdecode(content))
         else:
+            if path in converted:
+                content = git_bytes(clone, "cat-file", "--filters", f"--path={path}", key)
             place_in(folder, path).write_bytes(content)
             (folder / path).chmod(0o755 if mode == "100755" else 0o644)
+
+
+def _converted(clone: Path, paths: list[Path]) -> set[Path]:
+    """Those whose attributes change them in a checkout, but not Git LFS, which would download."""
+    names = b"".join(os.fsencode(path) + b"\0" for path in paths)
+    attributes = "filter", "ident", "working-tree-encoding", "eol"
+    said = git_bytes(clone, "check-attr", "-z", "--stdin", *attributes, stdin=names, check=False)
+    fields = os.fsdecode(said).split("\0")
+    settings = zip(fields[0::3], fields[2::3], strict=False)
+    return {
+        Path(name) for name, value in settings if value not in ("unspecified", "unset", "lf", "lfs")
+    }
 
 
 def place_in(folder: Path, path: Path) -> Path:
@@ -80,9 +98,10 @@ def resolve(clone: Path, revision: str) -> str:
     """The full hash of a commit that the user named."""
     if commit := find(clone, revision):
         return commit
+    fetch = "get the whole history: git fetch --unshallow" if is_shallow(clone) else "fetch it."
     raise UserError(
         f"there is no commit {revision!r} in {clone}. Check the spelling and the repository, "
-        "or fetch it."
+        f"or {fetch}"
     )
 
 

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from loaderbench.terminal import printable
+
 Progress = Callable[[str], object]
 
 
@@ -18,4 +20,8 @@ def silent(_: str) -> None:
 def status() -> Iterator[Progress]:
     # No spinner: its thread would take the processor from what is measured.
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as line:
-        yield lambda text: line.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+        def show(text: str) -> None:
+            line.update(Text(printable(text), no_wrap=True, overflow="ellipsis"), refresh=True)
+
+        yield show

@@ -156,11 +156,12 @@ def test_a_pull_request_that_breaks_a_case_fails_until_it_has_a_label(
     commit(clone)
     git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "library")
     step(SETUP, "Choose the library", tmp_path)
-    given = {"BENCH": SPIKES, "BUDGET": "", "THRESHOLD": "5%", "ALLOW": "yes"}
-    step(job, "Compare", tmp_path, status=1, LABELS='["do not accept-failure"]', **given)
+    given = {"BENCH": SPIKES, "BUDGET": "", "THRESHOLD": "5%", "ALLOW": "yes", "STRICT": ""}
+    others = '["do not accept-failure", "accept-failure:Screen", "accept-me"]'
+    step(job, "Compare", tmp_path, status=1, LABELS=others, **given)
     first = (tmp_path / "job-summary.md").read_text().splitlines()[0]
     assert first.startswith("**Do not merge") and "broken by the change" in first
-    step(job, "Compare", tmp_path, LABELS='[\n  "bug",\n  "accept-failure"\n]', **given)
+    step(job, "Compare", tmp_path, LABELS='[\n  "bug",\n  "accept-failure:Spikes"\n]', **given)
 
 
 def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
@@ -174,7 +175,8 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "library")
     step(SETUP, "Choose the library", tmp_path)
     given = {"BENCH": SPIKES, "BUDGET": "", "THRESHOLD": "2%", "ALLOW": "", "LABELS": "[]"}
-    step(JOBS["compare"], "Compare", tmp_path, **given)
-    assert (tmp_path / "job-summary.md").read_text().startswith("**No regression")
+    step(JOBS["compare"], "Compare", tmp_path, STRICT="", **given)
+    step(JOBS["compare"], "Compare", tmp_path, status=2, STRICT="yes", **given)
+    assert (tmp_path / "job-summary.md").read_text().startswith("**Not verified")
     step(JOBS["compare"], "Add packages", tmp_path, PACKAGES="einops==0.8.1  jaxtyping")
     assert chosen().added == ("einops==0.8.1", "jaxtyping", "pandas")

@@ -28,6 +28,10 @@ on:
         description: More packages, as NAME or NAME==VERSION with spaces between them.
         type: string
         default: ""
+      strict:
+        description: Fail if the answer is "Not verified".
+        type: boolean
+        default: false
       allow-output-change:
         description: Pass even if a case's output differs.
         type: boolean
@@ -86,20 +90,22 @@ jobs:
           BUDGET: ${{ inputs.budget || '' }}
           THRESHOLD: ${{ inputs.threshold }}
           ALLOW: ${{ inputs.allow-output-change && 'yes' || '' }}
+          STRICT: ${{ inputs.strict && 'yes' || '' }}
           LABELS: ${{ toJSON(github.event.pull_request.labels.*.name) }}
         run: |
           options=(--bench="$BENCH" --threshold="$THRESHOLD")
           [ -z "$BUDGET" ] || options+=(--budget="$BUDGET")
           [ -z "$ALLOW" ] || options+=(--accept=output)
-          for kind in failure output memory time; do
-            if grep -qE "(^|[[ ,])\"accept-$kind\"" <<<"$LABELS"; then options+=(--accept="$kind"); fi
-          done
+          [ -z "$STRICT" ] || options+=(--strict)
+          while IFS= read -r label; do
+            if [[ $label =~ ^accept-(failure|output|memory|time)(:|$) ]]; then options+=(--accept="${label#accept-}"); fi
+          done < <(python3 -c 'import json, os; print(*json.loads(os.environ["LABELS"]), sep="\n")')
           status=0
           loaderbench compare HEAD^1 HEAD --markdown "${options[@]}" >answer.md || status=$?
           if [ ! -s answer.md ]; then
             echo "**The change could not be checked.** The log of this step says why." >answer.md
           elif [ "$status" = 1 ]; then
-            printf '\n%s\n' 'The label accept-KIND on the pull request passes --accept KIND.' >>answer.md
+            printf '\n%s\n' 'The label accept-KIND:PATTERN on the pull request passes --accept KIND:PATTERN.' >>answer.md
           fi
           tee -a "$GITHUB_STEP_SUMMARY" <answer.md
           exit "$status"

@@ -124,6 +124,18 @@ def repeats_sessions(loader: Any) -> bool:
     return hasattr(loader, "max_batches") or hasattr(loader, "min_batches")
 
 
+def sampler_of_batches(loader: Any) -> str | None:
+    """The attribute from which a plain DataLoader takes the indices of each batch, if it is one."""
+    data = sys.modules.get("torch.utils.data")
+    if not data or not isinstance(loader, data.DataLoader):
+        return None
+    loops_as_torch = type(loader).__iter__.__module__.startswith(("torch.", "harness.loaders."))
+    in_order = getattr(loader, "in_order", True) and not getattr(loader, "pad_last", False)
+    if not (loops_as_torch and in_order) or isinstance(loader.dataset, data.IterableDataset):
+        return None
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
 def is_sharded(loader: Any) -> bool:
     """Whether it has a DistributedSampler, or one like it."""
     batcher = getattr(loader, "batch_sampler", None)

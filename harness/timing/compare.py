@@ -5,31 +5,33 @@ import math
 import random
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from harness import system
-from harness.differences import difference
 from harness.loaders import LoaderError
 from harness.loaders.generators import Generators, seed, seed_globally
 from harness.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
 from harness.loaders.state import DeclaredState
-from harness.timing import paired, render
+from harness.output.entropy import Entropy
+from harness.output.outputs import Difference
+from harness.timing import outputs, paired, render
 from harness.timing.benchmark import one_at_a_time
 from harness.timing.diagnose import diagnose
-from harness.timing.outputs import Parts, first_batches
+from harness.timing.epochs import Epochs, Seen, Step, Turn, share_that_fits
+from harness.timing.outputs import Extent, Piece, Reading, Stream
 from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
-from harness.timing.timer import BatchTimer, InTurn, check_arguments
+from harness.timing.timer import InTurn, check_arguments
 
-Step = Callable[[Any], object] | None
-LONGEST_TURN = 0.5  # seconds, unless the fewest batches of a turn take longer
 FEWEST_PAIRS = 5  # before a verdict is taken, so that it comes with a useful interval
+READING = 0.5  # of the budget, for which each side's batches are read
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,47 +53,14 @@ class Comparison(Result):
     pairs: int
     threshold: float
     notes: list[str]
-    _read: bool  # whether the batches were compared
+    share_compared: float | None  # of the batches in each of two epochs. None if it is not known
+    share_timed: float | None  # of an epoch, in each turn
+    _compared: Seen | None
+    _timed: Seen
     names: list[str] = field(default_factory=lambda: ["a", "b"])
 
     def __repr__(self) -> str:
         return render.comparison_text(self)
-
-
-class Turn(NamedTuple):
-    seconds: float  # a batch, over a whole epoch with its start
-    items: float | None  # in a batch
-    pss: int
-
-
-def take_turn(
-    loader: Any, step: Step, seconds: float, weigh: bool = False, timeout: float | None = None
-) -> Turn:
-    """Time a new epoch until what it prefetched is used up, and then for `seconds` more."""
-    burst, inside = burst_of(loader), inner_loaders(loader)
-    warmup = burst * max((setting(one, "prefetch_factor", 1) for one in inside), default=1)
-    began = warm = end = time.perf_counter()
-    count, rest, pss = 0, 0.0, 0
-    with BatchTimer(loader, 10**12, 0, timeout, quiet=True) as timer:
-        for wait in timer:
-            if wait.restart:
-                break
-            if step:
-                step(timer.batch)
-            count, end = count + 1, time.perf_counter()
-            if (timed := count - warmup) <= 0:
-                warm = end
-            elif timed >= max(4, 2 * burst) and not timed % burst and end - warm >= seconds:
-                if timer.length:  # the rest of the epoch goes at this pace
-                    rest, count = (timer.length - count) * (end - warm) / timed, timer.length
-                else:
-                    began, count = warm, timed
-                break
-        pss = system.tree_pss() if weigh and psutil.LINUX else 0
-    if not count:
-        raise LoaderError("the loader gives no batch. Give one that can be looped over again.")
-    sizes = [wait.items for wait in timer.waits if wait.items]
-    return Turn((end - began + rest) / count, median(sizes) if sizes else None, pss)
 
 
 def compare(
@@ -106,9 +75,10 @@ def compare(
 ) -> Comparison:
     """Compare two loaders, or functions that make them. `step` is called with the timed batches.
 
-    They take turns until there is a verdict, or for `budget` seconds. A change below `threshold`
-    does not count. With `time_only` nothing else is compared, and a function makes a new loader
-    for every turn, so that only one is in memory.
+    Their batches are compared over two epochs. Then they take turns of an epoch until there is a
+    verdict, or for `budget` seconds. An epoch that is too long for that is sampled. A change below
+    `threshold` does not count. With `time_only` nothing else is compared, and a function makes a
+    new loader for every turn, so that only one is in memory.
     """
     if not (0 < budget < math.inf and 0 < threshold < math.inf):
         raise LoaderError("budget and threshold must be numbers above 0.")
@@ -116,17 +86,25 @@ def compare(
         raise LoaderError(f"step must be a function of a batch, not {step!r}.")
     with one_at_a_time, Generators().borrowed(), ExitStack() as undo:
         sides = [_Side(given, timeout, time_only, undo) for given in (a, b)]
-        changed, varying = ("", []) if time_only else _outputs(sides)
+        differences, compared = ([], None) if time_only else _outputs(sides, READING * budget)
         found, turns, per_item = _paired(sides, step, budget, threshold, time_only)
         verdict = found.verdict(threshold)
         stage, costs = None, None
         if verdict in ("slower", "faster") and not time_only:
             stage, costs = _stage_that_differs(sides, turns, per_item, verdict == "slower")
+    changed = next((f"{one.check}, {one.how}" for one in differences if one.comparable), "")
+    timed = min((own[-1].seen for own in turns), key=lambda seen: seen.share or 0)
     notes = []
     if changed and sides[0].workers != sides[1].workers:
         notes.append("With other workers, random augmentation draws other numbers.")
     return Comparison(
-        *(found.ratio, found.low, found.high, verdict, bool(changed), changed, varying),
+        ratio=found.ratio,
+        low=found.low,
+        high=found.high,
+        verdict=verdict,
+        output_changed=bool(changed),
+        output_difference=changed,
+        not_comparable=[one.check for one in differences if not one.comparable],
         seconds=[median(_seconds(turn, per_item) for turn in own) for own in turns],
         unit="item" if per_item else "batch",
         memory=[side.memory for side in sides] if psutil.LINUX and not time_only else None,
@@ -135,7 +113,10 @@ def compare(
         pairs=len(turns[0]),
         threshold=threshold,
         notes=notes,
-        _read=not time_only,
+        share_compared=compared.share if compared else None,
+        share_timed=timed.share,
+        _compared=compared,
+        _timed=timed,
     )
 
 
@@ -143,7 +124,7 @@ class _Side:
     def __init__(self, given: Any, timeout: float | None, anew: bool, undo: ExitStack) -> None:
         self._makes = callable(given) and not hasattr(type(given), "__iter__")
         self._given, self._timeout, self._anew, self._undo = given, timeout, anew, undo
-        self.loader: Any = None
+        self._epochs: Epochs | None = None
         self.memory = self._held = 0
         self.workers: list[int] = []
 
@@ -156,86 +137,133 @@ class _Side:
         self.workers = [setting(one, "num_workers") for one in inner_loaders(loader)]
         return loader
 
-    def output(self) -> Parts:
+    @contextmanager
+    def _stream(self, seconds: float, extent: Extent | None) -> Iterator[tuple[Stream, Generators]]:
         loader = self._made()
-        with DeclaredState(loader) as state:
+        with DeclaredState(loader) as state, Epochs(loader, self._made, self._timeout) as epochs:
+            seed_globally(0)
             if not self._makes:  # it was built under no seed of ours
                 for generator in state.generators:
                     seed(generator, 0)
-            return first_batches(loader, self._timeout)
+            yield Stream(epochs, seconds, extent), Generators(*state.generators)
 
-    def current(self) -> Any:
-        if self.loader is not None and not is_one_shot(self.loader):
-            return self.loader
-        before, loader = _pss(), self._made()
-        if not (self._anew and self._makes):
-            self.loader, self._held = loader, max(self._held, _pss() - before)
+    def read(self, entropy: int, seconds: float, extent: Extent | None) -> Reading:
+        with Entropy(entropy), self._stream(seconds, extent) as (stream, _):
+            return stream.read()
+
+    def pieces(self, seed: int, extent: Extent | None, undo: ExitStack) -> Iterator[Piece | None]:
+        """Each with the random numbers that it would get if nothing ran in between."""
+        with Entropy(seed) as entropy:
+            stream, generators = undo.enter_context(self._stream(math.inf, extent))
+        pieces = stream.pieces()
+        undo.callback(pieces.close)
+        while True:
+            with entropy:
+                piece = next(pieces, None)
+            states = generators.get()
+            yield piece
+            generators.set(states)
+
+    @contextmanager
+    def epochs(self) -> Iterator[Epochs]:
+        """Of the loader that is timed."""
+        if self._anew and self._makes:
+            with Epochs(self._made(), self._made, self._timeout) as epochs:
+                yield epochs
+            del epochs.loader
+            gc.collect()  # ends its workers
+            return
+        if self._epochs is None:
+            before, loader = _pss(), self._made()
+            self._held = max(0, _pss() - before)
             if not self._makes:
                 self._undo.enter_context(DeclaredState(loader))
-        return loader
+            self._epochs = self._undo.enter_context(Epochs(loader, self._made, self._timeout))
+        yield self._epochs
 
-    def turn(self, step: Step, seconds: float, weigh: bool) -> Turn:
-        loader = self.current()
-        before = _pss() if weigh else 0
-        turn = take_turn(loader, step, seconds, weigh, self._timeout)
-        self.memory = max(self.memory, self._held + turn.pss - before)
-        if self._anew:
-            del loader
-            gc.collect()  # ends its workers
-        return turn
+    def probe(self, step: Step) -> Turn:
+        """A few batches, to learn its pace and its memory."""
+
+        def weigh() -> None:
+            self.memory = self._held + _pss() - before
+
+        with self.epochs() as epochs:
+            before = _pss()
+            return epochs.time(step, 0, weigh=None if self._anew else weigh)
+
+    def turn(self, step: Step, seconds: float, share: float, seed: int) -> Turn:
+        with self.epochs() as epochs:
+            return epochs.time(step, seconds, share, seed)
 
 
 def _pss() -> int:
     return system.tree_pss() if psutil.LINUX else 0
 
 
-def _outputs(sides: list[_Side]) -> tuple[str, list[str]]:
-    """The first difference, and the parts that vary by themselves."""
-    a, b = (side.output() for side in sides)
-    unlike = {part: difference(a.get(part, {}), b.get(part, {})) for part in a | b}
-    varying = set()
-    for side, first in zip(sides, (a, b), strict=True) if any(unlike.values()) else ():
-        again = side.output()
-        varying |= {part for part in first if difference(first[part], again.get(part, {}))}
-    changes = (how for part, how in unlike.items() if how and part not in varying)
-    return next(changes, ""), sorted(varying)
+def _outputs(sides: list[_Side], seconds: float) -> tuple[list[Difference], Seen]:
+    a, b = sides
+    entropy = random.SystemRandom().getrandbits(64)  # a dataset may keep a generator that it makes
+    first = a.read(entropy, seconds, None)
+    extent = first.extent
+    assert extent
+    second = b.read(entropy, seconds, extent)
+
+    def side_by_side() -> outputs.Pairs:
+        deadline = time.perf_counter() + 2 * (first.seconds + second.seconds)
+        with ExitStack() as undo:
+            old, new = (side.pieces(entropy, extent, undo) for side in (a, b))
+            for pair in zip(old, new, strict=True):
+                yield pair
+                if second.is_cut and time.perf_counter() > deadline:
+                    return
+
+    def rerun(number: int) -> Reading:
+        return a.read(entropy + number, seconds, extent)
+
+    return outputs.differences(first, second, rerun, side_by_side), extent.seen
 
 
 def _paired(
     sides: list[_Side], step: Step, budget: float, threshold: float, strict: bool
 ) -> tuple[paired.Estimate, list[list[Turn]], bool]:
     """Unless the budget is `strict`, there are at least enough pairs for an interval."""
-    deadline, length = time.monotonic() + budget, min(LONGEST_TURN, budget / 100)
-    turns: list[list[Turn]] = [[], []]
-    logs, per_item, found = list[float](), False, paired.Estimate(1)
+    deadline, chance = time.monotonic() + budget, random.SystemRandom()
+    room = budget / (3 * FEWEST_PAIRS if strict else FEWEST_PAIRS)  # for a pair of turns
 
-    def pair(seconds: float, weigh: bool) -> list[Turn]:
-        order = random.SystemRandom().sample(range(2), 2)
-        taken = {index: sides[index].turn(step, seconds, weigh) for index in order}
+    def limit() -> float | None:
+        return max(deadline - time.monotonic(), 0.001) if strict else None
+
+    def pair(before: Sequence[Turn]) -> list[Turn]:
+        share = share_that_fits(sum(turn.epoch or 0 for turn in before), room)
+        seed = chance.getrandbits(32)
+        order = chance.sample(range(2), 2)
+        taken = {index: sides[index].turn(step, room / 2, share, seed) for index in order}
         return [taken[0], taken[1]]
 
-    if not strict:
-        pair(0, True)  # first calls do more, and persistent workers start
+    # First calls do more, and persistent workers start.
+    latest = within(limit(), lambda: [side.probe(step) for side in sides])
+    per_item = all(turn.items for turn in latest) and latest[0].items != latest[1].items
+    pairs: list[list[Turn]] = []
+    logs: list[float] = []
+    found = paired.Estimate(1)
     while len(logs) < FEWEST_PAIRS or found.verdict(threshold) == "inconclusive":
-        left = deadline - time.monotonic()
-        if left <= 0 and len(logs) >= (1 if strict else paired.LEAST_BLOCKS):
+        if time.monotonic() > deadline and len(logs) >= (1 if strict else paired.LEAST_BLOCKS):
             break
         try:
-            a, b = within(max(left, 0.001) if strict else None, lambda: pair(length, False))
+            latest = within(limit(), partial(pair, latest))
         except Stuck:
             if strict and logs:
                 break
             raise
-        per_item = per_item if logs else bool(a.items and b.items and a.items != b.items)
-        logs.append(math.log(_seconds(b, per_item) / _seconds(a, per_item)))
-        for own, turn in zip(turns, (a, b), strict=True):
-            own.append(turn)
+        pairs.append(latest)
+        a, b = (_seconds(turn, per_item) for turn in latest)
+        logs.append(math.log(b / a))
         found = paired.estimate(logs, paired.RUN_ERROR)
-    return found, turns, per_item
+    return found, [list(own) for own in zip(*pairs, strict=True)], per_item
 
 
 def _seconds(turn: Turn, per_item: bool) -> float:
-    return turn.seconds / (turn.items or 1) if per_item else turn.seconds
+    return turn.batch / (turn.items or 1) if per_item else turn.batch
 
 
 def _stage_that_differs(
@@ -243,12 +271,12 @@ def _stage_that_differs(
 ) -> tuple[str | None, list[float] | None]:
     costs = []
     for side, (turn, *_) in zip(sides, turns, strict=True):
-        loader = side.current()
-        batches = max(4 * burst_of(loader), min(50, int(1 / turn.seconds)))
-        with warnings.catch_warnings():
+        with side.epochs() as epochs, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a short run
+            loader = epochs.next_loader()
+            batches = max(4 * burst_of(loader), min(50, int(1 / turn.batch)))
             stages = diagnose(loader, None, batches).stages
-        scale = _seconds(turn, per_item) / turn.seconds
+        scale = _seconds(turn, per_item) / turn.batch
         costs.append({name: stage.cost * scale for name, stage in stages.items()})
     a, b = costs
     with suppress(ValueError):

@@ -16,7 +16,7 @@ from harness.timing import probes
 from harness.timing.attribution import BatchCost
 from harness.timing.benchmark import one_at_a_time
 from harness.timing.observer import Observer
-from harness.timing.report import Diagnosis, Epochs, Report, Usage
+from harness.timing.report import Diagnosis, EpochStart, Report, Usage
 from harness.timing.timer import BatchTimer, InTurn
 
 _REBUILT = (
@@ -105,11 +105,13 @@ def _probes(loader: Any, observer: Observer) -> ExitStack:
     return stack
 
 
-def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> Epochs | None:
+def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> EpochStart | None:
     if not timer.timed:
         return None
     if restarts := [wait for wait in timer.waits if wait.restart]:
-        return Epochs(fmean(wait.seconds for wait in restarts), restarts[-1].number / len(restarts))
+        return EpochStart(
+            fmean(wait.seconds for wait in restarts), restarts[-1].number / len(restarts)
+        )
     stages = diagnosis.totals.stages()
     loop = stages["wait"].mean + (stages["step"].mean if "step" in stages else 0)
     if timer.first_batch_time < 0.02 * loop * (timer.length or len(timer.waits)):
@@ -120,7 +122,7 @@ def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> Epoc
         return None
     # The first start may have done what no later one does, so time another.
     start = timer.time_a_start()
-    return Epochs(start, timer.length) if start else None
+    return EpochStart(start, timer.length) if start else None
 
 
 def _counters() -> list[int]:

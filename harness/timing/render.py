@@ -74,7 +74,7 @@ def comparison_text(found: "Comparison") -> str:
         f"{b} is {said.get(found.verdict, f'not yet told apart from {a}')}: it takes "
         f"{found.ratio:.2f} times as long{interval}.",
         f"Time: {' → '.join(map(duration, found.seconds))} {unit}, in "
-        f"{plural(found.pairs, 'pair')} of turns."
+        f"{plural(found.pairs, 'pair')} of turns over {found._timed} of an epoch."
         + (" Raise the budget for a verdict." if found.verdict == "inconclusive" else ""),
     ]
     if found.stage and found.stage_seconds:
@@ -84,12 +84,12 @@ def comparison_text(found: "Comparison") -> str:
         lines.append(f"Memory: {' → '.join(map(size, found.memory))}.")
     if found.output_changed:
         lines.append(f"The batches differ: {found.output_difference}.")
-    elif found._read:
-        limit = ", as far as they can be compared" if found.not_comparable else ""
-        lines.append(f"The first batches are the same{limit}.")
-    if found.not_comparable:
+    elif found.not_comparable:
         parts = ", ".join(found.not_comparable[:5])
-        lines.append(f"Not comparable, as it varies from run to run: {parts}.")
+        lines.append(f"The output is not verified, as this is not comparable: {parts}.")
+        lines.append(f"All else is the same in {found._compared} of two epochs.")
+    elif found._compared:
+        lines.append(f"The output is the same in {found._compared} of two epochs.")
     return _wrapped([*lines, *(f"Note: {note}" for note in found.notes)])
 
 

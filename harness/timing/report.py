@@ -67,7 +67,7 @@ class Report(Result):
 
 
 @dataclass(frozen=True)
-class Epochs:
+class EpochStart:
     """How the start of an epoch weighs on the loop."""
 
     start: float  # seconds, from the end of one epoch to the first batch of the next
@@ -101,7 +101,7 @@ class Diagnosis:
         self,
         loaders: list[LoaderSettings],
         machine: Machine,
-        epochs: Epochs | None,
+        epochs: EpochStart | None,
         notes: list[str],
         cautions: list[str],
         *,

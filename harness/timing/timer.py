@@ -83,6 +83,24 @@ class InTurn:
                 yield batch
 
 
+class Sizer:
+    """Counts the items and the bytes in a loader's batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader, self._inner = loader, list(inner_loaders(loader))
+        orders = [getattr(one, "_index_sampler", None) for one in self._inner]
+        self._batch_size = max((setting(o, "batch_size") for o in self._inner + orders), default=0)
+        collates = {getattr(getattr(o, "collate_fn", None), "__name__", "") for o in self._inner}
+        self._stacked = collates == {"default_collate"}
+
+    def of(self, batch: Any) -> tuple[int | None, int | None]:
+        """Each is None where it is in doubt."""
+        items, nbytes = size_of(batch, self._batch_size or None, self._stacked)
+        keyed = isinstance(batch, tuple) and isinstance(next(iter(batch), None), str)
+        several = len(self._inner) > 1 and not (keyed or isinstance(self._loader, InTurn))
+        return None if several or isinstance(self._loader, zip) else items, nbytes  # maybe zipped
+
+
 class BatchTimer(AbstractContextManager["BatchTimer"]):
     """Within `with`, a loop over it yields a Wait for every batch, and `batch` is that batch."""
 
@@ -102,24 +120,21 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         self.first_batch_time = float("nan")
         self.notes: list[str] = []
         self._loader, self._timeout, self._verbose = loader, timeout, verbose
-        self.length = _length(loader)
+        self.length = length_of(loader)
         self._one_epoch = n_batches is None
         self._wanted = self.length if n_batches is None else n_batches
         self._warmup = n_warmup if self._wanted is None else min(n_warmup, self._wanted)
         self._iterator: Iterator[Any] | None = None
         self._position = 0
         self._inner = list(inner_loaders(loader))
-        orders = [getattr(one, "_index_sampler", None) for one in self._inner]
-        self._batch_size = max((setting(o, "batch_size") for o in self._inner + orders), default=0)
-        collates = {getattr(getattr(o, "collate_fn", None), "__name__", "") for o in self._inner}
-        self._stacked = collates == {"default_collate"}
+        self._sizer = Sizer(loader)
         self._devices: set[Any] = set()
         self._quiet, self._progress = quiet, _Progress()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._progress.clear()
         if isinstance(error, Stuck):
-            _end_stuck_workers(self._iterator)
+            end_stuck_workers(self._iterator)
         self._iterator = self.batch = None  # ends the workers, unless they are meant to persist
         if explained := dead_worker(error):
             raise explained from error
@@ -142,7 +157,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
             if wait is None:
                 self._ran_out()
                 break
-            wait.items, wait.bytes = self._size()
+            wait.items, wait.bytes = self._sizer.of(self.batch)
             self.waits.append(wait)
             restarts = restarts + 1 if wait.restart else 0
             label = "restart" if wait.restart else "warm-up"
@@ -167,13 +182,6 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         self._iterator = None
         wait = within(self._timeout, self._wait)
         return wait.seconds if wait else None
-
-    def _size(self) -> tuple[int | None, int | None]:
-        batch = self.batch
-        items, nbytes = size_of(batch, self._batch_size or None, self._stacked)
-        keyed = isinstance(batch, tuple) and isinstance(next(iter(batch), None), str)
-        several = len(self._inner) > 1 and not (keyed or isinstance(self._loader, InTurn))
-        return None if several or isinstance(self._loader, zip) else items, nbytes  # maybe zipped
 
     def _finish_transfer(self) -> None:
         """Whatever the GPU still has to do is the loader's own work."""
@@ -256,14 +264,14 @@ def check_arguments(
         raise LoaderError(f"timeout must be a positive number of seconds, not {timeout!r}.")
 
 
-def _length(loader: Any) -> int | None:
+def length_of(loader: Any) -> int | None:
     try:
         return len(loader) or None  # an empty loader shows itself, and a wrong 0 does no harm
     except Exception:
         return None
 
 
-def _end_stuck_workers(iterator: Any) -> None:
+def end_stuck_workers(iterator: Any) -> None:
     """torch would give each of them five seconds more."""
     if not getattr(iterator, "_persistent_workers", True):
         for worker in getattr(iterator, "_workers", ()):

@@ -21,7 +21,7 @@ from harness.timing import observer, render
 from harness.timing.attribution import OTHERS
 from harness.timing.load import Machine
 from harness.timing.observer import LoaderSettings, Observer, Pass
-from harness.timing.report import Diagnosis, Epochs, Report
+from harness.timing.report import Diagnosis, EpochStart, Report
 from harness.timing.result import Result
 from harness.timing.timer import Wait, uses_cuda
 
@@ -103,7 +103,7 @@ class _Loop:
         epochs, batches = None, starts + count
         if starts:
             start = (self.firsts.waits.seconds.total + self.starting / 1e9) / starts
-            epochs = Epochs(start, batches / starts, self._once(starts, batches))
+            epochs = EpochStart(start, batches / starts, self._once(starts, batches))
         step, sharing = self.stepping / 1e9 / max(1, batches), self.turns / max(1, self.steps)
         return diagnosis.report(
             *([self.settings], machine, epochs, sorted(self.notes), []),

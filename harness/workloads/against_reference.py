@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from harness import differences
 from harness.batches import arrays
 from harness.errors import Skip
 from harness.library import REFERENCE, Library, measured
+from harness.output import differences
 from harness.workloads import dataloaders, interpolators
 from harness.workloads.operation import Operation
 
@@ -41,7 +41,8 @@ def difference(output: object, expected: object) -> float:
             raise ValueError(f"{place} has the shape {left.shape}, not {right.shape}")
         if (np.isfinite(left) != np.isfinite(right)).any():
             raise ValueError(f"{place} has NaN or infinity in other places than the reference")
-        if differences.difference({place: right}, {place: left}):
+        # The recordings are float32, so any result may carry its rounding.
+        if differences.difference({place: right.astype("f4")}, {place: left.astype("f4")}):
             largest = max(largest, np.abs(left - right)[np.isfinite(right)].max(initial=0))
     return float(largest)
 

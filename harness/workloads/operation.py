@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from harness.timing.epochs import Epochs
+
 Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
-
-
-class Arrays(dict[str, Any]):
-    """The value of a check that has named its arrays itself."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,7 @@ class Operation:
     # What a comparison checks: before any call, and after the work and memory are measured.
     first_checks: Callable[[], Checks] = dict
     last_checks: Callable[[], Checks] = dict
+    epochs: Callable[[], Epochs] | None = None  # of a user's loader: compared and timed whole
     size: Callable[[], int] | None = None  # bytes of the object that a `mem_` benchmark makes
     close: Callable[[], object] | None = None
     without_gc: bool = False  # the garbage collector runs only between calls

@@ -12,6 +12,7 @@ import typer
 from harness.errors import UserError
 from loaderbench.cli.loader import loader, run
 from loaderbench.cli.options import tidied
+from loaderbench.cli.printing import echo
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
 
@@ -40,7 +41,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"loaderbench {metadata.version('loaderbench')}")
+        echo(f"loaderbench {metadata.version('loaderbench')}")
         raise typer.Exit
 
 
@@ -81,5 +82,5 @@ def main() -> None:
         )
     except OSError as error:
         message = f"{error}. Check the path, its permissions and the free space."
-    typer.echo(f"error: {message}", err=True)
+    echo(f"error: {message}", err=True)
     sys.exit(2)

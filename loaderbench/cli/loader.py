@@ -12,6 +12,7 @@ import typer
 
 from harness.errors import UserError
 from loaderbench.cli.options import Config, Data, Json, lab_data, size_in_bytes
+from loaderbench.cli.printing import echo
 
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
@@ -143,7 +144,7 @@ def loader(
         configs = [config, Path(against)] if against and data else [config]
         labs = [lab for one in configs if (lab := views.enter_context(lab_data(data, one, False)))]
         if report := _on_sessions(request, labs) if labs else _on_users_code(request):
-            typer.echo(report)
+            echo(report)
 
 
 def _on_users_code(request: "Request") -> str | None:
@@ -159,7 +160,7 @@ def _on_users_code(request: "Request") -> str | None:
         project, name = chosen(), (missing.name or "").partition(".")[0]
         if name != project.package and not (project.path and project.supplies(name)):
             raise
-    typer.echo(f"Note: {name} is not installed here, so this is {project.description}.", err=True)
+    echo(f"Note: {name} is not installed here, so this is {project.description}.", err=True)
     return _with_the_chosen_library(request, [])
 
 

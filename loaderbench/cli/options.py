@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from harness.errors import UserError
+from loaderbench.cli.printing import echo
 
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
@@ -72,7 +73,7 @@ def share(threshold: str) -> float:
 def tidied(arguments: list[str]) -> list[str]:
     """`--data a b` as `--data a --data b`: an option can take only a fixed number of values."""
     if sum(argument.partition("=")[0] == "--config" for argument in arguments) > 1:
-        typer.echo("Warning: --config is given more than once. Only the last is read.", err=True)
+        echo("Warning: --config is given more than once. Only the last is read.", err=True)
     spread: list[str] = []
     for argument in arguments:
         more = spread[-2:-1] == ["--data"] or "".join(spread[-1:]).startswith("--data=")
@@ -106,5 +107,5 @@ def lab_data(
     with prepared(data, config) as lab:
         if say:
             names = ", ".join(session.folder.name for session in lab.surveyed)
-            typer.echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
+            echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
         yield lab

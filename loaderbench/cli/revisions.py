@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,18 +25,12 @@ from loaderbench.cli.options import (
     lab_data,
     share,
 )
+from loaderbench.cli.printing import echo
 from loaderbench.progress import Progress, silent, status
 
 if TYPE_CHECKING:
     from loaderbench.gate.engine import Gate
     from loaderbench.project import Project
-
-
-class Kind(str, Enum):
-    output = "output"
-    time = "time"
-    memory = "memory"
-    failure = "failure"
 
 
 NoTiming = Annotated[bool, typer.Option("--no-timing", help="Only the exact evidence.")]
@@ -55,7 +48,7 @@ def _project(suite: Path | None, writable: list[Path] | None, data: object) -> "
     if data and (suite or writable):
         raise UserError("--data is for the bundled suite. Leave out --suite and --writable.")
     project = chosen() if data else project_to_compare(suite, writable or ())
-    typer.echo(f"Library: {project.description}", err=True)
+    echo(f"Library: {project.description}", err=True)
     return project
 
 
@@ -110,8 +103,16 @@ def compare(
     ] = None,
     bench: Bench = None,
     accept: Annotated[
-        list[Kind] | None, typer.Option(help="This change is meant: exit with 0. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="KIND[:PATTERN]",
+            help="This is meant, in all cases or in those that match: failure, output, memory or "
+            "time. Repeatable.",
+        ),
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 2 if the answer is 'Not verified'.")
+    ] = False,
     no_timing: NoTiming = False,
     everything: Annotated[
         bool, typer.Option("--all", help="Also time the cases that the change does not reach.")
@@ -135,20 +136,19 @@ def compare(
 ) -> None:
     """Say whether a change is safe to merge: its output, its memory and then its time.
 
-    Only the cases that the change reaches are run. Exits with 1 if one is worse, and with 2 if the
-    change could not be checked.
+    Only the cases that the change reaches are run. The answer is 'Do not merge' (exit 1), 'Not
+    verified' or 'Safe'. It exits with 2 if nothing could be checked.
 
     \b
     Examples:
       loaderbench compare HEAD
       loaderbench compare A B --suite benchmarks/asv.conf.json --bench Parse --json
       loaderbench compare main --loader train.py:make_loader
-      loaderbench compare main...my-branch --markdown
-      loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory
+      loaderbench compare main...my-branch --markdown --strict
+      loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory:Steady
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
-    from harness.timing.outputs import BATCHES
-    from loaderbench.gate import answer, engine, render
+    from loaderbench.gate import accepting, answer, engine, render
     from loaderbench.gate.sides import revisions
 
     if markdown and json:
@@ -156,6 +156,8 @@ def compare(
     if everything and no_timing:
         raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
     engine.check(bench or (), budget, share(threshold))
+    accepted = sorted({*(accept or ()), *(["output"] if allow_output_change else [])})
+    accepting.check(accepted)
     if base is None and not listing:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
     project = None if loader is not None else _project(suite, writable, data)
@@ -174,8 +176,8 @@ def compare(
             if listing or base is None:
                 names = gate.cases(bench or (), controls)
                 for sentence in gate.unimported:
-                    typer.echo(f"Warning: {sentence}", err=True)
-                return typer.echo("\n".join(names))
+                    echo(f"Warning: {sentence}", err=True)
+                return echo("\n".join(names))
             base, head, remarks = revisions.named(gate.repository.clone, base, head)
             with gate.sides(base, head):
                 names = gate.cases(bench or (), controls, [base, head])
@@ -188,24 +190,21 @@ def compare(
                     timing=not no_timing,
                     everything=everything,
                 )
-    accepted = {
-        *(kind.value for kind in accept or ()),
-        *(["output"] if allow_output_change else []),
-    }
-    if loader and result.cases[0].checked:
-        remarks += (f"Only an epoch's length and up to its first {BATCHES} batches were compared.",)
-    result = replace(result, remarks=remarks, accepted=sorted(accepted))
+    for option in accepted:
+        if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
+            echo(f"Warning: --accept {option} matches no case.", err=True)
+    result = replace(result, remarks=remarks, accepted=accepted)
     if json:
-        typer.echo(replace(result, answer=answer.of(result)).to_json())
+        echo(replace(result, answer=answer.of(result)).to_json())
     elif markdown:
-        typer.echo(render.markdown(result))
+        echo(render.markdown(result))
     else:
         console = Console()
         console.width = console.width if console.is_terminal else 200
         console.print(render.terminal(result))
-    if result.exit_code() == 2:
+    if result.exit_code(strict) == 2:
         raise UserError(answer.of(result))
-    raise typer.Exit(result.exit_code())
+    raise typer.Exit(result.exit_code(strict))
 
 
 def bisect(
@@ -252,7 +251,7 @@ def bisect(
                 result = bisection.bisect(
                     gate, commits, names, budget, share(threshold), not no_timing
                 )
-    typer.echo(result.to_json() if json else render.bisection(result))
+    echo(result.to_json() if json else render.bisection(result))
     raise typer.Exit(2 if result.outcome == "inconclusive" else 0)
 
 
@@ -294,7 +293,7 @@ def calibrate(
             runs = calibration.calibrate(
                 chosen(), bench or (), minutes, busy, save, progress, seconds
             )
-    typer.echo(calibration.table(runs))
+    echo(calibration.table(runs))
 
 
 def profile(
@@ -322,15 +321,15 @@ def profile(
     from loaderbench.gate import engine, profiling
 
     def show(one: profiling.Profiled) -> None:
-        typer.secho(f"\n{one.case} at {one.commit}", bold=True)
+        echo(f"\n{one.case} at {one.commit}", bold=True)
         if one.outcome != "ok":
-            typer.echo(f"  {one.outcome}: {one.reason}")
+            echo(f"  {one.outcome}: {one.reason}")
         for name, seconds, part in one.slowest:
-            typer.echo(f"  {duration(seconds):>9} {part:5.0%}  {name}")
+            echo(f"  {duration(seconds):>9} {part:5.0%}  {name}")
         if one.changes:
-            typer.echo("  Changed most:")
+            echo("  Changed most:")
         for change in one.changes:
-            typer.echo(
+            echo(
                 f"  {duration(change.before):>9} -> {duration(change.after):>9}  {change.function}"
             )
 
@@ -338,7 +337,7 @@ def profile(
     project = _project(suite, writable, data)
     # The dashboard shows the project's profiles, which are no place for a lab's own data.
     out = expanded(out or (project.home / "data-profiles" if data else project.profiles)).resolve()
-    typer.echo("Time in each function itself for one call, summed over workers and threads.")
+    echo("Time in each function itself for one call, summed over workers and threads.")
     with _gate_of(project, silent, data, config) as gate:
         found = profiling.profile(
             gate,
@@ -351,8 +350,8 @@ def profile(
             seconds=0.1 if project.origin[1] == "smoke" else 0.5,
         )
     if not shutil.which("dot"):
-        typer.echo(f"\n{profiling.NO_GRAPHVIZ}", err=True)
+        echo(f"\n{profiling.NO_GRAPHVIZ}", err=True)
     elif undrawn := [one.case for one in found if one.stem and not one.drawn]:
-        typer.echo(f"\nGraphviz could not draw {', '.join(undrawn)}. Try: dot -c", err=True)
-    typer.echo(f"\nThe index of all files is {out / 'index.html'}")
+        echo(f"\nGraphviz could not draw {', '.join(undrawn)}. Try: dot -c", err=True)
+    echo(f"\nThe index of all files is {out / 'index.html'}")
     raise typer.Exit(1 if any(one.outcome == "failed" for one in found) else 0)

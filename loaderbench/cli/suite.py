@@ -12,6 +12,7 @@ from harness.errors import UserError
 from harness.folders import SUITE, expanded, home
 from harness.units import plural
 from loaderbench.cli.options import Bench, Results, Suite, Writable
+from loaderbench.cli.printing import echo
 
 Range = Annotated[str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")]
 
@@ -33,8 +34,8 @@ def demo(
     """
     from loaderbench.site.demo import run_demo
 
-    html = run_demo(expanded(out or home() / ".asv/demo").absolute(), typer.echo, bench)
-    typer.echo(how_to_open(html))
+    html = run_demo(expanded(out or home() / ".asv/demo").absolute(), echo, bench)
+    echo(how_to_open(html))
 
 
 def how_to_open(html: Path) -> str:
@@ -81,7 +82,7 @@ def use(
         project = choose(project.path, (*project.added, *unpinned(project.path, project.pins)))
     if path or bundled or extras or declared:
         project.save(home())
-    typer.echo(f"Library: {project.description}\nResults: {project.results()}")
+    echo(f"Library: {project.description}\nResults: {project.results()}")
 
 
 def data(
@@ -107,7 +108,7 @@ def data(
         for index in range(sessions)
     )
     synthetic.write(members[0] if sessions == 1 else synthetic.Sessions(members), out)
-    typer.echo(f"Wrote {plural(sessions, f'{size} session')} to {out}")
+    echo(f"Wrote {plural(sessions, f'{size} session')} to {out}")
 
 
 def publish(
@@ -135,9 +136,9 @@ def publish(
     committed = (home() if (home() / "results").exists() else SUITE) / "results"
     results = results or (project.results() if project else committed)
     html = expanded(html or (project.home if project else home() / ".asv") / "html").absolute()
-    typer.echo(f"Library: {project.description}" if project else f"Recorded results: {results}")
+    echo(f"Library: {project.description}" if project else f"Recorded results: {results}")
     site.publish(project, expanded(results).absolute(), html)
-    typer.echo(how_to_open(html))
+    echo(how_to_open(html))
 
 
 def nightly(
@@ -193,7 +194,7 @@ def nightly(
         shard=(int(part[1]), int(part[2])),
         every_commit=every_commit,
     )
-    raise typer.Exit(run.nightly(request, partial(typer.echo, err=True), typer.echo, site.publish))
+    raise typer.Exit(run.nightly(request, partial(echo, err=True), echo, site.publish))
 
 
 def confirm(
@@ -221,8 +222,8 @@ def confirm(
     from loaderbench.project.own import project_here
 
     project = project_here(suite, writable or ())
-    folder, say = expanded(results or project.results()), partial(typer.echo, err=True)
-    typer.echo(settle(project, folder, revisions, bench or (), budget, timing, say))
+    folder, say = expanded(results or project.results()), partial(echo, err=True)
+    echo(settle(project, folder, revisions, bench or (), budget, timing, say))
 
 
 def merge(
@@ -243,4 +244,4 @@ def merge(
     usual = project_here().results().resolve()
     target = expanded(results or usual).resolve()
     stores = [Store(expanded(shard)) for shard in shards]
-    typer.echo("\n".join(merge(stores, Store(target), trusted=target == usual)))
+    echo("\n".join(merge(stores, Store(target), trusted=target == usual)))

@@ -1,11 +1,15 @@
 """A comparison in a sentence or two, and each finding in words."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from harness.units import plural, size
-from loaderbench.gate.verdicts import KINDS, Comparison, Verdict
+from loaderbench.gate.accepting import KINDS, options_for
+from loaderbench.gate.verdicts import Comparison, Verdict
 
 Quote = Callable[[str], str]  # for the library's own words
+
+USEFUL = 1.25  # an interval that reaches beyond this ratio tells nothing of a case's time
 
 _OUTPUT = {"base": "wrong output", "head": "output fixed", None: "output changed"}
 _RESOURCES = {
@@ -48,47 +52,95 @@ def _worse_resources(case: Verdict) -> dict[str, str]:
 
 
 def of(result: Comparison, quote: Quote = str) -> str:
-    cases, code = result.cases, result.exit_code()
-    reached = [case for case in cases if case.reached]
-    if code == 2:
-        first = (reached or cases)[0]
-        why = quote(f"{first.name}, {first.verdict}: {first.reason}")
-        return (
-            f"The change could not be checked: no case that it reaches runs on both sides. {why}."
+    """Its first words are the decision."""
+    if result.decision == "do not merge":
+        return _objections(result, quote)
+    accepted = _worse(result.cases, lambda case: case.worse)
+    meant = "; ".join(_worst(kind, cases, quote) for kind, cases in accepted.items())
+    if result.decision == "safe":
+        if accepted:
+            return f"Safe but for what is accepted: {meant}. {_sentence(checked(result))}"
+        return f"Safe: {checked(result)}."
+    reached = [case for case in result.cases if case.reached] or result.cases
+    if result.is_unchecked and not any(case.checked for case in reached):
+        why = quote(f"{reached[0].name}, {reached[0].verdict}: {reached[0].reason}")
+        return f"Not verified: no case that the change reaches runs on both sides. {why}."
+    gaps = result.not_covered
+    more = f" (and {len(gaps) - 1:,} more)" if gaps[1:] else ""
+    sentences = [
+        f"Not verified: nothing {'else ' if accepted else ''}is worse, but {quote(gaps[0])}{more}.",
+        *map(_sentence, result.remedies[:1]),
+        f"Accepted: {meant}." if accepted else "",
+        _sentence(checked(result)),
+    ]
+    return " ".join(filter(None, sentences))
+
+
+def _worse(
+    cases: Sequence[Verdict], kinds_of: Callable[[Verdict], Sequence[str]]
+) -> dict[str, list[Verdict]]:
+    by_kind = {kind: [case for case in cases if kind in kinds_of(case)] for kind in KINDS}
+    return {kind: found for kind, found in by_kind.items() if found}
+
+
+def _objections(result: Comparison, quote: Quote) -> str:
+    worse = _worse(result.cases, result.objections)
+    found = "; ".join(_worst(kind, cases, quote) for kind, cases in worse.items())
+    options = (
+        f"--accept {kind}" if result.of_a_loader else options_for(kind, [c.name for c in cases])
+        for kind, cases in worse.items()
+    )
+    return f"Do not merge as it is: {found}. If that is meant, pass {quote(' '.join(options))}."
+
+
+def checked(result: Comparison) -> str:
+    """What was shown of the cases that are no worse, and what was not."""
+    reached = [case for case in result.cases if case.reached]
+    ran = [case for case in reached if case.checked]
+    timed = _time([case for case in result.cases if case.blocks or case.verdict == "inconclusive"])
+    if result.of_a_loader:
+        if not ran:
+            return _joined(["the change does not reach the loader", *timed])
+        return _joined([*_batches(ran[0]), *_memory(ran), *timed])
+    if not reached:
+        return _joined(
+            [f"the change reaches none of the {plural(len(result.cases), 'case')}", *timed]
         )
-    worse = {kind: found for kind in KINDS if (found := [c for c in cases if kind in c.worse])}
-    if code == 1:
-        kinds = [kind for kind in worse if kind not in result.accepted]
-        found_ = "; ".join(_worst(kind, worse[kind], quote) for kind in kinds)
-        options = " ".join(f"--accept {kind}" for kind in kinds)
-        return f"Do not merge as it is: {found_}. If that is meant, pass {quote(options)}."
-
-    checked = [case for case in reached if case.checked]
-    if worse:
-        first_ = "Accepted: " + "; ".join(_worst(kind, worse[kind], quote) for kind in worse)
-    elif not reached:
-        first_ = f"No regression: the change reaches none of the {plural(len(cases), 'case')}"
-    else:
-        first_ = f"No regression: the change reaches {len(reached)} of {plural(len(cases), 'case')}"
-        fixes = sum(case.is_fix for case in cases)
-        if fixes:
-            first_ += f", and fixes {fixes}"
-        elif all(case.output_compared for case in checked):
-            first_ += ", with the same output and no more memory"
-        else:
-            first_ += f", with no more memory, but {_output(checked)}"
-    rest = [*_timing(checked or cases), *_gaps(result)]
-    return f"{first_}. {_sentence('; '.join(rest))}".rstrip()
+    parts = [f"the change reaches {len(reached)} of {plural(len(result.cases), 'case')}"]
+    if fixes := sum(case.is_fix for case in reached):
+        parts.append(f"it fixes {fixes}")
+    if unrun := sum(not case.settled for case in reached):
+        parts.append(f"{unrun} could not run")
+    return _joined([*parts, *_output(ran), *_memory(ran), *timed])
 
 
-def _output(cases: Sequence[Verdict]) -> str:
-    """For cases of which some have output that was not compared."""
-    unlike = sum(bool(case.not_comparable) for case in cases)
-    same = sum(case.output_compared for case in cases)
-    counts = {"with no output": len(cases) - same - unlike, "not comparable": unlike}
-    why = ", ".join(f"{count} {words}" for words, count in counts.items() if count)
-    text = f"the output of {plural(len(cases) - same, 'case')} was not compared ({why})"
-    return f"{text}, and it is the same in {same}" if same else text
+def _batches(case: Verdict) -> list[str]:
+    if case.output_changed:
+        return []
+    others = "all other" if case.not_comparable else "the"
+    return [f"{others} output is the same in {case.output_seen} of two epochs"]
+
+
+def _output(cases: Sequence[Verdict]) -> list[str]:
+    same = sum(case.output_compared and not case.output_changed for case in cases)
+    parts = [f"the output is the same in {same}"] if same else []
+    if others := sum(not case.output_compared for case in cases):
+        has_none = sum(
+            not (case.output_compared or case.not_comparable or case.output_changed)
+            for case in cases
+        )
+        why = f" ({has_none} with no output)" if has_none else ""
+        parts.append(f"the output of {others} was not compared{why}")
+    return parts
+
+
+def _memory(cases: Sequence[Verdict]) -> list[str]:
+    count = sum(bool(case.resources) and "memory" not in case.worse for case in cases)
+    return [f"memory is no higher{f' in {count}' if cases[1:] else ''}"] if count else []
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}" if parts[1:] else "".join(parts)
 
 
 def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
@@ -96,41 +148,39 @@ def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
     if kind == "time":
         case = max(cases, key=lambda case: case.low or 0)
         text = f"{quote(case.name)} takes {case.ratio:.2f} times as long"
+        text += f" {case.reason}" if case.time_seen and case.reason else ""
     elif kind == "memory":
         case = max(cases, key=lambda case: len(_worse_resources(case)))
         text = f"in {quote(case.name)}, {[*_worse_resources(case).values()][-1]}"
     elif kind == "output":
         case = max(cases, key=lambda case: case.right == "base")
         what = "gives wrong output" if case.right else "changes its output"
-        text = f"{quote(case.name)} {what} {case.output_difference.partition(', ')[0]}"
+        text = f"{quote(case.name)} {what} for {quote(case.first_changed)}"
     else:
         text = f"{quote(cases[0].name)} newly fails ({quote(cases[0].reason)})"
     return text + (f" (and {plural(len(cases) - 1, 'more case')})" if cases[1:] else "")
 
 
-def _timing(cases: Sequence[Verdict]) -> list[str]:
-    """How large a slowdown is ruled out."""
+def _time(cases: Sequence[Verdict]) -> list[str]:
+    """How large a slowdown is ruled out, and in what."""
     cases = [case for case in cases if case.verdict != "slower"]
-    bounds = sorted(100 * max(0, case.high - 1) for case in cases if case.high)
-    untimed = sum(case.verdict == "inconclusive" and not case.high for case in cases)
+    if cases and not any(case.blocks for case in cases):
+        return ["time was not measured"]
+    known = [case for case in cases if case.high and case.high <= USEFUL]
+    bounds = sorted(max(1, math.ceil(100 * ((case.high or 1) - 1))) for case in known)
     parts = []
-    if bounds:
-        most, half = (
-            f"{max(1, bound):.0f} %" for bound in (bounds[-1], bounds[(len(bounds) - 1) // 2])
-        )
-        parts.append(f"a slowdown of over {most} is ruled out in {plural(len(bounds), 'case')}")
-        if bounds[2:] and half != most:
-            parts[0] += f", and of over {half} in half of them"
+    if known and (seen := known[0].time_seen):
+        what = "a whole epoch" if seen.how == "whole" else f"{seen} of an epoch"
+        parts.append(f"a slowdown of over {bounds[0]} % is ruled out for {what} after the first")
+    elif known:
+        parts.append(f"a slowdown of over {bounds[-1]} % is ruled out in {len(known)}")
+        if bounds[2:] and (half := bounds[(len(bounds) - 1) // 2]) != bounds[-1]:
+            parts[0] += f" (of over {half} % in half of them)"
     if faster := sum(case.verdict == "faster" for case in cases):
-        parts.append(f"{faster} got faster")
-    return parts + ([f"the time of {plural(untimed, 'case')} is not known"] if untimed else [])
-
-
-def _gaps(result: Comparison) -> list[str]:
-    count = len(result.not_covered)
-    return (
-        [f"{plural(count, 'change')} {'are' if count > 1 else 'is'} not covered"] if count else []
-    )
+        parts.append("it got faster" if cases[0].time_seen else f"{faster} got faster")
+    if unknown := len(cases) - len(known):
+        parts.append(f"the time{'' if cases[0].time_seen else f' of {unknown}'} is not known")
+    return parts
 
 
 def _sentence(text: str) -> str:

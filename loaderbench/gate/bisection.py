@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
+from loaderbench.gate.answer import checked
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.verdicts import Bisection, Comparison, Outcome, Step, Verdict
 from loaderbench.git import git
@@ -121,14 +122,18 @@ def _size(case: Verdict) -> float:
 
 
 def _nothing_to_follow(ends: Comparison, timing: bool) -> Bisection:
-    verdicts = [case.verdict if timing or not case.checked else "same" for case in ends.cases]
-    if "same" in verdicts:
-        message = f"No change between the two ends: {verdicts.count('same')} same"
-        rest = len(verdicts) - verdicts.count("same")
-        message += f", and {rest} could not be told." if rest else "."
+    def is_same(case: Verdict) -> bool:
+        has_its_time = case.verdict == "same" or (case.checked and not timing)
+        return has_its_time and not case.not_comparable
+
+    if any(map(is_same, ends.cases)):
+        message = f"No change was found between the two ends: {checked(ends)}."
         return Bisection("no change", None, None, message, (), (), ends)
     first = ends.cases[0]
-    message = f"No change between the two ends was confirmed. {first.verdict}: {first.reason}."
+    why = f"{first.verdict}: {first.reason}"
+    if first.not_comparable:
+        why = f"Its output is not comparable, as {first.why_not_comparable}"
+    message = f"No change between the two ends was confirmed. {why}."
     return Bisection("inconclusive", None, None, message, (), (), ends)
 
 

@@ -1,4 +1,4 @@
-"""What differs between two checkouts, which cases that reaches, and what no case covers.
+"""What differs between two checkouts, and which cases that reaches.
 
 If everything that a case ran on the base is the same on head, it runs the same there. So the base's
 trace is enough. When in doubt, a case is reached.
@@ -8,8 +8,7 @@ import hashlib
 import os
 import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from functools import cache, cached_property
 from pathlib import Path, PurePath
@@ -24,7 +23,10 @@ Part = tuple[str, str]  # a file, and a function's qualified name or TOP
 LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
 _READS_DOCSTRINGS = re.compile(rb"\b(__doc__|getdoc)\b")
 # No benchmark is expected to cover these, so it is not worth saying that none does.
-_NOT_THE_LIBRARY = re.compile(r"(^|/)(tests?|docs?|examples?|\.[^/]+)(/|$)|\.(md|rst|ipynb)$")
+_NOT_THE_LIBRARY = re.compile(
+    r"(^|/)(tests?|docs?|examples?|\.[^/]+)(/|$)|\.(md|rst|ipynb)$"
+    r"|^(AUTHORS|CHANGE(LOG|S)|CITATION|COPYING|LICEN[CS]E|NOTICE|README)[^/]*$"
+)
 
 
 class Checkout:
@@ -110,7 +112,7 @@ class Change:
         for file in base.files.keys() | head.files.keys():
             if base.files.get(file) == head.files.get(file):
                 continue
-            old, new = self._code(base, file), self._code(head, file)
+            old, new = self.code(base, file), self.code(head, file)
             if not (old and new):
                 self.files.add(file)
                 continue
@@ -121,19 +123,19 @@ class Change:
     def __bool__(self) -> bool:
         return bool(self.files or self.parts)
 
-    def _code(self, checkout: Checkout, file: str) -> dict[str, Code]:
+    def code(self, checkout: Checkout, file: str) -> dict[str, Code]:
         """A file's parts by name. It has none if it is no valid Python."""
         content = checkout.files.get(file)
         return self._split(content) if content is not None and file.endswith(".py") else {}
 
-    def _part(self, checkout: Checkout, part: Part) -> Code | None:
-        return self._code(checkout, part[0]).get(part[1])
+    def part(self, checkout: Checkout, part: Part) -> Code | None:
+        return self.code(checkout, part[0]).get(part[1])
 
     def _names(self, checkout: Checkout, parts: Iterable[Part]) -> set[str]:
-        found = (self._part(checkout, part) for part in parts)
+        found = (self.part(checkout, part) for part in parts)
         return set[str]().union(*(code.names for code in found if code))
 
-    def _ran(self, checkout: Checkout, trace: Trace) -> set[Part]:
+    def ran(self, checkout: Checkout, trace: Trace) -> set[Part]:
         """The parts that a tracer saw, and those that a compiler ran in their place."""
         ran = {(file, TOP) for file in trace.lines}
         for file, functions in trace.lines.items():
@@ -141,7 +143,7 @@ class Change:
         imported = {
             (file, name): code
             for file in trace.lines
-            for name, code in self._code(checkout, file).items()
+            for name, code in self.code(checkout, file).items()
         }
         # numba reads every kernel as it is defined, but compiles only those that are called.
         read = {_outermost(*function) for function in trace.bodies} & imported.keys()
@@ -164,19 +166,22 @@ class Change:
         every = self.parts | {(file, TOP) for file in self.files}
         if trace.blind:
             return every
-        ran, opened = self._ran(self.base, trace), [name or "." for name in trace.files]
+        ran, opened = self.ran(self.base, trace), {name.rstrip("/") or "." for name in trace.files}
         names = self._names(self.base, ran)
         for file in trace.lines:
-            names |= self._code(self.base, file).get(TOP, Code()).imports
+            names |= self.code(self.base, file).get(TOP, Code()).imports
 
         def meets(file: str, name: str) -> bool:
-            if (file, name) in ran or any(PurePath(file).is_relative_to(at) for at in opened):
+            if (file, name) in ran or not opened.isdisjoint(
+                [file, *map(str, PurePath(file).parents)]
+            ):
                 return True
             if file in self.files:  # native code opens files unseen, and one may test for a file
                 return self._is_named(file, names)
-            old, new = self._part(self.base, (file, name)), self._part(self.head, (file, name))
+            old, new = self.part(self.base, (file, name)), self.part(self.head, (file, name))
             if not (old and new):
-                return name in names or bool(names & LOOKS_UP)
+                is_inspected = (file, name) in trace.signatures
+                return is_inspected or name in names or bool(names & LOOKS_UP)
             # A function's arguments and docstring can matter though its body never runs.
             looked_at = name.rpartition(".")[2] in names or (file, name) in trace.signatures
             return looked_at and old.interface != new.interface
@@ -187,56 +192,21 @@ class Change:
         path, side = PurePath(file), self.base.side
         if path.name == "__init__.py":
             return True
-        if self._is_compiled_into_a_binary(file):  # which reaches the cases that load it
+        if self.is_compiled_into_a_binary(file):  # which reaches the cases that load it
             return False
         everywhere = {side.only_package, *side.packages, "src"}
         return any(_is_named(step, names, set()) for step in path.parts if step not in everywhere)
 
-    def _is_compiled_into_a_binary(self, file: str) -> bool:
+    def is_compiled_into_a_binary(self, file: str) -> bool:
         return PurePath(file).suffix in COMPILED_SOURCES and bool(self._binaries)
 
     @cached_property
     def _binaries(self) -> set[str]:
         return {file for file in self.files if ".so" in PurePath(file).suffixes}
 
-    def not_covered(self, on_base: Sequence[Trace], on_head: Sequence[Trace]) -> Iterator[str]:
-        """The changes that none of the checked cases ran, a sentence for each."""
-        reached = set[Part]().union(*(self.reached(t) for t in on_base if not t.blind))
-        ran = set[Part]().union(*(self._ran(self.head, trace) for trace in on_head))
-        lines: dict[str, set[int]] = {}
-        for file, functions in (item for trace in on_head for item in trace.lines.items()):
-            lines.setdefault(file, set()).update(*functions.values())
-        parts = set(self.parts)
-        for file in sorted(filter(self._is_the_librarys, self.files)):
-            if code := self._code(self.head, file):
-                parts |= {(file, name) for name in code}
-            elif (file, TOP) not in reached and not self._is_compiled_into_a_binary(file):
-                yield f"{file}: no case uses this file"
-        for file, name in sorted(part for part in parts if self._is_the_librarys(part[0])):
-            if not (new := self._part(self.head, (file, name))):
-                if (file, name) not in reached:
-                    yield f"{file}: {name} is gone, and no case ran it"
-            elif (file, name) not in ran:
-                if name or self._code(self.base, file) or len(self._code(self.head, file)) == 1:
-                    yield f"{file}:{new.line}: no case runs {name or 'this module'}"
-            elif missed := _missed(
-                self._part(self.base, (file, name)), new, lines.get(file, set())
-            ):
-                which = "this changed line" if len(missed) == 1 else "these changed lines"
-                yield f"{file}:{','.join(map(str, missed))}: no case runs {which} of {name or file}"
-
-    def _is_the_librarys(self, file: str) -> bool:
+    def is_the_librarys(self, file: str) -> bool:
         return bool(self.base.side.only_package) or not _NOT_THE_LIBRARY.search(file)
 
 
 def _outermost(file: str, function: str) -> Part:
     return file, function.partition(".<locals>")[0]
-
-
-def _missed(old: Code | None, new: Code, ran: set[int]) -> list[int]:
-    """The first lines of the new statements that did not run."""
-    if new.compiled:
-        return []
-    added = Counter(text for text, _ in new.statements)
-    added.subtract(text for text, _ in (old.statements if old else ()))
-    return sorted({at[0] for text, at in new.statements if added[text] > 0 and ran.isdisjoint(at)})

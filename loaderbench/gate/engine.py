@@ -8,15 +8,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from harness.errors import UserError
+from harness.process import installed_packages
 from harness.timing import paired
 from loaderbench.cases import Case, check_patterns, matches
-from loaderbench.gate.change import Change, Checkout, Part
-from loaderbench.gate.evidence import Examiner, not_measured
-from loaderbench.gate.instruments import profile, timing
-from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate import gaps
+from loaderbench.gate.cache import EvidenceCache
+from loaderbench.gate.change import Part
+from loaderbench.gate.evidence import Examination, Examiner
+from loaderbench.gate.gaps import Gap
+from loaderbench.gate.instruments import epochs, profile, timing
 from loaderbench.gate.instruments.profiler import TimeChange, changes
 from loaderbench.gate.sequential import PairedTest, next_test
-from loaderbench.gate.sides import Repository, Side, dependencies
+from loaderbench.gate.sides import Repository, Side, export
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker import client, forks, server
@@ -50,14 +53,18 @@ def opened(
 ) -> Iterator["Gate"]:
     """One worker for any number of comparisons: its imports take seconds.
 
-    Evidence is kept between runs only with a `cache_key`, which must stand for all that it
-    depends on beside the side's files.
+    Evidence is kept between runs only with a `cache_key`, which must stand for the suite's
+    code and data.
     """
     if sys.platform != "linux":
         raise UserError("paired comparisons need Linux. Use `asv continuous` here.")
     progress("Starting the measuring process")
-    with client.started(*repository.interpreter()) as worker:
-        yield Gate(repository, suite, worker, progress, cache_key, least_budget)
+    python, environment = repository.interpreter()
+    with client.started(python, environment) as worker:
+        cache = None
+        if cache_key:
+            cache = EvidenceCache((cache_key, worker.call(installed_packages)), environment)
+        yield Gate(repository, suite, worker, progress, cache, least_budget)
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class Gate:
     suite: Suite
     worker: client.Worker
     progress: Progress = silent
-    cache_key: object = None
+    cache: EvidenceCache | None = None
     least_budget: float = LEAST_BUDGET
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
     broken: dict[str, str] = field(default_factory=dict)  # files that no side could import
@@ -74,12 +81,17 @@ class Gate:
 
     @contextmanager
     def sides(self, *revisions: str | None) -> Iterator[list[Side]]:
-        """Lay these revisions out. Within `with`, all that needs one of them uses the same side."""
+        """Lay these revisions out. Within `with`, all that needs one of them uses the same side.
+
+        The working tree's new files are part of its change. To two commits they are data.
+        """
         with ExitStack() as closing:
             for revision in revisions:
                 if revision not in self._open:
                     self.progress(f"Preparing {revision[:8] if revision else 'the working tree'}")
-                    self._open[revision] = closing.enter_context(self.repository.side(revision))
+                    self._open[revision] = closing.enter_context(
+                        self.repository.side(revision, None not in revisions)
+                    )
                     closing.callback(self._open.pop, revision)
             yield [self._open[revision] for revision in revisions]
 
@@ -153,11 +165,25 @@ class Gate:
         `everything` times the cases that the change does not reach too. For calibration, `added`
         slows head by a share: in one process, and with workers.
         """
-        with self.sides(base, head) as (old, new):
+        with self.sides(base, head) as (old, new), ExitStack() as closing:
+            export.require_the_same_absent(old, new)
             cases, sides = self._named(names, [base, head]), (old, new)
-            change = Change(Checkout(old), Checkout(new))
-            verdicts, evidence, gaps = self._examine(change, cases, sides)
-            gaps += dependencies.hidden(old.folder, new.folder)
+            seconds = (budget or MOST_BUDGET) / 2
+            examiner = Examiner(self.suite, self.worker, self.progress, self.cache, seconds)
+            found = examiner.examine(cases, sides)
+            left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
+            if head is None and old.withheld and _only_head_runs(found):
+                sides = closing.enter_context(self.repository.side(base, True)), new
+                again = examiner.examine(cases, sides)
+                if _only_head_runs(again) < _only_head_runs(found):
+                    found = again
+                    left.append(gaps.of_new_files(old.withheld))
+                else:
+                    sides = old, new
+            verdicts = dict(found.verdicts)
+            left += gaps.of_the_code(found.change, verdicts.values(), found.evidence)
+            for name, verdict in verdicts.items():
+                left += gaps.of_a_case(verdict, found.evidence.get(name))
 
             def is_timed(case: Case) -> bool:
                 verdict = verdicts[case.name]
@@ -167,10 +193,11 @@ class Gate:
             timed = list(filter(is_timed, cases))
             error, spent = paired.error_rate(len(timed) or 1), 0.0
             tests = [PairedTest(case.name, error, threshold) for case in timed]
-            _steer(tests, verdicts, evidence, change)
             if timing and tests:
-                usual = min(max(self.least_budget, SECONDS_A_CASE * len(tests)), MOST_BUDGET)
-                spent = self._time(tests, sides, budget or usual, added)
+                _steer(tests, found)
+                wanted = max(SECONDS_A_CASE * len(tests), epochs.LEAST_BLOCKS * _two_epochs(found))
+                usual = min(max(self.least_budget, wanted), MOST_BUDGET)
+                spent = self._time(tests, sides, budget or usual, added, _two_epochs(found))
             for test in tests:
                 verdict = test.result(verdicts[test.name])
                 if not timing:
@@ -178,9 +205,17 @@ class Gate:
                     verdict = replace(verdict, reason=reason)
                 verdicts[test.name] = self._explained(verdict, sides) if explain else verdict
             self.worker.call(forks.reap)
-        found = tuple(replace(verdicts[case.name], revision=case.revision) for case in cases)
-        gaps = [*self.unimported, *gaps]
-        return Comparison(base, head, threshold, 1 - error, spent, found, tuple(gaps))
+        return Comparison(
+            base=base,
+            head=head,
+            threshold=threshold,
+            confidence=1 - error,
+            seconds=spent,
+            cases=tuple(replace(verdicts[case.name], revision=case.revision) for case in cases),
+            not_covered=tuple(gap.what for gap in left),
+            remedies=tuple(dict.fromkeys(gap.remedy for gap in left if gap.remedy)),
+            of_a_loader=any(case.is_loader for case in cases),
+        )
 
     def time(self, base: str, head: str, name: str, budget: float, threshold: float) -> Verdict:
         """The clock alone, for a case whose exact evidence is known."""
@@ -195,42 +230,13 @@ class Gate:
         case = self.listed.get(name, Case(name))
         return Task(self.suite, sides[0], case), Task(self.suite, sides[1], case)
 
-    def _examine(
-        self, change: Change, cases: Sequence[Case], sides: Pair[Side]
-    ) -> tuple[dict[str, Verdict], dict[str, Pair[Evidence]], list[str]]:
-        """Each case's verdict with no clock, the evidence on those reached, and what is left."""
-        verdicts = {case.name: Verdict(case.name, "same", reached=False) for case in cases}
-        if not (change or sides[0].error or sides[1].error):
-            return verdicts, {}, []
-        examiner = Examiner(self.suite, self.worker, self.progress, self.cache_key)
-        base = examiner.evidence(change.base, cases, "the base")
-        reached = {name for name in verdicts if sides[1].error or change.reached(base[name].trace)}
-        # What stopped a case on the base may be something that no trace shows, as it is absent.
-        wanted = [case for case in cases if case.name in reached or base[case.name].failure]
-        worked = [case.name for case in wanted if not base[case.name].failure]
-        head = examiner.evidence(change.head, wanted, "head", worked)
-        for name in (case.name for case in wanted):
-            old, new = base[name].failure, head[name].failure
-            if name in reached or not new or not old or old.outcome != new.outcome:
-                verdicts[name] = examiner.judge(self.tasks(name, sides), (base[name], head[name]))
-            else:
-                verdicts[name] = replace(not_measured(name, old, new), reached=False)
-        ran = [case.name for case in wanted if verdicts[case.name].settled]
-        gaps = list(change.not_covered([base[n].trace for n in ran], [head[n].trace for n in ran]))
-        for name, verdict in verdicts.items():
-            if verdict.reached and not verdict.settled and base[name].failure != head[name].failure:
-                gaps.append(f"{name}: {verdict.verdict}, {verdict.reason}")
-            if verdict.not_comparable:
-                what = f"{name}: its output for {verdict.not_comparable[0]}"
-                gaps.append(f"{what} is not comparable, as {verdict.why_not_comparable}")
-        return verdicts, {name: (base[name], head[name]) for name in ran}, gaps
-
     def _time(
         self,
         tests: Sequence[PairedTest],
         sides: Pair[Side],
         budget: float,
         added: Pair[float] | None,
+        two_epochs: float = 0,
     ) -> float:
         self.worker.call(forks.preload, self.suite.preloaded)
         spent = 0.0
@@ -238,7 +244,14 @@ class Gate:
             state = f"{sum(not test.open for test in tests)} of {len(tests)} cases"
             self.progress(f"Timing: {state} in {spent:.0f} of {budget:.0f} s. {test.name}")
             began, generation = time.perf_counter(), self.suite.generation()
-            block = self.worker.call(timing.block, self.tasks(test.name, sides), added)
+            tasks = self.tasks(test.name, sides)
+            if tasks[0].case.is_loader:
+                tasks = replace(tasks[0], seconds=budget), replace(tasks[1], seconds=budget)
+                block = self.worker.call(epochs.block, tasks, two_epochs, budget)
+                if isinstance(block, timing.Block) and block.first_epoch:
+                    two_epochs = sum(block.first_epoch + block.seconds)
+            else:
+                block = self.worker.call(timing.block, tasks, added)
             # Generating data, on first use, is not what the budget is for.
             generated = self.suite.generation() != generation
             test.add(block, 0 if generated else time.perf_counter() - began)
@@ -250,22 +263,37 @@ class Gate:
             return verdict
         self.progress(f"Profiling {verdict.name}")
         functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name, sides))
+        before, after = (sum(times.values()) for times in functions)
+        if verdict.time_seen and verdict.ratio and after < before * (3 + verdict.ratio) / 4:
+            return verdict  # the profile is of a few batches, and the cause lies elsewhere
         stage = next(iter(_grown(*stages)), None)
         return replace(verdict, stage=stage, functions=_grown(*functions))
 
 
-def _steer(
-    tests: Sequence[PairedTest],
-    verdicts: Mapping[str, Verdict],
-    evidence: Mapping[str, Pair[Evidence]],
-    change: Change,
-) -> None:
+def _only_head_runs(found: Examination) -> set[str]:
+    return {
+        name for name, (base, head) in found.evidence.items() if base.failure and not head.failure
+    }
+
+
+def _two_epochs(found: Examination) -> float:
+    """About the seconds that both sides take for them, if the case is a user's loader."""
+    readings = (side.reading for pair in found.evidence.values() for side in pair)
+    return sum(one.seconds / (one.extent.seen.share or 1) for one in readings if one and one.extent)
+
+
+def _steer(tests: Sequence[PairedTest], found: Examination) -> None:
     """Favour a case whose counts moved, and the cheapest one that runs each changed part."""
-    known = [(test, *evidence[test.name]) for test in tests if test.name in evidence]
+    verdicts, change = found.verdicts, found.change
+    known = [(test, *found.evidence[test.name]) for test in tests if verdicts[test.name].checked]
     for test, base, head in known:
         assert base.usage and head.usage
         slowest = max(base.usage.seconds, head.usage.seconds)
-        test.expected = head.setup + 4 * slowest + timing.block_seconds(head.setup, slowest)
+        test.expected = (
+            0
+            if base.reading
+            else head.setup + 4 * slowest + timing.block_seconds(head.setup, slowest)
+        )
         moved = verdicts[test.name].work_moved().values()
         shares = [abs(new - old) / max(old, new) for old, new in moved]
         slower = head.usage.seconds > HINT * base.usage.seconds

@@ -1,22 +1,17 @@
-"""Gathering the exact evidence on a checkout, and what two sides' evidence says with no clock."""
+"""Gathering the exact evidence on two sides, and what it says with no clock."""
 
-import contextlib
-import hashlib
-import sys
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from pydantic import TypeAdapter
-
-from harness.folders import cache_root, write_atomically
+from harness.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.cases import Case
-from loaderbench.gate.change import Checkout
-from loaderbench.gate.instruments import exact, output
+from loaderbench.gate.cache import EvidenceCache
+from loaderbench.gate.change import Change, Checkout
+from loaderbench.gate.instruments import batches, exact, output
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.memory import Usage
-from loaderbench.gate.instruments.output import Difference
 from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import Measure, Resources, Verdict
 from loaderbench.gate.worker.client import Worker
@@ -32,9 +27,16 @@ LIMITS = {
     "size": (0.1, 64),
 }
 REPEATS, LENGTH = 2, 3  # to confirm that: more pairs of processes, each with more calls
+LONGEST_NAME = 80  # of a check that is named after the first
 BATCH = 16  # cases between two lines of progress
 _NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
-_adapter = TypeAdapter(Evidence)
+
+
+@dataclass(frozen=True)
+class Examination:
+    change: Change
+    verdicts: dict[str, Verdict]  # on every case, with no clock
+    evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)  # on those that head ran
 
 
 @dataclass(frozen=True)
@@ -42,36 +44,64 @@ class Examiner:
     suite: Suite
     worker: Worker
     progress: Progress
-    cache_key: object
+    cache: EvidenceCache | None
+    seconds: float  # for which a user's loader is read
 
-    def evidence(
-        self, checkout: Checkout, cases: Sequence[Case], side: str, worked: Collection[str] = ()
+    def examine(self, cases: Sequence[Case], sides: Pair[Side]) -> Examination:
+        change = Change(Checkout(sides[0]), Checkout(sides[1]))
+        verdicts = {case.name: Verdict(case.name, "same", reached=False) for case in cases}
+        if not (change or sides[0].error or sides[1].error):
+            return Examination(change, verdicts)
+        base = self._evidence(change.base, cases, {})
+        reached = {name for name in verdicts if sides[1].error or change.reached(base[name].trace)}
+        # What stopped a case on the base may be something that no trace shows, as it is absent.
+        wanted = [case for case in cases if case.name in reached or base[case.name].failure]
+        head = self._evidence(change.head, wanted, base)
+        for case in wanted:
+            name = case.name
+            old, new = base[name].failure, head[name].failure
+            if name in reached or not new or not old or old.outcome != new.outcome:
+                tasks = self._task(sides[0], case, base), self._task(sides[1], case, base)
+                verdicts[name] = self._judge(tasks, base[name], head[name])
+            else:
+                verdicts[name] = replace(not_measured(name, old, new), reached=False)
+        return Examination(change, verdicts, {name: (base[name], head[name]) for name in head})
+
+    def _task(self, side: Side, case: Case, base: Mapping[str, Evidence]) -> Task:
+        reading = base[case.name].reading if base else None
+        return Task(
+            self.suite,
+            side,
+            case,
+            is_kept=self.cache is not None,
+            seconds=self.seconds if case.is_loader else 0,
+            extent=reading.extent if reading else None,
+        )
+
+    def _evidence(
+        self, checkout: Checkout, cases: Sequence[Case], base: Mapping[str, Evidence]
     ) -> dict[str, Evidence]:
-        """From the cache where it can be. It ends when a case that `worked` on the base hangs."""
-        found = {}
-        for case in cases if self.cache_key else ():
-            with contextlib.suppress(OSError, ValueError):
-                found[case.name] = _adapter.validate_json(self._file(checkout, case).read_bytes())
+        """Head's, or with no `base` the base's. It ends when a case hangs that worked there."""
+        kept = {case.name: self.cache and self.cache.get(checkout, case) for case in cases}
+        found = {name: evidence for name, evidence in kept.items() if evidence}
         lacking = [case for case in cases if case.name not in found]
         while now := lacking[:BATCH]:
+            side = "head" if base else "the base"
             self.progress(f"Checking {side}: {len(found)} of {len(cases)} cases. {now[0].name}")
-            tasks = [Task(self.suite, checkout.side, case) for case in now]
+            tasks = [self._task(checkout.side, case, base) for case in now]
             for case, each in zip(now, self.worker.call(exact.gather, tasks), strict=False):
                 found[case.name] = each
                 lacking.remove(case)
-                if self.cache_key and not each.failure:  # a failure may be the machine's
-                    write_atomically(self._file(checkout, case), _adapter.dump_json(each).decode())
-            if any(e.failure and e.failure.hung and n in worked for n, e in found.items()):
+                if self.cache:
+                    self.cache.put(checkout, case, each)
+            hung = [name for name, each in found.items() if each.failure and each.failure.hung]
+            if base and not all(base[name].failure for name in hung):
                 return found | {case.name: Evidence(Trace(), _NO_TURN) for case in lacking}
         return found
 
-    def _file(self, checkout: Checkout, case: Case) -> Path:
-        key = checkout.digest, case.name, self.cache_key, sys.version
-        return cache_root() / "evidence" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
-
-    def judge(self, tasks: Pair[Task], evidence: Pair[Evidence]) -> Verdict:
+    def _judge(self, tasks: Pair[Task], base: Evidence, head: Evidence) -> Verdict:
         """All that can be said of a reached case before it is timed."""
-        (base, head), name = evidence, tasks[0].case.name
+        name = tasks[0].case.name
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
         self.progress(f"Comparing the output and memory of {name}")
@@ -81,21 +111,27 @@ class Examiner:
         if base.usage and head.usage:
             resources = self._resources(tasks, base.usage, head.usage)
             case = replace(case, resources=resources, memory=(base.usage.peak, head.usage.peak))
-        unlike = {
-            check: (digest, head.digests.get(check, ""))
-            for check, digest in base.digests.items()
-            if digest != head.digests.get(check)
-        }
+        if base.reading and base.reading.extent and head.reading:
+            found = self.worker.call(batches.differences, tasks, base.reading, head.reading)
+            case, has_output = replace(case, output_seen=base.reading.extent.seen), True
+        else:
+            found = self._differences(tasks, base.digests, head.digests)
+            has_output = bool(found or set(base.digests.values()) - {NOTHING})
+        compared = has_output and all(one.comparable and not one.is_new for one in found)
+        return _with_differences(replace(case, output_compared=compared), found)
+
+    def _differences(
+        self, tasks: Pair[Task], base: Mapping[str, str], head: Mapping[str, str]
+    ) -> list[Difference]:
+        pairs = {check: (digest, head.get(check, "")) for check, digest in base.items()}
+        unlike = {check: pair for check, pair in pairs.items() if pair[0] != pair[1]}
         found = self.worker.call(output.differences, tasks, unlike) if unlike else []
         judged = {one.check for one in found}
-        found += [
-            Difference(check, output.PRIVATE, comparable=False)
-            for check, digest in base.digests.items()
+        return found + [
+            Difference(check, PRIVATE, comparable=False)
+            for check, digest in base.items()
             if output.is_partial(digest) and check not in judged
         ]
-        has_output = bool(found) or set(base.digests.values()) - {output.NOTHING}
-        compared = bool(has_output) and all(one.comparable for one in found)
-        return _with_differences(replace(case, output_compared=compared), found)
 
     def _resources(self, tasks: Pair[Task], base: Usage, head: Usage) -> Resources:
         """A measure is worse only if head's best figure is, against the base's worst."""
@@ -132,10 +168,16 @@ def _with_differences(case: Verdict, found: Sequence[Difference]) -> Verdict:
     # A fix excuses no other difference.
     first = min(changed, key=lambda each: ["base", None, "head"].index(each.right))
     more = [each.check for each in changed if each.right == first.right and each is not first]
-    text = f"for {first.check}, {first.how}"
+    text = f"for {first.check}: {first.how}"
     if more:
-        text += f"; also for {', '.join(more[:3])}{' and more' if more[3:] else ''}"
-    return replace(case, output_changed=True, output_difference=text, right=first.right)
+        text += f". Also for {'; '.join(more[:3])}{'; and more' if more[3:] else ''}"
+    return replace(
+        case,
+        output_changed=True,
+        output_difference=text,
+        first_changed=first.check,
+        right=first.right,
+    )
 
 
 def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdict:

@@ -13,32 +13,38 @@ from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.verdicts import Bisection, Comparison, Verdict
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
+from loaderbench.terminal import printable
 
 _COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
 _WORK = {"allocated": size, "read": size, "calls": "{:,.0f}".format}
 MOST_GAPS = 10
 
 
+def _text(words: str = "", style: str = "") -> Text:
+    return Text(printable(words), style)
+
+
 def terminal(result: Comparison) -> Group:
     shown, rest = _divided(result)
-    parts: list[Text | Table] = [Text(answer.of(result), "bold"), *map(Text, result.remarks)]
+    parts: list[Text | Table] = [_text(answer.of(result), "bold"), *map(_text, result.remarks)]
     if shown:
-        parts += [Text(), table := Table(box=None, pad_edge=False)]
+        parts += [_text(), table := Table(box=None, pad_edge=False)]
         columns, rows = _table(shown)
         for column in columns:
             table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
         for case, (name, verdict, *figures) in zip(shown, rows, strict=True):
             style = "bold red" if case.worse else "green"
             table.add_row(
-                Text(name), Text(verdict.replace(", ", ",\n"), style), *map(Text, figures)
+                _text(name), _text(verdict.replace(", ", ",\n"), style), *map(_text, figures)
             )
     for lines, names in _notes(shown).items():
-        parts.append(Text("\n".join(["", *names, *(f"  {line}" for line in lines)])))
+        parts.append(_text("\n".join(["", *names, *(f"  {line}" for line in lines)])))
     if gaps := result.not_covered:
         more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
-        parts.append(Text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
+        parts.append(_text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
+        parts += [_text(f"{remedy}.") for remedy in result.remedies]
     last = "\n".join(filter(None, [_counts(shown, rest) if rest else "", _method(result)]))
-    return Group(*parts, *([Text(f"\n{last}")] if last else []))
+    return Group(*parts, *([_text(f"\n{last}")] if last else []))
 
 
 def markdown(result: Comparison) -> str:
@@ -59,6 +65,7 @@ def markdown(result: Comparison) -> str:
         lines += ["", "Not covered:", *gaps[:MOST_GAPS]]
     if more := gaps[MOST_GAPS:]:
         lines += folded(f"{len(more)} more", ["", *more])
+    lines += [f"\n{remedy}." for remedy in result.remedies[1:]]
     return (
         "\n".join(lines + folded(_counts(shown, rest), ["", _method(result), *table(rest)])) + "\n"
     )
@@ -111,6 +118,8 @@ def _verdict(case: Verdict) -> str:
         return "failing on both sides"
     if case.verdict == "inconclusive" and not case.blocks:
         return "never got a turn" if "turn" in case.reason else "checked but not timed"
+    if case.checked and not case.blocks:
+        return "checked"
     return case.verdict if case.reached or case.blocks else "not reached"
 
 

@@ -15,6 +15,7 @@ from loaderbench.gate.worker.messages import Failure, Pair
 EARLY, LAST = 0.25, 0.75
 FAVOUR = 3  # times the others' time, for a case that looks like a change
 FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
+SLOWER_START = 0.1  # seconds by which a first epoch must be longer to count, as it comes once
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
 
 
@@ -31,6 +32,7 @@ class PairedTest:
     failures: Pair[Failure | None] | None = None
     priority: float = 0  # the share by which its counts moved, or what stands for that
     expected: float = 0  # seconds for a block, until one has run
+    first_epoch: "PairedTest | None" = None  # of a user's loader
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
         self.costs.append(cost)
@@ -39,6 +41,20 @@ class PairedTest:
         else:
             self.blocks.append(block)
             self.estimate = paired.estimate(self._logs, EARLY * self.error)
+            if times := block.first_epoch:
+                first = self.first_epoch or PairedTest(self.name, self.error, self.threshold)
+                first.add(
+                    replace(block, ratio=times[1] / times[0], seconds=times, first_epoch=None), cost
+                )
+                self.first_epoch = first
+
+    @property
+    def _slower_start(self) -> "PairedTest | None":
+        """The test of the first epoch, if that looks slower and the later ones are not."""
+        if not self.first_epoch or self.estimate.verdict(self.threshold) == "slower":
+            return None
+        base, head = _medians([block.seconds for block in self.first_epoch.blocks])
+        return self.first_epoch if head - base > max(SLOWER_START, self.threshold * base) else None
 
     @property
     def _logs(self) -> list[float]:
@@ -50,7 +66,8 @@ class PairedTest:
 
     @property
     def open(self) -> bool:
-        return not self.failures and self.estimate.verdict(self.threshold) == "inconclusive"
+        estimate = (self._slower_start or self).estimate
+        return not self.failures and estimate.verdict(self.threshold) == "inconclusive"
 
     @property
     def rough(self) -> bool:
@@ -77,10 +94,14 @@ class PairedTest:
             return replace(case, verdict=failed.verdict, reason=failed.reason, newly_failed=new)
         if not self.blocks:
             return replace(case, verdict="inconclusive", reason=case.reason or self._remedy())
+        if (start := self._slower_start) and (found := start.result(case)).verdict == "slower":
+            return replace(found, reason="in its first epoch")
         estimate = self.estimate
-        if self.open:
+        if estimate.verdict(self.threshold) == "inconclusive":
             estimate = paired.estimate(self._logs, LAST * self.error, once=True)
         verdict = estimate.verdict(self.threshold)
+        faults = [block.faults for block in self.blocks if block.faults]
+        seen = [block.seen for block in self.blocks if block.seen]
         return replace(
             case,
             verdict=verdict,
@@ -89,7 +110,8 @@ class PairedTest:
             blocks=len(self.blocks),
             parallel=self.blocks[0].parallel,
             seconds=_medians([block.seconds for block in self.blocks]),
-            faults=_medians([block.faults for block in self.blocks]),
+            faults=_medians(faults) if faults else None,
+            time_seen=min(seen, key=lambda one: one.share or 0, default=None),
         )
 
     def _remedy(self) -> str:

@@ -10,11 +10,20 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 TOP = ""  # the part that runs on import. It holds whatever cannot safely be told apart
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 COMPILING = {"njit", "jit"}  # decorators under which a tracer never enters a function
+
+
+class Statement(NamedTuple):
+    """One that runs, without the statements inside it."""
+
+    text: str  # with the kinds of those around it
+    lines: range
+    node: ast.AST
 
 
 @dataclass
@@ -48,8 +57,17 @@ class Code:
         return set[str]().union(*map(imported, self.nodes))
 
     @cached_property
-    def statements(self) -> list[tuple[str, range]]:
-        """Each with its own lines."""
+    def reads(self) -> set[str]:
+        """The variables and attributes whose value it takes."""
+        found = set()
+        for each in (inner for node in self.nodes for inner in ast.walk(node)):
+            match each:
+                case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name, ctx=ast.Load()):
+                    found.add(name)
+        return found
+
+    @cached_property
+    def statements(self) -> list[Statement]:
         return [statement for node in self.nodes for statement in _statements(node)]
 
 
@@ -173,17 +191,19 @@ def _decorators(node: Function) -> set[str]:
     return {ast.unparse(each).rpartition(".")[2] for each in called}
 
 
-def _statements(top: ast.AST) -> Iterator[tuple[str, range]]:
-    """Those that run, each without the statements inside it."""
+def _statements(node: ast.AST, around: str = "") -> Iterator[Statement]:
+    """In the order of their lines."""
+    inner = ast.stmt | ast.ExceptHandler | ast.match_case
     silent = Function | ast.ClassDef | ast.Global | ast.Nonlocal | ast.Try
-    for node in ast.walk(top):
-        if not isinstance(node, ast.stmt) or isinstance(node, silent) or not node.lineno:
-            continue
-        if isinstance(node, ast.AnnAssign) and not node.value:
-            continue
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
-            continue
-        inner = ast.stmt | ast.ExceptHandler | ast.match_case
+    runs = isinstance(node, ast.stmt | ast.ExceptHandler) and not isinstance(node, silent)
+    is_a_hint = isinstance(node, ast.AnnAssign) and not node.value
+    is_a_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    if runs and not is_a_hint and not is_a_docstring and (first := getattr(node, "lineno", 0)):
         own = [each for each in ast.iter_child_nodes(node) if not isinstance(each, inner)]
-        last = max([node.lineno, *(getattr(each, "end_lineno", 0) for each in own)])
-        yield type(node).__name__ + "".join(map(ast.dump, own)), range(node.lineno, last + 1)
+        last = max([first, *(getattr(each, "end_lineno", 0) for each in own)])
+        text = around + type(node).__name__ + "".join(map(ast.dump, own))
+        yield Statement(text, range(first, last + 1), node)
+    for name, block in ast.iter_fields(node):
+        for each in block if isinstance(block, list) else ():
+            if isinstance(each, inner):
+                yield from _statements(each, f"{around}{type(node).__name__}.{name} ")

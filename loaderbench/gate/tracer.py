@@ -32,6 +32,7 @@ def start(checkout: str, log: str) -> None:
     global _log
     _log = log
     top, seen = os.path.join(checkout, ""), set()
+    others: set[object] = set()  # the files of modules that are not the side's
     line_tracers: dict[int, tuple[CodeType, Callable[..., Any] | None]] = {}
 
     def note(*event: str | int) -> None:
@@ -60,6 +61,12 @@ def start(checkout: str, log: str) -> None:
         return on_line
 
     def on_call(frame: FrameType, *_: object) -> Any:
+        # Asking for a frame's code or for an id calls every audit hook, so the module comes first.
+        module = frame.f_globals.get("__file__")
+        if module in others:
+            return None
+        if isinstance(module, str) and os.path.isabs(module) and not module.startswith(top):
+            others.add(module)
         code = frame.f_code
         if id(code) not in line_tracers:  # the code is kept, so that no other gets its id
             line_tracers[id(code)] = (

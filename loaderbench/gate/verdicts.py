@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from loaderbench.gate.instruments.output import Which
+from harness.output.outputs import Which
+from harness.timing.epochs import Seen
+from loaderbench.gate.accepting import KINDS, accepts
 from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.worker.messages import Pair
 
@@ -13,7 +15,7 @@ VERSION = 1
 
 Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
 Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
-KINDS = "failure", "output", "memory", "time"  # of getting worse
+Decision = Literal["do not merge", "not verified", "safe"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Verdict:
     reason: str = ""  # for a failure or a skip; for inconclusive, with the remedy
     blocks: int = 0  # pairs of processes
     parallel: bool = False  # workers or threads take part
-    seconds: Pair[float] | None = None  # a call
+    seconds: Pair[float] | None = None  # a call, or an epoch of a user's loader
     faults: Pair[float] | None = None  # a call
     memory: Pair[int] | None = None  # bytes at the peak
     stage: TimeChange | None = None  # of a slower case with a loader: the one whose time grew most
@@ -61,6 +63,9 @@ class Verdict:
     output_compared: bool = False  # it has output, and all of that was compared
     work: dict[str, Pair[float]] | None = None  # allocated, read and calls, for one call
     resources: Resources | None = None
+    first_changed: str = ""  # the check, or the batch, whose output differs first
+    output_seen: Seen | None = None  # of each of a loader's two epochs
+    time_seen: Seen | None = None  # of a loader's epoch, in each turn
     worse: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -102,16 +107,38 @@ class Comparison:
     cases: tuple[Verdict, ...]
     not_covered: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()  # on the two revisions
-    accepted: Collection[str] = ()  # kinds of getting worse that are meant
+    accepted: Collection[str] = ()  # what is meant: KIND or KIND:PATTERN
     answer: str = ""
+    remedies: tuple[str, ...] = ()  # for what is not covered
+    of_a_loader: bool = False  # whose one case is all the evidence
+    decision: Decision = field(init=False)
 
-    def exit_code(self, allow_output_change: bool = False) -> int:
-        """1 if something got worse, 2 if the change could not be checked, and else 0."""
-        accepted = {*self.accepted, *(["output"] if allow_output_change else [])}
-        if any(set(case.worse) - accepted for case in self.cases):
+    def __post_init__(self) -> None:
+        decision = "not verified" if self.not_covered or self.is_unchecked else "safe"
+        if any(map(self.objections, self.cases)):
+            decision = "do not merge"
+        object.__setattr__(self, "decision", decision)
+
+    def objections(self, case: Verdict) -> list[str]:
+        """The kinds in which it got worse, less those that are accepted for it."""
+        return [
+            kind
+            for kind in case.worse
+            if not any(accepts(option, kind, case.name) for option in self.accepted)
+        ]
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether there is no evidence to speak of."""
+        reached = [case for case in self.cases if case.reached]
+        if self.of_a_loader and any(not (c.output_compared or c.newly_failed) for c in reached):
+            return True
+        return not any(case.settled for case in reached or self.cases)
+
+    def exit_code(self, strict: bool = False) -> int:
+        if self.decision == "do not merge":
             return 1
-        reached = [case for case in self.cases if case.reached] or self.cases
-        return 0 if any(case.settled for case in reached) else 2
+        return 2 if self.is_unchecked or (strict and self.decision == "not verified") else 0
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2)

@@ -45,7 +45,7 @@ RECORDED = "experanto", "standard"  # the origin of the folder results/
 TIMEOUT = 60  # seconds for one step of a case
 LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording
 _MODULES = {"cv2": "opencv-python-headless", "hydra": "hydra-core", "yaml": "pyyaml"}
-_REQUIREMENT = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:==\s*([0-9][\w.+!]*))?", re.ASCII)
+_REQUIREMENT = re.compile(r"([A-Za-z0-9](?:[\w.-]*\w)?)\s*(?:==\s*([0-9][\w.+!]*))?", re.ASCII)
 
 
 class _Saved(schema.Section):
@@ -136,15 +136,15 @@ class ChosenLibrary(Project):
         return "HEAD" if not self.path or git.is_bare(self.clone) else None
 
     @contextmanager
-    def side(self, revision: str | None) -> Iterator[Side]:
+    def side(self, revision: str | None, new_files: bool = False) -> Iterator[Side]:
         """The package and what lies beside it, less large files."""
 
         def matters(path: Path, size: float) -> bool:
             return path.parts[0] == self.package or size <= LARGE
 
         with scratch_folder() as folder:
-            export.tracked(self.clone, revision, folder, matters)
-            yield Side(folder, import_paths=(folder,), only_package=self.package)
+            absent = export.tracked(self.clone, revision, folder, matters)
+            yield Side(folder, import_paths=(folder,), only_package=self.package, absent=absent)
 
     def interpreter(self) -> tuple[str, dict[str, str]]:
         python = packages.installed(self.pins) / "bin/python" if self.pinned else sys.executable
@@ -166,7 +166,7 @@ class ChosenLibrary(Project):
             data=data,
             generated=cache_root() / "data",
         )
-        key = None if data else (synthetic.chosen_size(), self.pins, _suite_digest())
+        key = None if data else (synthetic.chosen_size(), self.extras, _suite_digest())
         return engine.opened(self, suite, progress, key)
 
     def listing_gate(self) -> AbstractContextManager[engine.Gate]:

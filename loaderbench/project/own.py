@@ -2,16 +2,17 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
 from harness.folders import digest, home, write_atomically
+from harness.process import installed_packages
 from loaderbench.gate import engine
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.users import BenchmarkedRepository, top_of
@@ -41,7 +42,7 @@ class OwnSuite(Project):
     def name(self) -> str:
         """As it can stand in a file's name."""
         given = str(self.configuration.settings.get("project") or self.clone.name)
-        return re.sub(r"[^A-Za-z0-9_.]+", "_", given)
+        return re.sub(r"[^A-Za-z0-9_.]+", "_", unicodedata.normalize("NFC", given))
 
     @property
     def description(self) -> str:
@@ -80,12 +81,12 @@ class OwnSuite(Project):
     def pins(self) -> dict[str, str]:
         """Other packages in this Python start a new series. The project's own copy is not used."""
         own = {self.name.lower(), "loaderbench"}
-        installed = {
-            f"{package.name} {package.version}"
-            for package in metadata.distributions()
-            if re.sub(r"\W", "_", str(package.name)).lower() not in own
-        }
-        return {"packages": digest(sorted(installed))}
+        installed = [
+            package
+            for package in installed_packages()
+            if re.sub(r"\W", "_", package.rpartition(" ")[0]).lower() not in own
+        ]
+        return {"packages": digest(installed)}
 
     @property
     def protection(self) -> Protection:
@@ -103,24 +104,29 @@ class OwnSuite(Project):
 
 
 def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Project:
-    """The one that --suite names, or else that of this repository, or else the chosen library.
+    """The one that --suite names, or else that of this repository, or else the chosen library."""
+    return _project_of(_configuration(suite), writable)
 
-    A folder in which `loaderbench use` has saved a choice keeps to that.
-    """
-    found = configuration.find(suite) if suite or not Path(library.FILE).exists() else None
+
+def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
+    """In another repository, a verdict on the bundled example would be taken for one on that."""
+    found, top = _configuration(suite), top_of(Path.cwd().resolve())
+    if top and not found and not (home() / library.FILE).exists():
+        raise UserError(
+            f"{top} has no asv.conf.json at its top or one folder down. Name one with --suite, or "
+            "choose a library: loaderbench use CLONE, or loaderbench use --bundled."
+        )
+    return _project_of(found, writable)
+
+
+def _configuration(suite: Path | None) -> Configuration | None:
+    """A folder in which `loaderbench use` has saved a choice keeps to that."""
+    return configuration.find(suite) if suite or not Path(library.FILE).exists() else None
+
+
+def _project_of(found: Configuration | None, writable: Sequence[Path]) -> Project:
     if found and not found.is_ours:
         return OwnSuite(found, tuple(writable))
     if writable:
         raise UserError("--writable is for your own loader or asv suite. Leave it out here.")
     return library.chosen()
-
-
-def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
-    """In another repository, a verdict on the bundled example would be taken for one on that."""
-    top, has_chosen = top_of(Path.cwd().resolve()), (home() / library.FILE).exists()
-    if top and not has_chosen and not configuration.find(suite):
-        raise UserError(
-            f"{top} has no asv.conf.json at its top or one folder down. Name one with --suite, or "
-            "choose a library: loaderbench use CLONE, or loaderbench use --bundled."
-        )
-    return project_here(suite, writable)

@@ -13,7 +13,8 @@ from typing import Any
 from harness.errors import UserError
 from harness.system import tree_pss, usable_cores
 from harness.timing import paired
-from harness.timing.compare import compare, take_turn
+from harness.timing.compare import compare
+from harness.timing.epochs import Epochs
 from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
 from harness.units import size
@@ -163,12 +164,18 @@ class _Tuner:
 
     def _time(self, settings: Settings) -> tuple[float, int]:
         """The seconds a batch of a new loader, and the PSS."""
-        build = partial(self.subject.build, settings)
-        turn = within(
-            self._remaining(), lambda: take_turn(build(), self.step, self.sample_seconds, True)
-        )
+        weights = [0]
+
+        def take_turn() -> float:
+            epochs = Epochs(self.subject.build(settings))
+            turn = epochs.time(
+                self.step, self.sample_seconds, weigh=lambda: weights.append(tree_pss())
+            )
+            return turn.batch
+
+        seconds = within(self._remaining(), take_turn)
         self._remaining()
-        return turn.seconds, turn.pss
+        return seconds, max(weights)
 
     def _change_of_data(self, settings: Settings, seconds: float) -> str | None:
         if self.sameness is None:

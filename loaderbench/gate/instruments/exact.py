@@ -12,8 +12,11 @@ from multiprocessing.connection import wait
 from typing import NamedTuple
 
 from harness import system
+from harness.errors import Skip
+from harness.timing.outputs import Reading
 from harness.workloads.counts import Work
-from loaderbench.gate.instruments import counts, memory, output, reach
+from loaderbench.gate.instruments import batches, counts, inputs, memory, output, reach
+from loaderbench.gate.instruments.inputs import Input
 from loaderbench.gate.instruments.memory import Usage
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.worker.case import OpenCase
@@ -32,14 +35,19 @@ class Evidence:
     work: Work | None = None
     usage: Usage | None = None
     setup: float = 0  # seconds, roughly
+    reading: Reading | None = None  # of a user's loader
+    inputs: list[Input] = field(default_factory=list)
 
 
 def observe(case: OpenCase) -> Evidence:
     inherited, began = memory.held(), time.perf_counter()
+    if case.task.is_kept:
+        inputs.start(case)
     reach.start(case)
-    _step(case, case.start, 0)
+    _step(case, case.start_seeded)
     setup = time.perf_counter() - began
     digests = _digests(case, _step(case, lambda: case.first_checks))
+    reading = _step(case, batches.read, case)
     work = usage = None
     if case.task.case.uses_resources:
         # Before any calls whose number depends on the clock, so that both sides count the same.
@@ -51,7 +59,10 @@ def observe(case: OpenCase) -> Evidence:
     digests |= _digests(case, _step(case, lambda: case.last_checks))
     _step(case, case.close)
     signal.alarm(0)
-    return Evidence(reach.finish(case), None, digests, work, usage, setup)
+    trace = reach.finish(case)
+    if reading and reading.extent and reading.extent.seen.how != "whole":
+        trace = replace(trace, blind=True)  # the other batches may take other paths
+    return Evidence(trace, None, digests, work, usage, setup, reading, inputs.read(case))
 
 
 def observe_memory(case: OpenCase, length: int) -> Evidence:
@@ -59,8 +70,9 @@ def observe_memory(case: OpenCase, length: int) -> Evidence:
     inherited = memory.held()
     reach.start(case)  # to learn which files it keeps in shared memory
     with reach.paused():
-        _step(case, case.start, 0)
+        _step(case, case.start_seeded)
         _digests(case, _step(case, lambda: case.first_checks))  # which fills any cache of them
+        _step(case, batches.read, case)
         usage, _ = _resources(case, inherited, length)
     signal.alarm(0)
     return Evidence(Trace(), usage=usage)
@@ -72,7 +84,14 @@ def _step(case: OpenCase, work: Callable[..., Reply], *args: object) -> Reply:
 
 
 def _digests(case: OpenCase, checks: Iterable[str]) -> dict[str, str]:
-    return {name: _step(case, output.read, case, name).digest for name in checks}
+    digests, reasons = {}, []
+    for name in checks:
+        found = _step(case, output.read, case, name)
+        digests[name] = found.digest
+        reasons.append(found.skipped)
+    if case.task.case.is_scenario and reasons and all(reasons):
+        raise Skip(reasons[0])
+    return digests
 
 
 def _resources(case: OpenCase, inherited: int, length: int) -> tuple[Usage, Work | None]:

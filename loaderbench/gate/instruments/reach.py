@@ -64,17 +64,17 @@ def finish(case: OpenCase) -> Trace:
 
 def read(scratch: Path) -> Trace:
     """What the tracer of the fork with this scratch folder has seen so far."""
-    log, trace = scratch / tracer.LOG, Trace()
+    log, trace, files = scratch / tracer.LOG, Trace(), dict[str, None]()
     for kind, *about in map(json.loads, log.read_bytes().splitlines() if log.exists() else []):
         if kind == "line":
             file, function, line = about
             trace.lines.setdefault(file, {}).setdefault(function, []).append(line or 0)
-        elif kind == "file" and about[0] not in trace.files:
-            trace.files.append(about[0])
+        elif kind == "file":
+            files[about[0]] = None
         elif kind == "body":
             trace.bodies.append((about[0], about[1]))
         elif kind == "signature":
             trace.signatures.append((about[0], about[1]))
         elif kind == "blind":
             trace = replace(trace, blind=True)
-    return trace
+    return replace(trace, files=list(files))

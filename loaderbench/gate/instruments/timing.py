@@ -15,6 +15,7 @@ import psutil
 
 from harness import system
 from harness.system import tree_faults
+from harness.timing.epochs import Seen
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, Stopped, forked, reap, together
@@ -34,8 +35,11 @@ class Block:
 
     ratio: float  # head's time over base's
     seconds: Pair[float] = (0, 0)  # a call
-    faults: Pair[float] = (0, 0)  # a call
+    faults: Pair[float] | None = None  # a call
     parallel: bool = False  # workers or threads take part
+    # A user's loader has the seconds of a later epoch in place of a call's, and also these.
+    first_epoch: Pair[float] | None = None
+    seen: Seen | None = None
 
 
 class Turn(NamedTuple):

@@ -22,6 +22,8 @@ class Side:
     protection: Protection = Protection()
     environment: Mapping[str, str] = field(default_factory=dict)
     error: str = ""  # why nothing can run on it, such as a failed build
+    withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given
+    absent: Mapping[str, str] = field(default_factory=dict)  # unfetched submodules' commits
 
     @property
     def root(self) -> Path:
@@ -41,8 +43,11 @@ class Repository(Protocol):
     def default_revision(self) -> str | None:
         """None for the working tree."""
 
-    def side(self, revision: str | None) -> AbstractContextManager[Side]:
-        """With no revision, the working tree, with its edits and the files that git would add."""
+    def side(self, revision: str | None, new_files: bool = False) -> AbstractContextManager[Side]:
+        """With no revision, the working tree, with its edits and the files that git would add.
+
+        With `new_files`, a commit may take those of them that are no code for its data.
+        """
 
     def interpreter(self) -> tuple[str, dict[str, str]]:
         """The Python, and its environment variables."""

@@ -14,13 +14,12 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
 
 from harness.folders import build_once, cache_root, digest
-from harness.process import clean_environment, die_with_parent
+from harness.process import clean_environment, die_with_parent, installed_packages
 from loaderbench.gate.sides import Side, export
 from loaderbench.git import git, place_in
 
@@ -111,7 +110,7 @@ def _version(clone: Path, revision: str | None) -> str:
 
 
 def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
-    installed = sorted(f"{one.name} {one.version}" for one in metadata.distributions())
+    installed = installed_packages()
     flags = [os.getenv(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")]
     total = hashlib.sha256(repr([sys.version, sys.prefix, installed, flags, settings]).encode())
     for file in sorted(source.rglob("*")):

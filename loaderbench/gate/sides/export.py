@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from harness.errors import UserError
 from harness.folders import LARGEST_COPY
-from loaderbench.git import is_bare, listed, place_in, resolve, write_blobs
+from loaderbench.gate.sides import Side
+from loaderbench.gate.sides.tracked import new_files, stored_in_lfs, trees, working_trees
+from loaderbench.git import listed, place_in, write_blobs
 
 MOST_LINKS = 20_000  # for single files. Beyond that, a whole folder is one link
 MOST_COPIED = 128_000_000  # bytes in all
@@ -30,30 +33,45 @@ def tracked(
     top: Path,
     wanted: Callable[[Path, float], bool] = lambda path, size: True,
     copied: Filter = lambda path: True,
-) -> None:
+) -> dict[str, str]:
     """Write the files of a revision that are `wanted`, by their path and size.
 
-    With no revision it is the working tree, with its edits and the new files that git would add.
+    Returns the commit of each submodule that was never fetched, and so stays an empty folder.
     """
     top.mkdir(parents=True, exist_ok=True)
-    index = {} if is_bare(clone) else _entries(clone, "ls-files", "--stage")
-    if revision is None:
-        present = [*index, *_untracked(clone)]
-    else:
-        # Not `git archive`: it obeys export-ignore, and fails when the clone lacks any one file.
-        edited = set(listed(clone, "ls-files", "--modified")) if index else set()
-        present, blobs = [], []
-        entries = _entries(clone, "ls-tree", "-r", "--long", resolve(clone, revision))
-        for name, (mode, kind, key, size) in entries.items():
-            unchanged = index.get(name, [])[:2] == [mode, key] and name not in edited
-            # The working tree has a submodule's files, and the content of one that is in LFS.
-            if kind != "blob" or (unchanged and name[-3:] != ".py" and (clone / name).exists()):
-                present.append(name)
-            elif wanted(Path(name), int(size) if size.isdigit() else math.inf):
-                blobs.append((mode, key, Path(name)))
-        write_blobs(clone, blobs, top)
-    paths = (path for path in map(Path, present) if wanted(path, _size(clone / path)))
-    _mirror(clone, top, paths, copied)
+    absent: dict[str, str] = {}
+    for tree in trees(clone, revision):
+        at = tree.at
+        blobs = {
+            name: blob
+            for name, blob in tree.blobs.items()
+            if wanted(at / name, math.inf if blob.size is None else blob.size)
+        }
+        place_in(top, at / "_")
+        written = [(blob.mode, blob.key, Path(name)) for name, blob in blobs.items()]
+        write_blobs(tree.repository, written, top / at)
+        present = [name for name in tree.present if wanted(at / name, _size(clone / at / name))]
+        _mirror(clone, top, (at / name for name in present), copied)
+        for name in *blobs, *present:
+            if content := stored_in_lfs(tree, name, target := top / at / name, revision):
+                target.unlink()
+                if copied(at / name) and wanted(at / name, content.stat().st_size):
+                    shutil.copyfile(content, target)
+                elif not copied(at / name):
+                    target.symlink_to(content)
+        for name in tree.absent:
+            place_in(top, Path(name, "_"))
+        absent |= tree.absent
+    return absent
+
+
+def require_the_same_absent(base: Side, head: Side) -> None:
+    for name in {*base.absent, *head.absent}:
+        if base.absent.get(name) != head.absent.get(name):
+            raise UserError(
+                f"the change is to the submodule {name}, which this clone has not fetched. Check "
+                "out a revision that has it, and run: git submodule update --init --recursive"
+            )
 
 
 def top_in(root: Path, clone: Path) -> Path:
@@ -72,21 +90,23 @@ def with_data(
     clone: Path,
     revision: str | None,
     top: Path,
+    with_new_data: bool,
     *,
     where_absent: Path | None = None,
     replaced: Path | None = None,
     built: bool = False,
-) -> None:
-    """Write a revision with the files that git does not track, as its code expects to find them.
+) -> dict[str, str]:
+    """As `tracked`, and with the files that git ignores, where the code expects to find them.
 
     The working tree gives the file `where_absent`, and all of the folder `replaced`. If the side
     will be `built`, it gets nothing that a build of the working tree has made.
     """
-    untracked = _untracked(clone)
-    options = "--others", "--ignored", "--exclude-standard", "--directory"
-    ignored = listed(clone, "ls-files", *options)
+    ignored = _listed_everywhere(
+        clone, "--others", "--ignored", "--exclude-standard", "--directory"
+    )
     # By the working tree alone, so that a file is a link on both sides or on neither.
-    small = _small_files(clone, [*listed(clone, "ls-files", "--cached"), *untracked, *ignored])
+    known = _listed_everywhere(clone, "--cached", "--others", "--exclude-standard")
+    small = _small_files(clone, [*known, *ignored])
 
     def copied(path: Path) -> bool:
         return path in small or path.suffix == ".py"  # code looks at where its own file really is
@@ -97,20 +117,26 @@ def with_data(
     def is_built(path: Path) -> bool:
         return built and (path.suffix in _BUILT or path.suffix == ".egg-info")
 
-    tracked(clone, revision, top, is_kept, copied)
+    absent = tracked(clone, revision, top, is_kept, copied)
     _mirror(clone, top, filter(None, [where_absent, replaced]), copied)
-    data = [*(name for name in untracked if not name.endswith(".py")), *ignored]
+    data = [*(new_data(clone) if with_new_data else ()), *ignored]
     _mirror(clone, top, map(Path, data), copied, left_out=is_built)
+    return absent
 
 
-def _untracked(clone: Path) -> list[str]:
-    return listed(clone, "ls-files", "--others", "--exclude-standard")
+def new_data(clone: Path) -> tuple[str, ...]:
+    """The working tree's new files that git does not ignore, less the code."""
+    paths = (one / name for one in working_trees(clone) for name in new_files(one))
+    return tuple(str(path.relative_to(clone)) for path in paths if path.suffix != ".py")
 
 
-def _entries(clone: Path, *command: str) -> dict[str, list[str]]:
-    """Each path that a git command lists, with the fields before it."""
-    lines = (entry.split("\t", 1) for entry in listed(clone, *command))
-    return {name: about.split() for about, name in lines}
+def _listed_everywhere(clone: Path, *options: str) -> list[str]:
+    """By `git ls-files`, in the submodules too."""
+    return [
+        str(one.relative_to(clone) / name)
+        for one in working_trees(clone)
+        for name in listed(one, "ls-files", *options)
+    ]
 
 
 def _size(path: Path) -> float:

@@ -72,7 +72,7 @@ class Imports:
         sys.path[:] = [str(folder) for folder in folders]
         sys.path_importer_cache.clear()
         sys.meta_path.insert(0, self)
-        os.environ.update(import_environment(side, os.environ))
+        os.environ.update(import_environment(side, os.environ.copy()))
         for name in list(sys.modules):  # the worker may use an installed copy itself
             if name.partition(".")[0] in side.packages:
                 del sys.modules[name]

@@ -59,18 +59,21 @@ class UsersRepository:
         return sys.executable, environment
 
     @contextmanager
-    def side(self, revision: str | None) -> Iterator[Side]:
+    def side(self, revision: str | None, new_files: bool = False) -> Iterator[Side]:
         with scratch_folder() as root:
-            yield self._laid_out(revision, export.top_in(root, self.clone))
+            side = self._laid_out(revision, export.top_in(root, self.clone), new_files)
+            is_withheld = revision is not None and not new_files
+            yield replace(side, withheld=export.new_data(self.clone) if is_withheld else ())
 
-    def _laid_out(self, revision: str | None, top: Path) -> Side:
-        export.with_data(self.clone, revision, top, where_absent=self.file)
+    def _laid_out(self, revision: str | None, top: Path, new_files: bool) -> Side:
+        absent = export.with_data(self.clone, revision, top, new_files, where_absent=self.file)
         return Side(
             top,
             import_paths=(top / "src", top),
             packages=tuple(installed_from(self.clone)),
             working_tree=self.clone,
             protection=self.protection,
+            absent=absent,
         )
 
 
@@ -81,8 +84,10 @@ class BenchmarkedRepository(UsersRepository):
     benchmarks: Path | None = None  # from the top of the repository. None if they lie outside it
     subfolder: Path = Path()  # that holds the project
 
-    def _laid_out(self, revision: str | None, top: Path) -> Side:
-        export.with_data(self.clone, revision, top, replaced=self.benchmarks, built=True)
+    def _laid_out(self, revision: str | None, top: Path, new_files: bool) -> Side:
+        absent = export.with_data(
+            self.clone, revision, top, new_files, replaced=self.benchmarks, built=True
+        )
         project = top / self.subfolder
         found = self._packages_in(project)
         names = {
@@ -96,6 +101,7 @@ class BenchmarkedRepository(UsersRepository):
             packages=tuple(sorted(names - {self._suites_name})),
             working_tree=self.clone,
             protection=self.protection,
+            absent=absent,
         )
         if not build.is_possible(project):
             return side

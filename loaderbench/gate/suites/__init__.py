@@ -37,6 +37,10 @@ class Suite(Protocol):
     def oracle(self) -> dict[str, str]:
         """Environment variables under which the cases give the right output, if there are any."""
 
+    @property
+    def computed_in(self) -> str:
+        """A narrower type of float whose rounding its outputs may carry, or the empty string."""
+
     def timeout(self, case: Case | None) -> float:
         """Seconds for one step of a case, or for listing the cases."""
 

@@ -15,9 +15,10 @@ from harness.errors import Skip, explain
 from harness.workloads.operation import Operation
 from loaderbench.cases import Case, Extras, may_match
 from loaderbench.gate.sides.imports import prove_for_new_processes
-from loaderbench.gate.suites import Listing, Place, setup_cache
+from loaderbench.gate.suites import Listing, Place, scenarios, setup_cache
 from loaderbench.gate.suites.last_value import last_value
 
+OWN_DATA = "this case has data of its own, and cannot use yours"
 PATIENCE = 3  # times a case's time-out, since a tracer slows it
 
 
@@ -33,6 +34,10 @@ class AsvSuite:
     @property
     def oracle(self) -> dict[str, str]:
         return self.extras.oracle
+
+    @property
+    def computed_in(self) -> str:
+        return self.extras.computed_in
 
     @property
     def preloaded(self) -> tuple[str, ...]:
@@ -54,6 +59,7 @@ class AsvSuite:
                 for benchmark in _benchmarks_of(module):
                     if getattr(_owner(benchmark), "compared", True):
                         cases |= {case.name: case for case in self._cases(benchmark, module)}
+                cases |= {case.name: case for case in scenarios.cases_of(module)}
             except (Exception, SystemExit) as error:
                 broken[str(file.relative_to(folder.parent))] = explain(error)
         place.imports.prove()
@@ -73,12 +79,16 @@ class AsvSuite:
 
     def open(self, case: Case, place: Place) -> Operation:
         self._importable(place)
+        if case.is_scenario:
+            if self.data is not None:
+                raise Skip(OWN_DATA)
+            return scenarios.opened(case, place)
         benchmark = _benchmark_for(case)
         owner = _owner(benchmark)
         if hasattr(owner, "operation_for"):
             return owner.operation_for(benchmark._current_params, self.data)
         if self.data is not None:
-            raise Skip("this case has data of its own, and cannot use yours")
+            raise Skip(OWN_DATA)
         if benchmark.setup_cache_key is not None:
             benchmark.set_cache(setup_cache.loaded(benchmark, place))
         _set_up(benchmark)

@@ -6,7 +6,9 @@ Its Python versions, environments and build commands are not used: all runs in t
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from harness.errors import UserError
 from harness.folders import expanded
@@ -79,11 +81,12 @@ class Configuration:
         folder = benchmarks.relative_to(clone) if benchmarks.is_relative_to(clone) else benchmarks
         timeout = self.settings.get("default_benchmark_timeout") or 60
         try:
-            return AsvSuite(folder, extras.read(benchmarks), float(timeout))
-        except (TypeError, ValueError):
+            seconds = TypeAdapter(Annotated[float, Field(gt=0, lt=1e8)]).validate_python(timeout)
+        except ValidationError:
             raise UserError(
                 f"{self.file}: default_benchmark_timeout is {timeout!r:.60}. Write seconds."
             ) from None
+        return AsvSuite(folder, extras.read(benchmarks), seconds)
 
 
 def find(named: Path | None) -> Configuration | None:

@@ -1,4 +1,7 @@
-"""A user's own loader as a suite of one case, whose call takes the next batch."""
+"""A user's own loader as a suite of one case, whose call takes the next batch.
+
+That call is for its work and its memory. Its output and its time are those of whole epochs.
+"""
 
 import gc
 import os
@@ -20,10 +23,10 @@ from harness.loaders.introspection import (
     overwrite,
     repeats_sessions,
 )
-from harness.timing.outputs import first_batches
+from harness.timing.epochs import Epochs
 from harness.timing.timer import InTurn
 from harness.workloads.counts import is_alone
-from harness.workloads.operation import Arrays, Checks, Operation
+from harness.workloads.operation import Operation
 from loaderbench.cases import Case
 from loaderbench.gate.suites import Listing, Place
 from loaderbench.target import find_loader
@@ -40,6 +43,7 @@ class LoaderSuite:
     cwd: Path | None  # None outside it
 
     preloaded = process.THIRD_PARTY
+    computed_in = ""
 
     @property
     def oracle(self) -> dict[str, str]:
@@ -52,7 +56,7 @@ class LoaderSuite:
         return 0
 
     def list(self, place: Place, patterns: Sequence[str]) -> Listing:
-        return Listing((Case(f"{self.file.as_posix()}:{self.name}", type="time"),))
+        return Listing((Case(f"{self.file.as_posix()}:{self.name}", type="loader"),))
 
     def open(self, case: Case, place: Place) -> Operation:
         if self.cwd:
@@ -68,7 +72,7 @@ def _operation(target: str, place: Place) -> Operation:
     def again() -> Any:
         return InTurn.if_several(find_loader(target)) if is_one_shot(loader) else loader
 
-    def epochs() -> Iterator[Any]:
+    def endless() -> Iterator[Any]:
         while True:
             empty = True
             for batch in islice(again(), length):  # a cycler raises when it is asked for more
@@ -78,11 +82,6 @@ def _operation(target: str, place: Place) -> Operation:
                 raise LoaderError(
                     "the loader gives no second epoch. Name a function that makes it."
                 )
-
-    def checks() -> Checks:
-        parts = first_batches(loader, folder=str(place.side.folder))
-        place.imports.prove()
-        return {name: partial(Arrays, arrays) for name, arrays in parts.items()}
 
     def alone() -> Operation | None:
         with_workers = [x for x in inner_loaders(loader) if is_torch_loader(x) and x.num_workers]
@@ -95,10 +94,14 @@ def _operation(target: str, place: Place) -> Operation:
         deadline = time.monotonic() + 5
         while not is_alone() and time.monotonic() < deadline:
             time.sleep(0.01)
-        (serial := Operation(epochs().__next__)).time(2)
+        (serial := Operation(endless().__next__)).time(2)
         return serial
 
-    length, batches = len(loader) if repeats_sessions(loader) else None, epochs()
+    length, batches = len(loader) if repeats_sessions(loader) else None, endless()
     return Operation(
-        batches.__next__, burst=burst_of(loader), loader=again, first_checks=checks, alone=alone
+        batches.__next__,
+        burst=burst_of(loader),
+        loader=again,
+        epochs=partial(Epochs, loader, again),
+        alone=alone,
     )

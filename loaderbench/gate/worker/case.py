@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.errors import explain, frames_of
 from harness.loaders.generators import seed_globally
+from harness.output.entropy import Entropy
 from harness.workloads.operation import Checks, Operation
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
@@ -24,6 +25,8 @@ class OpenCase:
     def __init__(self, task: Task, scratch: Path) -> None:
         self._padding = heap.pad()
         self.task, self.side, self.scratch = task, task.side, scratch
+        self.own_folders = str(scratch), str(task.side.root)  # which differ between the sides
+        self._entropy = Entropy(task.entropy)
         scratch.mkdir()
         self._confinement = Confinement(task.side, scratch.parent.parent)
         tempfile.tempdir = str(scratch)
@@ -44,14 +47,26 @@ class OpenCase:
         self.operation = self.task.suite.open(self.task.case, self._place)
         return self.operation.burst
 
+    def start_seeded(self) -> None:
+        """For its output. Even a generator that it makes with no seed then gets one."""
+        self._entropy.__enter__()
+        self.start(0)
+
+    def reseed(self, repeat: int = 0) -> None:
+        seed_globally(0)
+        self._entropy.restart(hash((self.task.entropy, repeat)))
+
+    def prove_imports(self) -> None:
+        self._place.imports.prove()
+
     @cached_property
     def first_checks(self) -> Checks:
-        seed_globally(0)
+        self.reseed()
         return self.operation.first_checks()
 
     @cached_property
     def last_checks(self) -> Checks:
-        seed_globally(0)
+        self.reseed()
         return self.operation.last_checks()
 
     def close(self) -> None:

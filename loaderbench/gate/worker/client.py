@@ -53,7 +53,8 @@ def started(python: str, environment: dict[str, str], for_cases: bool = True) ->
     with scratch_folder("lb-") as scratch, connection:
         worker = Worker(connection, scratch / "log")
         if for_cases:
-            environment = environment | thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
+            environment = {"PYTHONHASHSEED": "0"} | environment  # so that sets keep their order
+            environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
         with theirs, worker.log.open("wb") as log:
             process = subprocess.Popen(
                 [python, "-c", _SERVE, str(theirs.fileno())],

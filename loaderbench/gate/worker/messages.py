@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
 from harness.errors import UserError, as_skip, explain
+from harness.timing.outputs import PATIENCE, Extent
 from loaderbench.cases import Case
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
@@ -40,11 +41,15 @@ class Task:
     suite: Suite
     side: Side
     case: Case = Case("")  # none, for a fork that lists the cases
+    entropy: int = 0  # the seed for generators that the case makes with none
+    is_kept: bool = False  # its evidence, for later runs
+    seconds: float = 0  # for which a user's loader is read
+    extent: Extent | None = None  # of its epochs, once the base has been read
 
     @property
     def timeout(self) -> float:
         """Seconds for each call of the fork."""
-        return self.suite.timeout(self.case)
+        return self.suite.timeout(self.case) + PATIENCE * self.seconds
 
 
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:

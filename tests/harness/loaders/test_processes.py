@@ -370,6 +370,7 @@ def test_a_dead_worker_is_an_error_and_its_batches_stay_whole():
     kept = [next(batches) for _ in range(3)]
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         os.kill(batches._workers[0].pid, signal.SIGKILL)
+        batches._workers[0].join()  # while it dies, torch passes on a broken connection's error
         list(batches)
     assert [float(batch.mean()) for batch in kept] == [0, 1, 2]
 

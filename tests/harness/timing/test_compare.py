@@ -19,7 +19,8 @@ def one_clock(request, monkeypatch):
     if "fake_clock" in request.fixturenames:
         seconds = lambda: stages.now() / 1e9  # noqa: E731
         clock = SimpleNamespace(perf_counter=seconds, monotonic=seconds)
-        monkeypatch.setattr("harness.timing.compare.time", clock)
+        for module in "compare", "epochs", "outputs":
+            monkeypatch.setattr(f"harness.timing.{module}.time", clock)
 
 
 class Items:
@@ -58,11 +59,88 @@ def test_other_values_are_a_change_of_output_and_no_change_of_time(fake_clock):
 
 def test_what_varies_by_itself_is_not_comparable_and_the_rest_still_is(fake_clock):
     def unseeded():
-        return loader(noise=np.random.default_rng().random)
+        return loader(noise=random.SystemRandom().random)
 
-    found = harness.compare(loader, unseeded)
+    found = harness.compare(unseeded, unseeded)
     assert (found.output_changed, found.not_comparable) == (False, ["batch[0]"])
     assert harness.compare(unseeded, lambda: DataLoader(unseeded().dataset, 4)).output_changed
+
+
+def test_a_generator_with_no_seed_is_seeded_alike(fake_clock):
+    def unseeded(scale=1.0):
+        return loader(scale=scale, noise=np.random.default_rng().random)
+
+    found = harness.compare(unseeded, unseeded)
+    assert (found.output_changed, found.not_comparable) == (False, [])
+    assert harness.compare(unseeded, lambda: unseeded(255)).output_changed
+    found = harness.compare(unseeded, lambda: unseeded(1.001))  # or it draws in another order
+    assert (found.output_changed, found.not_comparable) == (False, ["batch[0]"])
+
+
+def test_random_output_is_held_against_the_spread_between_two_runs(fake_clock):
+    noise = random.SystemRandom().random
+    found = harness.compare(loader(noise=noise), loader(scale=255, noise=noise))
+    assert found.output_changed and "it is random, but" in found.output_difference
+
+
+class Numbers:
+    """Each takes a millisecond, but for those that are `slow`. Those that are `wrong` are 0."""
+
+    def __init__(self, length, wrong=(), slow=()):
+        self.length, self.wrong, self.slow = length, wrong, slow
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(0.005 if index in self.slow else 0.001)
+        return 0 if index in self.wrong else index
+
+
+def numbers(*arguments, **options):
+    return DataLoader(Numbers(*arguments, **options), 4)
+
+
+def test_a_change_in_the_last_batch_is_found(fake_clock):
+    found = harness.compare(numbers(801), numbers(801, wrong=[800]))
+    assert "batch 200 of epoch 1" in found.output_difference and found.share_compared == 1
+
+
+def test_a_change_in_the_second_epoch_is_found(fake_clock):
+    class Epochs:
+        def __init__(self, later):
+            self.epochs, self.later = 0, later
+
+        def __iter__(self):
+            self.epochs += 1
+            time.sleep(0.01)
+            return iter([1, 2, 3 if self.epochs == 1 else self.later])
+
+    found = harness.compare(lambda: Epochs(3), lambda: Epochs(0))
+    assert "batch 2 of epoch 2" in found.output_difference
+
+
+def test_a_slow_last_quarter_counts(fake_clock):
+    found = harness.compare(numbers(800), numbers(800, slow=range(600, 800)))
+    assert found.ratio == pytest.approx(2, rel=0.01) and found.share_timed == 1
+
+
+def test_an_epoch_that_is_too_long_is_sampled_across_and_the_share_is_said(fake_clock):
+    late = range(75_000, 100_000)
+    found = harness.compare(numbers(100_000), numbers(100_000, wrong=late, slow=late), budget=10)
+    assert found.output_changed and found.ratio == pytest.approx(2, rel=0.1)
+    assert 0 < found.share_compared < 0.1 and 0 < found.share_timed < 0.1
+    assert "sampled from start to end" in str(found)
+
+
+def test_of_a_stream_with_no_end_only_the_first_batches_are_spoken_of(fake_clock):
+    def endless():
+        while True:
+            time.sleep(0.01)
+            yield 1
+
+    found = harness.compare(endless, endless, budget=2)
+    assert found.share_compared is None and "the first" in str(found)
 
 
 def test_other_batch_sizes_are_compared_by_the_item_and_the_step_counts(fake_clock):

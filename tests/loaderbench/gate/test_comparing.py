@@ -92,7 +92,7 @@ def test_changed_output_is_bad_news_unless_allowed(gate, clone):
     plant(clone, "out = ~out")
     result = gate.compare("HEAD", None, [INTERVAL], threshold=100)
     assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
-    assert (result.exit_code(), result.exit_code(allow_output_change=True)) == (1, 0)
+    assert (result.exit_code(), replace(result, accepted=["output"]).exit_code()) == (1, 0)
     assert "wrong output" in markdown(result)
 
 
@@ -139,7 +139,7 @@ def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(gate, 
     [case] = result.cases
     assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
     assert "never got a turn" in case.reason and "--budget" in case.reason
-    assert "The time of 1 case is not known" in markdown(result)
+    assert "time was not measured" in markdown(result)
 
 
 def test_listing_the_cases_installs_nothing(home, loaderbench, tmp_path):

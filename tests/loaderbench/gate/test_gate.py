@@ -127,7 +127,7 @@ def test_a_planted_fault_is_stopped_with_no_clock(gate, edit, kind, module, old,
     result = gate.compare("HEAD", None, [name], timing=False)
     assert kind in result.cases[0].worse and result.exit_code() == 1, markdown(result)
     assert words in "\n".join(answer.details(result.cases[0]))
-    assert answer.of(result).startswith("Do not merge") and f"--accept {kind}" in answer.of(result)
+    assert answer.of(result).startswith("Do not merge") and f"{kind}:{name}" in answer.of(result)
 
 
 def test_a_stall_in_every_tenth_call_is_slower(gate, edit):
@@ -174,7 +174,7 @@ def test_a_refactoring_has_the_same_output_work_and_memory(gate, edit, name):
 
 
 def test_output_that_varies_on_the_base_is_not_called_changed(gate, edit, clone, commit):
-    edit("interpolators", *before(LABELS, "times = times + np.random.default_rng().random()"))
+    edit("interpolators", *before(LABELS, "times = times + __import__('os').urandom(1)[0] / 255"))
     commit(clone)
     edit("interpolators", "", "UNUSED = 1")
     result = gate.compare("HEAD", None, [INTERVAL], timing=False)
@@ -187,7 +187,8 @@ def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(gate, edit, c
     (clone / "requirements.txt").write_text("numpy<2\n")
     result = gate.compare("HEAD", None, [SPIKES], timing=False)
     gaps = "\n".join(result.not_covered)
-    assert result.exit_code() == 0 and "3 changes are not covered" in answer.of(result)
+    assert result.exit_code() == 0 and result.exit_code(strict=True) == 2
+    assert answer.of(result).startswith("Not verified") and "(and 2 more)" in answer.of(result)
     assert "_smooth" in gaps and "SpikeInterpolator.__init__" in gaps and "adds numpy<2" in gaps
 
 
@@ -208,7 +209,7 @@ def test_a_change_that_is_meant_passes_and_is_still_shown(chosen_clone, edit, lo
     arguments = "compare", "HEAD", "-b", "TimeInterval.*True", "--no-timing"
     assert loaderbench(*arguments, "--accept", "memory").returncode == 1
     done = loaderbench(*arguments, "--accept", "output")
-    assert done.returncode == 0 and done.stdout.startswith("Accepted: ")
+    assert done.returncode == 0 and done.stdout.startswith("Safe but for what is accepted: ")
     assert "wrong output" in done.stdout
 
 

@@ -27,7 +27,7 @@ class Pictures:
         Path("data/index.txt").write_text(str(len(self.paths)))
 
     def __len__(self):
-        return 50 * len(self.paths)
+        return 8 * len(self.paths)
 
     def __getitem__(self, index):
         path = self.paths[index % len(self.paths)]
@@ -58,6 +58,7 @@ EDITS = {
     "doubled": ("        image = torch.from", "        decode(path)\n        image = torch.from"),
     "unnormalized": ("image.sub(0.5).div(0.25)", "image"),
     "unseeded": ("torch.rand(())", "os.urandom(1)[0] / 255"),
+    "respelled": ("image.flip(1)", "torch.flip(image, [1])"),
 }
 
 
@@ -101,7 +102,7 @@ def test_a_refactoring_passes(pets):
     assert (
         status == 0 and case["checked"] and not (case["output_changed"] or case["not_comparable"])
     )
-    assert "first 32 batches" in found["remarks"][0]
+    assert found["decision"] == "safe" and "all 32 batches of two epochs" in found["answer"]
 
 
 def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
@@ -124,11 +125,11 @@ def test_a_leak_in_a_worker_and_a_dropped_normalization_are_bisected(
     assert (status, found["commit"]) == (0, pets.commits[culprit]) and symptom in found["message"]
 
 
-def test_output_that_varies_on_one_side_is_not_comparable(pets):
-    status, found = pets.run("compare", "unnormalized", "unseeded", "--no-timing")
+def test_output_that_cannot_be_seeded_is_not_verified(pets):
+    status, found = pets.run("compare", "unseeded", "respelled", "--no-timing")
     [case] = found["cases"]
-    assert (status, case["output_changed"], case["not_comparable"]) == (0, False, ["batch[0]"])
-    assert "not comparable" in found["answer"]
+    assert (status, case["output_changed"], case["not_comparable"]) == (2, False, ["batch[0]"])
+    assert found["answer"].startswith("Not verified") and "not comparable" in found["answer"]
 
 
 @pytest.mark.parametrize(

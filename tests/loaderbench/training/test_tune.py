@@ -51,6 +51,7 @@ def scripted(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: subject.now, perf_counter=lambda: subject.now)
     monkeypatch.setattr("loaderbench.training.tune.time", clock)
     monkeypatch.setattr("harness.timing.compare.time", clock)
+    monkeypatch.setattr("harness.timing.epochs.time", clock)
     return subject
 
 

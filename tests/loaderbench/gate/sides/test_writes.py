@@ -192,6 +192,6 @@ def test_data_is_linked_and_small_files_are_copied(project, commit, tmp_path):
     (top / "items").mkdir()
     for number in range(DATA_FOLDER + 1):
         (top / f"items/{number}").touch()
-    with_data(top, "HEAD", checkout := tmp_path / "side")
+    with_data(top, "HEAD", checkout := tmp_path / "side", with_new_data=True)
     linked = [(checkout / name).is_symlink() for name in ("small.pt", "large.bin", "items/0")]
     assert linked == [False, True, True]

@@ -122,7 +122,7 @@ def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes):
     assert reached == {*OF_AREA, "timeraw_import", "track_chance", "time_nothing"}
     compared = {name for name, case in cases.items() if case["output_compared"]}
     assert compared == set(OF_AREA) - {"time_box"}
-    assert "the output of 4 cases was not compared" in result["answer"]
+    assert "the output of 4 was not compared" in result["answer"]
     assert "varies" in cases["track_chance"]["why_not_comparable"]
     assert "private" in cases["time_box"]["why_not_comparable"]
     skipped = {name: case["reason"] for name, case in cases.items() if case["verdict"] == "skipped"}
@@ -147,7 +147,7 @@ def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shap
         **dict.fromkeys([*OF_AREA, "time_one", "time_two"], ["output"]),
         "peakmem_corners": ["memory"],
     }
-    assert "9 and 7" in cases["time_function"]["output_difference"]
+    assert "9 became 7" in cases["time_function"]["output_difference"]
 
 
 def test_a_larger_object_is_worse(shapes):
@@ -370,6 +370,9 @@ def test_the_suite_is_found_or_named(shapes, tmp_path, home):
     assert "several asv suites" in listed()
     assert "Check benchmark_dir" in listed("--suite", "other")
     assert "no asv.conf.json" in listed("--suite", "src")
+    shapes.edit("asv_bench/asv.conf.json", '"repo"', '"default_benchmark_timeout": NaN, "repo"')
+    assert "is nan. Write seconds" in listed("--suite", "asv_bench")
+    shapes.edit("asv_bench/asv.conf.json", "NaN", "60")
     (shapes.top / "asv_bench").rename(tmp_path / "elsewhere")
     (shapes.top / "other/asv.conf.json").unlink()
     assert "has no asv.conf.json" in listed()

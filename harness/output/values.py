@@ -7,6 +7,8 @@ private state may differ between two revisions that behave alike, so that gets a
 import dataclasses
 import io
 import re
+import sys
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from harness.batches import digest, is_tensor, leaves
+from harness.output.differences import labelled
 
 MOST_LEAVES = 200_000
 UNKNOWN = "unknown"  # in place of the hash of a private state that cannot be read
@@ -34,15 +37,14 @@ class Attribute(str):
         return f"attribute {self!s}"
 
 
-def as_arrays(value: Any, folders: Collection[str]) -> tuple[dict[str, np.ndarray], str]:
-    """Its arrays by their place, and the hash of what they leave out, which may be empty.
-
-    `folders` are taken out of any text, as they differ between two sides.
-    """
+def as_arrays(
+    value: Any, folders: Collection[str], name: str = "output"
+) -> tuple[dict[str, np.ndarray], str]:
+    """Its arrays by their place, and the hash of what they leave out, which may be empty."""
     reader = _Reader(folders)
     found = leaves(value, children=reader.parts)
     arrays = {
-        "output" + "".join(f"[{reader.text(key)}]" for key in keys): reader.array(leaf)
+        name + "".join(f"[{reader.text(key)}]" for key in keys): reader.array(leaf)
         for keys, leaf in islice(found, MOST_LEAVES)
     }
     if reader.is_cut or next(found, None) is not None:
@@ -53,8 +55,21 @@ def as_arrays(value: Any, folders: Collection[str]) -> tuple[dict[str, np.ndarra
         return arrays, UNKNOWN
 
 
-def is_attribute(place: str) -> bool:
-    return "[attribute " in place
+def in_other_attributes(places: Collection[str], others: Collection[str]) -> set[str]:
+    """The places inside an attribute that the same object lacks on the other side."""
+    ordered = sorted(others)
+
+    def has(start: str) -> bool:
+        index = bisect_left(ordered, start)
+        return index < len(ordered) and ordered[index].startswith(start)
+
+    return {
+        place
+        for place in places
+        if place not in others
+        for key in re.finditer(r"\[attribute \w+\]", place)
+        if has(place[: key.start()]) and not has(place[: key.end()])
+    }
 
 
 class _Reader:
@@ -89,7 +104,7 @@ class _Reader:
 
     def _shown_by(self, value: Any) -> dict[str, Any]:
         kind: Any = type(value)
-        if hasattr(kind, "__array__"):
+        if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
             with suppress(Exception):
                 return {"values": np.asarray(value)}
         shown: dict[str, Any] = {}
@@ -109,8 +124,7 @@ class _Reader:
 
     def array(self, leaf: Any) -> np.ndarray:
         if is_tensor(leaf):
-            dense = leaf.detach().to_dense().cpu()
-            return np.array((dense.float() if "bfloat" in str(dense.dtype) else dense).numpy())
+            return _of_tensor(leaf)
         if isinstance(leaf, str):
             return np.array(self._cleaned(leaf).replace("\0", "\\0"))  # NumPy drops a last one
         if isinstance(leaf, bytes | bytearray):
@@ -122,6 +136,8 @@ class _Reader:
             leaf = np.array(leaf.tolist(), object)  # with None for what is masked
         if isinstance(leaf, (*_NUMBERS, np.ndarray, np.generic)):
             array = np.array(leaf)  # a copy, as the case may use the memory again
+            if array.dtype.kind == "U":
+                return np.array([*map(self._cleaned, array.ravel().tolist())]).reshape(array.shape)
             if not array.dtype.hasobject:
                 return array
             leaf = array.tolist()  # the worker cannot import the library's classes
@@ -136,6 +152,16 @@ class _Reader:
         for folder in self._folders:
             text = text.replace(folder, "")
         return re.sub(r" at 0x\w+", "", text) if " at 0x" in text else text
+
+
+def _of_tensor(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.is_nested:
+        tensor = torch.cat([part.ravel() for part in tensor.unbind()])
+    dense, epsilon = tensor.detach().to_dense().cpu().resolve_conj(), None
+    if dense.is_floating_point() and dense.element_size() < 4:  # NumPy lacks most of these types
+        dense, epsilon = dense.float(), torch.finfo(dense.dtype).eps
+    return labelled(np.array(dense.numpy()), str(tensor.dtype), epsilon)
 
 
 def _rounded(text: str) -> str:

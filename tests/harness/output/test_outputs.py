@@ -1,34 +1,11 @@
+import pickle
+
 import numpy as np
 import pytest
+import torch
 
-from harness.differences import difference
-from loaderbench.gate.instruments import output
-from loaderbench.gate.instruments.values import as_arrays
-
-VALUES = np.array([0, 0.1, np.nan, 250, np.inf], np.float32)
-
-
-def test_rounding_is_no_difference():
-    assert difference({"x": VALUES}, {"x": VALUES * np.float32(1 + 2e-7) + np.float32(1e-6)}) == ""
-
-
-@pytest.mark.parametrize(
-    ("changed", "words"),
-    [
-        ({"x": VALUES + np.float32(0.01)}, "3 of 5 values differ"),
-        ({"x": np.nan_to_num(VALUES, posinf=np.inf)}, "1 of 5 values differ"),
-        ({"x": VALUES.astype(np.float64)}, "dtype float32 became float64"),
-        ({"x": VALUES[None]}, "shape (5,) became (1, 5)"),
-        ({"y": VALUES}, "x is gone"),
-    ],
-)
-def test_values_shape_and_dtype_count(changed, words):
-    assert words in difference({"x": VALUES}, changed)
-
-
-def test_a_large_offset_does_not_hide_a_change():
-    times = 1.7e9 + np.arange(60) / 30
-    assert difference({"t": times}, {"t": times + 0.01})
+from harness.output import outputs
+from harness.output.outputs import Output, Promises
 
 
 class Shown:
@@ -40,8 +17,14 @@ class Shown:
         return f"Shown({self._shown!r}) at {id(self):#x}"
 
 
+class Bare:
+    def __init__(self, value):
+        self.value = value
+
+
 def between(old, new):
-    return output.between(*(output.Output(*as_arrays(one, ["/side"])) for one in (old, new)))
+    sent = (pickle.dumps(Output.of(one, ["/side"])) for one in (old, new))  # as forks send them
+    return outputs.between(*map(pickle.loads, sent))
 
 
 @pytest.mark.parametrize(
@@ -53,6 +36,8 @@ def between(old, new):
         (Shown(0.1 + 0.2 + 0.3), Shown(0.3 + 0.2 + 0.1 + 1e-15)),
         (Shown(1), Shown(1, _cache={}, newly_public=2)),
         ("/side/data/a.png", "/data/a.png"),
+        (Promises(a=1), Promises(a=1, b=2)),
+        (torch.ones(3, dtype=torch.bfloat16), torch.full([3], 1.008, dtype=torch.bfloat16)),
     ],
 )
 def test_what_a_caller_cannot_tell_apart_is_the_same(old, new):
@@ -72,6 +57,11 @@ def test_what_a_caller_cannot_tell_apart_is_the_same(old, new):
         (10**30, 10**30 + 1),
         ((n for n in range(5)), (n for n in range(4))),
         (Shown(1), Shown(2)),
+        (Shown(1, names={"a": 1, "b": 2}), Shown(1, names={"a": 1})),
+        ([Bare(1), Bare(2)], [Bare(1)]),
+        (torch.ones(3), np.ones(3, "f")),
+        (torch.ones(3), torch.ones(3, dtype=torch.bfloat16)),
+        (Promises(a=1, b=2), Promises(a=1)),
         (Shown(1, size=2), Shown(1, size=3)),
         (np.ma.array([1, 2], mask=[0, 1]), np.ma.array([1, 2], mask=[0, 0])),
     ],
@@ -81,4 +71,14 @@ def test_any_other_value_differs(old, new):
 
 
 def test_texts_are_shown_where_they_part():
-    assert "xold' and" in between("x" * 99 + "old", "x" * 99 + "new")
+    assert "xold' became" in between("x" * 99 + "old", "x" * 99 + "new")
+
+
+def test_an_error_may_be_reworded_or_get_a_narrower_class():
+    def raising(kind, words):
+        return Output(error=words, error_types=tuple(one.__name__ for one in kind.__mro__))
+
+    base = raising(LookupError, "no such device")
+    assert outputs.between(base, raising(KeyError, "unknown device")) == ""
+    assert "raises" in outputs.between(base, raising(ValueError, "no such device"))
+    assert "it returns" in outputs.between(base, Output.of(1))

@@ -1,0 +1,145 @@
+"""How two sets of arrays differ, beyond rounding.
+
+Integers and text must be equal. A float may differ by a share of its own size, or by a share of
+the spread among its neighbours, since a small value may be what is left when large ones cancel.
+Both shares follow from the precision of its type.
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+# As powers of a type's epsilon. For float32 they give 1.7e-6, 6.4e-6 and 1e-3.
+OWN_SIZE, NEIGHBOURS, MOST_CANCELLED = 5 / 6, 3 / 4, 3 / 7
+FEW = 5  # values have no spread to speak of
+BLOCK = 32  # neighbours in an array with one axis
+SAMPLE = 256  # values that stand for a larger slice
+
+
+def labelled(array: np.ndarray, kind: str, epsilon: float | None = None) -> np.ndarray:
+    """The array, with what NumPy cannot say of the value that it stands for."""
+    return array.view(np.dtype(array.dtype, metadata={"kind": kind, "epsilon": epsilon}))
+
+
+def _label(array: np.ndarray, name: str) -> Any:
+    return array.dtype.metadata and array.dtype.metadata.get(name)
+
+
+def type_of(array: np.ndarray) -> str:
+    if array.dtype.kind == "U":
+        return "text"
+    return _label(array, "kind") or str(array.dtype)
+
+
+def difference(
+    base: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray], computed_in: str = ""
+) -> str:
+    """The first way in which two sets of arrays differ, or the empty string.
+
+    Wider floats that were `computed_in` a narrower type, such as "float32", carry its rounding.
+    """
+    for place in {**base, **head}:
+        if place not in base or place not in head:
+            return f"{place} is {'new' if place in head else 'gone'}"
+        if how := _difference(base[place], head[place], computed_in):
+            return f"{place}: {how}"
+    return ""
+
+
+def _difference(old: np.ndarray, new: np.ndarray, computed_in: str) -> str:
+    if old.shape != new.shape:
+        return f"shape {old.shape} became {new.shape}"
+    if type_of(old) != type_of(new):
+        return f"dtype {type_of(old)} became {type_of(new)}"
+    if old.dtype.names:
+        fields = [{name: side[name] for name in old.dtype.names} for side in (old, new)]
+        return difference(fields[0], fields[1], computed_in)
+    differs = np.asarray((old != new) & ((old == old) | (new == new)))  # NaN equals NaN here
+    if old.dtype.kind in "fc" and differs.any():
+        differs = differs & ~_is_rounding(old, new, differs, computed_in)
+    if not differs.any():
+        return ""
+    first = int(differs.argmax())
+    was, now = _as_texts(old.flat[first], new.flat[first])
+    if not old.ndim:
+        return f"{was} became {now}"
+    index = ", ".join(map(str, np.unravel_index(first, old.shape)))
+    return (
+        f"{differs.sum():,} of {differs.size:,} values differ, first [{index}]: {was} became {now}"
+    )
+
+
+def _is_rounding(
+    old: np.ndarray, new: np.ndarray, differs: np.ndarray, computed_in: str
+) -> np.ndarray:
+    epsilon = _label(old, "epsilon") or float(np.finfo(old.dtype).eps)
+    carried = max(epsilon, float(np.finfo(computed_in).eps)) if computed_in else epsilon
+    wide = np.promote_types(old.dtype, np.float32)
+    with np.errstate(all="ignore"):
+        old, new = old.astype(wide, copy=False), new.astype(wide, copy=False)
+        error, size = np.abs(new - old), np.where(np.isfinite(old), np.abs(old), 0)
+        close = error <= epsilon**OWN_SIZE * size
+        if (close | ~differs).all():
+            return close
+        least, most = _spreads(size if old.dtype.kind == "c" else old)
+        close |= error <= carried**NEIGHBOURS * least
+        # A flat region has no spread of its own. It may borrow its surroundings', but only for a
+        # change that is small beside the value itself.
+        borrowed = np.minimum(epsilon**OWN_SIZE * most, epsilon**MOST_CANCELLED * size)
+        return close | (error <= borrowed)
+
+
+def _spreads(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each value, the least and the greatest spread of the slices that hold it.
+
+    One of those is its channel, whichever axis that is: a rate is judged among the rates, and not
+    by the price beside it.
+    """
+    array = values.squeeze()
+    if array.ndim < 2:
+        width = min(BLOCK, array.size)
+        blocks = np.pad(array.ravel(), (0, -array.size % width), "reflect").reshape(-1, width)
+        spread = _spread(blocks).repeat(width)[: array.size].reshape(values.shape)
+        return spread, spread
+    least, most = np.full(array.shape, np.inf, array.dtype), np.zeros(array.shape, array.dtype)
+    for axis, length in enumerate(array.shape):
+        slices, count = np.moveaxis(array, axis, 0), array.size // length
+        if axis == 0 and count < FEW:  # an item with a few channels
+            continue
+        chosen = np.random.default_rng(0).choice(count, min(count, SAMPLE), replace=False)
+        places: Any = slice(None), *np.unravel_index(chosen, slices.shape[1:])
+        sample = slices[places]
+        spread = _spread(sample) if count >= FEW else _finite(np.abs(sample)).max(axis=1)
+        spread = spread.reshape(length, *[1] * (array.ndim - axis - 1))
+        np.minimum(least, spread, out=least)
+        np.maximum(most, spread, out=most)
+    return least.reshape(values.shape), most.reshape(values.shape)
+
+
+def _spread(rows: np.ndarray) -> np.ndarray:
+    """How far three in four of each row's numbers lie from its median, at most."""
+    return _quantile(np.abs(rows - _quantile(rows, 0.5)[:, None]), 0.75)
+
+
+def _quantile(rows: np.ndarray, share: float) -> np.ndarray:
+    finite = np.isfinite(rows)
+    ordered = np.sort(np.where(finite, rows, np.inf), axis=1)
+    places = (share * np.maximum(finite.sum(axis=1) - 1, 0)).astype(int)
+    return _finite(ordered[np.arange(len(rows)), places])
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0)
+
+
+def _as_texts(was: object, now: object) -> tuple[str, str]:
+    """With enough of each to tell them apart."""
+    if isinstance(was, str) and isinstance(now, str):
+        start = max(0, len(os.path.commonprefix([was, now])) - 25)  # shortly before they part
+        return repr(str(was[start : start + 50])), repr(str(now[start : start + 50]))
+    if not isinstance(was, np.inexact) or not isinstance(now, np.inexact):
+        return f"{was!s:.40}", f"{now!s:.40}"
+    digits = next((n for n in range(4, 17) if f"{was:.{n}g}" != f"{now:.{n}g}"), 17)
+    return f"{was:.{digits}g}", f"{now:.{digits}g}"

@@ -1,0 +1,41 @@
+"""Seeding the generators that are made with no seed, such as `np.random.default_rng()`."""
+
+import hashlib
+import random
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+_Random: Any = random.Random
+
+
+class Entropy(AbstractContextManager["Entropy"]):
+    """Within `with`, it stands in for the system's randomness, in forked workers too."""
+
+    def __init__(self, seed: int) -> None:
+        self.restart(seed)
+
+    def __enter__(self) -> "Entropy":
+        numpys = vars(np.random.bit_generator)
+        self._before = usual, _ = _Random.seed, numpys.get("randbits")
+
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            usual(generator, self._bits(128) if a is None else a, version)
+
+        _Random.seed, numpys["randbits"] = seed, self._bits
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _Random.seed, vars(np.random.bit_generator)["randbits"] = self._before
+
+    def restart(self, seed: int) -> None:
+        self._seed, self._draws = seed, 0
+
+    def _bits(self, count: int) -> int:
+        data = sys.modules.get("torch.utils.data")
+        worker = getattr(data, "get_worker_info", lambda: None)()
+        self._draws += 1
+        state = repr((self._seed, self._draws, worker and worker.seed)).encode()
+        return int.from_bytes(hashlib.shake_128(state).digest(count // 8 + 1), "big") % 2**count

@@ -1,0 +1,42 @@
+"""The changes that a user says are meant: KIND, or KIND:PATTERN for some cases alone."""
+
+import re
+import shlex
+from collections.abc import Collection, Iterable
+
+from harness.errors import UserError
+from loaderbench.cases import check_patterns
+
+KINDS = "failure", "output", "memory", "time"  # of getting worse
+MOST_NAMED = 3  # in an option that we suggest
+
+
+def check(accepted: Iterable[str]) -> None:
+    for option in accepted:
+        kind, colon, pattern = option.partition(":")
+        if kind not in KINDS or (colon and not pattern):
+            raise UserError(
+                f"--accept is {option!r:.200}. Write one of {', '.join(KINDS)}, or for some cases "
+                "alone KIND:PATTERN, such as output:Screen."
+            )
+        check_patterns([pattern])
+
+
+def accepts(option: str, kind: str, name: str) -> bool:
+    """The pattern is a regular expression, as for --bench, or a case's whole name."""
+    its_kind, _, pattern = option.partition(":")
+    return its_kind == kind and (pattern == name or bool(re.search(pattern, name)))
+
+
+def options_for(kind: str, names: Collection[str]) -> str:
+    """What to pass, to accept this in these cases."""
+    if len(names) <= MOST_NAMED:
+        return " ".join(f"--accept {_quoted(f'{kind}:{name}')}" for name in names)
+    return f"--accept {kind}:PATTERN"
+
+
+def _quoted(word: str) -> str:
+    """Names hold Python's single quotes, which read best inside double ones."""
+    if "'" in word and not set(word) & set('"$`\\!'):
+        return f'"{word}"'
+    return shlex.quote(word)

@@ -1,0 +1,69 @@
+"""The output of a user's loader: its batches over two epochs."""
+
+import math
+import time
+from collections.abc import Generator
+from dataclasses import replace
+
+from harness.output.outputs import Difference
+from harness.timing import outputs
+from harness.timing.outputs import Piece, Reading, Stream
+from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.forks import Stopped, forked, reap, together
+from loaderbench.gate.worker.messages import Pair, Task
+
+_pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
+
+
+def read(case: OpenCase) -> Reading | None:
+    if not case.operation.epochs:
+        return None
+    case.reseed()
+    with case.operation.epochs() as epochs:
+        reading = Stream(epochs, case.task.seconds, case.task.extent, case.own_folders).read()
+    case.prove_imports()
+    return reading
+
+
+def begin(case: OpenCase) -> None:
+    global _pieces
+    case.start_seeded()
+    assert case.operation.epochs
+    case.reseed()
+    epochs = case.operation.epochs().__enter__()  # for as long as this fork lives
+    _pieces = Stream(epochs, math.inf, case.task.extent, case.own_folders).pieces()
+
+
+def next_piece(_: OpenCase) -> Piece | None:
+    return next(_pieces, None)
+
+
+def differences(tasks: Pair[Task], base: Reading, head: Reading) -> list[Difference]:
+    """The tasks have the base's extent."""
+    reap()
+    reasons: list[str] = []
+
+    def rerun(seed: int) -> Reading:
+        with forked([replace(tasks[0], entropy=seed)]) as [fork]:
+            try:
+                fork.call(OpenCase.start_seeded)
+                return fork.call(read) or Reading()
+            finally:
+                reasons.extend([fork.failure.reason] if fork.failure else [])
+
+    def side_by_side() -> outputs.Pairs:
+        deadline = time.monotonic() + 2 * (base.seconds + head.seconds)
+        with forked(tasks) as forks:
+            try:
+                together(forks, begin)
+                while not (head.is_cut and time.monotonic() > deadline):
+                    old, new = together(forks, next_piece)
+                    yield old, new
+            finally:
+                reasons.extend(fork.failure.reason for fork in forks if fork.failure)
+
+    try:
+        return outputs.differences(base, head, rerun, side_by_side)
+    except Stopped:
+        how = f"they differ, and could not be read again: {'; '.join(reasons)}"
+        return [Difference("the batches", how, comparable=False)]

@@ -1,0 +1,97 @@
+"""Timing a user's loader: one pair of fresh processes, which take turns at whole epochs.
+
+A side that waits has nothing under way, so its workers' waits for storage count in full.
+"""
+
+import os
+import random
+import time
+from statistics import fmean
+from typing import NamedTuple
+
+import psutil
+
+from harness import system
+from harness.timing.epochs import Epochs, Turn, share_that_fits
+from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, Block
+from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.forks import Fork, Stopped, forked, reap, together
+from loaderbench.gate.worker.messages import Failure, Pair, Task
+
+LEAST_BLOCKS = 5  # that fit into the budget, if need be by sampling each epoch
+_epochs: Epochs  # in a fork
+
+
+class Timed(NamedTuple):
+    turn: Turn
+    undisturbed: float | None  # the share of its time that is left without other programs
+
+    @property
+    def seconds(self) -> float:
+        return self.turn.epoch or self.turn.batch
+
+
+def begin(case: OpenCase, seed: int) -> bool:
+    """Whether it has workers."""
+    global _epochs
+    case.start(seed)
+    assert case.operation.epochs
+    _epochs = case.operation.epochs().__enter__()  # for as long as this fork lives
+    return _epochs.has_workers
+
+
+def turn(_: OpenCase, seconds: float, share: float, seed: int) -> Timed:
+    start = system.read_clocks()
+    found = _epochs.time(None, seconds, share, seed)
+    end = system.read_clocks()
+    own = end.undisturbed_since(start)
+    return Timed(found, own and min(1, own / (end.wall - start.wall)))
+
+
+def block(tasks: Pair[Task], expected: float, budget: float) -> Block | Pair[Failure | None]:
+    """The first epoch, and later ones. `expected` is the seconds of two whole epochs on both."""
+    began, room, seed = time.perf_counter(), budget / LEAST_BLOCKS, random.getrandbits(32)
+    share = share_that_fits(expected, room)
+    reap()
+    with forked(tasks) as forks:
+        order = random.sample(forks, 2)
+
+        def pair() -> list[Timed]:
+            order.reverse()
+            taken = {fork: fork.call(turn, room / 4, share, seed) for fork in order}
+            return [taken[fork] for fork in forks]
+
+        try:
+            has_workers = any(together(order, begin, seed))
+            first = pair()
+            parallel = has_workers or not all(one.undisturbed for one in first)
+            if not parallel:
+                _share_a_core(forks)
+            now = time.perf_counter()
+            deadline = now + min(max(now - began, SHORTEST_BLOCK), LONGEST_BLOCK)
+            later = [pair()]
+            while time.perf_counter() + 2 * sum(one.seconds for one in later[0]) < deadline:
+                later += [pair(), pair()]
+        except Stopped:
+            return forks[0].failure, forks[1].failure
+    base, head = map(fmean, zip(*map(_seconds, later), strict=True))
+    seen = min((one.turn.seen for one in later[0]), key=lambda seen: seen.share or 0)
+    return Block(head / base, (base, head), None, has_workers, _seconds(first), seen)
+
+
+def _share_a_core(forks: list[Fork]) -> None:
+    """Since cores differ."""
+    core = psutil.Process(forks[0].pid).cpu_num()
+    for fork in forks:
+        os.sched_setaffinity(fork.pid, {core})
+
+
+def _seconds(pair: list[Timed]) -> Pair[float]:
+    """By one clock and in one unit for both: an epoch, or a batch if its length is not known."""
+    by_epoch = all(one.turn.epoch for one in pair)
+    by_cpu = all(one.undisturbed for one in pair)
+    base, head = (
+        (one.seconds if by_epoch else one.turn.batch) * (by_cpu and one.undisturbed or 1)
+        for one in pair
+    )
+    return base, head

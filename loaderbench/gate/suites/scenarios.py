@@ -1,0 +1,37 @@
+"""Scenarios: checks of output that lie beside a suite's benchmarks, and that only the gate runs.
+
+A function `scenario_NAME` gives its checks by name. asv does not see it, so it starts no series.
+"""
+
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping
+
+from harness.errors import Skip
+from harness.workloads.operation import Operation
+from loaderbench.cases import Case
+from loaderbench.gate.suites import Place
+
+PREFIX = "scenario_"
+
+
+def cases_of(module: str) -> Iterator[Case]:
+    for name, function in vars(importlib.import_module(module)).items():
+        if name.startswith(PREFIX) and inspect.isfunction(function):
+            path = [*module.split(".")[1:], name.removeprefix(PREFIX)]
+            yield Case(".".join(path), type="scenario", module=module)
+
+
+def opened(case: Case, place: Place) -> Operation:
+    name = PREFIX + case.benchmark.rpartition(".")[2]
+    function = getattr(importlib.import_module(case.module), name, None)
+    if function is None:
+        raise Skip("this revision has no such scenario")
+    try:
+        checks = function()
+    except NotImplementedError as error:  # as asv's benchmarks skip
+        raise Skip(str(error) or "the scenario skips it") from None
+    if not (isinstance(checks, Mapping) and checks and all(map(callable, checks.values()))):
+        raise TypeError(f"{name} must return a dict of names and functions")
+    named = {str(name): check for name, check in checks.items()}
+    return Operation(lambda: None, first_checks=lambda: named, close=place.imports.prove)

@@ -1,0 +1,100 @@
+"""The parts of a change that none of some cases ran."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from difflib import SequenceMatcher
+from pathlib import PurePath
+
+from loaderbench.gate import source
+from loaderbench.gate.change import Change, Part
+from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.source import TOP, Code, Statement
+
+
+def uncovered(
+    change: Change, on_base: Sequence[Trace], on_head: Sequence[Trace]
+) -> Iterator[tuple[str, str]]:
+    """Each place, with the words that complete "no case ..."."""
+    reached = set[Part]().union(*(change.reached(trace) for trace in on_base if not trace.blind))
+    ran_before = set[Part]().union(*(change.ran(change.base, trace) for trace in on_base))
+    ran = set[Part]().union(*(change.ran(change.head, trace) for trace in on_head))
+    parts = set(change.parts)
+    for file in sorted(filter(change.is_the_librarys, change.files)):
+        if code := change.code(change.head, file):
+            parts |= {(file, name) for name in code}
+        elif (file, TOP) not in reached and _may_matter(change, file):
+            yield file, "uses this file"
+    for part in sorted(part for part in parts if change.is_the_librarys(part[0])):
+        file, name = part
+        old, new = change.part(change.base, part), change.part(change.head, part)
+        if not new:
+            if part not in reached and part not in ran_before:
+                yield f"{file}, {name}", "ran this function, which is gone"
+        elif part not in ran:
+            if name or old or len(change.code(change.head, file)) == 1:
+                yield f"{file}:{new.line}", f"runs {name or 'this module'}"
+        elif not new.compiled:
+            removed, added = _edits(old, new)
+            if missed := _missed(added, file, on_head):
+                which = "this changed line" if len(missed) == 1 else "these changed lines"
+                yield f"{file}:{','.join(missed)}", f"runs {which} of {name or file}"
+            elif missed := _missed(removed, file, on_base):
+                which = "this line" if len(missed) == 1 else "these lines"
+                yield f"{file}:{','.join(missed)} of the base", f"ran {which} of {name or file}"
+            for line, constant in _constants(added) if name == TOP else ():
+                if (users := _users(change, constant)) and users.isdisjoint(ran):
+                    yield f"{file}:{line}", f"runs the code that uses {constant}"
+
+
+def _edits(old: Code | None, new: Code) -> tuple[list[Statement], list[Statement]]:
+    """The statements that are gone, and those that are new. One that has moved is both."""
+    before, after = old.statements if old else [], new.statements
+    texts = ([statement.text for statement in side] for side in (before, after))
+    removed, added = list[Statement](), list[Statement]()
+    for kind, start, end, new_start, new_end in SequenceMatcher(None, *texts, False).get_opcodes():  # type: ignore[call-overload]
+        if kind != "equal":
+            removed += before[start:end]
+            added += after[new_start:new_end]
+    return removed, added
+
+
+def _missed(statements: Sequence[Statement], file: str, traces: Sequence[Trace]) -> list[str]:
+    """The first lines of those that did not run."""
+    functions = (lines for trace in traces for lines in trace.lines.get(file, {}).values())
+    ran = set[int]().union(*functions)
+    return [*map(str, sorted({one.lines[0] for one in statements if ran.isdisjoint(one.lines)}))]
+
+
+def _constants(statements: Sequence[Statement]) -> Iterator[tuple[int, str]]:
+    """Assigning one runs on every import, which shows nothing of its value."""
+    for statement in statements:
+        match statement.node:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                yield statement.lines[0], name
+
+
+def _users(change: Change, name: str) -> set[Part]:
+    """The parts of head's library that read this name."""
+    files = (
+        file
+        for file, content in change.head.files.items()
+        if name.encode() in content and change.is_the_librarys(file)
+    )
+    return {
+        (file, part)
+        for file in files
+        for part, code in change.code(change.head, file).items()
+        if name in code.reads
+    }
+
+
+def _may_matter(change: Change, file: str) -> bool:
+    """A new file that no code names, such as a note or a checkpoint, does not."""
+    if change.is_compiled_into_a_binary(file):
+        return False
+    if file in change.base.files or PurePath(file).suffix in (".py", ".so"):
+        return True
+    stem = source.words(PurePath(file).name.lstrip(".").partition(".")[0])
+    code = (content for name, content in change.head.files.items() if name.endswith(".py"))
+    is_in_a_package = str(PurePath(file).with_name("__init__.py")) in change.head.files
+    return is_in_a_package or any(all(word.encode() in text for word in stem) for text in code)

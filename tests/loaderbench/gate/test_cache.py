@@ -1,0 +1,55 @@
+"""Evidence is used again only while all that it depended on is the same."""
+
+import os
+
+import pytest
+
+from loaderbench.gate import engine
+from loaderbench.gate.suites import configuration
+
+LIBRARY = """
+    import os, pathlib
+
+    def area(size):
+        folder = pathlib.Path({folder!r})
+        scale = float((folder / "scale.txt").read_text()) + (folder / "extra.txt").exists()
+        return size * size * scale * float(os.environ.get("SHAPES_SCALE", 1))
+"""
+SUITE = "import shapes\ndef scenario_area(): return {'two': lambda: shapes.area(2)}"
+
+
+def install(folder):
+    (about := folder / "site/plugin-1.0.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+
+
+CHANGES = {
+    "a data file": lambda folder, _: (folder / "scale.txt").write_text("3"),
+    "a file that was absent": lambda folder, _: (folder / "extra.txt").touch(),
+    "a variable": lambda _, patch: patch.setenv("SHAPES_SCALE", "2"),
+    "a package": lambda folder, _: install(folder),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_case_read_ends_its_evidence(own, tmp_path, monkeypatch, change):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "scale.txt").write_text("1")
+    monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
+    own.write({"shapes.py": LIBRARY.format(folder=str(folder)), "asv_bench/benchmarks/b.py": SUITE})
+    own.commit()
+    own.edit("shapes.py", "size * size", "size**2")
+    monkeypatch.chdir(own.top)
+    found = configuration.find(None)
+
+    def sides_that_run():
+        lines = []
+        with engine.opened(found.repository(), found.suite(), lines.append, "a key") as gate:
+            assert gate.compare("HEAD", None, gate.cases([])).decision == "safe"
+        return sum(line.startswith("Checking") for line in lines)
+
+    assert sides_that_run() == 2
+    monkeypatch.setenv("ANOTHER_PROGRAMS", "1")
+    assert sides_that_run() == 0
+    CHANGES[change](folder, monkeypatch)
+    assert sides_that_run() == 2
