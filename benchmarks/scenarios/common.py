@@ -1,0 +1,151 @@
+"""What all scenarios use: the library's features, options in pairs, errors and warnings."""
+
+import builtins
+import inspect
+import itertools
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from harness.errors import Skip
+from harness.library import REFERENCE, measured
+from harness.output.outputs import Promises
+from harness.workloads.operation import Checks
+
+Options = dict[str, Any]
+PLAIN = bool, int, float, str, type(None)
+
+
+def feature(module: str, name: str) -> Any:
+    return measured().feature(module, name)
+
+
+def member(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise Skip(f"this commit has no {getattr(owner, '__name__', type(owner).__name__)}.{name}")
+    return getattr(owner, name)
+
+
+def members(owner: Any, *names: str) -> dict[str, Any]:
+    return {name: member(owner, name) for name in names}
+
+
+def require_options(module: str, options: Mapping[str, Any]) -> None:
+    """An unknown option may be ignored in silence, so look for it in the signatures."""
+    for name in options.keys() - _parameters_in(module):
+        raise Skip(f"this commit's {module} have no option {name}")
+
+
+@cache
+def _parameters_in(module: str) -> set[str]:
+    opened = measured().module(module)
+    classes = (one for one in vars(opened).values() if inspect.isclass(one))
+    own = (one for one in classes if one.__module__ == opened.__name__)
+    makers = (
+        vars(one)[name] for one in own for name in ("__init__", "create") if name in vars(one)
+    )
+    return {name for maker in makers for name in inspect.signature(maker).parameters}
+
+
+def interpolator(folder: str, **options: Any) -> Any:
+    require_options("interpolators", options)
+    return feature("interpolators", "Interpolator").create(folder, **options)
+
+
+def answers(device: Any, queries: Mapping[str, Any]) -> dict[str, Any]:
+    """To each query, with and without the positions of its valid times."""
+    found: dict[str, Any] = {}
+    with_valid = "return_valid" in inspect.signature(device.interpolate).parameters
+    for name, times in queries.items():
+        asked = times.copy()
+        found[name] = device.interpolate(asked)
+        if with_valid:
+            found[f"{name}, with return_valid"] = device.interpolate(asked, return_valid=True)
+        found[f"{name}, the times afterwards"] = asked
+    return found
+
+
+def over_options(run: Callable[..., object], what: str, **choices: Sequence[Any]) -> Checks:
+    """A check with no option, one for each alone, and then enough to have every pair together."""
+    alone = ({name: value} for name, values in choices.items() for value in values)
+    checks: Checks = {}
+    for options in {}, *alone, *_in_pairs(choices):
+        settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        checks[f"{what} with {settings}" if options else what] = partial(run, **options)
+    return checks
+
+
+def _in_pairs(choices: Mapping[str, Sequence[Any]]) -> Iterator[Options]:
+    """Greedily, and always the same ones."""
+    names, chance = list(choices), random.Random(0)
+    picks = [[(name, index) for index in range(len(choices[name]))] for name in names]
+    left = {
+        pair
+        for one, other in itertools.combinations(picks, 2)
+        for pair in itertools.product(one, other)
+    }
+    while left:
+        first = dict(min(left))
+        tries = (
+            [(name, first.get(name, chance.randrange(len(choices[name])))) for name in names]
+            for _ in range(20)
+        )
+        best = max(tries, key=lambda row: len(left.intersection(itertools.combinations(row, 2))))
+        left.difference_update(itertools.combinations(best, 2))
+        yield {name: choices[name][index] for name, index in best}
+
+
+def without_an_oracle(checks: Mapping[str, Callable[[], object]]) -> Checks:
+    """For what the library decides itself, where the reference library has no say."""
+
+    def run(check: Callable[[], object]) -> object:
+        if measured() == REFERENCE:
+            raise Skip("the reference library has no say in this")
+        return check()
+
+    return {name: partial(run, check) for name, check in checks.items()}
+
+
+def errors(actions: Checks) -> Checks:
+    """For each action, the built-in class by which its error is caught. Its words may change."""
+
+    def error_of(action: Callable[[], object]) -> str:
+        try:
+            action()
+        except Skip:
+            raise
+        except Exception as error:
+            kinds = (kind.__name__ for kind in type(error).__mro__)
+            return next(name for name in kinds if hasattr(builtins, name))
+        return "no error"
+
+    named = {f"the error for {name}": partial(error_of, one) for name, one in actions.items()}
+    return without_an_oracle(named)
+
+
+def user_warnings(actions: Checks) -> Checks:
+    def warns(action: Callable[[], object]) -> bool:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            action()
+        return any(issubclass(one.category, UserWarning) for one in caught)
+
+    named = {f"the warning for {name}": partial(warns, one) for name, one in actions.items()}
+    return without_an_oracle(named)
+
+
+def how_it_is_mapped(file: str) -> list[str]:
+    """The permissions with which this process holds the file in its memory, if it does."""
+    with open("/proc/self/maps") as maps:
+        return sorted({line.split()[1] for line in maps if line.rstrip().endswith(f"/{file}")})
+
+
+def kept_arguments(made: object) -> Promises:
+    """The arguments that an object offers as attributes of the same name."""
+    found = Promises()
+    for name in inspect.signature(type(made)).parameters.keys() & vars(made).keys():
+        value = vars(made)[name]
+        found[f"the attribute {name}"] = repr(value) if isinstance(value, PLAIN) else "is there"
+    return found
