@@ -86,6 +86,8 @@ class _Reader:
             return value or None
         if isinstance(value, set | frozenset):
             return {"items": sorted(value, key=self.text)}
+        if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
+            return {**self._items(value), **{Attribute(n): at for at, n in enumerate(fields)}}
         if isinstance(value, list | tuple | deque | Iterator):
             return self._items(value) or None
         if dataclasses.is_dataclass(value):

@@ -20,6 +20,7 @@ from harness.output import spread, values
 from harness.output.outputs import PRIVATE, VARIES, Difference, Output, between
 from harness.output.spread import Summary
 from harness.timing.epochs import Epochs, Seen, Wanted
+from harness.timing.timer import InTurn
 
 EPOCHS = 2
 GRACE = 0.25  # of an epoch's seconds, before a batch is left out to keep to them
@@ -92,6 +93,8 @@ class Stream:
             lengths = {"the number of batches": np.array(batches)}
             if self.extent.seen.how != "whole":
                 lengths["len(loader)"] = np.array(self._epochs.length or 0)
+            if isinstance(loader := self._epochs.loader, InTurn):
+                lengths["the loaders' keys"] = np.array(str(loader.names))
             yield Piece(f"the end of epoch {epoch}", {LENGTH: Output(lengths)})
 
     def _first(self) -> Iterator[tuple[int, object]]:

@@ -56,8 +56,8 @@ def finish_cuda(devices: Collection[Any]) -> None:
 class InTurn:
     """A dict or list of loaders, as one loader that takes a batch from each in turn."""
 
-    def __init__(self, loaders: list[Any]) -> None:
-        self.loaders = loaders
+    def __init__(self, loaders: list[Any], names: list[Any]) -> None:
+        self.loaders, self.names = loaders, names
 
     @staticmethod
     def if_several(loader: Any) -> Any:
@@ -69,7 +69,8 @@ class InTurn:
             if next(inner_loaders(part), None) is None:
                 return loader
             loaders.append(part)
-        return InTurn(loaders) if loaders else loader
+        names = [*loader] if isinstance(loader, dict) else []
+        return InTurn(loaders, names) if loaders else loader
 
     def __len__(self) -> int:
         return sum(map(len, self.loaders))

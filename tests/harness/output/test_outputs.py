@@ -1,4 +1,5 @@
 import pickle
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -57,6 +58,7 @@ def test_what_a_caller_cannot_tell_apart_is_the_same(old, new):
         (10**30, 10**30 + 1),
         ((n for n in range(5)), (n for n in range(4))),
         (Shown(1), Shown(2)),
+        (namedtuple("Pair", "x y")(1, 2), namedtuple("Pair", "y x")(1, 2)),
         (Shown(1, names={"a": 1, "b": 2}), Shown(1, names={"a": 1})),
         ([Bare(1), Bare(2)], [Bare(1)]),
         (torch.ones(3), np.ones(3, "f")),

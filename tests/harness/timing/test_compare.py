@@ -120,6 +120,11 @@ def test_a_change_in_the_second_epoch_is_found(fake_clock):
     assert "batch 2 of epoch 2" in found.output_difference
 
 
+def test_loaders_under_other_keys_are_a_change(fake_clock):
+    a, b = numbers(8), numbers(12)
+    assert harness.compare({"train": a, "test": b}, {"test": a, "train": b}).output_changed
+
+
 def test_a_slow_last_quarter_counts(fake_clock):
     found = harness.compare(numbers(800), numbers(800, slow=range(600, 800)))
     assert found.ratio == pytest.approx(2, rel=0.01) and found.share_timed == 1
