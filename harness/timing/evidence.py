@@ -59,18 +59,24 @@ class Vitals(NamedTuple):
     queued: float  # seconds in line for one
 
 
-def fetched(indices: Any, items: int | None, stamps: list[int], disturbed: bool) -> Fetched:
+def fetched(
+    indices: Any, items: int | None, stamps: list[int], disturbed: bool, queued: float
+) -> Fetched:
     """`stamps` are the times before each item, and after the last.
 
-    No item of a `disturbed` batch is named as slow, as the delay may not have been its own.
+    No item of a `disturbed` batch is named as slow, as the delay may not have been its own. Nor is
+    one that may have spent half of its time in line for a core. `queued` is this thread's seconds
+    in that line before the batch.
     """
     times = list(map(sub, stamps[1:], stamps))
     if not times:
         return Fetched(items, None, [])
     slowest = []
     if max(times) > SLOW_ITEM and not disturbed:
+        waited = system.scheduled(threading.get_native_id())[1] - queued
+        least = max(SLOW_ITEM, 2e9 * waited)
         worst = heapq.nlargest(8, range(len(times)), times.__getitem__)
-        slowest = [(str(indices[at])[:40], times[at]) for at in worst if times[at] > SLOW_ITEM]
+        slowest = [(str(indices[at])[:40], times[at]) for at in worst if times[at] > least]
     some = sorted(times[:: 1 + len(times) // 64])
     return Fetched(items, some[(len(some) - 1) // 2], slowest)
 

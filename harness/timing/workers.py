@@ -17,7 +17,7 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import IterableDataset, _utils
 
-from harness import stages
+from harness import stages, system
 from harness.loaders.introspection import reads_in_bulk
 from harness.stages import Row, SpanLog, now, stage
 from harness.timing import evidence, observer
@@ -136,6 +136,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
     if worker:
         worker.sampler.wake()
     asked, collected = indices, gc.get_stats()[1:]  # of the older generations
+    _, queued = system.scheduled(threading.get_native_id())
     if batched and type(indices) is list and not (streams or reads_in_bulk(fetcher.dataset)):
         asked = _Stamped(indices)
         asked.stamps = stamps
@@ -157,7 +158,7 @@ def _fetch(fetcher: Any, fetch: Callable[[Any], Any], indices: Any) -> "TimedBat
         indices, stamps = [indices], [start, end]
     # The first item may open files, and any may have to wait for the garbage collector.
     disturbed = not fetcher._warm or collected != gc.get_stats()[1:]
-    facts.append(evidence.fetched(indices, count, stamps, disturbed))
+    facts.append(evidence.fetched(indices, count, stamps, disturbed, queued))
     if fetcher._warm and (watcher := worker or observer.current()):
         watcher.sampler.fetch_seconds = (end - start) / 1e9
     fetcher._warm = True

@@ -166,6 +166,18 @@ def test_slow_items_are_named_by_index(fake_clock, quiet):
     assert "41 (300 ms)" in warning and "106 (300 ms)" in warning
 
 
+def test_an_item_that_waited_for_a_core_is_not_called_slow(fake_clock, quiet, monkeypatch):
+    queued = [0.0]
+    monkeypatch.setattr("harness.system.scheduled", lambda thread: (0, sum(queued)))
+
+    def work(index):
+        queued.append(0.3 * (index == 41))
+        return pause(0.3 if index in (41, 106) else 0.001)(index)
+
+    [warning] = faults(diagnose(DataLoader(Items(work), 4)))
+    assert "index 106 (300 ms), where" in warning
+
+
 def test_a_stall_is_named_by_its_period(fake_clock, quiet):
     stream = Stream(False, lambda n: pause(0.2 if n % 28 == 0 else 0.001)(n))
     [warning] = faults(diagnose(DataLoader(stream, 4), pause(0.01)))
