@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from loaderbench.git import git
-from loaderbench.project.library import chosen
+from loaderbench.project import packages
+from loaderbench.project.library import FILE, chosen
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {
@@ -67,6 +68,14 @@ def test_no_expression_reaches_a_shell_line_and_no_secret_or_library_is_named():
         assert not any("${{" in each.get("run", "") for each in job["steps"])
     text = yaml.dump([WORKFLOWS, SETUP])
     assert "secrets" not in text and "experanto" not in text
+
+
+def test_the_key_of_the_packages_follows_the_pins_and_what_is_added_to_them():
+    steps = {each.get("name"): each for each in SETUP["steps"]}
+    key = steps["Restore the packages"]["with"]["key"]
+    assert Path(packages.__file__).relative_to(ROOT).as_posix() in key
+    assert FILE in key
+    assert [*steps].index("Add packages") < [*steps].index("Restore the packages")
 
 
 def test_jobs_that_run_foreign_code_can_write_nothing():
@@ -178,5 +187,5 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step(JOBS["compare"], "Compare", tmp_path, STRICT="", **given)
     step(JOBS["compare"], "Compare", tmp_path, status=2, STRICT="yes", **given)
     assert (tmp_path / "job-summary.md").read_text().startswith("**Not verified")
-    step(JOBS["compare"], "Add packages", tmp_path, PACKAGES="einops==0.8.1  jaxtyping")
+    step(SETUP, "Add packages", tmp_path, DECLARED="yes", PACKAGES="einops==0.8.1  jaxtyping")
     assert chosen().added == ("einops==0.8.1", "jaxtyping", "pandas")

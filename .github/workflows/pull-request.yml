@@ -75,14 +75,8 @@ jobs:
         uses: ./.github/actions/setup
         with:
           cache: pull-request
-      - name: Add packages
-        env:
-          PACKAGES: ${{ inputs.packages }}
-        run: |
-          set -f
-          added=()
-          for package in $PACKAGES; do added+=(--with="$package"); done
-          loaderbench use --with-declared "${added[@]}"
+          declared: "yes"
+          packages: ${{ inputs.packages }}
       - name: Compare
         if: github.event_name == 'pull_request'
         env:

@@ -4,6 +4,12 @@ inputs:
   cache:
     description: A name for this job's cache of recordings. Without one nothing is restored.
     default: ""
+  declared:
+    description: Unless it is empty, the packages that the library declares are added to the pins.
+    default: ""
+  packages:
+    description: More packages, as NAME or NAME==VERSION with spaces between them.
+    default: ""
 # The workflow saves the caches itself: this action could do so only if the whole job passed.
 outputs:
   packages:
@@ -29,6 +35,18 @@ runs:
     - name: Choose the library
       shell: bash
       run: if [ -d library ]; then loaderbench use library; else loaderbench use --bundled; fi
+    # Before their key is made, since a cache that is saved is never replaced.
+    - name: Add packages
+      if: inputs.declared || inputs.packages
+      shell: bash
+      env:
+        DECLARED: ${{ inputs.declared }}
+        PACKAGES: ${{ inputs.packages }}
+      run: |
+        set -f
+        added=(${DECLARED:+--with-declared})
+        for package in $PACKAGES; do added+=(--with="$package"); done
+        loaderbench use "${added[@]}"
     - name: Restore the packages
       id: packages
       if: inputs.cache
@@ -37,7 +55,7 @@ runs:
         path: ~/.cache/loaderbench/packages
         key: >-
           cpu-packages-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{
-          hashFiles('loaderbench/project/__init__.py', 'loaderbench.local.json') }}
+          hashFiles('loaderbench/project/packages.py', 'loaderbench.local.json') }}
     - name: Restore the recordings
       id: recordings
       if: inputs.cache
