@@ -1,5 +1,6 @@
 """The overview page: what each of its sections shows. The template only lays it out."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -45,6 +46,7 @@ def write(site: Site, **values: object) -> None:
         "overview.html",
         "overview.html",
         shown=SHOWN,
+        published=int(time.time()),
         broken=list(_broken(site)),
         kinds=kinds,
         unchecked=len({c.head for c in changes if not (c.evidence or c.paired)}),

@@ -4,6 +4,7 @@ import csv
 import html
 import re
 import shlex
+import time
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -147,3 +148,12 @@ def test_the_findings_tell_of_the_same_steps(steps):
     assert told == pytest.approx({key: known[key] for key in told}, rel=0.02, abs=0.005)
     assert {key for key in known if key[2] == "slower"} <= told.keys()
     assert {at for _, at, kind in known if kind != "open"} == {at for _, at, _ in told}
+
+
+def test_an_old_page_says_its_age(site, visit):
+    page = visit(site, "overview.html")
+    assert not page.is_visible("#age")
+    page.clock.set_fixed_time(time.time() + 61.5 * 86400)
+    page.reload()
+    assert "published 61 days ago" in page.inner_text("#age")
+    assert page.is_visible("#age")
