@@ -112,6 +112,7 @@ def scenario_items() -> Checks:
     channels: dict[str, Any] = {"add_behavior_as_channels": True, "global_chunk_size": 5}
     checks |= {
         "a ChunkDataset in colour": partial(_items, colour),
+        "three frames in colour": partial(_items, colour, chunk_size=3),
         "a ChunkDataset of float64": partial(_items, wide),
         "a ChunkDataset of float64, with cache_data=True": partial(_items, wide, cache_data=True),
         "add_behavior_as_channels=True": partial(_items, **channels),

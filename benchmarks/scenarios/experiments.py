@@ -52,9 +52,9 @@ def _ranges(devices: dict[str, Any], plain: bool = False) -> dict[str, Any]:
     return ranges | members(opened, "start_time", "end_time")
 
 
-def _with_a_target(name: str, **options: Any) -> dict[str, Any]:
+def _with_a_target(name: str, mode: str = "linear", **options: Any) -> dict[str, Any]:
     target = name if "." in name else f"{measured().package}.interpolators.{name}"
-    devices = {"responses": {"_target_": target, "interpolation_mode": "linear"}}
+    devices = {"responses": {"_target_": target, "interpolation_mode": mode}}
     return answers(_open(devices, **options), QUERIES)
 
 
@@ -88,7 +88,6 @@ def scenario_devices() -> Checks:
     )
     checks |= {
         "an Experiment from a plain dict": partial(_of_some, plain=True),
-        "a _target_ in a plain dict": partial(_with_a_target, "SequenceInterpolator", plain=True),
         "one device": _of_one_device,
         "the valid ranges": partial(_ranges, INTERPOLATION),
     }
@@ -96,7 +95,12 @@ def scenario_devices() -> Checks:
         checks[f"a given interpolator over {ends}"] = partial(_given, *ends, responses={})
     times = QUERIES["a chunk"]
     checks |= common.without_an_oracle(
-        {"a user's own class": lambda: members(_of_a_users_class(), "start_time", "end_time")}
+        {
+            "a _target_ in a plain dict": partial(
+                _with_a_target, "SequenceInterpolator", "nearest_neighbor", plain=True
+            ),
+            "a user's own class": lambda: members(_of_a_users_class(), "start_time", "end_time"),
+        }
     )
     checks |= common.user_warnings({"a device with no _target_": partial(_open, INTERPOLATION)})
     return checks | errors(

@@ -45,6 +45,8 @@ def _signatures(name: str) -> Promises:
     for path, function in _functions(measured().module(name)):
         found[path] = "is there"
         for position, one in enumerate(inspect.signature(function).parameters.values()):
+            if one.name in ("self", "cls"):
+                continue
             if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD):
                 found[f"argument {position} of {path}"] = one.name
             if isinstance(one.default, common.PLAIN):

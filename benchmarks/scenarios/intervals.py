@@ -17,6 +17,7 @@ LISTS: dict[str, list[tuple[float, float]]] = {
     "touching": [(1.0, 2.5), (2.5, 4.0), (7.25, 10.0)],
     "unsorted and nested": [(6.0, 9.1), (0.3, 5.0), (1.1, 1.7), (4.5, 5.5), (11.0, 11.0)],
     "of one start": [(3.0, 8.0), (3.0, 4.0), (3.0, 6.5)],
+    "ending where two touch": [(1.5, 2.5)],
     "many": [(0.7 + 1.3 * n, 0.9 + 1.37 * n) for n in range(9)],
     "beyond both ends": [(-3.0, -1.0), (-0.5, 1.4), (3.0, 4.0), (9.5, 14.0), (15.0, 16.0)],
 }

@@ -14,6 +14,7 @@ from harness.output.differences import difference, type_of
 Which = Literal["base", "head"]
 
 NOTHING = "nothing"  # the digest of a call that gives no value
+RAISES = "raises:"  # starts the digest of an error
 VARIES = "it varies from run to run"
 PRIVATE = "only private state differs, or cannot be read"
 
@@ -44,7 +45,7 @@ class Output:
     def digest(self) -> str:
         """That of the arrays, and after a space that of the private state."""
         if self.error:
-            return f"raises:{''.join(self.error_types[:1])}"
+            return RAISES + "".join(self.error_types[:1])
         if not self.arrays:
             return "skipped" if self.skipped else NOTHING
         sums = [

@@ -169,8 +169,10 @@ def _with_differences(case: Verdict, found: Sequence[Difference]) -> Verdict:
     first = min(changed, key=lambda each: ["base", None, "head"].index(each.right))
     more = [each.check for each in changed if each.right == first.right and each is not first]
     text = f"for {first.check}: {first.how}"
-    if more:
-        text += f". Also for {'; '.join(more[:3])}{'; and more' if more[3:] else ''}"
+    if named := [check for check in more if len(check) <= LONGEST_NAME][:3]:
+        text += f". Also for {'; '.join(named)}{'; and more' if len(more) > len(named) else ''}"
+    elif more:
+        text += ". Also for other checks"
     return replace(
         case,
         output_changed=True,

@@ -12,6 +12,7 @@ from harness.output import spread, values
 from harness.output.differences import difference
 from harness.output.outputs import (
     PRIVATE,
+    RAISES,
     VARIES,
     Difference,
     Output,
@@ -26,7 +27,7 @@ from loaderbench.gate.worker.messages import Pair, Task
 
 REPEATS = 8  # of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it
-ENOUGH = 4  # differences that are no fix. More of them tell a reviewer nothing new
+ENOUGH = 4  # changed outputs, and as many new errors. More tell a reviewer nothing new
 _OF_THE_CLOCK = re.compile(r"sec|(^|/)[mµun]?s$")  # units
 
 
@@ -95,6 +96,9 @@ def _differences(tasks: Sequence[Task], digests: Mapping[str, Pair[str]]) -> lis
     with forked(tasks) as forks:
         answers(forks, OpenCase.start_seeded)
         for check, recorded in digests.items():
+            raises = _is_an_error(recorded[1]) and not _is_an_error(recorded[0])
+            if sum(one.is_worse and one.raises == raises for one in found) >= ENOUGH:
+                continue
             repeats = REPEATS if any(one.how == VARIES for one in found) else 0
             try:
                 one = _difference(forks, check, recorded, repeats, tasks[0].suite.computed_in)
@@ -103,9 +107,12 @@ def _differences(tasks: Sequence[Task], digests: Mapping[str, Pair[str]]) -> lis
                 return [*found, Difference(check, f"it differs, and then: {reason}")]
             if one:
                 found.append(one)
-            if sum(one.is_worse for one in found) == ENOUGH:
-                break
     return found
+
+
+def _is_an_error(digest: str) -> bool:
+    """A check that could not be set up has no digest."""
+    return not digest or digest.startswith(RAISES)
 
 
 def _difference(

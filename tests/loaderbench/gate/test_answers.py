@@ -79,6 +79,15 @@ def test_one_accepted_change_hides_no_other(shapes):
     assert result["answer"].startswith("Safe but for what is accepted")
 
 
+@pytest.mark.parametrize("new", ["size / (size > 8) + 1", "size / (size < 9) + 1"])
+def test_many_differences_of_one_kind_hide_none_of_the_other(shapes, new):
+    checks = "{size: lambda size=size: shapes.length(size) for size in range(10)}"
+    shapes.write({"asv_bench/benchmarks/many.py": f"import shapes\nscenario_it = lambda: {checks}"})
+    shapes.edit(PACKAGE, "4 * size", new)
+    _, _, cases = shapes.compare("--no-timing", "-b", "^many")
+    assert cases["it"]["worse"] == ["failure", "output"]
+
+
 def test_an_error_is_part_of_a_scenarios_output(shapes):
     shapes.edit(PACKAGE, "4 * size", "4 * size.real")
     status, _, cases = shapes.compare("--no-timing")
