@@ -26,7 +26,7 @@ EPOCHS = 2
 GRACE = 0.25  # of an epoch's seconds, before a batch is left out to keep to them
 PATIENCE = 4  # times the first reader's seconds, for a later one
 MOST_PARTS = 256
-LENGTH, OTHERS, HIDDEN = "the epoch's length", "the other parts", "the objects in a batch"
+EPOCH, OTHERS, HIDDEN = "the epoch as a whole", "the other parts", "the objects in a batch"
 TOO_SLOW = "one side is too slow to be read within the budget"
 
 
@@ -85,17 +85,29 @@ class Stream:
 
     def pieces(self) -> Generator[Piece, None, None]:
         for epoch in range(1, EPOCHS + 1):
-            batches = 0
+            batches, first, at_first = 0, None, {}
             for position, batch in self._again(self.extent) if self.extent else self._first():
+                parts = self._split(batch)
+                if not batches:
+                    first, at_first = batch, _shown(parts)
                 batches += 1
-                yield Piece(f"batch {position:,} of epoch {epoch}", self._split(batch))
-            assert self.extent
-            lengths = {"the number of batches": np.array(batches)}
-            if self.extent.seen.how != "whole":
-                lengths["len(loader)"] = np.array(self._epochs.length or 0)
-            if isinstance(loader := self._epochs.loader, InTurn):
-                lengths["the loaders' keys"] = np.array(str(loader.names))
-            yield Piece(f"the end of epoch {epoch}", {LENGTH: Output(lengths)})
+                yield Piece(f"batch {position:,} of epoch {epoch}", parts)
+            facts = self._about_the_epoch(batches)
+            facts["the first batch is overwritten"] = _shown(self._split(first)) != at_first
+            whole = Output({name: np.array(fact) for name, fact in facts.items()})
+            yield Piece(f"the end of epoch {epoch}", {EPOCH: whole})
+
+    def _about_the_epoch(self, batches: int) -> dict[str, object]:
+        assert self.extent
+        loader, length = self._epochs.loader, self._epochs.length
+        facts: dict[str, object] = {"the number of batches": batches}
+        if self.extent.seen.how == "whole":  # a loader need not have a length
+            facts["len(loader), less the number of batches"] = length - batches if length else 0
+        else:
+            facts["len(loader)"] = length or 0
+        if isinstance(loader, InTurn):
+            facts["the loaders' keys"] = str(loader.names)
+        return facts
 
     def _first(self) -> Iterator[tuple[int, object]]:
         length, seconds, began = self._epochs.length, self._seconds / EPOCHS, math.inf
@@ -141,6 +153,10 @@ class Stream:
         if whole.private:
             found[HIDDEN] = Output({HIDDEN: np.array(0)}, whole.private)
         return found
+
+
+def _shown(parts: dict[str, Output]) -> dict[str, str]:
+    return {name: output.digest for name, output in parts.items() if name != HIDDEN}
 
 
 def differences(
@@ -192,7 +208,7 @@ def _first_differences(
         if old.where != new.where:
             how = f"head has come to {new.where}"
             found |= dict.fromkeys(varying - found.keys(), (old.where, how))
-            return found | {LENGTH: (old.where, how)}
+            return found | {EPOCH: (old.where, how)}
         for name in {**old.parts, **new.parts}:
             outputs = old.parts.get(name, Output()), new.parts.get(name, Output())
             if name in unlike and name not in found and (how := between(*outputs)):

@@ -125,6 +125,30 @@ def test_loaders_under_other_keys_are_a_change(fake_clock):
     assert harness.compare({"train": a, "test": b}, {"test": a, "train": b}).output_changed
 
 
+def test_a_buffer_that_later_batches_overwrite_is_a_change(fake_clock):
+    def batches(handed_over):
+        buffer = np.zeros(3)
+        for number in range(9):
+            time.sleep(0.01)
+            buffer[:] = number
+            yield handed_over(buffer)
+
+    found = harness.compare(lambda: batches(np.copy), lambda: batches(np.asarray))
+    assert "the first batch is overwritten: False became True" in found.output_difference
+
+
+def test_a_wrong_length_is_a_change_and_having_none_is_not(fake_clock):
+    class Short(DataLoader):
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            yield from super().__iter__()
+
+    assert "len(loader)" in harness.compare(numbers(12), Short(Numbers(12), 4)).output_difference
+    assert not harness.compare(numbers(12), lambda: (batch for batch in numbers(12))).output_changed
+
+
 def test_a_slow_last_quarter_counts(fake_clock):
     found = harness.compare(numbers(800), numbers(800, slow=range(600, 800)))
     assert found.ratio == pytest.approx(2, rel=0.01) and found.share_timed == 1
