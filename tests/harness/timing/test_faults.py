@@ -1,5 +1,6 @@
 """Each usual fault is named, and its healthy twin draws no warning."""
 
+import gc
 import os
 import random
 import subprocess
@@ -89,8 +90,16 @@ def test_the_start_counts_by_the_epochs_length_whether_or_not_one_ends(batches, 
     assert report.stall == pytest.approx(1 / 1.48, abs=0.01)
 
 
+@pytest.fixture
+def small_heap():
+    """A full collection of all that earlier tests have left would outlast a whole epoch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize("rows", [2048, 8192])  # the garbage collector runs in each larger batch
-def test_rows_from_memory_are_told_to_come_at_once(quiet, rows):
+def test_rows_from_memory_are_told_to_come_at_once(quiet, small_heap, rows):
     data = TensorDataset(torch.rand(80_000, 16), torch.rand(80_000))
     verdict = diagnose(DataLoader(data, rows), n_batches=8, n_warmup=1).verdict
     assert "BatchSampler" in verdict and "Try more workers" not in verdict
