@@ -4,6 +4,7 @@ import hashlib
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -41,7 +42,7 @@ class Output:
             return cls({place: np.array(held) for place, held in value.items()}, may_grow=True)
         return cls(*values.as_arrays(value, folders, name))
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """That of the arrays, and after a space that of the private state."""
         if self.error:

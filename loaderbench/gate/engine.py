@@ -195,9 +195,10 @@ class Gate:
             tests = [PairedTest(case.name, error, threshold) for case in timed]
             if timing and tests:
                 _steer(tests, found)
-                wanted = max(SECONDS_A_CASE * len(tests), epochs.LEAST_BLOCKS * _two_epochs(found))
+                two_epochs = _two_epochs(found)
+                wanted = max(SECONDS_A_CASE * len(tests), epochs.LEAST_BLOCKS * two_epochs)
                 usual = min(max(self.least_budget, wanted), MOST_BUDGET)
-                spent = self._time(tests, sides, budget or usual, added, _two_epochs(found))
+                spent = self._time(tests, sides, budget or usual, added, two_epochs)
             for test in tests:
                 verdict = test.result(verdicts[test.name])
                 if not timing:

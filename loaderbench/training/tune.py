@@ -4,17 +4,16 @@ import gc
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from harness.errors import UserError
 from harness.system import tree_pss, usable_cores
 from harness.timing import paired
 from harness.timing.compare import compare
-from harness.timing.epochs import Epochs
+from harness.timing.epochs import Epochs, Step
 from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
 from harness.units import size
@@ -25,8 +24,6 @@ from loaderbench.training.tunable import Settings, Tunable
 GAIN = 0.05  # less than this is not worth a change
 SEARCH_SHARE = 0.5  # of the budget; the rest is for the confirmation
 MOST_WORKERS = 64
-
-Step = Callable[[Any], object] | None
 
 
 @dataclass(frozen=True)

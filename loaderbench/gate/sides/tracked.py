@@ -107,7 +107,7 @@ def _entries(clone: Path, *command: str) -> dict[str, list[str]]:
 
 def _submodule(clone: Path, path: str, revision: str | None) -> Path | None:
     """Its repository. git keeps that under its name, also once it is moved or removed."""
-    if (clone / path / ".git").exists() and revision is None:
+    if (clone / path / ".git").exists():
         return clone / path
     options = "--blob", f"{revision or ''}:.gitmodules", "-z", "--get-regexp", r"\.path$"
     for setting in git(clone, "config", *options, check=False).split("\0"):
@@ -115,9 +115,9 @@ def _submodule(clone: Path, path: str, revision: str | None) -> Path | None:
         if value == path:
             name = key.removeprefix("submodule.").removesuffix(".path")
             folder = clone / git(clone, "rev-parse", "--git-path", f"modules/{name}")
-            if (folder / "objects").is_dir() and not (clone / path / ".git").exists():
+            if (folder / "objects").is_dir():
                 return folder
-    return clone / path if (clone / path / ".git").exists() else None
+    return None
 
 
 def stored_in_lfs(tree: Tree, name: str, file: Path, revision: str | None) -> Path | None:
