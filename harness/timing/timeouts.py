@@ -80,15 +80,8 @@ def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
 
 def dead_worker(error: BaseException | None) -> WorkerDied | None:
     """The likely cause and the remedy, if `error` is torch's report of a lost worker."""
-    if isinstance(error, OSError | EOFError) and any(
-        frame.f_code.co_name == "rebuild_storage_fd"
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    ):
-        # A worker that dies during a hand-over breaks the connection before torch hears why.
-        try:
-            time.sleep(2)
-        except RuntimeError as from_signal_handler:
-            error = from_signal_handler
+    if isinstance(error, OSError | EOFError):
+        error = _death_during_a_handover(error) or error
     text = f"{error} {error.__cause__}" if isinstance(error, RuntimeError) else ""
     out_of_shm = any(sign in text for sign in _SHM_SIGNS)
     if "DataLoader worker (pid" not in text and not (out_of_shm and "DataLoader worker" in text):
@@ -115,3 +108,21 @@ def dead_worker(error: BaseException | None) -> WorkerDied | None:
         cause = f"Perhaps {memory}. Or {shm}. With num_workers=0, a crash shows its own error."
     said = str(error).strip().splitlines()[-1]
     return WorkerDied(f"a loader worker died. {cause}\ntorch said: {said}")
+
+
+def _death_during_a_handover(error: BaseException) -> RuntimeError | None:
+    """Such a worker breaks the connection before torch hears why."""
+    frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if "rebuild_storage_fd" not in frames:
+        return None
+    try:
+        time.sleep(2)
+    except RuntimeError as from_signal_handler:
+        return from_signal_handler
+    # The handler's error is lost if it comes while a finalizer runs.
+    iterator = frames["_try_get_data"].f_locals["self"] if "_try_get_data" in frames else None
+    for worker in getattr(iterator, "_workers", ()):
+        if worker.exitcode and worker.exitcode < 0:
+            name = signal.strsignal(-worker.exitcode)
+            return RuntimeError(f"DataLoader worker (pid {worker.pid}) is killed by signal: {name}")
+    return None

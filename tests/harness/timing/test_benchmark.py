@@ -140,7 +140,12 @@ def test_a_killed_worker_is_reported_with_its_likely_cause(number, cause):
         benchmark(loader)
 
 
-def test_a_worker_killed_during_a_handover_is_reported_as_killed():
+@pytest.mark.parametrize("torch_hears_of_it", [True, False])
+def test_a_worker_killed_during_a_handover_is_reported_as_killed(torch_hears_of_it, monkeypatch):
+    if not torch_hears_of_it:
+        handling = torch.utils.data._utils.signal_handling
+        monkeypatch.setattr(handling, "_error_if_any_worker_fails", lambda: None)
+
     def hang_up_then_die(_):
         def send(connection, pid):
             connection.close()
