@@ -1,6 +1,6 @@
 """The library's dataset and loaders. A batch has 4 items from one of 2 sessions, unless it says so.
 
-Classes that start workers take their ten samples in one round.
+Classes that start workers take all their samples in one round.
 """
 
 from harness.workloads import dataloaders, training

@@ -91,7 +91,6 @@ class Import(Timed):
 
     revision = 1
     rounds = 1
-    repeat = 10
     workload = interpolators.cold_import
 
     def time_import(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import re
 import signal
 import sys
 import threading
@@ -41,6 +42,12 @@ def clean_environment() -> dict[str, str]:
 def installed_packages() -> list[str]:
     """Each as its name and its version."""
     return sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
+
+
+def installed_versions() -> dict[str, str]:
+    """By each package's normalized name. Of two copies, the first on the path counts."""
+    packages = reversed([*metadata.distributions()])
+    return {re.sub(r"[-_.]+", "-", one.name or "").lower(): one.version for one in packages}
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:

@@ -31,6 +31,7 @@ class Extras:
     __pydantic_config__ = {"extra": "forbid"}
     tags: dict[Tag, Selection] = field(default_factory=dict)
     oracle: dict[str, str] = field(default_factory=dict)  # variables that give the right output
+    small: dict[str, str] = field(default_factory=dict)  # variables that give the smallest data
     computed_in: Literal["", "float16", "float32"] = ""  # whose rounding wider floats may carry
     counts_from: dict[str, str] = field(default_factory=dict)  # for re.sub, on a case's name
 

@@ -104,7 +104,7 @@ class Copy:
         with self.project.gate() as opened:
             names, added = opened.cases([calibration.WITH_WORKERS]), calibration.SLOWDOWNS
             result = opened.compare(
-                commit, commit, names, 300, explain=False, everything=True, added=added
+                commit, commit, names, 300, final=False, everything=True, added=added
             )
         return result.exit_code(), [asdict(case) for case in result.cases]
 

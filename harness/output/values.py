@@ -148,7 +148,8 @@ class _Reader:
         return np.array(self.text(leaf))
 
     def text(self, value: Any) -> str:
-        return self._cleaned(repr(value))
+        """NumPy 2 prints its scalars otherwise than NumPy 1."""
+        return self._cleaned(repr(value.item() if isinstance(value, np.generic) else value))
 
     def _cleaned(self, text: str) -> str:
         for folder in self._folders:

@@ -1,5 +1,7 @@
 """The measured library beside the reference library: is it right, and how far from the floor?"""
 
+import time
+
 import numpy as np
 
 from harness.batches import arrays
@@ -7,9 +9,9 @@ from harness.errors import Skip
 from harness.library import REFERENCE, Library, measured
 from harness.output import differences
 from harness.workloads import dataloaders, interpolators
+from harness.workloads.cases import LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECONDS
 from harness.workloads.operation import Operation
 
-TURNS = 10
 
 
 def _operation(name: str, library: Library, start: float = 0.0) -> Operation:
@@ -71,8 +73,10 @@ def headroom(name: str) -> list[float]:
     if not same:
         raise Skip("the output differs from the reference's, so the times cannot be compared")
     calls = [side.warm_up(0.005) for side in sides]
-    ratios = []
-    for turn in range(TURNS):
+    ratios, deadline = [], time.monotonic() + SAMPLING_SECONDS
+    for turn in range(MOST_SAMPLES):
+        if turn >= LEAST_SAMPLES and turn % 2 == 0 and time.monotonic() > deadline:
+            break
         seconds = {side: sides[side].time(calls[side]) for side in (turn % 2, 1 - turn % 2)}
         ratios.append(seconds[0] / seconds[1])
     return ratios

@@ -23,6 +23,8 @@ from harness.workloads.operation import Operation
 from harness.workloads.preload import case_timeout
 
 SAMPLE_SECONDS = 0.01  # asv's default
+# Of a case, over all rounds. It has fewer than the most only if those would take longer than this.
+LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECONDS = 4, 10, 0.2
 
 
 class Benchmark:
@@ -73,9 +75,11 @@ class Benchmark:
         return cls._on(cls.workload, params, data)
 
     @classmethod
-    def operation_for(cls, params: Sequence[Any], data: Data | None = None) -> Operation:
+    def operation_for(
+        cls, params: Sequence[Any], data: Data | None = None, briefly: bool = False
+    ) -> Operation:
         """What a comparison runs."""
-        return checks.checked(partial(cls._on, cls.check or cls.workload, params), data)
+        return checks.checked(partial(cls._on, cls.check or cls.workload, params), data, briefly)
 
     @classmethod
     def _on(cls, workload: Callable[..., Any], params: Sequence[Any], data: Data | None) -> Any:
@@ -119,6 +123,12 @@ class Timed(Benchmark):
     warmup_time = 0  # done in setup, which also finds how many calls make a sample
     timer = UndisturbedClock()
     operation: Operation | None = None
+    rounds = 2  # asv's default
+
+    @property
+    def repeat(self) -> tuple[int, int, float]:
+        rounds = self.rounds
+        return LEAST_SAMPLES // rounds, MOST_SAMPLES // rounds, SAMPLING_SECONDS / rounds
 
     def setup(self, *params: Any) -> None:
         # asv calls this again before every timed call.

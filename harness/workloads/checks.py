@@ -21,6 +21,7 @@ from harness.workloads.operation import Checks, Operation
 
 SIZE = synthetic.Size("edges", neurons=24, height=16, width=32, videos=2, frames=90, intervals=20)
 START = 10.41  # 0 would hide a forgotten `start_time`. The end falls exactly past the last row
+BRIEF_QUERIES = 4
 RATE = 20.0  # its sample times are not exact in binary, and row 100 has NaNs
 
 
@@ -73,13 +74,20 @@ class Edges(Data):
         }
 
 
-def checked(build: Callable[[Data | None], Operation], data: Data | None) -> Operation:
-    """The case on this data, with all of its checks."""
+def checked(
+    build: Callable[[Data | None], Operation], data: Data | None, briefly: bool = False
+) -> Operation:
+    """The case on this data, with all of its checks, or `briefly` those that need no new loader."""
     operation = build(data)
+    if briefly and operation.loader and not operation.answer:
+        return replace(operation, glance=operation.call)  # a batch in shuffled order
+    if briefly:
+        operation = replace(operation, queries=operation.queries[:BRIEF_QUERIES])
+    checks_more = not (briefly and operation.loader)
     return replace(
         operation,
         first_checks=partial(of_queries, operation),
-        last_checks=partial(beside_queries, operation, build),
+        last_checks=partial(beside_queries, operation, build) if checks_more else dict,
     )
 
 

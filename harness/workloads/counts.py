@@ -47,7 +47,7 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
     for _ in range(operation.burst):
         if operation.prepare:
             operation.prepare()
-        before, counter.level = _bytes_read(), 0
+        before, counter.level = bytes_read(), 0
         tracemalloc.start()
         sys.settrace(counter.on_frame if by_instruction else tracing)
         sys.setprofile(counter.on_call)
@@ -58,7 +58,7 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
             sys.settrace(tracing)
             counter.add_rise()
             tracemalloc.stop()
-        read += _bytes_read(less_this_read=True) - before
+        read += bytes_read(less_this_read=True) - before
     gc.enable()
     return Work(*(total / operation.burst for total in (counter.allocated, read, counter.calls)))
 
@@ -105,7 +105,7 @@ class _Counter:
         return on_instruction
 
 
-def _bytes_read(less_this_read: bool = False) -> int:
+def bytes_read(less_this_read: bool = False) -> int:
     with contextlib.suppress(OSError):  # some sandboxes have no I/O counters
         text = Path("/proc/self/io").read_bytes()  # with the children that have ended
         return int(text.split()[1]) + (0 if less_this_read else len(text))

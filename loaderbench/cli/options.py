@@ -20,9 +20,7 @@ Bench = Annotated[
 ]
 Budget = Annotated[
     float | None,
-    typer.Option(
-        metavar="SECONDS", help="For timing. [default: 6 a case, from 60 (own suite: 30) to 120]"
-    ),
+    typer.Option(metavar="SECONDS", help="Time every reached case, for at most so long in all."),
 ]
 Threshold = Annotated[
     str, typer.Option(metavar="PERCENT", help="The smallest change that matters: 5% or 0.05.")

@@ -1,6 +1,7 @@
 """The commands that set revisions of the library side by side."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from rich.console import Console
 
 from harness.errors import UserError
 from harness.folders import expanded
-from harness.units import duration
+from harness.units import duration, plural
 from loaderbench.cli.options import (
     Bench,
     Budget,
@@ -26,6 +27,7 @@ from loaderbench.cli.options import (
     share,
 )
 from loaderbench.cli.printing import echo
+from loaderbench.git import resolve
 from loaderbench.progress import Progress, silent, status
 
 if TYPE_CHECKING:
@@ -37,6 +39,19 @@ NoTiming = Annotated[bool, typer.Option("--no-timing", help="Only the exact evid
 Loader = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:NAME", help="Your own loader, in your own git repository."),
+]
+Upgrade = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[==VERSION]",
+        help="Give head this release of a package, or with a bare name the newest. Repeatable.",
+    ),
+]
+KeepPackages = Annotated[
+    bool,
+    typer.Option(
+        "--keep-packages", help="Use the installed packages, whatever the revisions declare."
+    ),
 ]
 
 
@@ -114,6 +129,12 @@ def compare(
         bool, typer.Option("--strict", help="Exit with 2 if the answer is 'Not verified'.")
     ] = False,
     no_timing: NoTiming = False,
+    thorough: Annotated[
+        bool,
+        typer.Option("--thorough", help="Check and time every reached case at its full size."),
+    ] = False,
+    upgrade: Upgrade = None,
+    keep_packages: KeepPackages = False,
     everything: Annotated[
         bool, typer.Option("--all", help="Also time the cases that the change does not reach.")
     ] = False,
@@ -126,6 +147,9 @@ def compare(
         bool, typer.Option("--allow-output-change", help="The same as --accept output.")
     ] = False,
     listing: Annotated[bool, typer.Option("--list", help="Show the cases, and stop.")] = False,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="Only examine the base, to speed up later runs.")
+    ] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print for a pull request.")] = False,
     json: Json = False,
     data: Data = None,
@@ -142,14 +166,16 @@ def compare(
     \b
     Examples:
       loaderbench compare HEAD
+      loaderbench compare HEAD --upgrade numpy==2.3.0
       loaderbench compare A B --suite benchmarks/asv.conf.json --bench Parse --json
       loaderbench compare main --loader train.py:make_loader
       loaderbench compare main...my-branch --markdown --strict
       loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory:Steady
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
-    from loaderbench.gate import accepting, answer, engine, render
-    from loaderbench.gate.sides import revisions
+    began = time.perf_counter()
+    from loaderbench.gate import accepting, answer, causes, engine, render
+    from loaderbench.gate.sides import revisions, upgrades
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
@@ -158,6 +184,9 @@ def compare(
     engine.check(bench or (), budget, share(threshold))
     accepted = sorted({*(accept or ()), *(["output"] if allow_output_change else [])})
     accepting.check(accepted)
+    upgrades.check(upgrade or ())
+    if prepare and (head or upgrade or loader or data or listing):
+        raise UserError("--prepare takes one revision, and at most --bench. Leave the rest out.")
     if base is None and not listing:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
     project = None if loader is not None else _project(suite, writable, data)
@@ -179,21 +208,38 @@ def compare(
                     echo(f"Warning: {sentence}", err=True)
                 return echo("\n".join(names))
             base, head, remarks = revisions.named(gate.repository.clone, base, head)
+            if prepare:
+                with gate.sides(base):
+                    count = gate.prepare(base, gate.cases(bench or (), controls, [base]))
+                return echo(f"The evidence of {plural(count, 'case')} on {base[:8]} is kept.")
             with gate.sides(base, head):
-                names = gate.cases(bench or (), controls, [base, head])
-                result = gate.compare(
-                    base,
-                    head,
-                    names,
-                    budget,
-                    share(threshold),
-                    timing=not no_timing,
-                    everything=everything,
+                old, new, notes = causes.with_packages(
+                    gate, base, head, upgrade or (), not keep_packages
                 )
+                with gate.sides(old, new):
+                    names = gate.cases(bench or (), controls, [old, new])
+                    starting = time.perf_counter() - began
+                    result = gate.compare(
+                        old,
+                        new,
+                        names,
+                        budget,
+                        share(threshold),
+                        timing=not no_timing,
+                        thorough=thorough,
+                        everything=everything,
+                        accepted=accepted,
+                    )
+                    compared = time.perf_counter()
+                    cause = causes.of(gate, old, new, result)
+                    searching = (
+                        {"finding the cause": time.perf_counter() - compared} if cause else {}
+                    )
     for option in accepted:
         if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
             echo(f"Warning: --accept {option} matches no case.", err=True)
-    result = replace(result, remarks=remarks, accepted=accepted)
+    spent = {"preparing the sides": starting, **result.spent, **searching}
+    result = replace(result, remarks=(*remarks, *notes), cause=cause, spent=spent)
     if json:
         echo(replace(result, answer=answer.of(result)).to_json())
     elif markdown:
@@ -208,18 +254,26 @@ def compare(
 
 
 def bisect(
-    good: Annotated[str, typer.Argument(help="A revision before the change.")],
-    bad: Annotated[str, typer.Argument(help="A revision after it.")],
+    good: Annotated[str | None, typer.Argument(help="A revision before the change.")] = None,
+    bad: Annotated[str | None, typer.Argument(help="A revision after it.")] = None,
     bench: Bench = None,
     budget: Budget = None,
     threshold: Threshold = "2%",
     no_timing: NoTiming = False,
+    upgrade: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME[==VERSION]",
+            help="Search this package's releases, from the installed one to that or the newest.",
+        ),
+    ] = None,
+    keep_packages: KeepPackages = False,
     json: Json = False,
     loader: Loader = None,
     suite: Suite = None,
     writable: Writable = None,
 ) -> None:
-    """Find the commit that made a case worse, with the evidence of `compare`.
+    """Find the commit, or the release of a package, that made a case worse.
 
     If several cases match, it follows the one that changed most. Unless one is 10 % slower,
     changed output, a new failure or more memory come first, as they need no timing. A speed-up
@@ -230,11 +284,18 @@ def bisect(
       loaderbench bisect HEAD~7 HEAD --bench TimeInterval
       loaderbench bisect v1 main --loader train.py:make_loader
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
+      loaderbench bisect --upgrade numpy
     """
-    from loaderbench.gate import bisection, engine, render
-    from loaderbench.gate.sides import revisions
+    from loaderbench.gate import bisection, causes, engine, render
+    from loaderbench.gate.sides import revisions, upgrades
 
-    if not (bench or loader):
+    if upgrade is not None:
+        upgrades.check([upgrade])
+        if bad:
+            raise UserError(f"--upgrade searches releases, on one revision. Leave {bad} out.")
+    elif not (good and bad):
+        raise UserError("name a revision before the change and one after it, or --upgrade NAME.")
+    elif not (bench or loader):
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
     engine.check(bench or (), budget, share(threshold))
     project = None if loader is not None else _project(suite, writable, None)
@@ -242,14 +303,21 @@ def bisect(
         if project is None:
             opening = _loader_gate(loader or "", writable, bench or suite, progress)
         else:
-            revisions.between(project.clone, good, bad)  # before anything is installed
+            if good and bad:
+                revisions.between(project.clone, good, bad)  # before anything is installed
             opening = project.gate(progress)
         with opening as gate:
-            commits = revisions.between(gate.repository.clone, good, bad)
-            with gate.sides(commits[0], commits[-1]):
-                names = gate.cases(bench or (), revisions=[commits[0], commits[-1]])
+            clone = gate.repository.clone
+            if upgrade is None:
+                line = revisions.between(clone, good or "", bad or "")
+                side_of = str if keep_packages else causes.as_declared(gate, line[0], line[-1])
+            else:
+                line, side_of = causes.over_releases(gate, resolve(clone, good or "HEAD"), upgrade)
+            ends = side_of(line[0]), side_of(line[-1])
+            with gate.sides(*ends):
+                names = gate.cases(bench or (), revisions=ends)
                 result = bisection.bisect(
-                    gate, commits, names, budget, share(threshold), not no_timing
+                    gate, line, names, budget, share(threshold), not no_timing, side_of, bool(bench)
                 )
     echo(result.to_json() if json else render.bisection(result))
     raise typer.Exit(2 if result.outcome == "inconclusive" else 0)

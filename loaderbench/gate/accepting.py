@@ -28,6 +28,11 @@ def accepts(option: str, kind: str, name: str) -> bool:
     return its_kind == kind and (pattern == name or bool(re.search(pattern, name)))
 
 
+def objections(accepted: Iterable[str], kinds: Iterable[str], name: str) -> list[str]:
+    """The kinds in which a case got worse, less those that are accepted for it."""
+    return [kind for kind in kinds if not any(accepts(option, kind, name) for option in accepted)]
+
+
 def options_for(kind: str, names: Collection[str]) -> str:
     """What to pass, to accept this in these cases."""
     if len(names) <= MOST_NAMED:

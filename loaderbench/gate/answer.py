@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from harness.units import plural, size
 from loaderbench.gate.accepting import KINDS, options_for
-from loaderbench.gate.verdicts import Comparison, Verdict
+from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison, Verdict
 
 Quote = Callable[[str], str]  # for the library's own words
 
@@ -90,7 +90,10 @@ def _objections(result: Comparison, quote: Quote) -> str:
         f"--accept {kind}" if result.of_a_loader else options_for(kind, [c.name for c in cases])
         for kind, cases in worse.items()
     )
-    return f"Do not merge as it is: {found}. If that is meant, pass {quote(' '.join(options))}."
+    cause = f" {quote(result.cause)}." if result.cause else ""
+    return (
+        f"Do not merge as it is: {found}.{cause} If that is meant, pass {quote(' '.join(options))}."
+    )
 
 
 def checked(result: Comparison) -> str:
@@ -124,6 +127,8 @@ def _batches(case: Verdict) -> list[str]:
 def _output(cases: Sequence[Verdict]) -> list[str]:
     same = sum(case.output_compared and not case.output_changed for case in cases)
     parts = [f"the output is the same in {same}"] if same else []
+    if parts and (brief := sum(case.is_brief and case.output_compared for case in cases)):
+        parts[0] += f" ({'all' if brief >= same else brief} of them checked briefly)"
     if others := sum(not case.output_compared for case in cases):
         has_none = sum(
             not (case.output_compared or case.not_comparable or case.output_changed)
@@ -164,23 +169,36 @@ def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
 def _time(cases: Sequence[Verdict]) -> list[str]:
     """How large a slowdown is ruled out, and in what."""
     cases = [case for case in cases if case.verdict != "slower"]
-    if cases and not any(case.blocks for case in cases):
+    hardly = sum(case.reason == HARDLY_REACHED for case in cases)
+    if cases and not hardly and not any(case.blocks for case in cases):
         return ["time was not measured"]
-    known = [case for case in cases if case.high and case.high <= USEFUL]
-    bounds = sorted(max(1, math.ceil(100 * ((case.high or 1) - 1))) for case in known)
+    bounds = {case.name: bound for case in cases if (bound := _ruled_out(case))}
     parts = []
-    if known and (seen := known[0].time_seen):
+    if bounds and (seen := cases[0].time_seen):
         what = "a whole epoch" if seen.how == "whole" else f"{seen} of an epoch"
-        parts.append(f"a slowdown of over {bounds[0]} % is ruled out for {what} after the first")
-    elif known:
-        parts.append(f"a slowdown of over {bounds[-1]} % is ruled out in {len(known)}")
-        if bounds[2:] and (half := bounds[(len(bounds) - 1) // 2]) != bounds[-1]:
-            parts[0] += f" (of over {half} % in half of them)"
+        [bound] = bounds.values()
+        parts.append(f"a slowdown of over {bound} % is ruled out for {what} after the first")
+    elif rising := sorted(bounds.values()):
+        parts.append(f"a slowdown of over {rising[-1]} % is ruled out in {len(rising)}")
+        if rising[1:] and (half := rising[(len(rising) - 1) // 2]) != rising[-1]:
+            parts[0] += f" (of over {half} % in {sum(one <= half for one in rising)} of them)"
     if faster := sum(case.verdict == "faster" for case in cases):
         parts.append("it got faster" if cases[0].time_seen else f"{faster} got faster")
-    if unknown := len(cases) - len(known):
+    if hardly:
+        parts.append(f"the changed code takes under 1 % of the time in {hardly}")
+    left = sum(case.reason == LEFT_TO_OTHERS for case in cases)
+    if unknown := len(cases) - len(bounds) - hardly - left:
         parts.append(f"the time{'' if cases[0].time_seen else f' of {unknown}'} is not known")
+    if left:
+        parts.append(f"{plural(left, 'other case')} {'were' if left > 1 else 'was'} not timed")
     return parts
+
+
+def _ruled_out(case: Verdict) -> int | None:
+    """The smallest slowdown that it cannot have, in percent."""
+    by_interval = case.high - 1 if case.high and case.high <= USEFUL else None
+    shares = [share for share in (by_interval, case.ruled_out) if share is not None]
+    return max(1, math.ceil(round(100 * min(shares), 6))) if shares else None
 
 
 def _sentence(text: str) -> str:

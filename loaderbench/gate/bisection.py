@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from loaderbench.gate.answer import checked
-from loaderbench.gate.engine import Gate
-from loaderbench.gate.verdicts import Bisection, Comparison, Outcome, Step, Verdict
+from loaderbench.gate.engine import Gate, Wanted
+from loaderbench.gate.sides.upgrades import CannotInstall
+from loaderbench.gate.verdicts import Bisection, Comparison, Outcome, Step, Verdict, short
 from loaderbench.git import git
 
 # What can be followed, in order of preference, by the words that report it.
@@ -81,10 +81,21 @@ def bisect(
     budget: float | None,
     threshold: float,
     timing: bool = True,
+    side_of: Callable[[str], Wanted] = str,
+    thorough: bool = True,
 ) -> Bisection:
-    """Follow the case that changed most. `budget` is for each comparison."""
-    run = partial(gate.compare, budget=budget, explain=False)
-    ends = run(commits[0], commits[-1], names, threshold=threshold, timing=timing)
+    """Follow the case that changed most. `budget` is for each comparison.
+
+    In place of commits there may be the labels of releases, for which `side_of` gives the sides.
+    """
+
+    def run(base: str, head: str, names: list[str], threshold: float, timing: bool) -> Comparison:
+        old, new = side_of(base), side_of(head)
+        return gate.compare(
+            old, new, names, budget, threshold, timing=timing, final=False, thorough=thorough
+        )
+
+    ends = run(commits[0], commits[-1], names, threshold, timing)
     if not (symptom := to_follow(ends.cases)):
         return _nothing_to_follow(ends, timing)
     case = max(filter(SYMPTOMS[symptom], ends.cases), key=_size)
@@ -92,14 +103,19 @@ def bisect(
     matters = max(threshold, min(0.1, math.expm1(_size(case) / 4)))
 
     def compare(base: str, head: str) -> Verdict:
-        timing = symptom in BY_THE_CLOCK
-        return run(base, head, [case.name], threshold=matters, timing=timing).cases[0]
+        try:
+            return run(base, head, [case.name], matters, symptom in BY_THE_CLOCK).cases[0]
+        except CannotInstall as error:
+            return Verdict(case.name, "skipped", reason=str(error))
+
+    def subject(commit: str) -> str:
+        is_a_commit = short(commit) != commit
+        return git(gate.repository.clone, "log", "-1", "--format=%s", commit) if is_a_commit else ""
 
     search, steps = Search(compare, SYMPTOMS[symptom]), []
     for span in search.narrow(Span(commits, case)):
         before, *candidates = span.commits
-        subjects = (git(gate.repository.clone, "log", "-1", "--format=%s", c) for c in candidates)
-        steps.append(Step(before, tuple(candidates), tuple(subjects), span.answer))
+        steps.append(Step(before, tuple(candidates), tuple(map(subject, candidates)), span.answer))
     largest = max(steps, key=lambda step: _size(step.case))
     commit = largest.candidates[0] if len(largest.candidates) == 1 else None
     broken = tuple(filter(search.broken.__contains__, commits))
@@ -142,8 +158,8 @@ def _outcome(steps: Sequence[Step], broken: Sequence[str]) -> tuple[Outcome, str
     if len(steps) > 1:
         return "several steps", f"in {len(steps)} steps."
     if not others:
-        return "found", f"at {last[:8]}."
+        return "found", f"at {short(last)}."
     cause = "it came gradually or is too small to place. A larger --budget may narrow it"
     if set(others) <= set(broken):
-        cause = "the commits between cannot be measured"
-    return "range", f"somewhere in the range {steps[0].before[:8]}..{last[:8]}: {cause}."
+        cause = "those between cannot be measured"
+    return "range", f"somewhere in the range {short(steps[0].before)}..{short(last)}: {cause}."

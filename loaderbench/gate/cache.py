@@ -5,15 +5,16 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 from harness.folders import cache_root, write_atomically
-from loaderbench.cases import Case
 from loaderbench.gate.change import Checkout
 from loaderbench.gate.instruments import inputs
 from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.worker.messages import Task
 
 _adapter = TypeAdapter(tuple[str, Evidence])  # after the fingerprint of its inputs
 
@@ -23,20 +24,27 @@ class EvidenceCache:
     key: object  # stands for the suite's code and data, and for the installed packages
     environment: Mapping[str, str]
 
-    def get(self, checkout: Checkout, case: Case) -> Evidence | None:
+    def get(self, checkout: Checkout, task: Task) -> Evidence | None:
         with suppress(OSError, ValueError):
-            then, evidence = _adapter.validate_json(self._file(checkout, case).read_bytes())
+            then, evidence = _adapter.validate_json(self._file(checkout, task).read_bytes())
             if then == inputs.fingerprint(evidence.inputs, self.environment):
                 return evidence
         return None
 
-    def put(self, checkout: Checkout, case: Case, evidence: Evidence) -> None:
+    def put(self, checkout: Checkout, task: Task, evidence: Evidence) -> None:
         if not evidence.failure:  # which may be the machine's
             now = inputs.fingerprint(evidence.inputs, self.environment)
             write_atomically(
-                self._file(checkout, case), _adapter.dump_json((now, evidence)).decode()
+                self._file(checkout, task), _adapter.dump_json((now, evidence)).decode()
             )
 
-    def _file(self, checkout: Checkout, case: Case) -> Path:
-        key = checkout.digest, case.name, self.key, sys.version
+    def _file(self, checkout: Checkout, task: Task) -> Path:
+        key = checkout.digest, task.case.name, task.is_brief, self.key, sys.version, _processor()
         return cache_root() / "evidence" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
+
+
+@cache
+def _processor() -> list[str]:
+    """Its instructions decide the last bits of a result, and a cache may move between machines."""
+    lines = set(Path("/proc/cpuinfo").read_text().splitlines())
+    return sorted(line for line in lines if line.startswith(("model name", "flags", "Features")))

@@ -9,15 +9,17 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
 from fnmatch import fnmatch
-from functools import cache, cached_property
+from functools import cached_property, lru_cache, partial
+from itertools import chain
 from pathlib import Path, PurePath
 
 from loaderbench.gate import source
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.build import COMPILED_SOURCES
-from loaderbench.gate.source import TOP, Code
+from loaderbench.gate.source import TOP, Code, Statement
 
 Part = tuple[str, str]  # a file, and a function's qualified name or TOP
 LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
@@ -27,6 +29,9 @@ _NOT_THE_LIBRARY = re.compile(
     r"(^|/)(tests?|docs?|examples?|\.[^/]+)(/|$)|\.(md|rst|ipynb)$"
     r"|^(AUTHORS|CHANGE(LOG|S)|CITATION|COPYING|LICEN[CS]E|NOTICE|README)[^/]*$"
 )
+
+# One run makes several changes of the same sides, and most files are the same on all.
+_split = lru_cache(4096)(source.split)
 
 
 class Checkout:
@@ -41,7 +46,8 @@ class Checkout:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
+        content = sorted(self.files.items()), self.side.upgrades
+        return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def _all_files(folder: Path) -> Iterator[tuple[str, bytes]]:
@@ -69,14 +75,22 @@ def _named_files(folder: Path, package: str) -> dict[str, bytes]:
             if not path.is_file() or "__pycache__" in path.parts:
                 continue
             files[path.relative_to(folder).as_posix()] = content = path.read_bytes()
-            if path.suffix == ".py" and (tree := source.parse(content)):
-                source.drop_docstrings(tree)
-                named |= source.words(" ".join(source.strings(tree) | source.imported(tree)))
-                named |= source.modules(tree)
-                patterns |= {text for text in source.strings(tree) if "*" in text}
-            elif path.suffix not in (".md", ".rst"):
-                named |= source.words(content.decode(errors="ignore"))
+            names, globs = _named_in(content, path.suffix)
+            named |= names
+            patterns |= globs
     return files
+
+
+@lru_cache(1024)
+def _named_in(content: bytes, suffix: str) -> tuple[set[str], set[str]]:
+    """The words by which a file may name another, and its patterns for files."""
+    if suffix == ".py" and (tree := source.parse(content)):
+        source.drop_docstrings(tree)
+        strings = source.strings(tree)
+        names = source.words(" ".join(strings | source.imported(tree))) | source.modules(tree)
+        return names, {text for text in strings if "*" in text}
+    text = "" if suffix in (".md", ".rst") else content.decode(errors="ignore")
+    return source.words(text), set()
 
 
 def _walk(top: Path) -> list[Path]:
@@ -105,10 +119,11 @@ class Change:
         docstrings = any(map(_READS_DOCSTRINGS.search, python))
         # Before Python 3.11, a tracer cannot tell which class a method is of.
         whole = sys.version_info < (3, 11)
-        self._split = cache(lambda content: source.split(content, docstrings, whole))
+        self._split = partial(_split, docstrings=docstrings, whole=whole)
         # Data, and code that is new, gone or broken. Only the whole file can be compared.
         self.files: set[str] = set()
         self.parts: set[Part] = set()
+        self.packages = set(base.side.upgrades) ^ set(head.side.upgrades)
         for file in base.files.keys() | head.files.keys():
             if base.files.get(file) == head.files.get(file):
                 continue
@@ -121,7 +136,7 @@ class Change:
                     self.parts.add((file, name))
 
     def __bool__(self) -> bool:
-        return bool(self.files or self.parts)
+        return bool(self.files or self.parts or self.packages)
 
     def code(self, checkout: Checkout, file: str) -> dict[str, Code]:
         """A file's parts by name. It has none if it is no valid Python."""
@@ -130,6 +145,50 @@ class Change:
 
     def part(self, checkout: Checkout, part: Part) -> Code | None:
         return self.code(checkout, part[0]).get(part[1])
+
+    def edits(self, part: Part) -> tuple[list[Statement], list[Statement]]:
+        """The statements that are gone, and those that are new. One that has moved is both."""
+        codes = self.part(self.base, part), self.part(self.head, part)
+        before, after = (code.statements if code else [] for code in codes)
+        old, new = ([statement.text for statement in side] for side in (before, after))
+        removed, added = list[Statement](), list[Statement]()
+        for kind, start, end, new_start, new_end in SequenceMatcher(
+            None, old, new, False
+        ).get_opcodes():
+            if kind != "equal":
+                removed += before[start:end]
+                added += after[new_start:new_end]
+        return removed, added
+
+    def users(self, name: str) -> set[Part]:
+        """The parts of head's library that read this name."""
+        files = (
+            file
+            for file, content in self.head.files.items()
+            if name.encode() in content and self.is_the_librarys(file)
+        )
+        return {
+            (file, part)
+            for file in files
+            for part, code in self.code(self.head, file).items()
+            if name in code.reads
+        }
+
+    def names_bound(self, file: str) -> set[str] | None:
+        """Those that the edits outside its functions assign or import. None if they may do more."""
+        old, new = self.part(self.base, (file, TOP)), self.part(self.head, (file, TOP))
+        if not (old and new) or old.classes != new.classes:
+            return None
+        names: set[str] = set()
+        for statement in chain(*self.edits((file, TOP))):
+            if (bound := source.bound_by(statement.node)) is None:
+                return None
+            names |= bound
+        tops = (
+            self.part(self.head, user) for name in names for user in self.users(name) if not user[1]
+        )
+        reading = (one.node for top in tops if top for one in top.statements)
+        return None if any(names & source.read_by(node) for node in reading) else names
 
     def _names(self, checkout: Checkout, parts: Iterable[Part]) -> set[str]:
         found = (self.part(checkout, part) for part in parts)
@@ -187,6 +246,11 @@ class Change:
             return looked_at and old.interface != new.interface
 
         return {part for part in every if meets(*part)}
+
+    def imports(self, checkout: Checkout, trace: Trace) -> set[str]:
+        """The packages that a case used, or that the files which it ran import."""
+        parts = (part for file in trace.lines for part in self.code(checkout, file).values())
+        return {*trace.packages}.union(*(part.modules for part in parts))
 
     def _is_named(self, file: str, names: set[str]) -> bool:
         path, side = PurePath(file), self.base.side

@@ -7,7 +7,7 @@ from harness.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.cases import Case
 from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Change, Checkout
-from loaderbench.gate.instruments import batches, exact, output
+from loaderbench.gate.instruments import batches, gathering, output
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.memory import Usage
 from loaderbench.gate.instruments.reach import Trace
@@ -28,7 +28,6 @@ LIMITS = {
 }
 REPEATS, LENGTH = 2, 3  # to confirm that: more pairs of processes, each with more calls
 LONGEST_NAME = 80  # of a check that is named after the first
-BATCH = 16  # cases between two lines of progress
 _NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
 
 
@@ -37,6 +36,17 @@ class Examination:
     change: Change
     verdicts: dict[str, Verdict]  # on every case, with no clock
     evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)  # on those that head ran
+    is_brief: bool = False
+
+    def imports(self) -> dict[str, frozenset[str]]:
+        """The packages that each case uses, on either side."""
+        sides = self.change.base, self.change.head
+        return {
+            name: frozenset[str]().union(
+                *map(self.change.imports, sides, [one.trace for one in pair])
+            )
+            for name, pair in self.evidence.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -47,27 +57,31 @@ class Examiner:
     cache: EvidenceCache | None
     seconds: float  # for which a user's loader is read
 
-    def examine(self, cases: Sequence[Case], sides: Pair[Side]) -> Examination:
+    def examine(
+        self, cases: Sequence[Case], sides: Pair[Side], briefly: bool = False
+    ) -> Examination:
         change = Change(Checkout(sides[0]), Checkout(sides[1]))
         verdicts = {case.name: Verdict(case.name, "same", reached=False) for case in cases}
         if not (change or sides[0].error or sides[1].error):
-            return Examination(change, verdicts)
-        base = self._evidence(change.base, cases, {})
-        reached = {name for name in verdicts if sides[1].error or change.reached(base[name].trace)}
+            return Examination(change, verdicts, is_brief=briefly)
+        base = self.evidence(change.base, cases, {}, briefly)
+        everywhere = sides[1].error or change.packages
+        reached = {name for name in verdicts if everywhere or change.reached(base[name].trace)}
         # What stopped a case on the base may be something that no trace shows, as it is absent.
         wanted = [case for case in cases if case.name in reached or base[case.name].failure]
-        head = self._evidence(change.head, wanted, base)
+        head = self.evidence(change.head, wanted, base, briefly)
         for case in wanted:
             name = case.name
             old, new = base[name].failure, head[name].failure
             if name in reached or not new or not old or old.outcome != new.outcome:
-                tasks = self._task(sides[0], case, base), self._task(sides[1], case, base)
-                verdicts[name] = self._judge(tasks, base[name], head[name])
+                one, other = (self._task(side, case, base, briefly) for side in sides)
+                verdicts[name] = self._judge((one, other), base[name], head[name])
             else:
                 verdicts[name] = replace(not_measured(name, old, new), reached=False)
-        return Examination(change, verdicts, {name: (base[name], head[name]) for name in head})
+        evidence = {name: (base[name], head[name]) for name in head}
+        return Examination(change, verdicts, evidence, briefly)
 
-    def _task(self, side: Side, case: Case, base: Mapping[str, Evidence]) -> Task:
+    def _task(self, side: Side, case: Case, base: Mapping[str, Evidence], briefly: bool) -> Task:
         reading = base[case.name].reading if base else None
         return Task(
             self.suite,
@@ -76,28 +90,28 @@ class Examiner:
             is_kept=self.cache is not None,
             seconds=self.seconds if case.is_loader else 0,
             extent=reading.extent if reading else None,
+            is_brief=briefly,
         )
 
-    def _evidence(
-        self, checkout: Checkout, cases: Sequence[Case], base: Mapping[str, Evidence]
+    def evidence(
+        self, checkout: Checkout, cases: Sequence[Case], base: Mapping[str, Evidence], briefly: bool
     ) -> dict[str, Evidence]:
         """Head's, or with no `base` the base's. It ends when a case hangs that worked there."""
-        kept = {case.name: self.cache and self.cache.get(checkout, case) for case in cases}
+        # Scenarios take longest, and a core would be idle beside the last of them.
+        in_order = sorted(cases, key=lambda case: not case.is_scenario)
+        tasks = {case.name: self._task(checkout.side, case, base, briefly) for case in in_order}
+        kept = {name: self.cache and self.cache.get(checkout, task) for name, task in tasks.items()}
         found = {name: evidence for name, evidence in kept.items() if evidence}
-        lacking = [case for case in cases if case.name not in found]
-        while now := lacking[:BATCH]:
-            side = "head" if base else "the base"
-            self.progress(f"Checking {side}: {len(found)} of {len(cases)} cases. {now[0].name}")
-            tasks = [self._task(checkout.side, case, base) for case in now]
-            for case, each in zip(now, self.worker.call(exact.gather, tasks), strict=False):
-                found[case.name] = each
-                lacking.remove(case)
+        doing = f"Checking {'head' if base else 'the base'}{' briefly' if briefly else ''}"
+        while lacking := [task for name, task in tasks.items() if name not in found]:
+            for index, each in self.worker.call(gathering.gather, lacking, doing).items():
+                found[lacking[index].case.name] = each
                 if self.cache:
-                    self.cache.put(checkout, case, each)
+                    self.cache.put(checkout, lacking[index], each)
             hung = [name for name, each in found.items() if each.failure and each.failure.hung]
             if base and not all(base[name].failure for name in hung):
-                return found | {case.name: Evidence(Trace(), _NO_TURN) for case in lacking}
-        return found
+                break
+        return {case.name: found.get(case.name, Evidence(Trace(), _NO_TURN)) for case in cases}
 
     def _judge(self, tasks: Pair[Task], base: Evidence, head: Evidence) -> Verdict:
         """All that can be said of a reached case before it is timed."""
@@ -105,7 +119,7 @@ class Examiner:
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
         self.progress(f"Comparing the output and memory of {name}")
-        case = Verdict(name, "same", checked=True)
+        case = Verdict(name, "same", checked=True, is_brief=tasks[0].is_brief)
         if base.work and head.work:
             case = replace(case, work=_pairs(base.work, head.work))
         if base.usage and head.usage:
@@ -116,7 +130,9 @@ class Examiner:
             case, has_output = replace(case, output_seen=base.reading.extent.seen), True
         else:
             found = self._differences(tasks, base.digests, head.digests)
-            has_output = bool(found or set(base.digests.values()) - {NOTHING})
+            is_alike = base.glance == head.glance and not output.is_partial(base.glance)
+            digests = {*base.digests.values(), base.glance if is_alike else ""}
+            has_output = bool(found or digests - {NOTHING, ""})
         compared = has_output and all(one.comparable and not one.is_new for one in found)
         return _with_differences(replace(case, output_compared=compared), found)
 
@@ -145,8 +161,8 @@ class Examiner:
 
         for _ in range(REPEATS):
             if any(measure(key).verdict == "worse" for key in LIMITS):
-                again = self.worker.call(exact.gather, tasks, LENGTH)
-                used = [side.usage for side in again if side.usage]
+                again = self.worker.call(gathering.gather, tasks, "Measuring memory again", LENGTH)
+                used = [side.usage for _, side in sorted(again.items()) if side.usage]
                 if len(used) == 2:  # a large leak may not survive more calls
                     runs.append((used[0], used[1]))
         return Resources(**{key: measure(key) for key in LIMITS})

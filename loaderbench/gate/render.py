@@ -10,7 +10,7 @@ from rich.text import Text
 from harness.units import duration, number, size
 from loaderbench.gate import answer
 from loaderbench.gate.instruments.profiler import TimeChange
-from loaderbench.gate.verdicts import Bisection, Comparison, Verdict
+from loaderbench.gate.verdicts import LEFT_TO_OTHERS, Bisection, Comparison, Verdict, short
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 from loaderbench.terminal import printable
@@ -26,7 +26,7 @@ def _text(words: str = "", style: str = "") -> Text:
 
 def terminal(result: Comparison) -> Group:
     shown, rest = _divided(result)
-    parts: list[Text | Table] = [_text(answer.of(result), "bold"), *map(_text, result.remarks)]
+    parts: list[Text | Table] = [_text(answer.of(result), "bold"), *map(_text, _remarks(result))]
     if shown:
         parts += [_text(), table := Table(box=None, pad_edge=False)]
         columns, rows = _table(shown)
@@ -43,7 +43,9 @@ def terminal(result: Comparison) -> Group:
         more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
         parts.append(_text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
         parts += [_text(f"{remedy}.") for remedy in result.remedies]
-    last = "\n".join(filter(None, [_counts(shown, rest) if rest else "", _method(result)]))
+    last = "\n".join(
+        filter(None, [_counts(shown, rest) if rest else "", _method(result), _spent(result)])
+    )
     return Group(*parts, *([_text(f"\n{last}")] if last else []))
 
 
@@ -59,7 +61,10 @@ def markdown(result: Comparison) -> str:
         return ["", f"<details><summary>{summary}</summary>", *lines, "", "</details>"]
 
     shown, rest = _divided(result)
-    lines = [f"**{answer.of(result, code)}**", *(f"\n{remark}" for remark in result.remarks)]
+    lines = [
+        f"**{answer.of(result, code)}**",
+        *(f"\n{remark}" for remark in _remarks(result, code)),
+    ]
     lines += table(shown)
     if gaps := [f"- {code(gap)}" for gap in result.not_covered]:
         lines += ["", "Not covered:", *gaps[:MOST_GAPS]]
@@ -67,23 +72,43 @@ def markdown(result: Comparison) -> str:
         lines += folded(f"{len(more)} more", ["", *more])
     lines += [f"\n{remedy}." for remedy in result.remedies[1:]]
     return (
-        "\n".join(lines + folded(_counts(shown, rest), ["", _method(result), *table(rest)])) + "\n"
+        "\n".join(
+            lines
+            + folded(
+                _counts(shown, rest), ["", _method(result, code), _spent(result), *table(rest)]
+            )
+        )
+        + "\n"
     )
 
 
 def bisection(result: Bisection) -> str:
     lines = [result.message]
     for step in result.steps:
-        lines += ["", f"After {step.before[:8]}: {_found(step.case)}"]
+        lines += ["", f"After {short(step.before)}: {_found(step.case)}"]
         for commit, subject in zip(step.candidates, step.subjects, strict=True):
-            lines.append(
-                f"  {commit[:8]} {subject}{' (broken)' if commit in result.broken else ''}"
-            )
+            mark = "(broken)" if commit in result.broken else ""
+            lines.append("  " + " ".join(filter(None, [short(commit), subject, mark])))
     if followed := next((case for case in result.ends.cases if case.name == result.case), None):
         lines += ["", f"From end to end: {_found(followed)}"]
     if result.broken:
-        lines.append(f"Stepped over: {', '.join(commit[:8] for commit in result.broken)}")
+        lines.append(f"Stepped over: {', '.join(short(commit) for commit in result.broken)}")
     return "\n".join(lines)
+
+
+def _remarks(result: Comparison, quote: answer.Quote = str) -> list[str]:
+    versions = [
+        quote(f"{name} {old or 'none'} → {new or 'none'}")
+        for name, (old, new) in result.packages.items()
+    ]
+    return [*result.remarks, *([f"Packages: {', '.join(versions)}."] if versions else [])]
+
+
+def _spent(result: Comparison) -> str:
+    parts = [
+        f"{seconds:.0f} s for {what}" for what, seconds in result.spent.items() if seconds >= 0.5
+    ]
+    return f"It took {sum(result.spent.values()):.0f} s: {', '.join(parts)}." if parts else ""
 
 
 def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
@@ -93,15 +118,19 @@ def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
     return sorted(shown, key=lambda c: not c.worse), sorted(rest, key=lambda c: not c.reached)
 
 
-def _method(result: Comparison) -> str:
+def _method(result: Comparison, quote: answer.Quote = str) -> str:
     if not any(case.blocks for case in result.cases):
         return ""
     head = result.head[:8] if result.head else "the working tree"
-    return (
-        f"Timed for {result.seconds:.0f} s. The ratio is how many times as long {head} takes as "
-        f"{result.base[:8]}, with {result.confidence * 100:.4g} % intervals. "
+    text = (
+        f"The ratio is how many times as long {head} takes as {result.base[:8]}, with "
+        f"{result.confidence * 100:.4g} % intervals. "
         f"Changes under {result.threshold * 100:g} % do not count."
     )
+    if cleared := [case.name for case in result.cases if case.ruled_out]:
+        names = "; ".join(map(quote, cleared))
+        text += f" Timing ended when a slowdown was ruled out with 95 % confidence, in {names}."
+    return text
 
 
 def _counts(shown: Sequence[Verdict], rest: Sequence[Verdict]) -> str:
@@ -116,10 +145,13 @@ def _verdict(case: Verdict) -> str:
         return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
     if case.verdict == "failed":
         return "failing on both sides"
+    checked = "checked briefly" if case.is_brief else "checked"
     if case.verdict == "inconclusive" and not case.blocks:
-        return "never got a turn" if "turn" in case.reason else "checked but not timed"
+        return "never got a turn" if "turn" in case.reason else f"{checked} but not timed"
     if case.checked and not case.blocks:
-        return "checked"
+        return checked
+    if case.verdict == "inconclusive" and case.ruled_out:
+        return f"not {100 * case.ruled_out:g} % slower"
     return case.verdict if case.reached or case.blocks else "not reached"
 
 
@@ -164,7 +196,8 @@ def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
     notes = defaultdict(list)
     for case in cases:
         lines = answer.details(case)
-        if case.reason and not case.newly_failed and not (lines and case.verdict == "inconclusive"):
+        has_a_reason = case.reason not in ("", LEFT_TO_OTHERS) and not case.newly_failed
+        if has_a_reason and not (lines and case.verdict == "inconclusive"):
             lines.append(f"{case.verdict}: {case.reason}")
         if moved := case.work_moved().items():
             counts = (f"{key} {' → '.join(map(_WORK[key], pair))}" for key, pair in moved)

@@ -17,9 +17,13 @@ FAVOUR = 3  # times the others' time, for a case that looks like a change
 FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
 SLOWER_START = 0.1  # seconds by which a first epoch must be longer to count, as it comes once
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
+# A test that seeks one size of slowdown ends when that is ruled out, or suspected. These are the
+# two-sided chances for each reading. The tests hold the first to 5 % over all readings.
+CLEARING, SUSPECTING = 0.01, 0.05
+WITH_WORKERS = 2  # times the slowdown that is sought, as such blocks vary far more
 
 
-@dataclass
+@dataclass(eq=False)
 class PairedTest:
     """The blocks of one case so far."""
 
@@ -33,6 +37,8 @@ class PairedTest:
     priority: float = 0  # the share by which its counts moved, or what stands for that
     expected: float = 0  # seconds for a block, until one has run
     first_epoch: "PairedTest | None" = None  # of a user's loader
+    sought: float | None = None  # a slowdown, as a share. With none, it seeks the threshold
+    stops_at_a_suspicion: bool = False  # as a second test will follow, or a first has gone before
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
         self.costs.append(cost)
@@ -66,14 +72,63 @@ class PairedTest:
 
     @property
     def open(self) -> bool:
-        estimate = (self._slower_start or self).estimate
-        return not self.failures and estimate.verdict(self.threshold) == "inconclusive"
+        deciding = self._slower_start or self
+        if (
+            self.failures
+            or self.ruled_out
+            or (self.stops_at_a_suspicion and deciding._looks_slower)
+        ):
+            return False
+        return deciding.estimate.verdict(self.threshold) == "inconclusive"
 
     @property
     def rough(self) -> bool:
         """A large change is certain after so few blocks that its interval is still very wide."""
         low, high = self.estimate.low, self.estimate.high
-        return not self.failures and low is not None and high is not None and high / low > ROUGH
+        if self.failures or self.ruled_out or self.stops_at_a_suspicion or not (low and high):
+            return False
+        return high / low > ROUGH
+
+    def _is_beyond(self, share: float, chance: float) -> int:
+        """1 if the ratio is above 1 + `share` but for this chance, -1 if it is below, or else 0."""
+        blocks = len(self.blocks)
+        if blocks <= paired.LEAST_BLOCKS:
+            return 0
+        distance = math.log(self.estimate.ratio) - math.log1p(share)
+        margin = paired.student_t(blocks - 1, chance) * stdev(self._logs) / math.sqrt(blocks)
+        return (distance > margin) - (distance < -margin)
+
+    @property
+    def _sought(self) -> float | None:
+        has_workers = any(block.parallel for block in self.blocks)
+        return self.sought and self.sought * (WITH_WORKERS if has_workers else 1)
+
+    @property
+    def ruled_out(self) -> float | None:
+        """The slowdown that was sought, once it is clear that there is none such."""
+        ratio, limit = self.estimate.ratio, 1 + self.threshold
+        if not (sought := self._sought) or self.failures or ratio > 1 + 0.4 * sought:
+            return None
+        # A clear gain is worth its proof, since other cases may pay for it.
+        is_a_gain = ratio < 1 / (1 + sought) and self._is_beyond(1 / limit - 1, SUSPECTING) < 0
+        return sought if self._is_beyond(sought, CLEARING) < 0 and not is_a_gain else None
+
+    @property
+    def _looks_slower(self) -> bool:
+        return self.estimate.ratio > 1 + self.threshold and self._is_beyond(0, SUSPECTING) > 0
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether a second test should decide. It may have run out of time."""
+        if not (sought := self._sought) or self.failures or self.ruled_out:
+            return False
+        return self._looks_slower or self.estimate.ratio > 1 + max(self.threshold, sought / 2)
+
+    def agrees_with(self, first: "PairedTest") -> bool:
+        """Whether it shows the slowdown that an earlier test has proven, or at least half of it."""
+        if first._slower_start and first.first_epoch and self.first_epoch:
+            return self.first_epoch.agrees_with(first.first_epoch)
+        return self._looks_slower or self.estimate.ratio > math.sqrt(first.estimate.ratio)
 
     def promising(self, seconds: float) -> bool:
         """Whether it looks like a change, and one that so many seconds in all could show."""
@@ -97,16 +152,18 @@ class PairedTest:
         if (start := self._slower_start) and (found := start.result(case)).verdict == "slower":
             return replace(found, reason="in its first epoch")
         estimate = self.estimate
-        if estimate.verdict(self.threshold) == "inconclusive":
+        if self.open:  # so the budget ended it, and not what it showed
             estimate = paired.estimate(self._logs, LAST * self.error, once=True)
         verdict = estimate.verdict(self.threshold)
+        is_unknown = verdict == "inconclusive" and not self.ruled_out
         faults = [block.faults for block in self.blocks if block.faults]
         seen = [block.seen for block in self.blocks if block.seen]
         return replace(
             case,
             verdict=verdict,
             **vars(estimate),
-            reason=case.reason or (self._remedy() if verdict == "inconclusive" else ""),
+            reason=case.reason or (self._remedy() if is_unknown else ""),
+            ruled_out=self.ruled_out,
             blocks=len(self.blocks),
             parallel=self.blocks[0].parallel,
             seconds=_medians([block.seconds for block in self.blocks]),
@@ -136,7 +193,7 @@ def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
     spent = sum(sum(test.costs) for test in tests)
     most = FAVOUR * (seconds + spent) / len(tests)
 
-    def is_suspect(test: PairedTest) -> bool:
+    def is_hinted(test: PairedTest) -> bool:
         if not test.priority or len(test.blocks) >= FIRST_LOOK:
             return False
         return test.promising(FIRST_LOOK * test.cost) if test.blocks else spent < seconds
@@ -146,7 +203,7 @@ def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
         return had / (FAVOUR if test.promising(most) else 1), len(test.blocks)
 
     fitting = [test for test in tests if (test.open or test.rough) and test.cost < seconds]
-    if suspects := list(filter(is_suspect, fitting)):
+    if suspects := list(filter(is_hinted, fitting)):
         return min(suspects, key=lambda test: test.cost / test.priority)
     return min(fitting, key=share, default=None)
 

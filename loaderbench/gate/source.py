@@ -57,14 +57,25 @@ class Code:
         return set[str]().union(*map(imported, self.nodes))
 
     @cached_property
+    def modules(self) -> set[str]:
+        """The packages that it imports, or imports from."""
+        nodes = [inner for node in self.nodes for inner in ast.walk(node)]
+        names = {one.name for node in nodes if isinstance(node, ast.Import) for one in node.names}
+        names |= {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+        return {name.partition(".")[0] for name in names}
+
+    @cached_property
     def reads(self) -> set[str]:
-        """The variables and attributes whose value it takes."""
-        found = set()
-        for each in (inner for node in self.nodes for inner in ast.walk(node)):
-            match each:
-                case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name, ctx=ast.Load()):
-                    found.add(name)
-        return found
+        return set[str]().union(*map(read_by, self.nodes))
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        """The bases and decorators of each class that has any."""
+        found = (
+            one for node in self.nodes for one in ast.walk(node) if isinstance(one, ast.ClassDef)
+        )
+        heads = {one.name: [*one.bases, *one.keywords, *one.decorator_list] for one in found}
+        return {name: [*map(ast.dump, head)] for name, head in heads.items() if head}
 
     @cached_property
     def statements(self) -> list[Statement]:
@@ -120,6 +131,27 @@ def identifiers(node: ast.AST) -> set[str]:
             case ast.Import():
                 found |= words(" ".join(alias.name for alias in each.names))
     return found
+
+
+def read_by(node: ast.AST) -> set[str]:
+    """The variables and attributes whose value it takes."""
+    found = set()
+    for each in ast.walk(node):
+        match each:
+            case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name, ctx=ast.Load()):
+                found.add(name)
+    return found
+
+
+def bound_by(statement: ast.AST) -> set[str] | None:
+    """The names that it assigns or imports, or None if it is any other statement."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
+        case ast.Import(names=aliases) | ast.ImportFrom(names=aliases):
+            names = {(alias.asname or alias.name).partition(".")[0] for alias in aliases}
+            return None if "*" in names else names
+    return None
 
 
 def strings(node: ast.AST) -> set[str]:

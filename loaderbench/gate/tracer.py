@@ -9,11 +9,13 @@ import json
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 LOG = "tracer/log"  # in a scratch folder
+FORK = "os.fork"  # its key among the calls
 # After so many lines of one function, only its calls are seen. A rare branch may then be reported
 # as not covered, but a hot loop does not take a hundred times as long.
 MOST_LINES = 100_000
@@ -26,23 +28,28 @@ _OF_SIGNATURES = "/inspect.py", "/functools.py", "/dataclasses.py", "/typing.py"
 # These read a benchmark's code to name or call it, and compile nothing that it mentions.
 _OF_BENCHMARKS = "/asv_runner/", "/suites/last_value.py"
 _log = ""  # of this process
+_latest: object = None  # what the one tracer that still notes anything has seen
+# How often this process has called each function, by its code's id, or each file of another's.
+calls: defaultdict[object, int] = defaultdict(int)
+codes: dict[object, CodeType] = {}  # by their ids, which no other code can get while they are here
+
+
+def name_of(code: CodeType) -> str:
+    return getattr(code, "co_qualname", code.co_name)  # from Python 3.11 on
 
 
 def start(checkout: str, log: str) -> None:
-    global _log
-    _log = log
-    top, seen = os.path.join(checkout, ""), set()
+    global _log, _latest
+    top, seen = os.path.join(checkout, ""), set[object]()
+    _log, _latest = log, seen
     others: set[object] = set()  # the files of modules that are not the side's
-    line_tracers: dict[int, tuple[CodeType, Callable[..., Any] | None]] = {}
+    line_tracers: dict[int, Callable[..., Any] | None] = {}
 
     def note(*event: str | int) -> None:
-        if event not in seen and log == _log:
+        if event not in seen and seen is _latest:
             seen.add(event)
-            with open(log, "ab", buffering=0) as file:
+            with open(_log, "ab", buffering=0) as file:
                 file.write(json.dumps(event).replace(json.dumps(top)[1:-1], "").encode() + b"\n")
-
-    def name_of(code: CodeType) -> str:
-        return getattr(code, "co_qualname", code.co_name)  # from Python 3.11 on
 
     def line_tracer(code: CodeType) -> Callable[..., Any]:
         lines, left = set(), MOST_LINES
@@ -54,7 +61,7 @@ def start(checkout: str, log: str) -> None:
                 note("line", code.co_filename, name_of(code), frame.f_lineno)
             left -= 1
             if left < 0:
-                line_tracers[id(code)] = code, None
+                line_tracers[id(code)] = None
                 frame.f_trace_lines = False
             return on_line
 
@@ -64,16 +71,18 @@ def start(checkout: str, log: str) -> None:
         # Asking for a frame's code or for an id calls every audit hook, so the module comes first.
         module = frame.f_globals.get("__file__")
         if module in others:
+            calls[module] += 1
             return None
         if isinstance(module, str) and os.path.isabs(module) and not module.startswith(top):
             others.add(module)
+            note("package", str(frame.f_globals.get("__name__")).partition(".")[0])
         code = frame.f_code
-        if id(code) not in line_tracers:  # the code is kept, so that no other gets its id
-            line_tracers[id(code)] = (
-                code,
-                line_tracer(code) if code.co_filename.startswith(top) else None,
-            )
-        on_line = line_tracers[id(code)][1]
+        key = id(code)
+        if key not in line_tracers:
+            codes[key] = code
+            line_tracers[key] = line_tracer(code) if code.co_filename.startswith(top) else None
+        calls[key] += 1
+        on_line = line_tracers[key]
         return on_line and on_line(frame)
 
     def on_audit(event: str, args: tuple[Any, ...]) -> None:
@@ -84,9 +93,13 @@ def start(checkout: str, log: str) -> None:
             if not isinstance(args[0], int | None):
                 on_open(os.path.abspath(os.fsdecode(args[0])))
         elif event in ("import", "ctypes.dlopen"):
+            if event == "import":
+                note("package", args[0].partition(".")[0])
             path = args[1] if event == "import" else args[0]  # only compiled code has one
             if isinstance(path, str) and path.startswith(top):
                 note("file", path)
+        elif event == FORK:
+            calls[FORK] += seen is _latest
         elif event in _STARTS_A_PROGRAM and not follows(event, args):
             note("blind")
 
@@ -127,7 +140,7 @@ def start(checkout: str, log: str) -> None:
             return False
         isolated = any(str(word)[:1] == "-" and set(str(word)) & set("EIS") for word in args[1])
         path = (args[3] or os.environ).get("PYTHONPATH", "")
-        return not isolated and os.path.dirname(log) in path
+        return not isolated and os.path.dirname(_log) in path
 
     on_code_read_code = on_code_read.__code__
     sys.addaudithook(on_audit)
@@ -137,11 +150,17 @@ def start(checkout: str, log: str) -> None:
 
 def start_everywhere(checkout: str, log: str) -> None:
     """The log's folder must be empty."""
-    folder = os.path.dirname(log)
+    go_on_in(checkout, log)
+    start(checkout, log)
+
+
+def go_on_in(checkout: str, log: str) -> None:
+    """Have this process, and the new Pythons that it starts, add to another log."""
+    global _log
+    _log, folder = log, os.path.dirname(log)
     with open(__file__) as source, open(f"{folder}/sitecustomize.py", "w") as copy:
         copy.write(f"{source.read()}\nstart({checkout!r}, {log!r})\n")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
-    start(checkout, log)
 
 
 def include(other: "os.PathLike[str]") -> None:

@@ -2,13 +2,12 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
 from pathlib import PurePath
 
 from loaderbench.gate import source
 from loaderbench.gate.change import Change, Part
 from loaderbench.gate.instruments.reach import Trace
-from loaderbench.gate.source import TOP, Code, Statement
+from loaderbench.gate.source import TOP, Statement
 
 
 def uncovered(
@@ -34,7 +33,7 @@ def uncovered(
             if name or old or len(change.code(change.head, file)) == 1:
                 yield f"{file}:{new.line}", f"runs {name or 'this module'}"
         elif not new.compiled:
-            removed, added = _edits(old, new)
+            removed, added = change.edits(part)
             if missed := _missed(added, file, on_head):
                 which = "this changed line" if len(missed) == 1 else "these changed lines"
                 yield f"{file}:{','.join(missed)}", f"runs {which} of {name or file}"
@@ -42,20 +41,8 @@ def uncovered(
                 which = "this line" if len(missed) == 1 else "these lines"
                 yield f"{file}:{','.join(missed)} of the base", f"ran {which} of {name or file}"
             for line, constant in _constants(added) if name == TOP else ():
-                if (users := _users(change, constant)) and users.isdisjoint(ran):
+                if (users := change.users(constant)) and users.isdisjoint(ran):
                     yield f"{file}:{line}", f"runs the code that uses {constant}"
-
-
-def _edits(old: Code | None, new: Code) -> tuple[list[Statement], list[Statement]]:
-    """The statements that are gone, and those that are new. One that has moved is both."""
-    before, after = old.statements if old else [], new.statements
-    texts = ([statement.text for statement in side] for side in (before, after))
-    removed, added = list[Statement](), list[Statement]()
-    for kind, start, end, new_start, new_end in SequenceMatcher(None, *texts, False).get_opcodes():  # type: ignore[call-overload]
-        if kind != "equal":
-            removed += before[start:end]
-            added += after[new_start:new_end]
-    return removed, added
 
 
 def _missed(statements: Sequence[Statement], file: str, traces: Sequence[Trace]) -> list[str]:
@@ -71,21 +58,6 @@ def _constants(statements: Sequence[Statement]) -> Iterator[tuple[int, str]]:
         match statement.node:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
                 yield statement.lines[0], name
-
-
-def _users(change: Change, name: str) -> set[Part]:
-    """The parts of head's library that read this name."""
-    files = (
-        file
-        for file, content in change.head.files.items()
-        if name.encode() in content and change.is_the_librarys(file)
-    )
-    return {
-        (file, part)
-        for file in files
-        for part, code in change.code(change.head, file).items()
-        if name in code.reads
-    }
 
 
 def _may_matter(change: Change, file: str) -> bool:

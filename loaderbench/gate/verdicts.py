@@ -7,11 +7,13 @@ from typing import Literal
 
 from harness.output.outputs import Which
 from harness.timing.epochs import Seen
-from loaderbench.gate.accepting import KINDS, accepts
+from loaderbench.gate.accepting import KINDS, objections
 from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.worker.messages import Pair
 
 VERSION = 1
+HARDLY_REACHED = "the changed code takes under 1 % of its time, and its work is the same"
+LEFT_TO_OTHERS = "other cases were timed in its place. To time it too, pass --thorough"
 
 Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
 Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
@@ -66,6 +68,8 @@ class Verdict:
     first_changed: str = ""  # the check, or the batch, whose output differs first
     output_seen: Seen | None = None  # of each of a loader's two epochs
     time_seen: Seen | None = None  # of a loader's epoch, in each turn
+    is_brief: bool = False  # it had only a brief look, at the suite's smallest size
+    ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
     worse: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -111,6 +115,9 @@ class Comparison:
     answer: str = ""
     remedies: tuple[str, ...] = ()  # for what is not covered
     of_a_loader: bool = False  # whose one case is all the evidence
+    packages: dict[str, Pair[str | None]] = field(default_factory=dict)  # versions that differ
+    cause: str = ""  # which of several differences between the sides gives the first objection
+    spent: dict[str, float] = field(default_factory=dict)  # the run's seconds, by what they went to
     decision: Decision = field(init=False)
 
     def __post_init__(self) -> None:
@@ -120,12 +127,7 @@ class Comparison:
         object.__setattr__(self, "decision", decision)
 
     def objections(self, case: Verdict) -> list[str]:
-        """The kinds in which it got worse, less those that are accepted for it."""
-        return [
-            kind
-            for kind in case.worse
-            if not any(accepts(option, kind, case.name) for option in self.accepted)
-        ]
+        return objections(self.accepted, case.worse, case.name)
 
     @property
     def is_unchecked(self) -> bool:
@@ -142,6 +144,11 @@ class Comparison:
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+
+
+def short(name: str) -> str:
+    """Of a commit, its short hash. A bisection may also go over releases, such as "numpy 2.3.0"."""
+    return name if " " in name else name[:8]
 
 
 @dataclass(frozen=True)

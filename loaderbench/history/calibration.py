@@ -18,7 +18,8 @@ from scipy.stats import binomtest
 
 from harness.errors import UserError
 from loaderbench import markup
-from loaderbench.gate.engine import SECONDS_A_CASE, check
+from loaderbench.gate.comparing import SECONDS_A_CASE
+from loaderbench.gate.engine import check
 from loaderbench.git import resolve
 from loaderbench.history import jsonl, machine
 from loaderbench.progress import Progress, silent
@@ -89,7 +90,7 @@ def calibrate(
             names = [name for name in names if opened.listed[name].timed]
             budget, slowdowns = seconds * len(names), SLOWDOWNS if slowed else None
             result = opened.compare(
-                commit, commit, names, budget, explain=False, everything=True, added=slowdowns
+                commit, commit, names, budget, final=False, everything=True, added=slowdowns
             )
         cases = [
             Trial(

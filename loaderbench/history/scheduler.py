@@ -16,6 +16,7 @@ from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
 from loaderbench.gate.answer import details
+from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import machine, series, steps
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
@@ -78,7 +79,7 @@ class Scheduler:
         """Compare, with so many `seconds` of timing, and store the exact evidence."""
         timing = seconds > 0
         result = self.gate.compare(
-            base, head, names, seconds, threshold, explain=False, timing=timing
+            base, head, names, seconds, threshold, final=False, timing=timing, thorough=True
         )
         self._store_evidence(base, head, result.cases)
         return result.cases
@@ -174,7 +175,7 @@ class Scheduler:
         if step.case.name not in self._todays_cases:
             return
         self.say(f"Timing {base[:8]} and {head[:8]}: {step.case.name}")
-        seconds = min(seconds, max(self.deadline - time.monotonic(), engine.SECONDS_A_CASE))
+        seconds = min(seconds, max(self.deadline - time.monotonic(), SECONDS_A_CASE))
         verdict = self.gate.time(base, head, step.case.name, seconds, steps.STEP - 1)
         found = replace(self.confirmation(base, head, verdict), budget=round(seconds, 1))
         if exact := step.evidence:

@@ -28,6 +28,7 @@ from harness.folders import (
     scratch_folder,
     write_atomically,
 )
+from harness.library import MODULES
 from harness.workloads.data import Data
 from harness.workloads.preload import case_timeout
 from loaderbench import git, schema
@@ -44,6 +45,14 @@ EXPERANTO_COMMITS = "https://github.com/sensorium-competition/experanto/commit/"
 RECORDED = "experanto", "standard"  # the origin of the folder results/
 TIMEOUT = 60  # seconds for one step of a case
 LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording
+_SHARED_BY_CASES = (
+    *(
+        "harness.workloads.cases",
+        "harness.workloads.dataloaders",
+        "harness.workloads.interpolators",
+    ),
+    *("multiprocessing.queues", "multiprocessing.popen_fork", "multiprocessing.synchronize"),
+)
 _MODULES = {"cv2": "opencv-python-headless", "hydra": "hydra-core", "yaml": "pyyaml"}
 _REQUIREMENT = re.compile(r"([A-Za-z0-9](?:[\w.-]*\w)?)\s*(?:==\s*([0-9][\w.+!]*))?", re.ASCII)
 
@@ -162,7 +171,8 @@ class ChosenLibrary(Project):
             importable() / "benchmarks",
             self.extras,
             default_timeout=case_timeout(TIMEOUT) / PATIENCE,
-            third_party=process.THIRD_PARTY,
+            third_party=(*process.THIRD_PARTY, *_SHARED_BY_CASES),
+            library=tuple(f"{self.package}.{name}" for name in MODULES),
             data=data,
             generated=cache_root() / "data",
         )

@@ -9,8 +9,9 @@ from harness.output.outputs import Difference
 from harness.timing import outputs
 from harness.timing.outputs import Piece, Reading, Stream
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Stopped, forked, reap, together
+from loaderbench.gate.worker.forks import forked, together
 from loaderbench.gate.worker.messages import Pair, Task
+from loaderbench.gate.worker.processes import Stopped, reap
 
 _pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
 

@@ -1,30 +1,25 @@
 """Exact evidence: one untimed run of a case, under every instrument that needs no clock."""
 
 import contextlib
+import gc
 import math
+import os
 import signal
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import wait
-from typing import NamedTuple
 
-from harness import system
 from harness.errors import Skip
 from harness.timing.outputs import Reading
-from harness.workloads.counts import Work
-from loaderbench.gate.instruments import batches, counts, inputs, memory, output, reach
+from harness.workloads.counts import Work, is_alone
+from loaderbench.gate import tracer
+from loaderbench.gate.instruments import batches, counts, inputs, memory, outline, output, reach
 from loaderbench.gate.instruments.inputs import Input
 from loaderbench.gate.instruments.memory import Usage
+from loaderbench.gate.instruments.outline import Outline
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Fork, Stopped, forked, reap
-from loaderbench.gate.worker.messages import Call, Failure, Reply, Task
-
-AT_ONCE = 2  # cases, as in a pair of timed processes, so that there is room for them
-STEPS = 10  # times a step's time-out, for all steps of a case
+from loaderbench.gate.worker.messages import Failure, Reply
 
 
 @dataclass(frozen=True)
@@ -37,22 +32,25 @@ class Evidence:
     setup: float = 0  # seconds, roughly
     reading: Reading | None = None  # of a user's loader
     inputs: list[Input] = field(default_factory=list)
+    outline: Outline | None = None  # a brief look has this, and neither work nor usage
+    glance: str = ""  # the digest of a value that may differ harmlessly
 
 
 def observe(case: OpenCase) -> Evidence:
     inherited, began = memory.held(), time.perf_counter()
-    if case.task.is_kept:
-        inputs.start(case)
-    reach.start(case)
+    _follow(case)
     _step(case, case.start_seeded)
     setup = time.perf_counter() - began
     digests = _digests(case, _step(case, lambda: case.first_checks))
     reading = _step(case, batches.read, case)
-    work = usage = None
-    if case.task.case.uses_resources:
+    glance = _step(case, output.glance, case)
+    work = usage = sketch = None
+    if case.task.is_brief and case.task.case.timed:
+        sketch = _step(case, outline.measure, case, inherited)
+    elif case.task.case.uses_resources and not case.task.is_brief:
         # Before any calls whose number depends on the clock, so that both sides count the same.
         work = _step(case, counts.measure, case, case.operation)
-        _step(case, reach.exercise, case)
+        sketch = _step(case, outline.measure, case, inherited)
         with reach.paused():
             usage, work_alone = _resources(case, inherited, length=1)
         work = work_alone or work
@@ -62,7 +60,38 @@ def observe(case: OpenCase) -> Evidence:
     trace = reach.finish(case)
     if reading and reading.extent and reading.extent.seen.how != "whole":
         trace = replace(trace, blind=True)  # the other batches may take other paths
-    return Evidence(trace, None, digests, work, usage, setup, reading, inputs.read(case))
+    return Evidence(
+        trace,
+        digests=digests,
+        work=work,
+        usage=usage,
+        setup=setup,
+        reading=reading,
+        inputs=inputs.read(case),
+        outline=sketch,
+        glance=glance,
+    )
+
+
+def load(case: OpenCase) -> bool:
+    """Import the case's module. Returns whether forks of this process are as good as new ones."""
+
+    def held() -> tuple[int, int]:
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    before = held()
+    _follow(case)
+    _step(case, case.load)
+    signal.alarm(0)
+    gc.freeze()  # or the first collection in each fork copies every page
+    written = set(os.listdir(case.scratch)) - {inputs.LOG, os.path.dirname(tracer.LOG)}
+    return held() == before and is_alone() and not written
+
+
+def _follow(case: OpenCase) -> None:
+    if case.task.is_kept and not case.is_loaded:
+        inputs.start(case)
+    reach.start(case)
 
 
 def observe_memory(case: OpenCase, length: int) -> Evidence:
@@ -109,49 +138,3 @@ def _resources(case: OpenCase, inherited: int, length: int) -> tuple[Usage, Work
                 )
                 return usage, _step(case, counts.measure, case, alone) if length == 1 else None
     return usage, None
-
-
-class _Running(NamedTuple):
-    number: int
-    generation: int
-    ending: ExitStack
-
-
-def gather(tasks: Sequence[Task], memory_length: int = 0) -> list[Evidence]:
-    """Observe each task, or only its memory. After one has hung, the list ends early."""
-    call = Call(observe_memory, (memory_length,)) if memory_length else Call(observe)
-    found: dict[int, Evidence] = {}
-    waiting, running = deque(range(len(tasks))), dict[Fork, _Running]()
-
-    def may_start(task: Task) -> bool:
-        """Cases with one `setup_cache` share a folder, in which asv would run one at a time."""
-        others = (tasks[one.number] for one in running.values())
-        shares = any(
-            (other.case.setup_cache, other.side) == (task.case.setup_cache, task.side)
-            for other in others
-        )
-        room = len(running) < min(AT_ONCE, system.usable_cores())
-        return room and not (task.case.setup_cache and shares)
-
-    with ExitStack() as all_forks:
-        while waiting or running:
-            reap()
-            while waiting and may_start(tasks[waiting[0]]):
-                index, ending = waiting.popleft(), all_forks.enter_context(ExitStack())
-                [fork] = ending.enter_context(forked([tasks[index]]))
-                running[fork] = _Running(index, tasks[index].suite.generation(), ending)
-                fork.send(call, STEPS)
-            first = min(running, key=lambda fork: fork.deadline)
-            ready = wait([fork.connection for fork in running], first.deadline - time.monotonic())
-            fork = next((fork for fork in running if fork.connection in ready), first)
-            index, generation, ending = running.pop(fork)
-            if tasks[index].suite.generation() != generation and index not in found:
-                waiting.append(index)  # generating data takes memory too, so it runs again
-            with ending:
-                try:
-                    found[index] = fork.receive(call)
-                except Stopped:
-                    found[index] = Evidence(reach.read(fork.scratch), fork.failure)
-            if fork.failure and fork.failure.hung:
-                waiting = deque(index for index in waiting if index in found)
-    return [found[index] for index in sorted(found)]

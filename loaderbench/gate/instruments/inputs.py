@@ -27,7 +27,7 @@ _OF_MAPPINGS = "os", "collections.abc", "_collections_abc"
 
 
 def start(case: OpenCase) -> None:
-    log, seen = case.scratch / LOG, set[Input]()
+    seen = set[Input]()
     # The key of the evidence stands for what is in these, or they last no longer than the run.
     known = case.side.root, case.scratch.parent.parent, cache_root(), sys.prefix, sys.base_prefix
     system = "/proc", "/sys", "/dev"
@@ -36,7 +36,7 @@ def start(case: OpenCase) -> None:
     def note(kind: str, name: str) -> None:
         if (kind, name) not in seen:
             seen.add((kind, name))
-            with log.open("ab", buffering=0) as file:
+            with (case.scratch / LOG).open("ab", buffering=0) as file:
                 file.write(json.dumps([kind, name]).encode() + b"\n")
 
     def on_path(kind: str, path: Any) -> None:

@@ -44,13 +44,23 @@ class _Reading(NamedTuple):
 
 
 def held() -> int:
-    return _read((), ()).pages
+    return _read((), (), at_rest=False).pages
 
 
 def measure(case: OpenCase, operation: Operation, inherited: int, length: int) -> Usage:
-    # Our own files are no memory of the case's, even if TMPDIR lies in /dev/shm.
-    ours = f"{case.side.root}/", f"{case.scratch.parent.parent}/"
-    return usage(operation, reach.read(case.scratch).files, inherited, length, ours)
+    return usage(operation, reach.read(case.scratch).files, inherited, length, _ours(case))
+
+
+def now(case: OpenCase) -> tuple[int, int]:
+    """The peak so far, and the files that are open, with no wait for workers to come to rest."""
+    with reach.paused():
+        reading = _read(reach.read(case.scratch).files, _ours(case), at_rest=False)
+    return reading.peak, reading.files
+
+
+def _ours(case: OpenCase) -> tuple[str, ...]:
+    """Our own files are no memory of the case's, even if TMPDIR lies in /dev/shm."""
+    return f"{case.side.root}/", f"{case.scratch.parent.parent}/"
 
 
 def usage(
@@ -82,14 +92,15 @@ def usage(
     return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0], size)
 
 
-def _read(named: Iterable[str], ours: tuple[str, ...]) -> _Reading:
+def _read(named: Iterable[str], ours: tuple[str, ...], at_rest: bool = True) -> _Reading:
     """Mapped files are left out, and so are pages that a worker shares with its parent.
 
     So the figure does not depend on what else runs, as PSS would.
     """
-    sys._clear_type_cache()  # it keeps up to 4,096 names alive, and so grows like a leak at first
-    gc.collect()
-    _wait_until_idle()
+    if at_rest:
+        sys._clear_type_cache()  # it keeps up to 4,096 names alive, and so grows like a leak
+        gc.collect()
+        _wait_until_idle()
     own = _kilobytes(os.getpid(), "status")
     pages, let_go, files = own["RssAnon"], own["VmHWM"] - own["VmRSS"], 0
     shared = [Path(name) for name in named if _is_in_memory(name, ours)]

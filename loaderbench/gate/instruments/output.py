@@ -22,8 +22,9 @@ from harness.output.outputs import (
 )
 from harness.output.spread import Summary
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Fork, Stopped, answers, forked, reap, together
+from loaderbench.gate.worker.forks import Fork, answers, forked, together
 from loaderbench.gate.worker.messages import Pair, Task
+from loaderbench.gate.worker.processes import Stopped, reap
 
 REPEATS = 8  # of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it
@@ -40,6 +41,10 @@ def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
     # A case's one call must work. Each of several checks may raise, which is then its output.
     is_the_one_call = len(case.first_checks) == 1 and not case.task.case.is_scenario
     return _output(case, check) if is_the_one_call else _or_error(case, check)
+
+
+def glance(case: OpenCase) -> str:
+    return _output(case, case.operation.glance).digest if case.operation.glance else ""
 
 
 def _or_error(case: OpenCase, check: Callable[[], object]) -> Output:

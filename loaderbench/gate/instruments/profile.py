@@ -8,8 +8,9 @@ import harness
 from harness.errors import Skip
 from loaderbench.gate.instruments.profiler import Profile, Profiler
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Stopped, forked, reap
+from loaderbench.gate.worker.forks import forked
 from loaderbench.gate.worker.messages import Failure, Task
+from loaderbench.gate.worker.processes import Stopped, reap
 
 Times = dict[str, float]  # seconds by name
 

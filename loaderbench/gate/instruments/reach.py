@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -10,8 +9,6 @@ from pathlib import Path
 
 from loaderbench.gate import tracer
 from loaderbench.gate.worker.case import OpenCase
-
-SECONDS, MOST_CALLS = 0.2, 100  # for which a case's calls are traced
 
 
 @dataclass(frozen=True)
@@ -22,22 +19,18 @@ class Trace:
     files: list[str] = field(default_factory=list)  # opened or loaded, and folders that it listed
     bodies: list[tuple[str, str]] = field(default_factory=list)  # functions whose code was read
     signatures: list[tuple[str, str]] = field(default_factory=list)  # that were inspected
+    packages: list[str] = field(default_factory=list)  # of others, that it imported or called
     blind: bool = False  # some of its work could not be followed
 
 
 def start(case: OpenCase) -> None:
     log = case.scratch / tracer.LOG
-    log.parent.mkdir()
-    tracer.start_everywhere(str(case.side.folder), str(log))
-
-
-def exercise(case: OpenCase) -> None:
-    """Call the case a few times more, since later calls may take other paths than the first."""
-    operation, deadline = case.operation, time.monotonic() + SECONDS
-    for _ in range(0, MOST_CALLS, operation.burst):
-        operation.time(operation.burst)
-        if time.monotonic() > deadline:
-            break
+    if case.is_loaded:  # by its parent, whose tracer and log it has inherited
+        tracer.calls[tracer.FORK] = 0
+        tracer.go_on_in(str(case.side.folder), str(log))
+    else:
+        log.parent.mkdir()
+        tracer.start_everywhere(str(case.side.folder), str(log))
 
 
 @contextmanager
@@ -75,6 +68,8 @@ def read(scratch: Path) -> Trace:
             trace.bodies.append((about[0], about[1]))
         elif kind == "signature":
             trace.signatures.append((about[0], about[1]))
+        elif kind == "package":
+            trace.packages.append(about[0])
         elif kind == "blind":
             trace = replace(trace, blind=True)
     return replace(trace, files=list(files))

@@ -18,8 +18,9 @@ from harness.system import tree_faults
 from harness.timing.epochs import Seen
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Fork, Stopped, forked, reap, together
+from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
+from loaderbench.gate.worker.processes import Stopped, reap
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters

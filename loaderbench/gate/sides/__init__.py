@@ -1,4 +1,4 @@
-"""A side is one revision, laid out in a folder of its own and ready to import."""
+"""A side is one revision with its packages, laid out in a folder of its own and ready to import."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -7,6 +7,19 @@ from pathlib import Path
 from typing import Protocol
 
 from loaderbench.gate.sides.read_only import Protection
+
+
+@dataclass(frozen=True)
+class Package:
+    """A release that is installed in a folder of its own."""
+
+    name: str
+    version: str
+    folder: Path
+    modules: tuple[str, ...]  # that it offers
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class Side:
     error: str = ""  # why nothing can run on it, such as a failed build
     withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given
     absent: Mapping[str, str] = field(default_factory=dict)  # unfetched submodules' commits
+    upgrades: tuple[Package, ...] = ()  # that it has in place of the installed ones, or beside them
 
     @property
     def root(self) -> Path:
@@ -38,6 +52,10 @@ class Repository(Protocol):
 
     @property
     def clone(self) -> Path: ...
+
+    @property
+    def protection(self) -> Protection:
+        """Of the user's files."""
 
     @property
     def default_revision(self) -> str | None:

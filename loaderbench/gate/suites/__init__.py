@@ -24,6 +24,7 @@ class Place:
     side: Side
     scratch: Path
     imports: Imports
+    is_brief: bool = False  # only a first look is taken
 
 
 class Suite(Protocol):
@@ -38,6 +39,10 @@ class Suite(Protocol):
         """Environment variables under which the cases give the right output, if there are any."""
 
     @property
+    def small(self) -> dict[str, str]:
+        """Environment variables under which the cases use their smallest data, if there are any."""
+
+    @property
     def computed_in(self) -> str:
         """A narrower type of float whose rounding its outputs may carry, or the empty string."""
 
@@ -49,6 +54,9 @@ class Suite(Protocol):
 
     def list(self, place: Place, patterns: Sequence[str]) -> Listing:
         """At least the cases that match."""
+
+    def load(self, case: Case, place: Place) -> None:
+        """Import what this case shares with the others of its module."""
 
     def open(self, case: Case, place: Place) -> Operation:
         """Set the case up."""

@@ -6,8 +6,9 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,17 @@ class AsvSuite:
     extras: Extras = Extras()
     default_timeout: float = 60
     third_party: tuple[str, ...] = ()  # that every case imports
+    library: tuple[str, ...] = ()  # modules of the side that the cases import only as they start
     data: Any = None  # in place of the suite's own, for classes that have `operation_for`
     generated: Path | None = None  # a folder into which cases put data on first use
 
     @property
     def oracle(self) -> dict[str, str]:
         return self.extras.oracle
+
+    @property
+    def small(self) -> dict[str, str]:
+        return self.extras.small
 
     @property
     def computed_in(self) -> str:
@@ -77,6 +83,13 @@ class AsvSuite:
                 setup_cache=benchmark.setup_cache_key,
             )
 
+    def load(self, case: Case, place: Place) -> None:
+        self._importable(place)
+        _benchmarks_of(case.module)
+        for module in self.library:
+            with suppress(Exception):  # the cases that need it will say why
+                importlib.import_module(module)
+
     def open(self, case: Case, place: Place) -> Operation:
         self._importable(place)
         if case.is_scenario:
@@ -86,11 +99,12 @@ class AsvSuite:
         benchmark = _benchmark_for(case)
         owner = _owner(benchmark)
         if hasattr(owner, "operation_for"):
-            return owner.operation_for(benchmark._current_params, self.data)
+            return owner.operation_for(benchmark._current_params, self.data, place.is_brief)
         if self.data is not None:
             raise Skip(OWN_DATA)
         if benchmark.setup_cache_key is not None:
-            benchmark.set_cache(setup_cache.loaded(benchmark, place))
+            small = place.is_brief and bool(self.small)
+            benchmark.set_cache(setup_cache.loaded(benchmark, place, small))
         _set_up(benchmark)
         place.imports.prove()
         return _operation(benchmark, case, place)
@@ -124,7 +138,8 @@ def _modules(folder: Path, name: str) -> Iterator[tuple[str, Path]]:
             yield f"{name}.{module.name}", folder / f"{module.name}.py"
 
 
-def _benchmarks_of(name: str) -> Iterator[Any]:
+@cache
+def _benchmarks_of(name: str) -> list[Any]:
     """Those of one module, so that another which cannot be imported does not stop them."""
     from asv_runner.discovery import disc_benchmarks
 
@@ -135,7 +150,7 @@ def _benchmarks_of(name: str) -> Iterator[Any]:
     finally:
         if search_path is not None:
             module.__path__ = search_path
-    return iter(found)
+    return found
 
 
 def _owner(benchmark: Any) -> Any:

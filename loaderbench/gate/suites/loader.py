@@ -49,6 +49,10 @@ class LoaderSuite:
     def oracle(self) -> dict[str, str]:
         return {}
 
+    @property
+    def small(self) -> dict[str, str]:
+        return {}
+
     def timeout(self, case: Case | None) -> float:
         return TIMEOUT
 
@@ -57,6 +61,9 @@ class LoaderSuite:
 
     def list(self, place: Place, patterns: Sequence[str]) -> Listing:
         return Listing((Case(f"{self.file.as_posix()}:{self.name}", type="loader"),))
+
+    def load(self, case: Case, place: Place) -> None:
+        """There is no other case to share anything with."""
 
     def open(self, case: Case, place: Place) -> Operation:
         if self.cwd:

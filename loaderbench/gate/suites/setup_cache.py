@@ -15,9 +15,9 @@ from loaderbench.gate import tracer
 from loaderbench.gate.suites import Place
 
 
-def loaded(benchmark: Any, place: Place) -> Any:
+def loaded(benchmark: Any, place: Place, small: bool) -> Any:
     """Its value. The current folder becomes the one in which it ran and wrote its files."""
-    home = place.side.root / ".loaderbench-setup" / digest(benchmark.setup_cache_key)
+    home = place.side.root / ".loaderbench-setup" / digest(benchmark.setup_cache_key, small)
     home.parent.mkdir(exist_ok=True)
     outcome, cwd = home / "outcome.pickle", home / "cwd"
     with FileLock(f"{home}.lock"):

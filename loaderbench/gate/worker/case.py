@@ -1,6 +1,7 @@
 """One case on one side, as the fork that runs it sees it."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,18 +26,35 @@ class OpenCase:
     def __init__(self, task: Task, scratch: Path) -> None:
         self._padding = heap.pad()
         self.task, self.side, self.scratch = task, task.side, scratch
-        self.own_folders = str(scratch), str(task.side.root)  # which differ between the sides
+        self.is_loaded = False
         self._entropy = Entropy(task.entropy)
         scratch.mkdir()
         self._confinement = Confinement(task.side, scratch.parent.parent)
         tempfile.tempdir = str(scratch)
+        os.environ.update(task.suite.small if task.is_brief else {})
         os.environ.update(task.side.environment)
 
+    def continued(self, task: Task, scratch: Path) -> "OpenCase":
+        """In a fork of the process that loaded this: another case of the same module and side."""
+        shutil.copytree(self.scratch, scratch)  # what the instruments have noted so far
+        self.task, self.scratch = task, scratch
+        tempfile.tempdir = str(scratch)
+        return self
+
+    @property
+    def own_folders(self) -> tuple[str, ...]:
+        """Those that differ between the sides."""
+        return str(self.scratch), str(self.side.root)
+
     @cached_property
-    def _place(self) -> Place:
+    def _imports(self) -> Imports:
         if self.side.error:
             raise RuntimeError(self.side.error)
-        return Place(self.side, self.scratch, Imports(self.side))
+        return Imports(self.side)
+
+    @property
+    def _place(self) -> Place:
+        return Place(self.side, self.scratch, self._imports, self.task.is_brief)
 
     def list_cases(self, patterns: Sequence[str]) -> Listing:
         return self.task.suite.list(self._place, patterns)
@@ -47,9 +65,19 @@ class OpenCase:
         self.operation = self.task.suite.open(self.task.case, self._place)
         return self.operation.burst
 
-    def start_seeded(self) -> None:
-        """For its output. Even a generator that it makes with no seed then gets one."""
+    def load(self) -> None:
+        """The imports, for a case whose output counts. Even a generator with no seed gets one."""
         self._entropy.__enter__()
+        if self.task.is_brief:
+            heap.keep_freed_memory()
+            seed_globally(0)
+            self.task.suite.load(self.task.case, self._place)
+        self.is_loaded = True
+
+    def start_seeded(self) -> None:
+        if not self.is_loaded:
+            self.load()
+        self._entropy.restart(self.task.entropy)
         self.start(0)
 
     def reseed(self, repeat: int = 0) -> None:
@@ -57,7 +85,7 @@ class OpenCase:
         self._entropy.restart(hash((self.task.entropy, repeat)))
 
     def prove_imports(self) -> None:
-        self._place.imports.prove()
+        self._imports.prove()
 
     @cached_property
     def first_checks(self) -> Checks:

@@ -11,20 +11,18 @@ from typing import ParamSpec
 from harness.errors import UserError
 from harness.folders import scratch_folder
 from harness.process import thread_limits
-from loaderbench.gate.worker import server
-from loaderbench.gate.worker.messages import Call, Failure, Reply
+from loaderbench.gate.worker import pythons, server
+from loaderbench.gate.worker.messages import Call, Failure, Note, Reply
+from loaderbench.progress import Progress, silent
 
 Arguments = ParamSpec("Arguments")
-# Not -m, which puts the current folder on the path. That may be the working tree of either side.
-_SERVE = (
-    f"import sys; sys.path = [*filter(None, sys.path)]; import {server.__name__} as s; s.main()"
-)
 
 
 @dataclass(frozen=True)
 class Worker:
     connection: Connection
     log: Path
+    progress: Progress
 
     def call(
         self,
@@ -34,7 +32,8 @@ class Worker:
     ) -> Reply:
         try:
             self.connection.send(Call(function, args, kwargs))
-            reply = self.connection.recv()
+            while isinstance(reply := self.connection.recv(), Note):
+                self.progress(reply)
         except (EOFError, OSError):
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
             reply = Failure("failed", last or "it was killed")
@@ -47,17 +46,19 @@ class Worker:
 
 
 @contextmanager
-def started(python: str, environment: dict[str, str], for_cases: bool = True) -> Iterator[Worker]:
+def started(
+    python: str, environment: dict[str, str], for_cases: bool = True, progress: Progress = silent
+) -> Iterator[Worker]:
     """Unless it is `for_cases`, the worker keeps the user's threads and prints to the terminal."""
     connection, theirs = Pipe()
     with scratch_folder("lb-") as scratch, connection:
-        worker = Worker(connection, scratch / "log")
+        worker = Worker(connection, scratch / "log", progress)
         if for_cases:
             environment = {"PYTHONHASHSEED": "0"} | environment  # so that sets keep their order
             environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
         with theirs, worker.log.open("wb") as log:
             process = subprocess.Popen(
-                [python, "-c", _SERVE, str(theirs.fileno())],
+                pythons.command(server.__name__, theirs, python),
                 env=environment | {"TMPDIR": str(scratch)},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

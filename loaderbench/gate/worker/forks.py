@@ -1,51 +1,39 @@
-"""Forks that each run one case, and are frozen with their workers except while they answer."""
+"""Forks, which each run one case on one side."""
 
 import contextlib
-import gc
 import os
 import random
 import signal
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from importlib import import_module
-from multiprocessing.connection import Pipe, wait
+from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec
 
 from harness import process
+from loaderbench.gate.worker import messages, pythons
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.messages import Call, Failure, Reply, Task, serve
+from loaderbench.gate.worker.messages import Call, Reply, Task
+from loaderbench.gate.worker.processes import Process, Stopped
 
 Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate[OpenCase, Arguments], Reply]
 
-_dying: list[int] = []  # process groups
 
-
-class Stopped(Exception):
-    """A fork cannot go on, and its `failure` says why."""
-
-
-class Fork:
-    def __init__(self, task: Task, scratch: Path) -> None:
-        self.failure: Failure | None = None
-        self.timeout, self.scratch = task.timeout, scratch
-        self._hung = Failure("failed", f"it hung: no answer in {self.timeout:g} s", hung=True)
-        self.connection, theirs = Pipe()
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                process.die_with_parent()
-                case = OpenCase(task, scratch)
-                serve(theirs, case, on_error=case.failure_of)
-            finally:
-                os._exit(1)
-        os.setpgid(self.pid, self.pid)
-        theirs.close()
+class Fork(Process):
+    def __init__(self, task: Task, scratch: Path, parent: Process | None) -> None:
+        self.scratch = scratch
+        connection, theirs = Pipe()
+        with theirs:
+            if parent:
+                parent.send(call := Call(_fork_for_the_worker, (task, scratch)))
+                with contextlib.suppress(OSError):
+                    reduction.send_handle(parent.connection, theirs.fileno(), parent.pid)
+                pid = parent.receive(call)
+            else:
+                pid = _fork(None, task, scratch, theirs)
+        super().__init__(pid, connection, task.timeout, parent)
 
     def call(
         self, method: Method[Arguments, Reply], *args: Arguments.args, **kwargs: Arguments.kwargs
@@ -53,74 +41,38 @@ class Fork:
         self.send(call := Call(method, args, kwargs))
         return self.receive(call)
 
-    def send(self, call: Call[Any], steps: int = 1) -> None:
-        self.deadline = time.monotonic() + steps * self.timeout
-        with contextlib.suppress(OSError):  # `receive` says how it died
-            self.connection.send(call)
-        os.killpg(self.pid, signal.SIGCONT)
 
-    def receive(self, _: Call[Reply]) -> Reply:
-        reply: Any = self._hung
+def _fork_for_the_worker(loaded: OpenCase | None, task: Task, scratch: Path) -> int:
+    with Connection(reduction.recv_handle(messages.caller)) as connection:
+        return _fork(loaded, task, scratch, connection)
+
+
+def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connection) -> int:
+    """If this process has `loaded` the case's module on its side, the fork goes on from there."""
+    pid = os.fork()
+    if not pid:
         try:
-            if self.connection.poll(max(0, self.deadline - time.monotonic())):
-                reply = self.connection.recv()
-        except (EOFError, OSError):
-            reply = self._death()
-        os.killpg(self.pid, signal.SIGSTOP)
-        if isinstance(reply, Failure):
-            self.failure = reply
-            raise Stopped
-        return reply
-
-    def kill(self) -> None:
-        """It takes a while to die, which it can do on any core while the next pair starts."""
-        with contextlib.suppress(OSError, AttributeError):
-            os.sched_setaffinity(self.pid, os.sched_getaffinity(0))
-        os.killpg(self.pid, signal.SIGKILL)
-        self.connection.close()
-        _dying.append(self.pid)
-
-    def _death(self) -> Failure:
-        os.killpg(self.pid, signal.SIGKILL)
-        ended: Any = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        if ended.si_code == os.CLD_EXITED:
-            return Failure("failed", f"its process exited with status {ended.si_status}")
-        if ended.si_status == signal.SIGALRM:
-            return self._hung
-        return Failure("failed", f"its process crashed: {signal.strsignal(ended.si_status)}")
-
-
-def reap() -> None:
-    while _dying:
-        with contextlib.suppress(ChildProcessError):
-            while True:  # its workers too, which we adopt
-                os.waitpid(-_dying[-1], 0)
-        _dying.pop()
-
-
-@cache
-def preload(packages: tuple[str, ...]) -> None:
-    """Import what every fork needs. It takes seconds, so it waits until there is a case to run."""
-    process.preload(packages)
-    process.die_with_parent(signal.SIGTERM)  # to unwind
-    if numba := sys.modules.get("numba"):  # or every fork compiles the same kernels for seconds
-        vars(numba).update(njit=partial(numba.njit, cache=True))
-    if "torchvision" in sys.modules:  # what every fork would otherwise spend its time on
-        with contextlib.suppress(Exception):
-            import_module("torchvision.transforms.v2")
-    gc.freeze()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            process.die_with_parent()
+            case = loaded.continued(task, scratch) if loaded else OpenCase(task, scratch)
+            messages.serve(connection, case, on_error=case.failure_of)
+        finally:
+            os._exit(1)
+    os.setpgid(pid, pid)
+    return pid
 
 
 @contextlib.contextmanager
-def forked(tasks: Sequence[Task], preloading: bool = True) -> Iterator[list[Fork]]:
+def forked(
+    tasks: Sequence[Task], preloading: bool = True, parent: Fork | None = None
+) -> Iterator[list[Fork]]:
     """A fork for each task, made in random order."""
-    if preloading:
-        preload(tasks[0].suite.preloaded)
+    parents = [parent] * len(tasks) if parent else pythons.parents_of(tasks, preloading)
     forks = {}
     with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
         try:
             for index in random.sample(range(len(tasks)), len(tasks)):
-                forks[index] = Fork(tasks[index], Path(scratch, str(index)))
+                forks[index] = Fork(tasks[index], Path(scratch, str(index)), parents[index])
             yield [forks[index] for index in sorted(forks)]
         finally:
             for fork in forks.values():

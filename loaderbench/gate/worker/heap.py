@@ -2,7 +2,7 @@
 
 glibc returns the top of the heap to the kernel, so a temporary array faults its pages in on every
 call, unless it finds a hole or a small block happens to lie above it. That luck alone makes one
-call take 3 ms in one process and 12 ms in the next. The allocator's settings are left as they are.
+call take 3 ms in one process and 12 ms in the next. Timing leaves the allocator's settings alone.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import random
 
 CHUNK = 2**16  # below glibc's mmap threshold, so it comes from the heap
 HUGE_PAGE = 2**21
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_size_t
@@ -22,6 +23,12 @@ def pad() -> object:
     for _ in range(chance.randrange(256)):
         _libc.malloc(int(CHUNK ** chance.uniform(0.25, 1)))
     return [bytes(chance.randrange(480)) for _ in range(chance.randrange(2048))]
+
+
+def keep_freed_memory() -> None:
+    """For a look in which neither time nor memory is judged: it spares most page faults."""
+    _libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    _libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def level(offset: int) -> None:

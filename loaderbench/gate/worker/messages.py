@@ -1,5 +1,8 @@
 """What the command, the worker and its forks send each other."""
 
+import io
+import pickle
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -13,6 +16,8 @@ from loaderbench.gate.suites import Suite
 
 Reply = TypeVar("Reply")
 Pair = tuple[Reply, Reply]  # base and head
+
+caller: Connection  # whose calls this process answers
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Failure:
     hung: bool = False
 
 
+class Note(str):
+    """A line of progress, which the worker sends ahead of its reply."""
+
+
 @dataclass(frozen=True)
 class Task:
     """What one fork runs."""
@@ -45,6 +54,14 @@ class Task:
     is_kept: bool = False  # its evidence, for later runs
     seconds: float = 0  # for which a user's loader is read
     extent: Extent | None = None  # of its epochs, once the base has been read
+    is_brief: bool = False  # a first look, at the suite's smallest size
+    python: int = 0  # tasks with one number share a new Python. 0 is the worker's own
+    imports: frozenset[str] | None = None  # the only packages that a new Python needs, if known
+
+    @property
+    def preloaded(self) -> tuple[str, ...]:
+        names, needed = self.suite.preloaded, self.imports
+        return tuple(name for name in names if not needed or name.partition(".")[0] in needed)
 
     @property
     def timeout(self) -> float:
@@ -58,12 +75,26 @@ def failure_of(error: BaseException, describe: Callable[[BaseException], str] = 
     return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
 
 
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """A side may have NumPy 2 where this process has 1, whose inner modules lie elsewhere."""
+        if module.startswith("numpy._core") and module not in sys.modules:
+            module = module.replace("._core", ".core")
+        return super().find_class(module, name)
+
+
+def received(connection: Connection) -> Any:
+    return _Unpickler(io.BytesIO(connection.recv_bytes())).load()
+
+
 def serve(
     connection: Connection,
     *state: object,
     on_error: Callable[[BaseException], Failure] = failure_of,
 ) -> None:
     """Answer calls until the other end closes. `state` goes before each call's arguments."""
+    global caller
+    caller = connection
     while True:
         try:
             call: Call[Any] = connection.recv()

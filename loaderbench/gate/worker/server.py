@@ -13,9 +13,11 @@ from multiprocessing.connection import Connection
 
 from harness import process
 from loaderbench.gate.suites import Listing
+from loaderbench.gate.worker import pythons
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import answers, forked, reap
+from loaderbench.gate.worker.forks import answers, forked
 from loaderbench.gate.worker.messages import Failure, Task, serve
+from loaderbench.gate.worker.processes import reap
 
 
 def extend_path(folders: list[str]) -> None:
@@ -36,5 +38,5 @@ def main() -> None:
     if sys.platform == "linux":  # adopt the workers of a fork that dies, to end them all
         ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as ending:
-        ending.callback(reap)
+        ending.callback(pythons.end_all)
         serve(Connection(int(sys.argv[1])))

@@ -17,6 +17,7 @@ from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
 from loaderbench.gate.answer import details
+from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import steps
 from loaderbench.history.commits import commits_of, remembered
@@ -245,9 +246,9 @@ class Night:
         seconds = self._left()
         newest = any(question.head == self.head for question in allowed)
         if not self.answers and (newest or not self.summary.measured):
-            seconds = max(seconds, LEAST_CASES * engine.SECONDS_A_CASE)
-        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * engine.SECONDS_A_CASE))
-        fitting = allowed[: max(0, int(seconds // engine.SECONDS_A_CASE))]
+            seconds = max(seconds, LEAST_CASES * SECONDS_A_CASE)
+        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * SECONDS_A_CASE))
+        fitting = allowed[: max(0, int(seconds // SECONDS_A_CASE))]
         return fitting, 0 if review.exact.issuperset(allowed) else seconds
 
     def _moved(self, question: Question) -> bool:

@@ -17,6 +17,7 @@ from loaderbench.gate.instruments import timing
 from loaderbench.gate.instruments.timing import Turn
 from loaderbench.gate.render import markdown
 from loaderbench.gate.verdicts import Comparison, Verdict
+from loaderbench.gate.worker.messages import Task
 from loaderbench.project.library import choose
 
 INTERVAL = "interpolators.TimeInterval.time_interpolate(True)"
@@ -64,7 +65,8 @@ def test_workers_never_run_in_the_other_sides_turn(gate, clone, tmp_path):
     plant(clone, f"print({stopped}, file=open({str(log)!r}, 'a'))", owner="ScreenInterpolator")
     gate.cases([])
     with gate.sides(None, None) as sides:
-        assert gate.worker.call(timing.block, gate.tasks(WORKERS, sides), None).parallel
+        tasks = [Task(gate.suite, side, gate.listed[WORKERS]) for side in sides]
+        assert gate.worker.call(timing.block, tasks, None).parallel
     assert "3" in log.read_text().split()  # the other side and its two workers
 
 
@@ -83,7 +85,7 @@ def test_both_sides_get_the_wall_clock_if_either_waits():
 
 
 def test_a_known_slowdown_is_added_to_head(gate):
-    options = {"explain": False, "everything": True, "added": (9, 0)}
+    options = {"final": False, "everything": True, "added": (9, 0)}
     [case] = gate.compare("HEAD", "HEAD", [INTERVAL], **options).cases
     assert case.verdict == "slower" and 5 < case.ratio < 20
 
@@ -126,7 +128,8 @@ def test_a_hang_fails_ends_the_checks_and_leaves_no_process(gate, clone):
     before = psutil.Process().children(recursive=True)
     plant(clone, "os.system('sleep 600')")
     gate = replace(gate, suite=replace(gate.suite, default_timeout=1))
-    result = gate.compare("HEAD", None, gate.cases(["TimeInterval|time_interval"]))
+    names = gate.cases([r"^interpolators\.TimeInterval|Correctness.*time_interval"])
+    result = gate.compare("HEAD", None, names)
     case, *_, last = result.cases
     assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
     assert "never got a turn" in last.reason and last.name in result.not_covered[-1]

@@ -133,7 +133,7 @@ def test_a_planted_fault_is_stopped_with_no_clock(gate, edit, kind, module, old,
 def test_a_stall_in_every_tenth_call_is_slower(gate, edit):
     stall = "self.n = getattr(self, 'n', 0) + 1; self.n % 10 or __import__('time').sleep(0.02)"
     edit("datasets", *before(GET_ITEM, stall))
-    [case] = gate.compare("HEAD", None, [ITEM], 120, explain=False).cases
+    [case] = gate.compare("HEAD", None, [ITEM], 120, final=False).cases
     assert case.worse == ("time",)
 
 

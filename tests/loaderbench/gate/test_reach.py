@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from loaderbench.gate.change import Change, Checkout
-from loaderbench.gate.instruments import exact, reach
+from loaderbench.gate.instruments import gathering, reach
 from loaderbench.gate.sides import Side
 from loaderbench.gate.tracer import LOG
 from loaderbench.gate.worker.messages import Task
@@ -169,7 +169,8 @@ def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
     def evidence(folders):
         sides = [Side(folder, (folder,)) for folder in folders]
         tasks = [Task(gate.suite, s, gate.listed[n]) for n, s in zip(names, sides, strict=True)]
-        return gate.worker.call(exact.gather, tasks)
+        found = gate.worker.call(gathering.gather, tasks, "Checking")
+        return [found[index] for index in sorted(found)]
 
     names = gate.cases([CASES])
     with gate.sides("HEAD") as [side]:

@@ -1,0 +1,235 @@
+"""Choosing, after a brief look at every case, the few that get a close one at their full size.
+
+Many cases ask the same question. For each changed function, the sharpest case is the one that
+spends the largest share of its time there.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from loaderbench.cases import Case
+from loaderbench.gate.change import Change, Part
+from loaderbench.gate.evidence import LIMITS, Examination
+from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.instruments.outline import Outline
+from loaderbench.gate.instruments.timing import block_seconds
+from loaderbench.gate.source import TOP, Statement
+from loaderbench.gate.worker.messages import Pair
+
+FEW = 3  # reached cases, among which there is no need to choose
+AS_SHARP = 0.9  # of the largest share
+# Ratios in a brief look, beyond which a case gets a close one. A few calls' time is very noisy.
+MORE_WORK, SLOWER, SLOWER_IN_FEW, FEW_RUNS = 1.1, 2, 5, 10
+MOST_HINTS = 2  # such cases, until one of them turns out to have moved
+SMALL_SHARE, LARGE_SHARE = 0.01, 0.1
+_OF_WORKERS = re.compile("worker|prefetch|pin_memory|collate|dataloader|thread|pool|multiprocess")
+
+
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    case: Case
+    evidence: Pair[Evidence]
+    outlines: Pair[Outline]
+
+    @cached_property
+    def shares(self) -> dict[Part, float]:
+        base, head = (dict(outline.shares) for outline in self.outlines)
+        shares = {part: max(base.get(part, 0), head.get(part, 0)) for part in base | head}
+        return {part: share if share > SMALL_SHARE else 0 for part, share in shares.items()}
+
+    @cached_property
+    def before(self) -> set[Part]:
+        return {part for outline in self.outlines for part in outline.before}
+
+    @property
+    def parallel(self) -> bool:
+        return any(outline.parallel for outline in self.outlines)
+
+    @cached_property
+    def cost(self) -> tuple[int, float]:
+        """Of a pair of timed processes, coarsely. Of two alike, the longer call shows more."""
+        setup, call = min(side.setup for side in self.evidence), self.outlines[1].seconds
+        return round(2 * math.log2(setup + 4 * call + block_seconds(setup, call))), -call
+
+    def ran(self, side: int, file: str, lines: Iterable[int]) -> bool:
+        functions = self.evidence[side].trace.lines.get(file, {}).values()
+        return any(not set(lines).isdisjoint(each) for each in functions)
+
+    @property
+    def slowdown(self) -> float:
+        """How far its rough figures are past their limits. Up to 1, they are within them."""
+        base, head = self.outlines
+        if self.parallel:  # a call then takes what happens to be ready
+            return 0 if base.forks == head.forks else math.inf
+        limit = SLOWER if min(base.runs, head.runs) > FEW_RUNS else SLOWER_IN_FEW
+        return max(
+            head.calls / (base.calls + 10) / MORE_WORK,
+            head.read / (base.read + 4096) / MORE_WORK,
+            head.seconds / base.seconds / limit if base.seconds else 0,
+        )
+
+    @property
+    def holds_more(self) -> bool:
+        base, head = (vars(outline) for outline in self.outlines)
+        limits = ((key, *LIMITS[key]) for key in ("peak", "files"))
+        return any(
+            head[key] - base[key] > max(share * base[key], least) for key, share, least in limits
+        )
+
+
+class Choice:
+    def __init__(self, brief: Examination, cases: Sequence[Case], has_a_small_size: bool) -> None:
+        self._change, self._cases = brief.change, cases
+        self._candidates: list[_Candidate] = []
+        self._chosen: list[_Candidate] = []
+        self._for_their_share: set[_Candidate] = set()  # of time in the changed code, alone
+        self._unsettled: set[str] = set()  # by a brief look, whatever the change
+        for case in cases:
+            if case.name not in brief.evidence:
+                continue
+            verdict, (base, head) = brief.verdicts[case.name], brief.evidence[case.name]
+            if base.failure and head.failure and has_a_small_size and not case.is_scenario:
+                self._unsettled.add(case.name)
+            elif verdict.checked and base.outline and head.outline:
+                self._candidates.append(
+                    _Candidate(case, (base, head), (base.outline, head.outline))
+                )
+                if base.glance != head.glance or self._candidates[-1].holds_more:
+                    self._unsettled.add(case.name)
+            elif verdict.checked and case.uses_resources:  # its memory is what it is for
+                self._unsettled.add(case.name)
+        self._functions = _functions_behind(self._change, self._ran_by_any)
+
+    def first(self) -> list[Case]:
+        self._chosen = [one for one in self._candidates if one.case.name in self._unsettled]
+        if len(self._candidates) <= FEW:
+            self._chosen = list(self._candidates)
+        elif self._functions is None:
+            self._take_some_of_each()
+        else:
+            self._take_the_sharpest(self._functions)
+        hinted = sorted(self._candidates, key=lambda one: -one.slowdown)[:MOST_HINTS]
+        self._chosen += [one for one in hinted if one.slowdown > 1]
+        self._for_their_share -= {one for one in hinted if one.slowdown > 1}
+        names = self._unsettled | {one.case.name for one in self._chosen}
+        return [case for case in self._cases if case.name in names]
+
+    def cannot_be_slower(self, case: Case, close: Examination) -> bool:
+        """Whether it does the same work, with next to none of its time in the changed code."""
+        outlines = [side.outline for side in close.evidence[case.name]]
+        verdict = close.verdicts[case.name]
+        if not any(one.case == case for one in self._for_their_share):
+            return False
+        return bool(verdict.work and not verdict.work_moved()) and all(
+            outline
+            and not outline.parallel
+            and sum(dict(outline.shares).get(part, 0) for part in self._functions or ())
+            < SMALL_SHARE
+            for outline in outlines
+        )
+
+    def beside(self, moved: Sequence[str]) -> list[Case]:
+        """The further cases to time, since these have moved. One may gain what another loses."""
+        benchmarks = {case.benchmark for case in self._cases if case.name in moved}
+
+        def is_beside(one: _Candidate) -> bool:
+            share = max((one.shares.get(part, 0) for part in self._functions or ()), default=0)
+            return one.case.benchmark in benchmarks or one.slowdown > 1 or share > LARGE_SHARE
+
+        others = (one for one in self._candidates if moved and one not in self._chosen)
+        return [one.case for one in others if is_beside(one)]
+
+    @cached_property
+    def _ran_by_any(self) -> set[Part]:
+        """As a tracer saw them, so without those that a compiler ran."""
+        traces = (side.trace for one in self._candidates for side in one.evidence)
+        files = (item for trace in traces for item in trace.lines.items())
+        return {(file, name.partition(".<locals>")[0]) for file, names in files for name in names}
+
+    def _take(
+        self, among: Iterable[_Candidate], share: Callable[[_Candidate], float] = lambda _: 0
+    ) -> None:
+        """The cheapest of the sharpest, unless one of those is chosen. Workers add much noise."""
+        found = list(among)
+        found = [one for one in found if not one.parallel] or found
+        largest = max(map(share, found), default=0)
+        sharp = [one for one in found if share(one) >= AS_SHARP * largest]
+        if sharp and not any(one in self._chosen for one in sharp):
+            self._chosen.append(min(sharp, key=lambda one: one.cost))
+
+    def _take_the_sharpest(self, functions: Sequence[Part]) -> None:
+        every, change = self._candidates, self._change
+        for part in functions:
+            self._take((one for one in every if part in one.shares), lambda one: one.shares[part])  # noqa: B023
+        for part in functions:
+            for side, statement in _edited(change, part):
+                running = [one for one in every if one.ran(side, part[0], statement.lines)]
+                if not any(one in self._chosen for one in running):
+                    self._take(running, lambda one: one.shares.get(part, 0))  # noqa: B023
+                if _OF_WORKERS.search(statement.text.lower()):
+                    self._take(one for one in running if one.parallel)
+        self._for_their_share = {
+            one for one in self._chosen if one.case.name not in self._unsettled
+        }
+        for part in functions:  # what it sets up may be slower to use
+            later = [one for one in every if part in one.before and part not in one.shares]
+            if not any(one in self._chosen for one in later):
+                self._take(later)
+            if user := next((one for one in self._chosen if one in later), None):
+                self._for_their_share.discard(user)
+
+    def _take_some_of_each(self) -> None:
+        """For a change with no place among the functions, such as a new package or a binary."""
+        kinds = defaultdict(list)
+        for one in self._candidates:
+            kinds[one.case.benchmark, one.parallel].append(one)
+        for alike in kinds.values():
+            self._take(alike)
+        seen = set[tuple[str, int]]().union(*map(_hot_lines, self._chosen))
+        for one in sorted(self._candidates, key=lambda one: one.cost):
+            if not _hot_lines(one) <= seen:
+                self._chosen.append(one)
+                seen |= _hot_lines(one)
+
+
+def _hot_lines(one: _Candidate) -> set[tuple[str, int]]:
+    """Those that it ran of the functions in which it spends much of its time."""
+    lines = one.evidence[1].trace.lines
+    hot = (part for part, share in one.shares.items() if share > LARGE_SHARE and not one.parallel)
+    return {(file, line) for file, name in hot for line in lines.get(file, {}).get(name, ())}
+
+
+def _edited(change: Change, part: Part) -> Iterator[tuple[int, Statement]]:
+    """The statements that only one side has, each after that side's number."""
+    if part in change.parts:
+        for side, statements in enumerate(change.edits(part)):
+            yield from ((side, statement) for statement in statements)
+
+
+def _functions_behind(change: Change, traced: set[Part]) -> list[Part] | None:
+    """The changed functions, and those that use a changed name. None if it may show anywhere."""
+    if change.packages:
+        return None
+    parts = set(change.parts)
+    for file in filter(change.is_the_librarys, change.files):
+        if code := change.code(change.base, file) or change.code(change.head, file):
+            parts |= {(file, name) for name in code if name}  # a module is new, or gone
+        elif file in change.base.files or not file.endswith(".py"):
+            return None
+    found, names = set(), set()
+    for part in filter(lambda part: change.is_the_librarys(part[0]), parts):
+        if part[1] == TOP:
+            if (bound := change.names_bound(part[0])) is None:
+                return None
+            names |= bound
+        elif part in traced:
+            found.add(part)
+        else:  # a compiler ran it, or only more data leads there
+            names.add(part[1].rpartition(".")[2])
+    for name in names:
+        found |= {part for part in change.users(name) if part[1] != TOP}
+    return sorted(found)

@@ -1,0 +1,140 @@
+"""Timing cases on two sides, and confirming a slowdown in a new Python before it counts."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from harness.timing import paired
+from loaderbench.cases import Case
+from loaderbench.gate.instruments import epochs, profile, timing
+from loaderbench.gate.instruments.profiler import TimeChange, changes
+from loaderbench.gate.sequential import PairedTest, next_test
+from loaderbench.gate.sides import Side
+from loaderbench.gate.suites import Suite
+from loaderbench.gate.verdicts import Verdict
+from loaderbench.gate.worker import pythons
+from loaderbench.gate.worker.client import Worker
+from loaderbench.gate.worker.messages import Pair, Task
+from loaderbench.progress import Progress
+
+CONFIRMING = 90  # seconds at most, for a suspicion
+UNCONFIRMED = "it was slower at first, but not in new processes"
+_numbers = count(1)  # of new Pythons
+
+
+@dataclass
+class Clock:
+    suite: Suite
+    worker: Worker
+    progress: Progress
+    sides: Pair[Side]
+    cases: Mapping[str, Case]
+    added: Pair[float] | None = None  # shares by which calibration slows head
+    two_epochs: float = 0  # about the seconds that both sides take for them, for a user's loader
+    imports: dict[str, frozenset[str]] = field(default_factory=dict)  # by case, where known
+    spent: float = 0
+
+    @property
+    def has_two_pythons(self) -> bool:
+        return self.sides[0].upgrades != self.sides[1].upgrades
+
+    def run(
+        self, tests: Sequence[PairedTest], budget: float, doing: str = "Timing", python: int = 0
+    ) -> None:
+        """Add blocks until every test is settled, or the budget is spent.
+
+        Forks of one Python share its luck. So where the sides cannot have the same one, they get
+        new ones for each round, in which a case has one block.
+        """
+        spent, this_round = 0.0, list[PairedTest]()
+        imports = None
+        while test := next_test(this_round or tests, budget - spent) or next_test(
+            tests, budget - spent
+        ):
+            state = f"{sum(not one.open for one in tests)} of {len(tests)} cases"
+            self.progress(f"{doing}: {state} in {spent:.0f} of at most {budget:.0f} s. {test.name}")
+            began = time.perf_counter()
+            if self.has_two_pythons and test not in this_round:
+                python, this_round = next(_numbers), list(tests)
+                imports = self._imports_of([one for one in tests if one.open])
+            elif python and imports is None:
+                imports = self._imports_of(tests)
+            this_round = [one for one in this_round if one is not test]
+            tasks = self.tasks(test.name, python=python, imports=imports)
+            self.worker.call(pythons.prepare, tasks)
+            spent += time.perf_counter() - began if self.has_two_pythons else 0
+            spent += self._add_block(test, tasks, budget)
+        self.spent += spent
+
+    def _imports_of(self, tests: Sequence[PairedTest]) -> frozenset[str] | None:
+        if not all(test.name in self.imports for test in tests):
+            return None
+        return frozenset[str]().union(*(self.imports[test.name] for test in tests))
+
+    def _add_block(self, test: PairedTest, tasks: Pair[Task], budget: float) -> float:
+        began, generation = time.perf_counter(), self.suite.generation()
+        if tasks[0].case.is_loader:
+            tasks = replace(tasks[0], seconds=budget), replace(tasks[1], seconds=budget)
+            block = self.worker.call(epochs.block, tasks, self.two_epochs, budget)
+            if isinstance(block, timing.Block) and block.first_epoch:
+                self.two_epochs = sum(block.first_epoch + block.seconds)
+        else:
+            block = self.worker.call(timing.block, tasks, self.added)
+        # Generating data, on first use, is not what the budget is for.
+        generated = self.suite.generation() != generation
+        test.add(block, 0 if generated else time.perf_counter() - began)
+        return test.costs[-1]
+
+    def tasks(
+        self, name: str, python: int = 0, imports: frozenset[str] | None = None
+    ) -> Pair[Task]:
+        case = self.cases.get(name, Case(name))
+        base, head = (
+            Task(self.suite, side, case, python=python, imports=imports) for side in self.sides
+        )
+        return base, head
+
+    def confirmed(self, first: PairedTest, exact: Verdict, budget: float) -> Verdict:
+        """The verdict on a case that looked slower, after a second test in a new Python.
+
+        A mere suspicion must be proven by the second alone. A proof only needs it to agree.
+        """
+        found = first.result(exact)
+        is_proven = found.verdict == "slower"
+        second = PairedTest(
+            first.name,
+            paired.error_rate(1),
+            first.threshold,
+            sought=first.sought,
+            stops_at_a_suspicion=is_proven,
+            expected=first.cost,
+        )
+        # A loader's budget decides how much of an epoch is timed, so it stays the same.
+        seconds = budget if self.cases[first.name].is_loader else max(CONFIRMING, budget)
+        self.run(
+            [second], seconds * (2 if self.has_two_pythons else 1), "Confirming", next(_numbers)
+        )
+        if not is_proven or second.failures:
+            return second.result(exact)
+        if second.agrees_with(first):
+            return found
+        again = second.result(exact)
+        return replace(again, reason=UNCONFIRMED) if again.verdict == "inconclusive" else again
+
+    def explained(self, verdict: Verdict) -> Verdict:
+        self.progress(f"Profiling {verdict.name}")
+        functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name))
+        before, after = (sum(times.values()) for times in functions)
+        if verdict.time_seen and verdict.ratio and after < before * (3 + verdict.ratio) / 4:
+            return verdict  # the profile is of a few batches, and the cause lies elsewhere
+        stage = next(iter(_grown(*stages)), None)
+        return replace(verdict, stage=stage, functions=_grown(*functions))
+
+
+def _grown(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[TimeChange, ...]:
+    """Up to five, and none that grew by less than a tenth of the first."""
+    every = changes(before, after, limit=len(before) + len(after))
+    grown = [change for change in every if change.after > change.before][:5]
+    growth = [change.after - change.before for change in grown]
+    return tuple(grown[: sum(amount >= growth[0] / 10 for amount in growth)])

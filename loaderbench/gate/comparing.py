@@ -1,0 +1,256 @@
+"""One comparison: what the change reaches, then output and memory, and the clock last.
+
+Among many cases it takes a brief look at all, and a close one at a few. It then stops as soon as
+it has a reason not to merge.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from harness.timing import paired
+from loaderbench.cases import Case
+from loaderbench.gate import gaps
+from loaderbench.gate.accepting import objections
+from loaderbench.gate.change import Part
+from loaderbench.gate.choice import Choice
+from loaderbench.gate.clock import Clock
+from loaderbench.gate.evidence import Examination, Examiner
+from loaderbench.gate.gaps import Gap
+from loaderbench.gate.instruments import epochs, timing
+from loaderbench.gate.sequential import PairedTest
+from loaderbench.gate.sides import Side
+from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Verdict
+from loaderbench.gate.worker.messages import Pair
+
+THRESHOLD = 0.02
+SECONDS_A_CASE = 6
+LEAST_BUDGET, MOST_BUDGET = 60, 120  # by default
+FEW_CASES = 8  # up to so many, each gets a close look
+CHOSEN_SECONDS, CHOSEN_BLOCKS = 10, 6  # at least, for each of those that are chosen among many
+NEW_PYTHONS = 120  # seconds more, where each round of blocks must do its own imports
+HINT = 1.5  # times the base's rough time, beyond which a case is timed early
+ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
+MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are timed too
+DECIDED = "it was not timed, as the answer was known"
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: float | None = None  # seconds of timing
+    threshold: float = THRESHOLD
+    timing: bool = True
+    thorough: bool = False  # every case that the change reaches gets a close look
+    everything: bool = False  # those that it does not reach are timed too
+    accepted: Collection[str] = ()
+    final: bool = True  # a slowdown is confirmed and explained, as it blocks a merge
+    added: Pair[float] | None = None  # for calibration: shares by which head is slowed
+    least_budget: float = LEAST_BUDGET
+
+
+class Stopwatch:
+    """Where a run's seconds go."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def on(self, what: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[what] += time.perf_counter() - began
+
+
+class Comparing:
+    def __init__(
+        self,
+        examiner: Examiner,
+        cases: Sequence[Case],
+        sides: Pair[Side],
+        options: Options,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._examiner, self._cases, self._sides = examiner, cases, sides
+        self._options, self._stopwatch = options, stopwatch
+        wants_all = options.thorough or options.everything or options.budget
+        self._chooses = len(cases) > FEW_CASES and not wants_all
+        self._choice: Choice | None = None
+        self.looks: list[Examination] = []  # the brief one first
+        self.verdicts: dict[str, Verdict] = {}
+        self.error = paired.error_rate(1)
+        self.clock = Clock(
+            examiner.suite,
+            examiner.worker,
+            examiner.progress,
+            sides,
+            {case.name: case for case in cases},
+            options.added,
+        )
+
+    @property
+    def _is_decided(self) -> bool:
+        accepted = self._options.accepted
+        return any(objections(accepted, one.worse, one.name) for one in self.verdicts.values())
+
+    def examine(self) -> None:
+        """The exact evidence."""
+        cases = self._cases
+        if self._chooses:
+            with self._stopwatch.on("a brief look at every case"):
+                self._add(self._examiner.examine(cases, self._sides, briefly=True))
+            if self._is_decided:
+                return
+            self._choice = Choice(self.looks[0], cases, bool(self._examiner.suite.small))
+            cases = self._choice.first()
+        if cases:
+            with self._stopwatch.on("output and memory"):
+                self._add(self._examiner.examine(cases, self._sides))
+
+    def _add(self, found: Examination) -> None:
+        """A difference counts at whichever size it shows."""
+        self.looks.append(found)
+        for name, verdict in found.verdicts.items():
+            brief = self.verdicts.get(name)
+            if brief and brief.checked and not verdict.reached:
+                continue
+            if brief and (brief.output_changed or brief.newly_failed) and not verdict.worse:
+                verdict = replace(
+                    brief, work=verdict.work, resources=verdict.resources, memory=verdict.memory
+                )
+            self.verdicts[name] = verdict
+
+    def only_head_runs(self) -> set[str]:
+        evidence = (item for look in self.looks for item in look.evidence.items())
+        return {name for name, (base, head) in evidence if base.failure and not head.failure}
+
+    def gaps(self) -> list[Gap]:
+        evidence = {name: pair for look in self.looks for name, pair in look.evidence.items()}
+        found = [*gaps.of_the_code(self.looks)]
+        for name, verdict in self.verdicts.items():
+            found += gaps.of_a_case(verdict, evidence.get(name))
+        return found
+
+    def time(self) -> None:
+        options, timed = self._options, list(filter(self._is_timed, self._cases))
+        if not options.timing or (self._chooses and self._is_decided):
+            return self._leave(timed, DECIDED if options.timing else "it was not timed")
+        close = self.looks[-1]
+        if not self._choice:
+            return self._time(timed, close)
+        first = [
+            case
+            for case in timed
+            if case.is_control or not close.is_brief and case.name in close.evidence
+        ]
+        spared = [
+            case
+            for case in first
+            if not case.is_control and self._choice.cannot_be_slower(case, close)
+        ]
+        self._leave(spared, HARDLY_REACHED)
+        self._time([case for case in first if case not in spared], close)
+        beside: list[Case] = []
+        if not self._is_decided:
+            moved = [case.name for case in first if _has_moved(self.verdicts[case.name])]
+            beside = [case for case in self._choice.beside(moved) if case in timed]
+            self._time(beside, close)
+        self._leave([case for case in timed if case not in (*first, *beside)], LEFT_TO_OTHERS)
+
+    def _is_timed(self, case: Case) -> bool:
+        verdict = self.verdicts[case.name]
+        asked_for = verdict.verdict == "same" and (self._options.everything or case.is_control)
+        return case.timed and (verdict.checked or asked_for)
+
+    def _leave(self, cases: Sequence[Case], reason: str) -> None:
+        for case in cases:
+            verdict = self.verdicts[case.name]
+            self.verdicts[case.name] = replace(
+                verdict, verdict="inconclusive", reason=verdict.reason or reason
+            )
+
+    def _usual_budget(self, tests: Sequence[PairedTest]) -> float:
+        if self._chooses:  # most tests then end long before
+            wanted = sum(max(CHOSEN_SECONDS, CHOSEN_BLOCKS * test.expected) for test in tests)
+        else:
+            for_epochs = epochs.LEAST_BLOCKS * self.clock.two_epochs
+            wanted = max(self._options.least_budget, SECONDS_A_CASE * len(tests), for_epochs)
+        return min(wanted, MOST_BUDGET) + (NEW_PYTHONS if self.clock.has_two_pythons else 0)
+
+    def _time(self, cases: Sequence[Case], found: Examination) -> None:
+        if not cases:
+            return
+        options, clock = self._options, self.clock
+        error = paired.error_rate(len(cases))
+        self.error = min(self.error, error)
+        sought = min(2.5 * options.threshold, options.threshold + 0.03) if self._chooses else None
+        tests = [
+            PairedTest(
+                case.name,
+                error,
+                options.threshold,
+                sought=sought,
+                stops_at_a_suspicion=self._chooses,
+            )
+            for case in cases
+        ]
+        _steer(tests, found)
+        clock.two_epochs, clock.imports = _two_epochs(found), found.imports()
+        budget = options.budget or self._usual_budget(tests)
+        with self._stopwatch.on("timing"):
+            clock.run(tests, budget)
+        exact = dict(self.verdicts)
+        results = {test.name: test.result(exact[test.name]) for test in tests}
+        suspects = [
+            test for test in tests if results[test.name].verdict == "slower" or test.is_suspect
+        ]
+        self.verdicts |= {test.name: results[test.name] for test in tests if test not in suspects}
+        for test in sorted(suspects, key=lambda test: -(results[test.name].low or 0)):
+            verdict = results[test.name]
+            is_open = verdict.verdict != "slower" or objections(
+                options.accepted, ["time"], test.name
+            )
+            if is_open and not self._is_decided and (options.final or self._chooses):
+                with self._stopwatch.on("confirming"):
+                    verdict = clock.confirmed(test, exact[test.name], budget)
+            if verdict.verdict == "slower" and options.final:
+                with self._stopwatch.on("profiling"):
+                    verdict = clock.explained(verdict)
+            self.verdicts[test.name] = verdict
+
+
+def _has_moved(verdict: Verdict) -> bool:
+    more_work = any(new > MORE_WORK * old for old, new in verdict.work_moved().values())
+    return more_work or verdict.verdict in ("slower", "faster")
+
+
+def _two_epochs(found: Examination) -> float:
+    """About the seconds that both sides take for them, if the case is a user's loader."""
+    readings = (side.reading for pair in found.evidence.values() for side in pair)
+    return sum(one.seconds / (one.extent.seen.share or 1) for one in readings if one and one.extent)
+
+
+def _steer(tests: Sequence[PairedTest], found: Examination) -> None:
+    """Favour a case whose counts moved, and the cheapest one that runs each changed part."""
+    known = []
+    for test in tests:
+        base, head = found.evidence.get(test.name) or (None, None)
+        if not (base and head and base.usage and head.usage):
+            continue
+        known.append((test, base))
+        slowest = max(base.usage.seconds, head.usage.seconds)
+        if not base.reading:
+            test.expected = head.setup + 4 * slowest + timing.block_seconds(head.setup, slowest)
+        moved = found.verdicts[test.name].work_moved().values()
+        shares = [abs(new - old) / max(old, new) for old, new in moved]
+        slower = head.usage.seconds > HINT * base.usage.seconds
+        test.priority = max([*shares, ROUGHLY_SLOWER if slower else 0])
+    seen: set[Part] = set()
+    for test, base in sorted(known, key=lambda each: each[0].expected):
+        parts = found.change.reached(base.trace)
+        if not parts <= seen:
+            test.priority = max(test.priority, RUNS_A_CHANGE)
+        seen |= parts

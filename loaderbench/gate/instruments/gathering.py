@@ -1,0 +1,104 @@
+"""Gathering the exact evidence of many cases on all cores, as it needs no quiet machine."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
+from typing import NamedTuple
+
+from harness import system
+from loaderbench.gate.instruments import exact, reach
+from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.worker import messages
+from loaderbench.gate.worker.forks import Fork, forked
+from loaderbench.gate.worker.messages import Call, Note, Task
+from loaderbench.gate.worker.processes import Stopped, reap
+
+AT_ONCE = 2  # cases at their full size: as in a pair of timed processes, there is room for them
+BRIEF_AT_ONCE = 8  # at a suite's small size
+STEPS = 10  # times a step's time-out, for all steps of a case
+
+
+class _Running(NamedTuple):
+    number: int
+    generation: int
+    ending: ExitStack
+
+
+def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[int, Evidence]:
+    """Observe each task, or only its memory. After one has hung, no further one begins."""
+    call = Call(exact.observe_memory, (memory_length,)) if memory_length else Call(exact.observe)
+    found: dict[int, Evidence] = {}
+    waiting, running = deque(range(len(tasks))), dict[Fork, _Running]()
+
+    def may_start(task: Task) -> bool:
+        """Cases with one `setup_cache` share a folder, in which asv would run one at a time."""
+        others = (tasks[one.number] for one in running.values())
+        shares = any(
+            (other.case.setup_cache, other.side) == (task.case.setup_cache, task.side)
+            for other in others
+        )
+        cores = system.usable_cores()
+        if task.is_brief and task.suite.small:  # one more, as each start takes a while
+            room = len(running) < min(BRIEF_AT_ONCE, cores + 1)
+        else:
+            room = len(running) < min(AT_ONCE, cores)
+        return room and not (task.case.setup_cache and shares)
+
+    with _Modules(tasks) as modules, ExitStack() as all_forks:
+        while waiting or running:
+            while (index := next((one for one in waiting if may_start(tasks[one])), -1)) >= 0:
+                waiting.remove(index)
+                task, ending = tasks[index], all_forks.enter_context(ExitStack())
+                messages.caller.send(
+                    Note(f"{doing}: {len(found)} of {len(tasks)}. {task.case.name}")
+                )
+                [fork] = ending.enter_context(forked([task], parent=modules.parent_of(task)))
+                running[fork] = _Running(index, task.suite.generation(), ending)
+                fork.send(call, STEPS)
+            reap()
+            first = min(running, key=lambda fork: fork.deadline)
+            ready = wait([fork.connection for fork in running], first.deadline - time.monotonic())
+            fork = next((fork for fork in running if fork.connection in ready), first)
+            index, generation, ending = running.pop(fork)
+            if tasks[index].suite.generation() != generation and index not in found:
+                waiting.append(index)  # generating data takes memory too, so it runs again
+            with ending:
+                try:
+                    found[index] = fork.receive(call)
+                except Stopped:
+                    found[index] = Evidence(reach.read(fork.scratch), fork.failure)
+            if fork.failure and fork.failure.hung:
+                waiting = deque(index for index in waiting if index in found)
+            modules.keep_for(
+                [tasks[one] for one in (*waiting, *(r.number for r in running.values()))]
+            )
+    return found
+
+
+class _Modules(ExitStack):
+    """For brief looks at one side: a fork for each module, which imports it for all its cases."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        super().__init__()
+        self._cases = Counter(task.case.module for task in tasks if task.is_brief)
+        self._loaded: dict[str, tuple[Fork | None, ExitStack]] = {}
+
+    def parent_of(self, task: Task) -> Fork | None:
+        module = task.case.module
+        if self._cases[module] < 2:
+            return None
+        if module not in self._loaded:
+            ending = self.enter_context(ExitStack())
+            [fork] = ending.enter_context(forked([task]))
+            self._loaded[module] = None, ending
+            with suppress(Stopped):  # each case then meets the same fault, and reports it
+                if fork.call(exact.load):
+                    self._loaded[module] = fork, ending
+        parent = self._loaded[module][0]
+        return None if parent and parent.failure else parent
+
+    def keep_for(self, tasks: Sequence[Task]) -> None:
+        for module in self._loaded.keys() - {task.case.module for task in tasks}:
+            self._loaded.pop(module)[1].close()

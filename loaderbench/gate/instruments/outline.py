@@ -1,0 +1,135 @@
+"""An outline of a case: what its calls cost, and which of the side's functions take the time.
+
+The calls run under the tracer, since later ones may take other paths than the first.
+"""
+
+import ctypes
+import signal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from harness.workloads.counts import bytes_read, is_alone
+from loaderbench.gate import tracer
+from loaderbench.gate.instruments import memory
+from loaderbench.gate.worker.case import OpenCase
+
+BRIEF_SECONDS, SECONDS = 0.015, 0.1  # of calls, unless the first takes longer
+INTERVAL = 250_000  # ns between samples
+
+Function = tuple[str, str]  # its file, from the top of the checkout, and its qualified name
+
+
+@dataclass(frozen=True)
+class Outline:
+    """It is taken beside other work, so it steers what comes next and is no verdict."""
+
+    seconds: float  # of the quickest call
+    runs: int  # calls that were made
+    calls: int  # of Python functions, in the first
+    read: int  # bytes, in the first
+    forks: int  # up to the end of the first
+    peak: int  # bytes beyond those that the process began with
+    files: int  # open at once
+    parallel: bool  # workers or threads take part
+    # Each function that the calls run in this process, with its share of their time. That holds
+    # what it calls of other packages, and not what it calls of the side.
+    shares: list[tuple[Function, float]]
+    before: list[Function]  # that this process ran before the calls
+
+
+def measure(case: OpenCase, inherited: int) -> Outline:
+    operation, top = case.operation, f"{case.side.folder}/"
+    sampler, times, ran = _Sampler(top), list[float](), set[object]()
+    before, forks = _own(tracer.calls, top), tracer.calls[tracer.FORK]
+    calls = read = 0
+    deadline = time.monotonic() + (BRIEF_SECONDS if case.task.is_brief else SECONDS)
+    least = 1 if case.task.is_brief else operation.burst
+    with _interrupted(sampler.sample):
+        while len(times) < least or time.monotonic() < deadline:
+            if operation.prepare:
+                operation.prepare()
+            tracer.calls.clear()
+            start = 0 if times else bytes_read()
+            sampler.resume()
+            times.append(operation.run(1))
+            sampler.pause()
+            if len(times) == 1:
+                calls = sum([*tracer.calls.values()]) - tracer.calls[__file__]
+                read, forks = bytes_read() - start, forks + tracer.calls[tracer.FORK]
+            ran.update(tracer.calls)
+    peak, files = memory.now(case)
+    return Outline(
+        seconds=min(times),
+        runs=len(times),
+        calls=calls,
+        read=read,
+        forks=forks,
+        peak=peak - inherited,
+        files=files,
+        parallel=not is_alone() or forks > 0,
+        shares=sorted((dict.fromkeys(_own(ran, top), 0.0) | sampler.shares()).items()),
+        before=sorted(before),
+    )
+
+
+def _own(keys: Iterable[object], top: str) -> set[Function]:
+    codes = filter(None, map(tracer.codes.get, [*keys]))
+    return {_function(code, top) for code in codes if code.co_filename.startswith(top)}
+
+
+def _function(code: CodeType, top: str) -> Function:
+    return code.co_filename.removeprefix(top), tracer.name_of(code).partition(".<locals>")[0]
+
+
+class _Sampler:
+    """A signal waits for compiled code, so a sample counts for the time since the last."""
+
+    def __init__(self, top: str) -> None:
+        self._top, self._last = top, 0.0
+        self._seconds: dict[CodeType | None, float] = {}
+
+    def resume(self) -> None:
+        self._last = time.perf_counter()
+
+    def pause(self) -> None:
+        self._last = 0
+
+    def sample(self, _: int, frame: FrameType | None) -> None:
+        last, self._last = self._last, 0  # the next signal may come while this one is handled
+        if not last:
+            return
+        seconds = time.perf_counter() - last
+        while frame and not str(frame.f_globals.get("__file__")).startswith(self._top):
+            frame = frame.f_back
+        code = frame.f_code if frame else None
+        self._seconds[code] = self._seconds.get(code, 0) + seconds
+        self._last = time.perf_counter()
+
+    def shares(self) -> dict[Function, float]:
+        found: dict[Function, float] = {}
+        total = sum(self._seconds.values())
+        for code, seconds in self._seconds.items():
+            if code:
+                function = _function(code, self._top)
+                found[function] = found.get(function, 0) + seconds / total
+        return found
+
+
+@contextmanager
+def _interrupted(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """By a timer of our own: Python's only precise one is what ends a case that hangs."""
+    library = ctypes.CDLL("librt.so.1")
+    timer, event = ctypes.c_void_p(), (ctypes.c_int * 16)(0, 0, signal.SIGPROF)
+    signal.signal(signal.SIGPROF, handler)
+    signal.siginterrupt(signal.SIGPROF, False)
+    if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):
+        raise OSError("the system has no timer left")
+    library.timer_settime(timer, 0, (ctypes.c_long * 4)(0, INTERVAL, 0, INTERVAL), None)
+    try:
+        yield
+    finally:
+        library.timer_delete(timer)
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)

@@ -1,0 +1,99 @@
+"""The worker's child processes. Each is frozen, with its own children, except while it answers."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from loaderbench.gate.worker import messages
+from loaderbench.gate.worker.messages import Call, Failure, Reply
+
+_dying: list["Process"] = []
+
+
+class Stopped(Exception):
+    """A process cannot go on, and its `failure` says why."""
+
+
+class Process:
+    """It leads a process group. With no `parent`, it is a child of the worker itself."""
+
+    def __init__(
+        self, pid: int, connection: Connection, timeout: float, parent: "Process | None" = None
+    ) -> None:
+        self.pid, self.connection, self.timeout, self.parent = pid, connection, timeout, parent
+        self.failure: Failure | None = None
+        self._hung = Failure("failed", f"it hung: no answer in {timeout:g} s", hung=True)
+
+    def ask(self, function: Callable[..., Reply], *args: Any) -> Reply:
+        self.send(call := Call(function, args))
+        return self.receive(call)
+
+    def send(self, call: Call[Any], steps: int = 1) -> None:
+        self.deadline = time.monotonic() + steps * self.timeout
+        with contextlib.suppress(OSError):  # `receive` says how it died
+            self.connection.send(call)
+        self._signal(signal.SIGCONT)
+
+    def receive(self, _: Call[Reply]) -> Reply:
+        reply: Any = self._hung
+        try:
+            if self.connection.poll(max(0, self.deadline - time.monotonic())):
+                reply = messages.received(self.connection)
+        except (EOFError, OSError):
+            reply = self._death()
+        self._signal(signal.SIGSTOP)
+        if isinstance(reply, Failure):
+            self.failure = reply
+            raise Stopped
+        return reply
+
+    def kill(self) -> None:
+        """It takes a while to die, which it can do on any core while the next pair starts."""
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(self.pid, os.sched_getaffinity(0))
+        self._signal(signal.SIGKILL)
+        self.connection.close()
+        _dying.append(self)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def _death(self) -> Failure:
+        self._signal(signal.SIGKILL)
+        try:
+            kind, status = (
+                self.parent.ask(_end_of, self.pid) if self.parent else _end_of(None, self.pid)
+            )
+        except Stopped:
+            return Failure("failed", "its process was killed")
+        if kind == os.CLD_EXITED:
+            return Failure("failed", f"its process exited with status {status}")
+        if status == signal.SIGALRM:
+            return self._hung
+        return Failure("failed", f"its process crashed: {signal.strsignal(status)}")
+
+
+def _end_of(_: object, child: int) -> tuple[int, int]:
+    ended: Any = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    return ended.si_code, ended.si_status
+
+
+def _wait_for(_: object, group: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)
+
+
+def reap() -> None:
+    """Wait until all that were killed are gone. A parent comes before its children."""
+    while _dying:
+        process = _dying.pop()
+        if process.parent and not process.parent.connection.closed:
+            with contextlib.suppress(Stopped):
+                process.parent.ask(_wait_for, process.pid)
+        _wait_for(None, process.pid)  # the worker adopts whatever has lost its parent
