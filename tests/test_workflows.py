@@ -43,6 +43,7 @@ def step(tmp_path, home):
     def run(job, name, folder, status=0, **given):
         [found] = [each for each in job["steps"] if each.get("name") == name]
         declared = found.get("env", {})
+        given = {"ASV_CONFIG": ""} | given
         assert {name for name, value in declared.items() if "${{" in value} <= given.keys()
         environment = os.environ | WORKFLOWS["nightly"]["env"] | declared | given
         environment |= {
@@ -177,7 +178,7 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step, tmp_path, clone, commit, home
 ):
     (clone / "pyproject.toml").write_text(
-        '[project]\ndependencies = ["Pandas>=2", "numpy==1.0", "opencv-python", "a @ file:///a"]\n'
+        '[project]\ndependencies = ["Packaging>=2", "numpy>=1.0", "opencv-python", "a @ file:///a"]\n'
         '[project.optional-dependencies]\ndocs = ["sphinx"]\n'
     )
     commit(clone)
@@ -188,4 +189,47 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step(JOBS["compare"], "Compare", tmp_path, status=2, STRICT="yes", **given)
     assert (tmp_path / "job-summary.md").read_text().startswith("**Not verified")
     step(SETUP, "Add packages", tmp_path, DECLARED="yes", PACKAGES="einops==0.8.1  jaxtyping")
-    assert chosen().added == ("einops==0.8.1", "jaxtyping", "pandas")
+    assert chosen().added == ("einops==0.8.1", "jaxtyping", "packaging")
+
+
+def test_a_push_leaves_the_evidence_that_a_pull_request_needs_of_its_base(
+    step, tmp_path, clone, commit
+):
+    with (clone / "refanto/resize.py").open("a") as file:
+        file.write(f"NEVER_EXAMINED = {str(tmp_path)!r}\n")
+    commit(clone)
+    git(tmp_path, "clone", "--quiet", clone.as_uri(), "library")
+    step(SETUP, "Choose the library", tmp_path)
+    step(JOBS["compare"], "Examine the new base", tmp_path, BENCH=SPIKES)
+    (tmp_path / "library/refanto/unused.py").write_text("VALUE = 1\n")
+    lines = []
+    with chosen().gate(lines.append) as gate:
+        assert not gate.compare("HEAD", None, gate.cases([SPIKES])).cases[0].reached
+    assert not any(line.startswith("Checking") for line in lines)
+    steps = {each.get("name"): each.get("with") for each in JOBS["compare"]["steps"]}
+    saved, restored = steps["Save its evidence"], steps["Restore the base's evidence"]
+    assert saved["path"] == restored["path"] == "~/.cache/loaderbench/evidence"
+    assert saved["key"].startswith(restored["restore-keys"])
+
+
+def test_a_project_is_judged_by_its_own_suite(step, tmp_path, commit):
+    files = {
+        "bench/asv.conf.json": '{"version": 1, "repo": ".."}',
+        "bench/benchmarks/__init__.py": "import shapes\ndef track_sides(): return shapes.SIDES",
+    }
+    git(tmp_path, "init", "--quiet", "library")
+    (tmp_path / "library/bench/benchmarks").mkdir(parents=True)
+    for sides in 4, 5:
+        for name, text in (files | {"shapes.py": f"SIDES = {sides}"}).items():
+            (tmp_path / "library" / name).write_text(text)
+        commit(tmp_path / "library")
+    given = {
+        "BENCH": "",
+        "BUDGET": "",
+        "THRESHOLD": "2%",
+        "ALLOW": "",
+        "STRICT": "",
+        "LABELS": "[]",
+    }
+    step(JOBS["compare"], "Compare", tmp_path, 1, ASV_CONFIG="bench/asv.conf.json", **given)
+    assert "track_sides` changes its output" in (tmp_path / "job-summary.md").read_text()

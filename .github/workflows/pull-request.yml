@@ -12,12 +12,24 @@ on:
         description: Its branch, tag or commit.
         type: string
         default: main
+      asv-config:
+        description: The path of your own asv.conf.json. Empty means the bundled suite.
+        type: string
+        default: ""
+      install:
+        description: With asv-config, the arguments for pip install, in your repository.
+        type: string
+        default: "."
+      python-version:
+        description: The Python in which everything runs.
+        type: string
+        default: "3.12"
       bench:
         description: A regular expression for the benchmarks. Empty means all.
         type: string
         default: ""
       budget:
-        description: Seconds of timing. With 0 it depends on how many cases the change reaches.
+        description: Seconds in which to time every reached case. With 0 the gate chooses a few.
         type: number
         default: 0
       threshold:
@@ -74,12 +86,30 @@ jobs:
       - id: setup
         uses: ./.github/actions/setup
         with:
-          cache: pull-request
+          python-version: ${{ inputs.python-version }}
+          choose: ${{ !inputs.asv-config && 'yes' || '' }}
+          cache: ${{ !inputs.asv-config && 'pull-request' || '' }}
           declared: "yes"
           packages: ${{ inputs.packages }}
+      - name: Install the project
+        if: inputs.asv-config && github.event_name == 'pull_request'
+        env:
+          INSTALL: ${{ inputs.install }} ${{ inputs.packages }}
+        run: |
+          read -ra words <<<"$INSTALL"
+          cd library && python -m pip install --quiet "${words[@]}"
+      # Each piece holds a hash of all that it depends on, so an older commit's does no harm.
+      - name: Restore the base's evidence
+        if: ${{ !inputs.asv-config && github.event_name == 'pull_request' }}
+        uses: actions/cache/restore@v5
+        with:
+          path: ~/.cache/loaderbench/evidence
+          key: evidence-${{ github.event.pull_request.base.sha }}
+          restore-keys: evidence-
       - name: Compare
         if: github.event_name == 'pull_request'
         env:
+          ASV_CONFIG: ${{ inputs.asv-config }}
           BENCH: ${{ inputs.bench }}
           BUDGET: ${{ inputs.budget || '' }}
           THRESHOLD: ${{ inputs.threshold }}
@@ -88,6 +118,7 @@ jobs:
           LABELS: ${{ toJSON(github.event.pull_request.labels.*.name) }}
         run: |
           options=(--bench="$BENCH" --threshold="$THRESHOLD")
+          [ -z "$ASV_CONFIG" ] || options+=(--suite="$PWD/library/$ASV_CONFIG" --writable=/)
           [ -z "$BUDGET" ] || options+=(--budget="$BUDGET")
           [ -z "$ALLOW" ] || options+=(--accept=output)
           [ -z "$STRICT" ] || options+=(--strict)
@@ -95,7 +126,7 @@ jobs:
             if [[ $label =~ ^accept-(failure|output|memory|time)(:|$) ]]; then options+=(--accept="${label#accept-}"); fi
           done < <(python3 -c 'import json, os; print(*json.loads(os.environ["LABELS"]), sep="\n")')
           status=0
-          loaderbench compare HEAD^1 HEAD --markdown "${options[@]}" >answer.md || status=$?
+          (cd "./${ASV_CONFIG:+library}" && loaderbench compare HEAD^1 HEAD --markdown "${options[@]}") >answer.md || status=$?
           if [ ! -s answer.md ]; then
             echo "**The change could not be checked.** The log of this step says why." >answer.md
           elif [ "$status" = 1 ]; then
@@ -104,8 +135,19 @@ jobs:
           tee -a "$GITHUB_STEP_SUMMARY" <answer.md
           exit "$status"
       # What a pull request saves only it can read. What the main branch saves, all of them can.
-      - name: Fill the caches
-        if: github.event_name == 'push' && (steps.setup.outputs.packages || steps.setup.outputs.recordings)
+      - name: Examine the new base
+        if: ${{ !inputs.asv-config && github.event_name == 'push' }}
+        env:
+          BENCH: ${{ inputs.bench }}
+        run: loaderbench compare HEAD --prepare --bench="$BENCH"
+      - name: Save its evidence
+        if: ${{ !inputs.asv-config && github.event_name == 'push' }}
+        uses: actions/cache/save@v5
+        with:
+          path: ~/.cache/loaderbench/evidence
+          key: evidence-${{ github.sha }}
+      - name: Generate the recordings
+        if: github.event_name == 'push' && steps.setup.outputs.recordings
         run: loaderbench profile --bench='dataloaders\.Item|^interpolators' --out="$RUNNER_TEMP/profiles" || [ $? = 1 ]
       - name: Save the packages
         if: github.event_name == 'push' && steps.setup.outputs.packages

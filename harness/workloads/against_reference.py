@@ -13,7 +13,6 @@ from harness.workloads.cases import LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECOND
 from harness.workloads.operation import Operation
 
 
-
 def _operation(name: str, library: Library, start: float = 0.0) -> Operation:
     kind, _, variant = name.partition(" ")
     match kind:

@@ -9,6 +9,7 @@ import harness
 from harness import synthetic
 from harness.errors import Skip
 from harness.library import tensors
+from harness.timing.report import Report
 from harness.workloads import configs, dataloaders
 
 # asv runs each stage's case in a process of its own. Those forked from one server share this file,
@@ -44,9 +45,17 @@ def training_step() -> Callable[[Any], None]:
     return step
 
 
-def _diagnose() -> dict[str, list[float]]:
+def _report() -> Report:
     loader = dataloaders.builder("multisession", sessions=1, workers=1)()
-    stages = harness.diagnose(loader, training_step(), n_batches=10, n_warmup=3).stages
+    return harness.diagnose(loader, training_step(), n_batches=10, n_warmup=3)
+
+
+def diagnosis() -> str:
+    return str(_report())
+
+
+def _diagnose() -> dict[str, list[float]]:
+    stages = _report().stages
     samples = {name: stage.samples for name, stage in stages.items()}
     for name, stage in stages.items():
         if stage.parent == "fetch":  # so that the stages add up

@@ -25,7 +25,8 @@ def demo(
 ) -> None:
     """Measure the bundled library's example history with asv, and publish its dashboard.
 
-    It takes up to ten minutes after the installs, and carries on where it was interrupted.
+    It then shows one verdict of the gate and one diagnosis. After the installs it takes under
+    three minutes, and it carries on where it was interrupted.
 
     \b
     Examples:

@@ -82,9 +82,7 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
     with gate.sides(base, head) as sides:
         change = Change(*map(Checkout, sides))
     if (change.files or change.parts) and not shows(with_only(suspects)):
-        if shows(upgraded(revision_of(head), own)):
-            return "The cause is the change to the code, and not the packages"
-        return "Neither the packages nor the code alone showed it"
+        return "The packages alone do not cause it, so the change to the code has a part in it"
     while suspects[1:]:
         halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         if not (half := next((half for half in halves if shows(with_only(half))), None)):

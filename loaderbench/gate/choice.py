@@ -16,6 +16,7 @@ from loaderbench.gate.change import Change, Part
 from loaderbench.gate.evidence import LIMITS, Examination
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.outline import Outline
+from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.instruments.timing import block_seconds
 from loaderbench.gate.source import TOP, Statement
 from loaderbench.gate.worker.messages import Pair
@@ -25,6 +26,7 @@ AS_SHARP = 0.9  # of the largest share
 # Ratios in a brief look, beyond which a case gets a close one. A few calls' time is very noisy.
 MORE_WORK, SLOWER, SLOWER_IN_FEW, FEW_RUNS = 1.1, 2, 5, 10
 MOST_HINTS = 2  # such cases, until one of them turns out to have moved
+SHORT_CALL = 20e-6  # seconds. A shorter one varies more, and so needs more pairs of processes
 SMALL_SHARE, LARGE_SHARE = 0.01, 0.1
 _OF_WORKERS = re.compile("worker|prefetch|pin_memory|collate|dataloader|thread|pool|multiprocess")
 
@@ -53,7 +55,8 @@ class _Candidate:
     def cost(self) -> tuple[int, float]:
         """Of a pair of timed processes, coarsely. Of two alike, the longer call shows more."""
         setup, call = min(side.setup for side in self.evidence), self.outlines[1].seconds
-        return round(2 * math.log2(setup + 4 * call + block_seconds(setup, call))), -call
+        seconds = setup + 4 * call + block_seconds(setup, call)
+        return round(2 * math.log2(seconds * (3 if call < SHORT_CALL else 1))), -call
 
     def ran(self, side: int, file: str, lines: Iterable[int]) -> bool:
         functions = self.evidence[side].trace.lines.get(file, {}).values()
@@ -102,7 +105,9 @@ class Choice:
                     self._unsettled.add(case.name)
             elif verdict.checked and case.uses_resources:  # its memory is what it is for
                 self._unsettled.add(case.name)
-        self._functions = _functions_behind(self._change, self._ran_by_any)
+        self._functions = _functions_behind(self._change, self._ran_by_any, brief.traces.values())
+        if has_a_small_size:
+            self._unsettled |= _might_reach(brief, cases)
 
     def first(self) -> list[Case]:
         self._chosen = [one for one in self._candidates if one.case.name in self._unsettled]
@@ -210,15 +215,38 @@ def _edited(change: Change, part: Part) -> Iterator[tuple[int, Statement]]:
             yield from ((side, statement) for statement in statements)
 
 
-def _functions_behind(change: Change, traced: set[Part]) -> list[Part] | None:
+def _might_reach(brief: Examination, cases: Sequence[Case]) -> set[str]:
+    """For each changed function that no case ran: those that ran its nearest callers.
+
+    With more data they may get there.
+    """
+    change = brief.change
+    sized = [case.name for case in cases if not case.is_scenario and case.name in brief.traces]
+    ran = {name: change.ran(change.base, trace) for name, trace in brief.traces.items()}
+    by_any = set[Part]().union(*ran.values())
+    parts = {part for part in change.parts - by_any if part[1] and change.part(change.base, part)}
+    seen, callers = set(parts), set[Part]()
+    while parts:
+        names = {name.rpartition(".")[2] for _, name in parts}
+        users = {user for name in names for user in change.users(name) if user[1]} - seen
+        seen |= users
+        callers |= users & by_any
+        parts = users - by_any
+    return {name for name in sized if not callers.isdisjoint(ran[name])}
+
+
+def _functions_behind(
+    change: Change, traced: set[Part], traces: Iterable[Trace]
+) -> list[Part] | None:
     """The changed functions, and those that use a changed name. None if it may show anywhere."""
     if change.packages:
         return None
     parts = set(change.parts)
-    for file in filter(change.is_the_librarys, change.files):
+    reached = set[Part]().union(*(change.reached(one) for one in traces if not one.blind))
+    for file in change.files:
         if code := change.code(change.base, file) or change.code(change.head, file):
             parts |= {(file, name) for name in code if name}  # a module is new, or gone
-        elif file in change.base.files or not file.endswith(".py"):
+        elif (file, TOP) in reached:
             return None
     found, names = set(), set()
     for part in filter(lambda part: change.is_the_librarys(part[0]), parts):

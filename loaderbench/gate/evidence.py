@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from harness.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.cases import Case
 from loaderbench.gate.cache import EvidenceCache
-from loaderbench.gate.change import Change, Checkout
+from loaderbench.gate.change import Change, Checkout, Part
 from loaderbench.gate.instruments import batches, gathering, output
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.memory import Usage
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.sides import Side
+from loaderbench.gate.source import TOP
 from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import Measure, Resources, Verdict
 from loaderbench.gate.worker.client import Worker
@@ -37,6 +38,7 @@ class Examination:
     verdicts: dict[str, Verdict]  # on every case, with no clock
     evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)  # on those that head ran
     is_brief: bool = False
+    traces: dict[str, Trace] = field(default_factory=dict)  # of every case, on the base
 
     def imports(self) -> dict[str, frozenset[str]]:
         """The packages that each case uses, on either side."""
@@ -64,12 +66,15 @@ class Examiner:
         verdicts = {case.name: Verdict(case.name, "same", reached=False) for case in cases}
         if not (change or sides[0].error or sides[1].error):
             return Examination(change, verdicts, is_brief=briefly)
-        base = self.evidence(change.base, cases, {}, briefly)
+        # Evidence that is kept serves other changes too, and a package may show in any line.
+        changed = frozenset(change.parts | {(file, TOP) for file in change.files})
+        by_line = None if self.cache or change.packages else changed
+        base = self.evidence(change.base, cases, {}, briefly, by_line)
         everywhere = sides[1].error or change.packages
         reached = {name for name in verdicts if everywhere or change.reached(base[name].trace)}
         # What stopped a case on the base may be something that no trace shows, as it is absent.
         wanted = [case for case in cases if case.name in reached or base[case.name].failure]
-        head = self.evidence(change.head, wanted, base, briefly)
+        head = self.evidence(change.head, wanted, base, briefly, by_line)
         for case in wanted:
             name = case.name
             old, new = base[name].failure, head[name].failure
@@ -79,7 +84,8 @@ class Examiner:
             else:
                 verdicts[name] = replace(not_measured(name, old, new), reached=False)
         evidence = {name: (base[name], head[name]) for name in head}
-        return Examination(change, verdicts, evidence, briefly)
+        traces = {name: one.trace for name, one in base.items()}
+        return Examination(change, verdicts, evidence, briefly, traces)
 
     def _task(self, side: Side, case: Case, base: Mapping[str, Evidence], briefly: bool) -> Task:
         reading = base[case.name].reading if base else None
@@ -94,12 +100,20 @@ class Examiner:
         )
 
     def evidence(
-        self, checkout: Checkout, cases: Sequence[Case], base: Mapping[str, Evidence], briefly: bool
+        self,
+        checkout: Checkout,
+        cases: Sequence[Case],
+        base: Mapping[str, Evidence],
+        briefly: bool,
+        by_line: frozenset[Part] | None = None,
     ) -> dict[str, Evidence]:
         """Head's, or with no `base` the base's. It ends when a case hangs that worked there."""
         # Scenarios take longest, and a core would be idle beside the last of them.
         in_order = sorted(cases, key=lambda case: not case.is_scenario)
-        tasks = {case.name: self._task(checkout.side, case, base, briefly) for case in in_order}
+        tasks = {
+            case.name: replace(self._task(checkout.side, case, base, briefly), by_line=by_line)
+            for case in in_order
+        }
         kept = {name: self.cache and self.cache.get(checkout, task) for name, task in tasks.items()}
         found = {name: evidence for name, evidence in kept.items() if evidence}
         doing = f"Checking {'head' if base else 'the base'}{' briefly' if briefly else ''}"

@@ -31,10 +31,13 @@ class Gap(NamedTuple):
 def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
     """Code is covered only by a case whose output was compared."""
     change = looks[0].change
+    declared = dependencies.between(change.base.side.folder, change.head.side.folder)
+    declaring = {*declared.unread, *(one.file for one in declared.dependencies)}
 
     def left_by(cases: Sequence[tuple[Verdict, Pair[Evidence]]]) -> dict[str, str]:
         base, head = ([pair[side].trace for _, pair in cases] for side in (0, 1))
-        return dict(uncovered(change, base, head))
+        found = uncovered(change, base, head)
+        return {place: deed for place, deed in found if place not in declaring}
 
     found = ((look.verdicts[name], pair) for look in looks for name, pair in look.evidence.items())
     ran = [(case, pair) for case, pair in found if case.checked]
@@ -50,7 +53,9 @@ def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
                 yield Gap(f"{place}: no case whose output was compared {deed}", remedy)
 
 
-def of_the_packages(looks: Sequence[Examination], installed: Callable[[], Mapping[str, str]]) -> Iterator[Gap]:
+def of_the_packages(
+    looks: Sequence[Examination], installed: Callable[[], Mapping[str, str]]
+) -> Iterator[Gap]:
     """Packages that differ and that no case uses, and declarations that a side did not meet."""
     change = looks[0].change
     sides = change.base.side, change.head.side

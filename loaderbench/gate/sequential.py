@@ -17,6 +17,7 @@ FAVOUR = 3  # times the others' time, for a case that looks like a change
 FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
 SLOWER_START = 0.1  # seconds by which a first epoch must be longer to count, as it comes once
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
+MOST_FOR_A_SIZE = 12  # blocks
 # A test that seeks one size of slowdown ends when that is ruled out, or suspected. These are the
 # two-sided chances for each reading. The tests hold the first to 5 % over all readings.
 CLEARING, SUSPECTING = 0.01, 0.05
@@ -87,7 +88,7 @@ class PairedTest:
         low, high = self.estimate.low, self.estimate.high
         if self.failures or self.ruled_out or self.stops_at_a_suspicion or not (low and high):
             return False
-        return high / low > ROUGH
+        return high / low > ROUGH and len(self.blocks) < MOST_FOR_A_SIZE
 
     def _is_beyond(self, share: float, chance: float) -> int:
         """1 if the ratio is above 1 + `share` but for this chance, -1 if it is below, or else 0."""

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -27,23 +27,27 @@ _OF_CODE = "<frozen importlib", "/importlib/metadata/", "/tokenize.py", "/numba/
 _OF_SIGNATURES = "/inspect.py", "/functools.py", "/dataclasses.py", "/typing.py", "/coroutines.py"
 # These read a benchmark's code to name or call it, and compile nothing that it mentions.
 _OF_BENCHMARKS = "/asv_runner/", "/suites/last_value.py"
+_NAME = "co_qualname" if sys.version_info >= (3, 11) else "co_name"
 _log = ""  # of this process
 _latest: object = None  # what the one tracer that still notes anything has seen
-# How often this process has called each function, by its code's id, or each file of another's.
+# How often this process has called each function, by its file and name, or each file of another's.
 calls: defaultdict[object, int] = defaultdict(int)
-codes: dict[object, CodeType] = {}  # by their ids, which no other code can get while they are here
 
 
 def name_of(code: CodeType) -> str:
-    return getattr(code, "co_qualname", code.co_name)  # from Python 3.11 on
+    return getattr(code, _NAME)
 
 
-def start(checkout: str, log: str) -> None:
+def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None = None) -> None:
+    """Lines are many times as slow to follow as calls. `by_line` names the functions that need it.
+
+    Each is a file and a qualified name, in which "" stands for the whole file.
+    """
     global _log, _latest
     top, seen = os.path.join(checkout, ""), set[object]()
     _log, _latest = log, seen
     others: set[object] = set()  # the files of modules that are not the side's
-    line_tracers: dict[int, Callable[..., Any] | None] = {}
+    line_tracers: dict[tuple[str, str], Callable[..., Any] | None] = {}
 
     def note(*event: str | int) -> None:
         if event not in seen and seen is _latest:
@@ -51,37 +55,42 @@ def start(checkout: str, log: str) -> None:
             with open(_log, "ab", buffering=0) as file:
                 file.write(json.dumps(event).replace(json.dumps(top)[1:-1], "").encode() + b"\n")
 
-    def line_tracer(code: CodeType) -> Callable[..., Any]:
+    def line_tracer(file: str, name: str, first: int) -> Callable[..., Any] | None:
         lines, left = set(), MOST_LINES
 
         def on_line(frame: FrameType, *_: object) -> Any:
             nonlocal left
             if frame.f_lineno not in lines:
                 lines.add(frame.f_lineno)
-                note("line", code.co_filename, name_of(code), frame.f_lineno)
+                note("line", file, name, frame.f_lineno)
             left -= 1
             if left < 0:
-                line_tracers[id(code)] = None
+                line_tracers[file, name] = None
                 frame.f_trace_lines = False
             return on_line
 
-        return on_line
+        if not file.startswith(top):
+            return None
+        own = file.removeprefix(top)
+        if by_line is None or (own, "") in by_line or (own, name.partition(".<l")[0]) in by_line:
+            return on_line
+        note("line", file, name, first)
+        return None
 
     def on_call(frame: FrameType, *_: object) -> Any:
-        # Asking for a frame's code or for an id calls every audit hook, so the module comes first.
+        # Asking for a frame's code calls every audit hook, so the module comes first.
         module = frame.f_globals.get("__file__")
         if module in others:
             calls[module] += 1
             return None
-        if isinstance(module, str) and os.path.isabs(module) and not module.startswith(top):
-            others.add(module)
-            note("package", str(frame.f_globals.get("__name__")).partition(".")[0])
         code = frame.f_code
-        key = id(code)
-        if key not in line_tracers:
-            codes[key] = code
-            line_tracers[key] = line_tracer(code) if code.co_filename.startswith(top) else None
+        key = code.co_filename, getattr(code, _NAME)
         calls[key] += 1
+        if key not in line_tracers:
+            if isinstance(module, str) and os.path.isabs(module) and not module.startswith(top):
+                others.add(module)
+                note("package", str(frame.f_globals.get("__name__")).partition(".")[0])
+            line_tracers[key] = line_tracer(*key, frame.f_lineno)
         on_line = line_tracers[key]
         return on_line and on_line(frame)
 
@@ -148,10 +157,12 @@ def start(checkout: str, log: str) -> None:
     sys.settrace(on_call)
 
 
-def start_everywhere(checkout: str, log: str) -> None:
+def start_everywhere(
+    checkout: str, log: str, by_line: Collection[tuple[str, str]] | None = None
+) -> None:
     """The log's folder must be empty."""
     go_on_in(checkout, log)
-    start(checkout, log)
+    start(checkout, log, by_line)
 
 
 def go_on_in(checkout: str, log: str) -> None:

@@ -1,11 +1,17 @@
-"""The demo: a part of the suite, over the bundled library's example history."""
+"""The demo: a part of the suite, over the bundled library's example history, and then
+one verdict and one diagnosis.
+"""
 
 import time
 from pathlib import Path
 
 from harness.errors import UserError
 from harness.folders import require_replaceable
+from harness.workloads import training
 from loaderbench import git
+from loaderbench.gate import answer
+from loaderbench.gate.sides.imports import import_environment
+from loaderbench.gate.worker import client
 from loaderbench.history import confirm
 from loaderbench.history.store import Store
 from loaderbench.history.workspace import Workspace
@@ -13,27 +19,23 @@ from loaderbench.progress import Progress
 from loaderbench.project import packages
 from loaderbench.project.library import ChosenLibrary
 
-# Something of every kind, in about half a minute a commit.
+# A case for each fault that the history plants.
 BENCHMARKS = [
-    r"^interpolators\.(TimeInterval|Spikes)\.",
-    r"^interpolators\.Sequence\..*'nearest', 'memmap'",
-    r"^interpolators\.PhaseShifted\..*'memmap'",
+    r"^interpolators\.(TimeInterval\..*False|PhaseShifted\..*'nearest', 'memmap')",
     r"^interpolators\.Screen\..*'(none|same_size)', False",
-    r"^(interpolators\.Experiment|dataloaders\.Item|decoding\.EncodedScreen)\..*False",
-    r"^dataloaders\.(Stages\.|DefaultConfig\..*'item')",
-    r"^dataloaders\.(Steady|EpochEnd)\..*'multisession'(, 0)?\)",
-    r"^decoding\.ControlChunk\..*'(h264_pyav|npy)'",
-    r"^work\.(Labels\.|ShiftedSignals\..*'memmap'|Frames\..*'(none|same_size)', False)",
-    r"^against_reference\.Correctness\.",
-    r"^against_reference\.Headroom\..*'(\w+ nearest|screen|time_interval)'",
+    r"^work\.(Labels\.|Frames\..*'none', ).*False",
+    r"^against_reference\.Correctness\..*'(sequence linear|screen)'",
 ]
-# On the last commit alone, for a lab's choices.
+# On the last commit alone: a batch's stages, the distance from the floor, and a lab's choices.
 CHOICES = [
+    r"^dataloaders\.Stages\.",
+    r"^against_reference\.Headroom\..*'(\w+ nearest|screen|time_interval)'",
     r"^decoding\.Control(Size|(Open|Chunk)\..*'(h264_pyav|png_opencv|npy)')",
-    r"^numpy_loading\..*'npy(_mmap)?', '(chunk|whole)'",
-    r"^dataloaders\.(Cached|Reusing|(Steady|Memory)\..*'multisession')",
+    r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
+    r"^dataloaders\.(Cached|Steady\..*'multisession')",
 ]
-TIMING = 180  # seconds at most
+TIMING = 30  # seconds at most, to confirm the steps
+GATED = "HEAD~5", "HEAD~4", r"^interpolators\.TimeInterval\..*False"  # the slower intervals
 MARK = ".loaderbench-demo"
 
 
@@ -54,10 +56,28 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
         say(f"[{number}/{len(commits)}, {time.monotonic() - started:3.0f} s] {commit}")
         chosen = patterns or BENCHMARKS + (CHOICES if number == len(commits) else [])
         options = (f"--bench={pattern}" for pattern in chosen)
-        workspace.measure(commit.split()[0], "--skip-existing", *options)
+        workspace.measure(commit.split()[0], "--skip-existing", "--attribute=rounds=1", *options)
     if not any(Store(results).results()):
         raise UserError(f"asv measured nothing. See {workspace.log}")
     say(confirm.settle(project, results, "HEAD", (), TIMING, True, say))
     if workspace.asv("publish"):
         raise UserError(f"asv could not publish. See above, and {workspace.log}")
+    if not patterns:
+        say(f"\nThe gate, on one of these commits:\n\n{_verdict(project)}")
+        say(f"\nA diagnosis of the last commit's loader:\n\n{_diagnosis(project)}")
     return workspace.html
+
+
+def _verdict(project: ChosenLibrary) -> str:
+    base, head = (git.resolve(project.clone, revision) for revision in GATED[:2])
+    with project.gate() as gate:
+        return answer.of(gate.compare(base, head, gate.cases(GATED[2:])))
+
+
+def _diagnosis(project: ChosenLibrary) -> str:
+    python, environment = project.interpreter()
+    with (
+        project.side("HEAD") as side,
+        client.started(python, import_environment(side, environment)) as worker,
+    ):
+        return worker.call(training.diagnosis)

@@ -1,6 +1,12 @@
 name: Set up loaderbench
 description: Install it, and choose the clone in ./library, or else the bundled library.
 inputs:
+  python-version:
+    description: The Python in which everything runs.
+    default: "3.12"
+  choose:
+    description: If it is empty, no library is chosen, as for a project with a suite of its own.
+    default: "yes"
   cache:
     description: A name for this job's cache of recordings. Without one nothing is restored.
     default: ""
@@ -24,7 +30,7 @@ runs:
     - id: python
       uses: actions/setup-python@v6
       with:
-        python-version: "3.12"
+        python-version: ${{ inputs.python-version }}
     - name: Install
       shell: bash
       run: python -m pip install --quiet --editable '.[suite]'
@@ -33,11 +39,12 @@ runs:
       shell: bash
       run: echo "PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu" >>"$GITHUB_ENV"
     - name: Choose the library
+      if: inputs.choose
       shell: bash
       run: if [ -d library ]; then loaderbench use library; else loaderbench use --bundled; fi
     # Before their key is made, since a cache that is saved is never replaced.
     - name: Add packages
-      if: inputs.declared || inputs.packages
+      if: inputs.choose && (inputs.declared || inputs.packages)
       shell: bash
       env:
         DECLARED: ${{ inputs.declared }}

@@ -76,12 +76,12 @@ def measure(case: OpenCase, inherited: int) -> Outline:
 
 
 def _own(keys: Iterable[object], top: str) -> set[Function]:
-    codes = filter(None, map(tracer.codes.get, [*keys]))
-    return {_function(code, top) for code in codes if code.co_filename.startswith(top)}
+    called = (key for key in [*keys] if isinstance(key, tuple))
+    return {_function(file, name, top) for file, name in called if file.startswith(top)}
 
 
-def _function(code: CodeType, top: str) -> Function:
-    return code.co_filename.removeprefix(top), tracer.name_of(code).partition(".<locals>")[0]
+def _function(file: str, name: str, top: str) -> Function:
+    return file.removeprefix(top), name.partition(".<locals>")[0]
 
 
 class _Sampler:
@@ -113,7 +113,7 @@ class _Sampler:
         total = sum(self._seconds.values())
         for code, seconds in self._seconds.items():
             if code:
-                function = _function(code, self._top)
+                function = _function(code.co_filename, tracer.name_of(code), self._top)
                 found[function] = found.get(function, 0) + seconds / total
         return found
 

@@ -30,7 +30,7 @@ def start(case: OpenCase) -> None:
         tracer.go_on_in(str(case.side.folder), str(log))
     else:
         log.parent.mkdir()
-        tracer.start_everywhere(str(case.side.folder), str(log))
+        tracer.start_everywhere(str(case.side.folder), str(log), case.task.by_line)
 
 
 @contextmanager

@@ -55,6 +55,7 @@ class Task:
     seconds: float = 0  # for which a user's loader is read
     extent: Extent | None = None  # of its epochs, once the base has been read
     is_brief: bool = False  # a first look, at the suite's smallest size
+    by_line: frozenset[tuple[str, str]] | None = None  # the only parts whose lines matter, if known
     python: int = 0  # tasks with one number share a new Python. 0 is the worker's own
     imports: frozenset[str] | None = None  # the only packages that a new Python needs, if known
 

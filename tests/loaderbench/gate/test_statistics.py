@@ -115,6 +115,23 @@ def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth,
     assert costly.result().verdict == verdict and 1 <= len(costly.blocks) <= blocks
 
 
+@pytest.mark.parametrize("spread", [0.01, 0.04, 0.08])
+def test_a_slowdown_that_is_sought_is_seldom_ruled_out_and_identical_code_soon_is(spread):
+    rng = random.Random(6)
+
+    def ended(truth):
+        test = PairedTest("case", 1 / 200, 0.02, sought=0.05, stops_at_a_suspicion=True)
+        while test.open and len(test.blocks) < 40:
+            test.add(Block(truth * math.exp(rng.gauss(0, spread))), 1)
+        return test
+
+    slower, same = [ended(1.05) for _ in range(400)], [ended(1) for _ in range(400)]
+    assert sum(bool(test.ruled_out) for test in slower) <= 0.05 * 400
+    assert sum(test.is_suspect for test in slower) >= 0.9 * 400
+    assert sum(test.is_suspect for test in same) <= 0.2 * 400
+    assert np.median([len(test.blocks) for test in same]) <= 5 + 3000 * spread**2
+
+
 def test_more_cases_share_one_error_rate():
     assert paired.error_rate(1) == 1 / 200
     assert 100 * paired.error_rate(100) == pytest.approx(1 / 20)
