@@ -11,7 +11,9 @@ demo: .venv/.suite
 dashboard: .venv/.suite
 	$(BIN)/loaderbench publish --recorded
 
+# The tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile us anew.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q harness loaderbench benchmarks scripts
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
 test-slow: .venv/.dev

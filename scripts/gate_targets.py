@@ -1,6 +1,16 @@
-"""Measure `compare` against its targets, on the chosen clone of experanto, which is only read.
+"""Measure `compare` against its targets, on a project's clone, which is only read.
 
-    python scripts/gate_targets.py FILE [KIND ...] [--runs 10] [--since REV]
+    python -m scripts.gate_targets FILE KIND --clone CLONE --edit FILE.py:FUNCTION[,...] ...
+    python -m scripts.gate_targets FILE
+
+CLONE is experanto, or has an asv suite of its own. Each --edit names the functions that one trial
+changes, and the runs take them in turn. KIND is one of:
+
+    outside   a new notebook
+    beside    a harmless edit on a base that was never examined, and then `asv continuous`
+    harmless  a harmless edit
+    planted   5 % more CPU time in the function
+    workers   in a loader's workers alone, the function adds to all of their CPU time
 
 Each trial is added to FILE as it ends, and the same command resumes. With no KIND, it only prints
 the table. Run it with nothing else running, once the packages and recordings are in the cache.
@@ -14,21 +24,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from loaderbench import markup
-from loaderbench.git import first_parents, git, resolve
+from loaderbench.gate.suites import configuration
+from loaderbench.git import git, resolve
 from loaderbench.history import calibration, jsonl
 from loaderbench.history.workspace import Workspace
-from loaderbench.project.library import ChosenLibrary, choose, chosen
+from loaderbench.project import Project, library, own
 
-KINDS = "outside", "screen", "commits", "planted", "workers", "identical"
-INTERPOLATORS = "Screen", "TimeInterval", "PhaseShiftedSequence", "Spike", "Sequence"
+# Each goes around a function's body, in place of `pass`.
+HARMLESS = "if True:\n    pass"
 # By the CPU time of all threads: a compiled kernel runs in one of its own.
 SLOWED = """
 import time as clock
@@ -36,11 +47,22 @@ began = clock.process_time()
 try:
     pass
 finally:
-    until = began + {} * (clock.process_time() - began)
+    until = began + 1.05 * (clock.process_time() - began)
     while clock.process_time() < until:
         pass
 """
-Outcome = tuple[int, list[dict[str, Any]]]  # the exit status and the cases
+SLOWED_IN_WORKERS = """
+import time as clock, torch.utils.data as loading
+if loading.get_worker_info():
+    now = clock.process_time()
+    until = now + 0.1 * (now - getattr(clock, "spun", now))
+    while clock.process_time() < until:
+        continue
+    clock.spun = clock.process_time()
+pass
+"""
+AROUND = {"beside": HARMLESS, "harmless": HARMLESS, "planted": SLOWED, "workers": SLOWED_IN_WORKERS}
+KINDS = "outside", *AROUND
 
 
 @dataclass(frozen=True)
@@ -48,93 +70,85 @@ class Trial(jsonl.Entry):
     library: str
     machine: str
     kind: str
-    name: str
+    run: int
+    edit: str
     status: int
     seconds: float  # of the whole command
+    spent: dict[str, float]
     reached: int
-    intervals: int  # cases that were timed long enough to be flagged
+    timed: int
     flagged: dict[str, str]  # by case
+    asv_seconds: float | None = None
+
+
+def wrap(file: Path, name: str, around: str) -> None:
+    """Put the code around the body of the function with this qualified name."""
+    function: Any = (tree := ast.parse(file.read_bytes()))
+    for step in name.split("."):
+        function = [node for node in function.body if getattr(node, "name", "") == step][-1]
+    start = 1 if ast.get_docstring(function) else 0
+    outer = ast.parse(around)
+    blocks: Any = (getattr(node, "body", None) for node in ast.walk(outer))
+    block = next(one for one in blocks if one and isinstance(one[-1], ast.Pass))
+    block[-1:] = function.body[start:]
+    function.body[start:] = outer.body
+    file.write_text(ast.unparse(tree))
 
 
 @dataclass(frozen=True)
 class Copy:
-    """A temporary clone, chosen in a home of its own."""
+    """A temporary clone, with a home of its own."""
 
     home: Path
-    project: ChosenLibrary
+    clone: Path
+    project: Project
 
-    def compare(self, *arguments: str) -> Outcome:
-        done = subprocess.run(
-            [sys.executable, "-m", "loaderbench", "compare", *arguments, "--json"],
-            env=os.environ | {"LOADERBENCH_HOME": str(self.home)},
-            stdout=subprocess.PIPE,
-        )
-        return done.returncode, json.loads(done.stdout)["cases"]
+    @classmethod
+    def of(cls, original: Path, home: Path) -> "Copy":
+        clone = home / "clone"
+        git(home, "clone", "--quiet", "--shared", str(original), clone.name)
+        os.environ["LOADERBENCH_HOME"] = str(home)
+        os.chdir(clone)
+        if found := configuration.find(None):
+            return cls(home, clone, own.OwnSuite(found))
+        (chosen := library.choose(clone)).save(home)
+        return cls(home, clone, chosen)
 
-    def commit(self, start: str, edit: Callable[[Path], object]) -> str:
-        clone = self.project.clone
-        git(clone, "checkout", "--quiet", "--detach", start)
-        edit(clone)
-        git(clone, "add", "--all")
+    def commit(self) -> str:
+        git(self.clone, "add", "--all")
         identity = "-c", "user.name=calibration", "-c", "user.email=calibration@example.invalid"
-        git(clone, *identity, "commit", "--no-gpg-sign", "-m", "Plant a change")
-        return resolve(clone, "HEAD")
+        git(self.clone, *identity, "commit", "--no-gpg-sign", "--allow-empty", "-m", "Plant")
+        return resolve(self.clone, "HEAD")
 
-    def slow_down(self, kind: str, factor: float, clone: Path) -> None:
-        file = clone / self.project.package / "interpolators.py"
-        tree = ast.parse(file.read_bytes())
-        [owner] = (node for node in tree.body if getattr(node, "name", "") == f"{kind}Interpolator")
-        nodes: Any = ast.walk(owner)
-        [method] = (node for node in nodes if getattr(node, "name", "") == "interpolate")
-        planted: Any = ast.parse(SLOWED.format(factor)).body
-        planted[-1].body, method.body = method.body, planted
-        file.write_text(ast.unparse(tree))
-
-    def asv_continuous(self, base: str, head: str) -> Outcome:
-        self._workspace.asv("continuous", base, head)
-        if len(list(self.home.glob("results/*/*-*.json"))) != 2:
-            raise SystemExit("asv did not measure both commits: see above.")
-        return 0, []
-
-    @property
-    def _workspace(self) -> Workspace:
-        return Workspace(self.home, self.project, self.home / "results", self.home / "html")
-
-    def with_workers(self, commit: str) -> Outcome:
-        with self.project.gate() as opened:
-            names, added = opened.cases([calibration.WITH_WORKERS]), calibration.SLOWDOWNS
-            result = opened.compare(
-                commit, commit, names, 300, final=False, everything=True, added=added
-            )
-        return result.exit_code(), [asdict(case) for case in result.cases]
-
-    def trials(
-        self, kind: str, head: str, since: str, runs: int
-    ) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+    def pair(self, start: str, kind: str, edit: str) -> tuple[str, str]:
+        git(self.clone, "checkout", "--quiet", "--detach", start)
+        places = [place.split(":") for place in edit.split(",") if place]
+        if kind == "beside":  # so that no evidence of it is kept
+            with (self.clone / places[0][0]).open("a") as source:
+                source.write(f"\n# {time.time()}\n")
+        base = self.commit()
         if kind == "outside":
-            edited = self.commit(head, lambda clone: (clone / "new.ipynb").write_text("{}"))
-            yield "a notebook", partial(self.compare, head, edited)
-        elif kind == "screen":
-            edited = self.commit(head, partial(self.slow_down, "Screen", 1))
-            yield "compare", partial(self.compare, head, edited)
-            self._workspace.asv("setup")
-            yield "asv continuous", partial(self.asv_continuous, head, edited)
-        elif kind == "commits":
-            line = first_parents(self.project.clone, f"{since}..{head}")
-            for commit in reversed(line):
-                if git(
-                    self.project.clone, "diff", f"{commit}~", commit, "--", "experanto", "configs"
-                ):
-                    yield commit[:7], partial(self.compare, f"{commit}~", commit)
-        for run in range(runs):
-            if kind == "planted":
-                where = INTERPOLATORS[run % len(INTERPOLATORS)]
-                edited = self.commit(head, partial(self.slow_down, where, 1.05))
-                yield f"{run + 1}: {where}", partial(self.compare, head, edited)
-            elif kind == "workers":
-                yield str(run + 1), partial(self.with_workers, head)
-            elif kind == "identical":
-                yield str(run + 1), partial(self.compare, head, head, "--all")
+            (self.clone / "new.ipynb").write_text("{}")
+        for file, name in places:
+            wrap(self.clone / file, name, AROUND[kind])
+        return base, self.commit()
+
+    def compare(self, base: str, head: str) -> tuple[int, dict[str, Any]]:
+        command = [sys.executable, "-P", "-m", "loaderbench", "compare", base, head, "--json"]
+        done = subprocess.run(command, stdout=subprocess.PIPE)
+        return done.returncode, json.loads(done.stdout)
+
+    def asv_seconds(self, base: str, head: str) -> float:
+        """With its environment made beforehand, and nothing to build."""
+        results = self.home / f"results-{head[:8]}"
+        workspace = Workspace(self.home, self.project, results, self.home / "html")
+        with workspace.log.open("w") as log:
+            workspace.asv("setup", log=log)
+            began = time.monotonic()
+            workspace.asv("continuous", base, head, log=log)
+        if len(list(results.glob("*/*-*.json"))) != 2:
+            raise SystemExit(f"asv did not measure both commits:\n{workspace.log.read_text()}")
+        return round(time.monotonic() - began, 1)
 
 
 def flagged(case: dict[str, Any]) -> str:
@@ -145,59 +159,77 @@ def flagged(case: dict[str, Any]) -> str:
     return ", ".join(words)
 
 
-def table(trials: list[Trial]) -> str:
-    rows = []
-    for kind in KINDS:
-        own = [trial for trial in trials if trial.kind == kind]
-        apart = kind in ("screen", "commits")
-        for group in filter(None, [[trial] for trial in own] if apart else [own]):
-            seconds = [trial.seconds for trial in group]
-            rows.append(
-                [
-                    f"{kind}: {group[0].name}" if apart else kind,
-                    " ".join(str(trial.status) for trial in group),
-                    f"{median(seconds):.0f} ({min(seconds):.0f} to {max(seconds):.0f})",
-                    f"{sum(len(t.flagged) for t in group)}",
-                    f"{sum(t.intervals for t in group)}",
-                ]
+def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: int) -> None:
+    trials = jsonl.read(file, Trial)
+    with tempfile.TemporaryDirectory() as home:
+        copy = Copy.of(clone, Path(home))
+        name, _, _, machine = calibration.setting(copy.project)
+        start = resolve(copy.clone, "HEAD")
+        for run in range(runs):
+            if any((one.library, one.kind, one.run) == (name, kind, run) for one in trials):
+                continue
+            edit = edits[run % len(edits)]
+            base, head = copy.pair(start, kind, edit)
+            began = time.monotonic()
+            status, result = copy.compare(base, head)
+            cases = result["cases"]
+            trial = Trial(
+                library=name,
+                machine=machine,
+                kind=kind,
+                run=run,
+                edit=edit,
+                status=status,
+                seconds=round(time.monotonic() - began, 1),
+                spent={what: round(seconds, 1) for what, seconds in result["spent"].items()},
+                reached=sum(case["reached"] for case in cases),
+                timed=sum(bool(case["low"]) for case in cases),
+                flagged={case["name"]: flagged(case) for case in cases if flagged(case)},
             )
-    columns = "Trials", "Exit statuses", "Seconds", "Cases flagged", "Cases with an interval"
-    return f"{trials[0].library}, on {trials[0].machine}.\n\n{markup.table(columns, rows)}"
+            if kind == "beside":
+                trial = replace(trial, asv_seconds=copy.asv_seconds(base, head))
+            trials.append(trial)
+            jsonl.write(file, Trial, trials)
+
+
+def table(trials: Sequence[Trial]) -> str:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial.library, trial.kind, trial.edit if trial.asv_seconds else ""].append(trial)
+    rows = []
+    for (name, kind, edit), group in groups.items():
+        seconds = [trial.seconds for trial in group]
+        rows.append(
+            [
+                name,
+                f"{kind} {edit}",
+                f"{sum(trial.status == 1 for trial in group)} of {len(group)}",
+                f"{median(seconds):.0f} ({min(seconds):.0f} to {max(seconds):.0f})",
+                " ".join(f"{one.asv_seconds:.0f}" for one in group if one.asv_seconds),
+                f"{sum(len(one.flagged) for one in group)} of {sum(one.timed for one in group)}",
+            ]
+        )
+    columns = "Library", "Trials", "Exit 1", "Seconds", "asv's", "Cases flagged, of those timed"
+    return f"On {trials[0].machine}.\n\n{markup.table(columns, rows)}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("file", type=Path)
-    parser.add_argument("kinds", nargs="*", help=", ".join(KINDS))
-    parser.add_argument("--runs", type=int, default=10, help="of each kind that is repeated")
-    parser.add_argument("--since", default="0f7599f", help="where the commits begin")
+    parser.add_argument("kind", nargs="?", choices=KINDS)
+    parser.add_argument("--clone", type=Path)
+    parser.add_argument("--edit", action="append", default=[])
+    parser.add_argument("--runs", type=int, help="[default: one for each --edit]")
     args = parser.parse_args()
-    if unknown := set(args.kinds) - set(KINDS):
-        parser.error(f"{', '.join(unknown)} is none of {', '.join(KINDS)}")
-    trials = jsonl.read(args.file, Trial)
-    for kind in args.kinds:
-        with tempfile.TemporaryDirectory() as name:
-            home, original = Path(name), chosen()
-            library, _, _, machine = calibration.setting(original)
-            git(home, "clone", "--quiet", "--shared", str(original.clone), "clone")
-            copy = Copy(home, choose(home / "clone", original.added))
-            copy.project.save(home)
-            for label, run in copy.trials(
-                kind, resolve(original.clone, "HEAD"), args.since, args.runs
-            ):
-                if any((trial.kind, trial.name) == (kind, label) for trial in trials):
-                    continue
-                began = time.monotonic()
-                status, cases = run()
-                seconds = round(time.monotonic() - began, 1)
-                reached, timed = (sum(bool(c[key]) for c in cases) for key in ("reached", "low"))
-                found = {case["name"]: flagged(case) for case in cases if flagged(case)}
-                trials.append(
-                    Trial(library, machine, kind, label, status, seconds, reached, timed, found)
-                )
-                jsonl.write(args.file, Trial, trials)
-    if not trials:
-        raise SystemExit(f"{args.file} holds no trials. Name the kinds to run.")
+    file, edits = args.file.resolve(), [""] if args.kind == "outside" else args.edit
+    if args.kind:
+        if not (args.clone and edits):
+            parser.error("a KIND needs --clone and --edit")
+        run_trials(file, args.kind, args.clone.resolve(), edits, args.runs or len(edits))
+    if not (trials := jsonl.read(file, Trial)):
+        raise SystemExit(f"{file} holds no trials. Name a kind to run.")
     print(table(trials))
 
 

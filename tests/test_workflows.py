@@ -177,10 +177,7 @@ def test_a_pull_request_that_breaks_a_case_fails_until_it_has_a_label(
 def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step, tmp_path, clone, commit, home
 ):
-    (clone / "pyproject.toml").write_text(
-        '[project]\ndependencies = ["Packaging>=2", "numpy>=1.0", "opencv-python", "a @ file:///a"]\n'
-        '[project.optional-dependencies]\ndocs = ["sphinx"]\n'
-    )
+    (clone / "pyproject.toml").write_text('[project]\ndependencies = ["a @ file:///a"]\n')
     commit(clone)
     git(tmp_path, "clone", "--quiet", "--depth=2", clone.as_uri(), "library")
     step(SETUP, "Choose the library", tmp_path)
@@ -188,8 +185,12 @@ def test_a_harmless_pull_request_is_green_and_gets_the_packages_it_declares(
     step(JOBS["compare"], "Compare", tmp_path, STRICT="", **given)
     step(JOBS["compare"], "Compare", tmp_path, status=2, STRICT="yes", **given)
     assert (tmp_path / "job-summary.md").read_text().startswith("**Not verified")
+    (tmp_path / "library/pyproject.toml").write_text(
+        '[project]\ndependencies = ["Pandas>=2", "numpy==1.0", "opencv-python", "a @ file:///a"]\n'
+        '[project.optional-dependencies]\ndocs = ["sphinx"]\n'
+    )
     step(SETUP, "Add packages", tmp_path, DECLARED="yes", PACKAGES="einops==0.8.1  jaxtyping")
-    assert chosen().added == ("einops==0.8.1", "jaxtyping", "packaging")
+    assert chosen().added == ("einops==0.8.1", "jaxtyping", "pandas")
 
 
 def test_a_push_leaves_the_evidence_that_a_pull_request_needs_of_its_base(

@@ -6,8 +6,7 @@ spends the largest share of its time there.
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -189,23 +188,21 @@ class Choice:
 
     def _take_some_of_each(self) -> None:
         """For a change with no place among the functions, such as a new package or a binary."""
-        kinds = defaultdict(list)
-        for one in self._candidates:
-            kinds[one.case.benchmark, one.parallel].append(one)
-        for alike in kinds.values():
-            self._take(alike)
-        seen = set[tuple[str, int]]().union(*map(_hot_lines, self._chosen))
+        seen: set[object] = set()
         for one in sorted(self._candidates, key=lambda one: one.cost):
-            if not _hot_lines(one) <= seen:
+            if not (question := _question_of(one)) <= seen:
                 self._chosen.append(one)
-                seen |= _hot_lines(one)
+                seen |= question
 
 
-def _hot_lines(one: _Candidate) -> set[tuple[str, int]]:
-    """Those that it ran of the functions in which it spends much of its time."""
+def _question_of(one: _Candidate) -> set[object]:
+    """The lines that it ran of the functions in which it spends much of its time."""
+    if one.parallel:
+        return {"workers" if one.outlines[1].forks else "threads"}
     lines = one.evidence[1].trace.lines
-    hot = (part for part, share in one.shares.items() if share > LARGE_SHARE and not one.parallel)
-    return {(file, line) for file, name in hot for line in lines.get(file, {}).get(name, ())}
+    hot = (part for part, share in one.shares.items() if share > LARGE_SHARE)
+    found = {(file, line) for file, name in hot for line in lines.get(file, {}).get(name, ())}
+    return {*found} or {one.case.benchmark}
 
 
 def _edited(change: Change, part: Part) -> Iterator[tuple[int, Statement]]:
@@ -236,10 +233,15 @@ def _might_reach(brief: Examination, cases: Sequence[Case]) -> set[str]:
 
 
 def _functions_behind(
-    change: Change, traced: set[Part], traces: Iterable[Trace]
+    change: Change, traced: set[Part], traces: Collection[Trace]
 ) -> list[Part] | None:
     """The changed functions, and those that use a changed name. None if it may show anywhere."""
-    if change.packages:
+    asked_for = (
+        {name for trace in traces for name in change.imports(change.base, trace)}
+        if change.packages
+        else set()
+    )
+    if any(not asked_for.isdisjoint(package.modules) for package in change.packages):
         return None
     parts = set(change.parts)
     reached = set[Part]().union(*(change.reached(one) for one in traces if not one.blind))

@@ -1,8 +1,8 @@
 """Timing cases on two sides, and confirming a slowdown in a new Python before it counts."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
 from harness.timing import paired
@@ -32,7 +32,7 @@ class Clock:
     cases: Mapping[str, Case]
     added: Pair[float] | None = None  # shares by which calibration slows head
     two_epochs: float = 0  # about the seconds that both sides take for them, for a user's loader
-    imports: dict[str, frozenset[str]] = field(default_factory=dict)  # by case, where known
+    imports: Callable[[str], set[str] | None] = lambda _: None  # of a case, where known
     spent: float = 0
 
     @property
@@ -68,9 +68,8 @@ class Clock:
         self.spent += spent
 
     def _imports_of(self, tests: Sequence[PairedTest]) -> frozenset[str] | None:
-        if not all(test.name in self.imports for test in tests):
-            return None
-        return frozenset[str]().union(*(self.imports[test.name] for test in tests))
+        each = [self.imports(test.name) for test in tests]
+        return None if None in each else frozenset[str]().union(*filter(None, each))
 
     def _add_block(self, test: PairedTest, tasks: Pair[Task], budget: float) -> float:
         began, generation = time.perf_counter(), self.suite.generation()

@@ -22,7 +22,7 @@ from loaderbench.gate.gaps import Gap
 from loaderbench.gate.instruments import epochs, timing
 from loaderbench.gate.sequential import PairedTest
 from loaderbench.gate.sides import Side
-from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Verdict
+from loaderbench.gate.verdicts import DECIDED, HARDLY_REACHED, LEFT_TO_OTHERS, Verdict
 from loaderbench.gate.worker.messages import Pair
 
 THRESHOLD = 0.02
@@ -34,7 +34,6 @@ NEW_PYTHONS = 120  # seconds more, where each round of blocks must do its own im
 HINT = 1.5  # times the base's rough time, beyond which a case is timed early
 ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
 MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are timed too
-DECIDED = "it was not timed, as the answer was known"
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,9 @@ class Comparing:
         self._options, self._stopwatch = options, stopwatch
         wants_all = options.thorough or options.everything or options.budget
         self._chooses = len(cases) > FEW_CASES and not wants_all
+        # Where each block costs new imports, the threshold itself is out of reach.
+        is_costly = sides[0].upgrades != sides[1].upgrades and not cases[0].is_loader
+        self._stops_early = self._chooses or (is_costly and not wants_all)
         self._choice: Choice | None = None
         self.looks: list[Examination] = []  # the brief one first
         self.verdicts: dict[str, Verdict] = {}
@@ -102,7 +104,7 @@ class Comparing:
         if self._chooses:
             with self._stopwatch.on("a brief look at every case"):
                 self._add(self._examiner.examine(cases, self._sides, briefly=True))
-            if self._is_decided:
+            if self._is_decided and self._options.timing:
                 return
             self._choice = Choice(self.looks[0], cases, bool(self._examiner.suite.small))
             cases = self._choice.first()
@@ -117,11 +119,7 @@ class Comparing:
             brief = self.verdicts.get(name)
             if brief and brief.checked and not verdict.reached:
                 continue
-            if brief and (brief.output_changed or brief.newly_failed) and not verdict.worse:
-                verdict = replace(
-                    brief, work=verdict.work, resources=verdict.resources, memory=verdict.memory
-                )
-            self.verdicts[name] = verdict
+            self.verdicts[name] = _with_findings_of(brief, verdict) if brief else verdict
 
     def only_head_runs(self) -> set[str]:
         evidence = (item for look in self.looks for item in look.evidence.items())
@@ -158,7 +156,8 @@ class Comparing:
             moved = [case.name for case in first if _has_moved(self.verdicts[case.name])]
             beside = [case for case in self._choice.beside(moved) if case in timed]
             self._time(beside, close)
-        self._leave([case for case in timed if case not in (*first, *beside)], LEFT_TO_OTHERS)
+        rest = [case for case in timed if case not in (*first, *beside)]
+        self._leave(rest, DECIDED if self._is_decided else LEFT_TO_OTHERS)
 
     def _is_timed(self, case: Case) -> bool:
         verdict = self.verdicts[case.name]
@@ -186,19 +185,21 @@ class Comparing:
         options, clock = self._options, self.clock
         error = paired.error_rate(len(cases))
         self.error = min(self.error, error)
-        sought = min(2.5 * options.threshold, options.threshold + 0.03) if self._chooses else None
+        sought = (
+            min(2.5 * options.threshold, options.threshold + 0.03) if self._stops_early else None
+        )
         tests = [
             PairedTest(
                 case.name,
                 error,
                 options.threshold,
                 sought=sought,
-                stops_at_a_suspicion=self._chooses,
+                stops_at_a_suspicion=self._stops_early,
             )
             for case in cases
         ]
         _steer(tests, found)
-        clock.two_epochs, clock.imports = _two_epochs(found), found.imports()
+        clock.two_epochs, clock.imports = _two_epochs(found), found.imports
         budget = options.budget or self._usual_budget(tests)
         with self._stopwatch.on("timing"):
             clock.run(tests, budget)
@@ -213,13 +214,28 @@ class Comparing:
             is_open = verdict.verdict != "slower" or objections(
                 options.accepted, ["time"], test.name
             )
-            if is_open and not self._is_decided and (options.final or self._chooses):
+            if is_open and not self._is_decided and (options.final or self._stops_early):
                 with self._stopwatch.on("confirming"):
                     verdict = clock.confirmed(test, exact[test.name], budget)
             if verdict.verdict == "slower" and options.final:
                 with self._stopwatch.on("profiling"):
                     verdict = clock.explained(verdict)
             self.verdicts[test.name] = verdict
+
+
+def _with_findings_of(brief: Verdict, close: Verdict) -> Verdict:
+    if brief.newly_failed and not close.newly_failed:
+        close = replace(close, newly_failed=True, reason=brief.reason)
+    is_graver = "output" in brief.worse and "output" not in close.worse
+    if is_graver or (brief.output_changed and not close.output_changed):
+        close = replace(
+            close,
+            output_changed=True,
+            output_difference=brief.output_difference,
+            first_changed=brief.first_changed,
+            right=brief.right,
+        )
+    return close
 
 
 def _has_moved(verdict: Verdict) -> bool:

@@ -40,15 +40,12 @@ class Examination:
     is_brief: bool = False
     traces: dict[str, Trace] = field(default_factory=dict)  # of every case, on the base
 
-    def imports(self) -> dict[str, frozenset[str]]:
-        """The packages that each case uses, on either side."""
-        sides = self.change.base, self.change.head
-        return {
-            name: frozenset[str]().union(
-                *map(self.change.imports, sides, [one.trace for one in pair])
-            )
-            for name, pair in self.evidence.items()
-        }
+    def imports(self, name: str) -> set[str] | None:
+        """The packages that a case uses on either side, if head ran it."""
+        if name not in self.evidence:
+            return None
+        change, (base, head) = self.change, self.evidence[name]
+        return change.imports(change.base, base.trace) | change.imports(change.head, head.trace)
 
 
 @dataclass(frozen=True)

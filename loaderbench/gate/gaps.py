@@ -59,8 +59,8 @@ def of_the_packages(
     """Packages that differ and that no case uses, and declarations that a side did not meet."""
     change = looks[0].change
     sides = change.base.side, change.head.side
-    imports = (names for look in looks if change.packages for names in look.imports().values())
-    used = set[str]().union(*imports)
+    imports = (look.imports(name) for look in looks if change.packages for name in look.evidence)
+    used = set[str]().union(*filter(None, imports))
     for name in sorted({package.name for package in change.packages}):
         if used.isdisjoint(m for one in change.packages if one.name == name for m in one.modules):
             yield Gap(f"no case uses {name}", USE_IT)

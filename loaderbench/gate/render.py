@@ -10,7 +10,7 @@ from rich.text import Text
 from harness.units import duration, number, size
 from loaderbench.gate import answer
 from loaderbench.gate.instruments.profiler import TimeChange
-from loaderbench.gate.verdicts import LEFT_TO_OTHERS, Bisection, Comparison, Verdict, short
+from loaderbench.gate.verdicts import DECIDED, LEFT_TO_OTHERS, Bisection, Comparison, Verdict, short
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 from loaderbench.terminal import printable
@@ -101,7 +101,10 @@ def _remarks(result: Comparison, quote: answer.Quote = str) -> list[str]:
         quote(f"{name} {old or 'none'} → {new or 'none'}")
         for name, (old, new) in result.packages.items()
     ]
-    return [*result.remarks, *([f"Packages: {', '.join(versions)}."] if versions else [])]
+    remarks = [*result.remarks, *([f"Packages: {', '.join(versions)}."] if versions else [])]
+    if any(case.reason == DECIDED for case in result.cases):
+        remarks.append("It stopped at this answer, so more may be worse. --thorough goes on.")
+    return remarks
 
 
 def _spent(result: Comparison) -> str:
@@ -196,7 +199,7 @@ def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
     notes = defaultdict(list)
     for case in cases:
         lines = answer.details(case)
-        has_a_reason = case.reason not in ("", LEFT_TO_OTHERS) and not case.newly_failed
+        has_a_reason = case.reason not in ("", DECIDED, LEFT_TO_OTHERS) and not case.newly_failed
         if has_a_reason and not (lines and case.verdict == "inconclusive"):
             lines.append(f"{case.verdict}: {case.reason}")
         if moved := case.work_moved().items():

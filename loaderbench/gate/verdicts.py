@@ -12,6 +12,8 @@ from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.worker.messages import Pair
 
 VERSION = 1
+# Why a case that the change reaches was not timed.
+DECIDED = "it was not timed, as the answer was known. To go on, pass --thorough"
 HARDLY_REACHED = "the changed code takes under 1 % of its time, and its work is the same"
 LEFT_TO_OTHERS = "other cases were timed in its place. To time it too, pass --thorough"
 

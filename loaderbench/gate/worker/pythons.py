@@ -10,10 +10,12 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 
 from harness import process
 from harness.errors import UserError
@@ -37,6 +39,14 @@ def main() -> None:
     messages.serve(Connection(int(sys.argv[1])), None)
 
 
+def _prove(_: None, packages: Sequence[Package]) -> None:
+    """An editable install can put itself ahead of PYTHONPATH."""
+    for package in packages:
+        for spec in filter(None, map(find_spec, package.modules)):
+            if spec.has_location and not Path(str(spec.origin)).is_relative_to(package.folder):
+                raise ImportError(f"{spec.name} would still come from {spec.origin}")
+
+
 def preload(_: None, packages: tuple[str, ...]) -> None:
     """Import what every fork needs."""
     process.preload(packages)
@@ -56,7 +66,7 @@ def _preload_the_worker(packages: tuple[str, ...]) -> None:
 
 class _Python(Process):
     def __init__(self, packages: Sequence[Package]) -> None:
-        self.packages = packages
+        self.packages, self.has_preloaded = packages, False
         paths = [*(str(package.folder) for package in packages), os.environ.get("PYTHONPATH")]
         connection, theirs = Pipe()
         with theirs:
@@ -76,22 +86,23 @@ class _Python(Process):
 def parents_of(tasks: Sequence[Task], preloading: bool = True) -> list[Process | None]:
     """For each task, a Python that has done the slow imports. None stands for the worker."""
     keys = [(task.python, task.side.upgrades) for task in tasks]
-    preloaded = tasks[0].preloaded if preloading else ()
-    new = {key for key in keys if any(key)} - _running.keys()
-    if new:
-        _end([key for key in _running if key not in keys])
-    for key in new:
-        _running[key] = _Python(key[1])
-        _running[key].send(Call(preload, (preloaded,)))
-    if preloading and not all(map(any, keys)):
-        _preload_the_worker(preloaded)
-    for key in new:
-        try:
-            _running[key].receive(Call(preload))
-        except Stopped:
-            message = _cannot_start(_running[key])
-            _end([*new])
-            raise UserError(message) from None
+    if new := {key for key in keys if any(key)} - _running.keys():
+        _end([key for key in _running if key[0] != tasks[0].python])
+        _running.update({key: _Python(key[1]) for key in new})
+        for python in (_running[key] for key in new):
+            with _starting(python):
+                python.ask(_prove, python.packages)
+    if preloading:
+        call = Call(preload, (tasks[0].preloaded,))
+        cold = [key for key in _running if key in keys and not _running[key].has_preloaded]
+        for key in cold:
+            _running[key].send(call)
+        if not all(map(any, keys)):
+            _preload_the_worker(tasks[0].preloaded)
+        for python in (_running[key] for key in cold):
+            with _starting(python):
+                python.receive(call)
+            python.has_preloaded = True
     return [_running.get(key) for key in keys]
 
 
@@ -100,10 +111,17 @@ def prepare(tasks: Sequence[Task]) -> None:
     parents_of(tasks)
 
 
-def _cannot_start(python: _Python) -> str:
-    names = ", ".join(map(str, python.packages)) or "your packages"
-    reason = python.failure.reason if python.failure else ""
-    return f"the benchmarks' imports fail with {names}: {reason}. Try another version."
+@contextlib.contextmanager
+def _starting(python: _Python) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        names = ", ".join(map(str, python.packages)) or "your packages"
+        reason = python.failure.reason if python.failure else ""
+        end_all()
+        raise UserError(
+            f"Python cannot start the benchmarks with {names}: {reason}. Try another version."
+        ) from None
 
 
 def _end(keys: Sequence[tuple[int, tuple[Package, ...]]]) -> None:
