@@ -21,7 +21,7 @@ from loaderbench.gate.source import TOP, Statement
 from loaderbench.gate.worker.messages import Pair
 
 FEW = 3  # reached cases, among which there is no need to choose
-AS_SHARP = 0.9  # of the largest share
+AS_SHARP = 0.75  # of the largest share
 # Ratios in a brief look, beyond which a case gets a close one. A few calls' time is very noisy.
 MORE_WORK, SLOWER, SLOWER_IN_FEW, FEW_RUNS = 1.1, 2, 5, 10
 MOST_HINTS = 2  # such cases, until one of them turns out to have moved

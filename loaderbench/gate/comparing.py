@@ -30,6 +30,7 @@ SECONDS_A_CASE = 6
 LEAST_BUDGET, MOST_BUDGET = 60, 120  # by default
 FEW_CASES = 8  # up to so many, each gets a close look
 CHOSEN_SECONDS, CHOSEN_BLOCKS = 10, 6  # at least, for each of those that are chosen among many
+WITH_WORKERS = 2  # times the slowdown that is sought, as such blocks vary far more
 NEW_PYTHONS = 120  # seconds more, where each round of blocks must do its own imports
 HINT = 1.5  # times the base's rough time, beyond which a case is timed early
 ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
@@ -171,6 +172,15 @@ class Comparing:
                 verdict, verdict="inconclusive", reason=verdict.reason or reason
             )
 
+    def _sought(self, case: Case) -> float | None:
+        """The slowdown that must be ruled out before its timing ends early."""
+        if not self._stops_early:
+            return None
+        pairs = filter(None, (look.evidence.get(case.name) for look in self.looks))
+        has_workers = any(side.outline and side.outline.parallel for pair in pairs for side in pair)
+        threshold = self._options.threshold
+        return min(2.5 * threshold, threshold + 0.03) * (WITH_WORKERS if has_workers else 1)
+
     def _usual_budget(self, tests: Sequence[PairedTest]) -> float:
         if self._chooses:  # most tests then end long before
             wanted = sum(max(CHOSEN_SECONDS, CHOSEN_BLOCKS * test.expected) for test in tests)
@@ -185,15 +195,12 @@ class Comparing:
         options, clock = self._options, self.clock
         error = paired.error_rate(len(cases))
         self.error = min(self.error, error)
-        sought = (
-            min(2.5 * options.threshold, options.threshold + 0.03) if self._stops_early else None
-        )
         tests = [
             PairedTest(
                 case.name,
                 error,
                 options.threshold,
-                sought=sought,
+                sought=self._sought(case),
                 stops_at_a_suspicion=self._stops_early,
             )
             for case in cases

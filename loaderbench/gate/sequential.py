@@ -21,7 +21,6 @@ MOST_FOR_A_SIZE = 12  # blocks
 # A test that seeks one size of slowdown ends when that is ruled out, or suspected. These are the
 # two-sided chances for each reading. The tests hold the first to 5 % over all readings.
 CLEARING, SUSPECTING = 0.01, 0.05
-WITH_WORKERS = 2  # times the slowdown that is sought, as such blocks vary far more
 
 
 @dataclass(eq=False)
@@ -100,15 +99,10 @@ class PairedTest:
         return (distance > margin) - (distance < -margin)
 
     @property
-    def _sought(self) -> float | None:
-        has_workers = any(block.parallel for block in self.blocks)
-        return self.sought and self.sought * (WITH_WORKERS if has_workers else 1)
-
-    @property
     def ruled_out(self) -> float | None:
         """The slowdown that was sought, once it is clear that there is none such."""
         ratio, limit = self.estimate.ratio, 1 + self.threshold
-        if not (sought := self._sought) or self.failures or ratio > 1 + 0.4 * sought:
+        if not (sought := self.sought) or self.failures or ratio > 1 + 0.4 * sought:
             return None
         # A clear gain is worth its proof, since other cases may pay for it.
         is_a_gain = ratio < 1 / (1 + sought) and self._is_beyond(1 / limit - 1, SUSPECTING) < 0
@@ -121,7 +115,7 @@ class PairedTest:
     @property
     def is_suspect(self) -> bool:
         """Whether a second test should decide. It may have run out of time."""
-        if not (sought := self._sought) or self.failures or self.ruled_out:
+        if not (sought := self.sought) or self.failures or self.ruled_out:
             return False
         return self._looks_slower or self.estimate.ratio > 1 + max(self.threshold, sought / 2)
 
