@@ -10,6 +10,7 @@ changes, and the runs take them in turn. KIND is one of:
     beside    a harmless edit on a base that was never examined, and then `asv continuous`
     harmless  a harmless edit
     planted   5 % more CPU time in the function
+    bursts    the same, all in every 32nd call: reading the clock would slow a short function more
     workers   in a loader's workers alone, the function adds to all of their CPU time
 
 Each trial is added to FILE as it ends, and the same command resumes. With no KIND, it only prints
@@ -51,6 +52,22 @@ finally:
     while clock.process_time() < until:
         pass
 """
+SLOWED_IN_BURSTS = """
+global planted_calls
+try:
+    planted_calls += 1
+except NameError:
+    planted_calls = 1
+began = planted_calls % 32 == 0 and __import__("time").perf_counter()
+try:
+    pass
+finally:
+    if began:
+        clock = __import__("time").perf_counter
+        until = began + (1 + 32 * 0.05) * (clock() - began)
+        while clock() < until:
+            continue
+"""
 SLOWED_IN_WORKERS = """
 import time as clock, torch.utils.data as loading
 if loading.get_worker_info():
@@ -61,7 +78,13 @@ if loading.get_worker_info():
     clock.spun = clock.process_time()
 pass
 """
-AROUND = {"beside": HARMLESS, "harmless": HARMLESS, "planted": SLOWED, "workers": SLOWED_IN_WORKERS}
+AROUND = {
+    "beside": HARMLESS,
+    "harmless": HARMLESS,
+    "planted": SLOWED,
+    "bursts": SLOWED_IN_BURSTS,
+    "workers": SLOWED_IN_WORKERS,
+}
 KINDS = "outside", *AROUND
 
 
