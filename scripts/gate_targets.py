@@ -7,8 +7,8 @@ CLONE is experanto, or has an asv suite of its own. Each --edit names the functi
 changes, and the runs take them in turn. KIND is one of:
 
     outside   a new notebook
-    beside    a harmless edit on a base that was never examined, and then `asv continuous`
-    harmless  a harmless edit
+    beside    one harmless line more, on a base that was never examined, and then `asv continuous`
+    harmless  one harmless line more
     planted   5 % more CPU time in the function
     bursts    the same, all in every 32nd call: reading the clock would slow a short function more
     workers   in a loader's workers alone, the function adds to all of their CPU time
@@ -40,7 +40,7 @@ from loaderbench.history.workspace import Workspace
 from loaderbench.project import Project, library, own
 
 # Each goes around a function's body, in place of `pass`.
-HARMLESS = "if True:\n    pass"
+HARMLESS = "unused = None\npass"
 # By the CPU time of all threads: a compiled kernel runs in one of its own.
 SLOWED = """
 import time as clock

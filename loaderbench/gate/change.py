@@ -23,6 +23,7 @@ from loaderbench.gate.source import TOP, Code, Statement
 
 Part = tuple[str, str]  # a file, and a function's qualified name or TOP
 LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
+_PAGES = ".md", ".rst", ".ipynb"
 _READS_DOCSTRINGS = re.compile(rb"\b(__doc__|getdoc)\b")
 # No benchmark is expected to cover these, so it is not worth saying that none does.
 _NOT_THE_LIBRARY = re.compile(
@@ -256,6 +257,8 @@ class Change:
         path, side = PurePath(file), self.base.side
         if path.name == "__init__.py":
             return True
+        if path.suffix in _PAGES and path.suffix[1:] not in names:  # its stem may be any word
+            return False
         if self.is_compiled_into_a_binary(file):  # which reaches the cases that load it
             return False
         everywhere = {side.only_package, *side.packages, "src"}

@@ -131,3 +131,9 @@ def test_thorough_looks_closely_at_every_reached_case(shapes):
     _, result, cases = shapes.compare("--no-timing", "--thorough")
     assert len(closely(cases)) == 6
     assert "briefly" not in result["answer"]
+
+
+def test_a_page_that_shares_a_word_with_the_code_reaches_nothing(shapes):
+    shapes.write({"size.ipynb": "{}", "range.md": "Words."})
+    _, result, _ = shapes.compare()
+    assert result["answer"].startswith("Safe: the change reaches none")
