@@ -72,6 +72,7 @@ def test_of_several_upgrades_the_one_that_changes_the_output_is_named(shapes):
     assert subprocess.check_output(probe, text=True) == "1.5\n"
 
 
+@pytest.mark.slow
 def test_a_slower_release_is_found(shapes):
     status, result, cases = shapes.compare("--upgrade", "halving<1")
     assert (status, cases["time_area"]["worse"]) == (1, ["time"])
@@ -103,6 +104,7 @@ def test_each_side_gets_what_it_declares(shapes):
     assert "turns halving==1.1 into halving>=1.2, but the sides ran with 1.0" in result["answer"]
 
 
+@pytest.mark.slow
 def test_a_new_dependency_is_installed_and_is_not_blamed_for_the_code(shapes):
     shapes.write({"requirements.txt": "halving==1.0\ndoubling\ntripling\n"})
     shapes.edit("shapes.py", "doubling.double", "__import__('tripling').triple")
