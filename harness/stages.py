@@ -29,6 +29,7 @@ class SpanLog:
         self.totals: dict[StagePath, int] = {}
         self.spans: deque[Span] = deque(maxlen=MAX_SPANS)
         self.facts: deque[Any] = deque(maxlen=MAX_SPANS)  # what else was seen, such as a sample
+        self.overhead = 0  # ns of the consumer's wait that went into keeping this log
 
     def add(self, path: StagePath, start: int, end: int, row: Row) -> None:
         totals = self.totals
@@ -44,6 +45,7 @@ class SpanLog:
                 self.totals[path] = self.totals.get(path, 0) + total
         self.spans.extend(other.spans)
         self.facts.extend(other.facts)
+        self.overhead += other.overhead
 
 
 class _Thread(threading.local):

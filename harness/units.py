@@ -12,6 +12,14 @@ def duration(seconds: float) -> str:
     return f"{number(seconds / scale)} {unit}" if seconds else "0"
 
 
+def long_duration(seconds: float) -> str:
+    """In minutes, hours or days, where seconds would be many."""
+    for scale, unit in (86_400, "days"), (3600, "hours"), (60, "minutes"):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:,.0f} {unit}"
+    return duration(seconds)
+
+
 def number(value: float) -> str:
     """Three digits or all that come before the point, and never an exponent."""
     places = 2 - math.floor(math.log10(abs(value))) if value and math.isfinite(value) else 0

@@ -1,4 +1,4 @@
-"""Acting on torch once the user's code has imported it, and never before."""
+"""Acting on a package such as torch once the user's code has imported it, and never before."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,14 +8,14 @@ from typing import Any
 
 
 @contextmanager
-def once_torch_is_imported(call: Callable[[], None]) -> Iterator[None]:
-    if "torch" in sys.modules:
+def once_imported(package: str, call: Callable[[], None]) -> Iterator[None]:
+    if package in sys.modules:
         call()
         yield
         return
 
     def find(name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
+        if name != package:
             return None
         others = (other for other in sys.meta_path if getattr(other, "find_spec", find) is not find)
         spec: Any = next(filter(None, (other.find_spec(name, path) for other in others)), None)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 from harness.errors import UserError, cause_of, frames_of
 from harness.loaders.generators import seed_globally
 from harness.loaders.introspection import is_users
-from loaderbench.importing import once_torch_is_imported
+from loaderbench.importing import once_imported
 
 _USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 
@@ -146,7 +146,7 @@ def _no_training(what: str) -> Iterator[None]:
         undo.enter_context(patch.object(kind, "__next__", counted_next))
 
     try:
-        with ExitStack() as undo, once_torch_is_imported(guard):
+        with ExitStack() as undo, once_imported("torch", guard):
             yield
     except _Trains:
         raise UserError(

@@ -173,8 +173,9 @@ def overwrite(loader: Any, **settings: Any) -> None:
 def reads_in_bulk(dataset: Any) -> bool:
     from torch.utils.data import Subset
 
-    # A Subset always has `__getitems__`, and only passes the call on.
-    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+    # A Subset's `__getitems__` only passes the call on.
+    passes_on = getattr(Subset, "__getitems__", object())  # from torch 2.1
+    while getattr(type(dataset), "__getitems__", None) is passes_on:
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))
 

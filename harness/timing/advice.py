@@ -7,6 +7,8 @@ from harness.timing.observer import LoaderSettings
 from harness.units import duration, plural
 
 _ADVICE = {
+    "sampler": "The sampler runs in the loop's own process, whatever the workers. Work out what it "
+    "needs, such as each item's length, once and ahead of training.",
     "fetch": "Make the items cheaper, or prepare them once, ahead of training.",
     "read": "Read less for each item, memory-map or cache the data, or move it to a local disk.",
     "decode": "Store the data smaller or already decoded, or use a faster decoder.",
@@ -20,10 +22,8 @@ _ADVICE = {
     "transfer": "Pin the batches and send a small dtype, to convert on the device.",
     "release": "Batches are so large that freeing them is slow: keep them in a smaller dtype, or "
     "use harness.DataLoader with workers, which reuses their memory.",
-    "unexplained": "It is in the sampler or in code with no timer: "
-    'put harness.stage("name") around the suspects.',
-    "wrapper": "That is the code between the DataLoader and your loop. Move it into the workers.",
-    OTHERS: "Look at their reports.",
+    "unexplained": 'It is in code with no timer: put harness.stage("name") around the suspects.',
+    "wrapper": "Move it into the dataset or the collate_fn, where workers do it beside the step.",
 }
 _ROW_BY_ROW = (
     "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
@@ -41,11 +41,13 @@ class Facts:
     wait: float  # with the start of epochs
     loop: float
     start: float  # of one epoch, beyond making its first batch
+    end: float  # of one epoch, after its last batch
     once: str  # words for a start that does not come again
     item: float | None  # the usual time of one
     cores: int
     busy: bool  # other programs hold the cores
     together: bool  # the workers deliver at the same time
+    knows_the_step: bool  # or else "step" is whatever lies between two batches
 
 
 def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
@@ -58,35 +60,65 @@ def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
 def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
     stages, wait, loop = facts.stages, facts.wait, facts.loop
     others = stages[OTHERS].mean if OTHERS in stages else 0
+    if not facts.knows_the_step:
+        more = f", and {others / loop:.0%} for other loaders" if others > 0.01 * loop else ""
+        words = [f"While it is read, the loop waits for it {wait / loop:.0%} of the time{more}."]
+        return " ".join([*words, remedy(facts, profile)] if wait >= STARVED * loop else words)
+
     words = [f"The largest cost is {_cost(stages, worst)}."]
     if "step" in stages:
-        more = f", and {others / loop:.0%} for other loaders" if others > 0.01 * loop else ""
-        words.insert(0, f"The step waits for data {wait / loop:.0%} of the time{more}.")
-        words.append(f"With free loading, the loop would be {_gain(loop, wait + others)}.")
+        words.insert(0, f"The step waits for data {wait / loop:.0%} of the time.")
+        words.append(f"With free loading, the loop would at best be {gain(loop, wait)}.")
     else:
         words.insert(0, "With no step, all of the time is spent waiting for data.")
-        words.append(f"Without it, loading would at best be {_gain(loop, stages[worst].cost)}.")
-
-    if wait + others < STARVED * loop:
+        words.append(f"Without it, loading would at best be {gain(loop, stages[worst].cost)}.")
+    if wait < STARVED * loop:
         return " ".join([*words, "The loader keeps up: look at the step."])
-    if facts.busy:
-        return " ".join([*words, "Other work held the cores, so see to that first."])
-    if worst == OTHERS:
-        return " ".join([*words, _ADVICE[OTHERS]])
     if (loading := loading_by_cost(stages)[0]) != worst:
         words.append(f"Look at the step first. In loading, it is {_cost(stages, loading)}.")
-    slow_start = "start" in stages and facts.start > 0.2
-    if loading == "start" or (slow_start and stages["start"].mean > STARVED * loop):
-        words.append(_start(facts))
-    if loading != "start":
+    return " ".join([*words, *_remedies(facts, profile)])
+
+
+def remedy(facts: Facts, profile: Profile | None) -> str:
+    """The costliest stage of loading, and what to do about it."""
+    cost = _cost(facts.stages, loading_by_cost(facts.stages)[0])
+    return " ".join([f"The largest cost of loading is {cost}.", *_remedies(facts, profile)])
+
+
+def _remedies(facts: Facts, profile: Profile | None) -> list[str]:
+    stages, loading = facts.stages, loading_by_cost(facts.stages)[0]
+    words = []
+    for name, seconds, advise in ("end", facts.end, _end), ("start", facts.start, _start):
+        is_slow = name in stages and seconds > 0.2 and stages[name].mean > STARVED * facts.loop
+        if loading == name or is_slow:
+            words.append(advise(facts))
+    if loading not in ("start", "end"):
         words += _remedy(facts, loading, profile)
-    return " ".join(words)
+    if facts.busy:
+        words.append("Other work held the cores too, so part of the wait may be due to that.")
+    return words
 
 
 def _cost(stages: dict[str, Stage], name: str) -> str:
-    what = {"unexplained": "time that no stage explains", "start": "the start of an epoch"}
+    what = {
+        "unexplained": "time that no stage explains",
+        "sampler": "the sampler",
+        "wrapper": "the code around the DataLoader",
+        "start": "the start of an epoch",
+        "end": "the end of an epoch",
+    }
     outside = " (outside the stages in it)" if stages[name].own < 0.99 * stages[name].mean else ""
     return f"{what.get(name, name)}{outside}, at {duration(stages[name].own)} a batch"
+
+
+def _end(facts: Facts) -> str:
+    words = f"Every epoch takes {duration(facts.end)} to end"
+    if not any(one.num_workers and not one.persistent_workers for one in facts.loaders):
+        return f"{words}. Do less after the last item, in __iter__ and in the sampler."
+    return (
+        f"{words}, while torch stops the workers. It waits 5 s for each that cannot exit, as with "
+        "a thread that is no daemon. End such threads, or set persistent_workers=True."
+    )
 
 
 def _start(facts: Facts) -> str:
@@ -138,7 +170,7 @@ def _rows_from_memory(facts: Facts) -> int:
     return rows if rows >= 16 and facts.item < limit else 0
 
 
-def _gain(loop: float, saved: float) -> str:
+def gain(loop: float, saved: float) -> str:
     if saved > 0.99 * loop:
         return "100 times as fast or more"
     gain = loop / (loop - saved)

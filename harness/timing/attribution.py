@@ -3,7 +3,7 @@
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -17,16 +17,17 @@ from harness.timing.timer import Wait
 
 OTHERS = "other loaders"
 ORDER = (
-    *("prefetch", "fetch", "read", "decode", "transform", "batchify", "handover", "pin"),
-    *("transfer", "release", "start", "wait", "unexplained"),
+    *("sampler", "prefetch", "fetch", "read", "decode", "transform", "batchify", "handover", "pin"),
+    *("transfer", "release", "start", "end", "wait", "unexplained"),
     *("step", "forward", "backward", "wrapper", OTHERS),
 )
 # From this share of the loop on, waiting for data is worth acting on.
 STARVED = 0.1
 _CONSUMER = "wait", "step"
 _PARTS_OF_FETCH = "read", "decode", "transform"
-_OUTSIDE_PREFETCH = "prefetch", "handover", "pin", "transfer", "release", "unexplained", "wrapper"
+_OUTSIDE_PREFETCH = "prefetch", "sampler", "handover", "pin", "transfer", "release", "unexplained"
 _MOST_PLACES = 1000
+_SLIGHT = 1e-4  # seconds a batch
 _FEWEST_SAMPLES = 5  # of a stage, for its lines to be named
 
 
@@ -142,10 +143,11 @@ class StageTotals:
     def members(self) -> dict[str, float]:
         return {name: time / 1e9 / self.count for name, time in self._members.items()}
 
-    def stages(self, start: float = 0, sharing: float = 1) -> dict[str, Stage]:
+    def stages(self, apart: dict[str, float] | None = None, sharing: float = 1) -> dict[str, Stage]:
         """Each stage that was seen, after the one that holds it.
 
-        `start` is a batch's part of starting an epoch. `sharing` loaders take turns in the loop.
+        `apart` has a batch's share of the stages that are not timed batch by batch: start, end
+        and wrapper. `sharing` loaders take turns in the loop.
         """
         scale, mean = 1e9 * self.count, {name: one.mean for name, one in self._series.items()}
         # If the workers set the pace, a faster consumer would only wait.
@@ -155,6 +157,9 @@ class StageTotals:
         elsewhere = caused / max(1, sum(self._elsewhere.values()))
         stages = {}
         for name, series in self._series.items():
+            is_slight = series.mean < max(0.01 * loop, _SLIGHT)
+            if name == "sampler" and is_slight and name not in self._parents.values():
+                continue  # as nearly every sampler
             here, there = self._here[name] / scale, self._elsewhere[name] / scale
             if paced:
                 cost = self._gaps / scale if name == "unexplained" else 0
@@ -168,14 +173,13 @@ class StageTotals:
             samples = [seconds] * len(stages["wait"].samples)
             return Stage(seconds, 0, seconds, seconds, seconds, seconds, parent, samples)
 
-        if start:
-            stages["start"] = evenly(start, None)
-        inside, outside = self._sampled["wrapper"].ns, self._sampled["step"].ns
-        if "step" in stages and inside > 0.05 * (inside + outside):
-            step, others = stages["step"], mean.get(OTHERS, 0)
-            part = min(step.own, (step.mean - others) * inside / (inside + outside))
-            stages["wrapper"] = evenly(part, "step")
-            stages["step"] = replace(step, own=step.own - part, cost=max(0, step.cost - part))
+        for name, seconds in (apart or {}).items():
+            if name != "wrapper":
+                stages[name] = evenly(seconds, None)
+            elif step := stages.get("step"):
+                part = min(step.own, seconds)
+                stages[name] = evenly(part, "step")
+                stages["step"] = replace(step, own=step.own - part, cost=max(0, step.cost - part))
         parents = {name: stage.parent for name, stage in stages.items()}
         return {name: stages[name] for name in _in_order(parents, None)}
 
@@ -183,13 +187,10 @@ class StageTotals:
         sampled = self._sampled[stage]
         if sampled.count < _FEWEST_SAMPLES or not sampled.places:
             return None
-        lines = [
-            Line(file, line, name, linecache.getline(file, line).strip(), ns / sampled.ns)
-            for (file, line, name), ns in sorted(sampled.places.items(), key=lambda one: -one[1])
-        ]
+        lines = top_lines(sampled.places, sampled.ns)
         known = sum(sampled.states)
         computing, asleep, queued = (ns / known if known else None for ns in sampled.states)
-        return Profile(stage, sampled.count, lines[:10], computing, asleep, queued)
+        return Profile(stage, sampled.count, lines, computing, asleep, queued)
 
 
 class _Sampled:
@@ -200,17 +201,25 @@ class _Sampled:
 
     def add(self, sample: Sample) -> None:
         self.count, self.ns = self.count + 1, self.ns + sample.ns
-        if sample.place:
-            file, line, function = sample.place
-            # A comprehension has a frame of its own, on its function's line.
-            place = file, line, re.sub(r"(\.<locals>)?\.<\w+(comp|expr)>", "", function)
-            if place in self.places or len(self.places) < _MOST_PLACES:
-                self.places[place] += sample.ns
+        if sample.place and (sample.place in self.places or len(self.places) < _MOST_PLACES):
+            self.places[sample.place] += sample.ns
         if sample.asleep:
             self.states[1] += sample.ns
         elif sample.asleep is not None:
             self.states[0] += sample.ns * (1 - sample.queued)
             self.states[2] += sample.ns * sample.queued
+
+
+def top_lines(places: Mapping[Place, float], total: float) -> list[Line]:
+    """The ten lines that took most time, each with its share of `total`."""
+    merged = defaultdict[Place, float](float)
+    for (file, line, function), time in places.items():
+        # A comprehension has a frame of its own, on its function's line.
+        merged[file, line, re.sub(r"(\.<locals>)?\.<\w+(comp|expr)>", "", function)] += time
+    return [
+        Line(file, line, function, linecache.getline(file, line).strip(), time / total)
+        for (file, line, function), time in sorted(merged.items(), key=lambda one: -one[1])[:10]
+    ]
 
 
 def outwards(parents: dict[str, str | None], name: str) -> list[str]:

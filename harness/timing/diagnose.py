@@ -12,7 +12,7 @@ from harness import system
 from harness.loaders import LoaderError
 from harness.loaders.introspection import inner_loaders, is_node, is_torch_loader, loaders_in
 from harness.loaders.state import DeclaredState
-from harness.timing import probes
+from harness.timing import guard, probes
 from harness.timing.attribution import BatchCost
 from harness.timing.benchmark import one_at_a_time
 from harness.timing.observer import Observer
@@ -53,12 +53,12 @@ def diagnose(
     timer, diagnosis = BatchTimer(loader, n_batches, n_warmup, timeout), Diagnosis()
     costs: list[BatchCost] = []
     with one_at_a_time, ExitStack() as undo:
-        before, observer = _counters(), Observer()
+        before, observer = guard.attempt(guard.LOAD, _counters) or [], Observer()
         undo.enter_context(observer.observing())
         if "torch.utils.data" in sys.modules:
             from harness.timing.iterators import patched
 
-            undo.enter_context(patched(observer))
+            undo.enter_context(patched())
         state = undo.enter_context(DeclaredState(loader))
         undo.enter_context(_probes(loader, observer))
         run_step = probes.timed_step(step, undo) if step is not None else None

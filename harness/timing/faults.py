@@ -8,11 +8,12 @@ from statistics import fmean, median
 from typing import Any
 
 from harness import system
+from harness.timing import guard
 from harness.timing.attribution import STARVED
 from harness.timing.evidence import Drawn, Fetched, Streamed, Vitals
 from harness.timing.load import Machine
 from harness.timing.series import Series
-from harness.units import duration, number, plural, size
+from harness.units import duration, long_duration, number, plural, size
 
 _MOST_WORKERS, _MOST_SLOW = 64, 200  # that are remembered
 _GROWTH = 20e6  # bytes of one worker; less may be the allocator settling
@@ -97,20 +98,22 @@ class Evidence:
                 )
         return None
 
-    def growth(self, batch_bytes: float) -> str | None:
+    def growth(self, batch_bytes: float, workers: int) -> str | None:
         grown = []
         for first, *later in (every[1:] for every in self._vitals.values() if len(every) > 4):
             total = later[-1].memory - first.memory
             rises = [b.memory - a.memory for a, b in pairwise([first, *later])]
             if total > _GROWTH + 3 * batch_bytes and sum(r > total / 20 for r in rises) >= 3:
-                grown.append((total, later[-1].batches - first.batches))
+                grown.append((total, later[-1].batches - first.batches, later[-1].age - first.age))
         if not grown:
             return None
-        total, batches = max(grown)
+        total, batches, seconds = max(grown)
+        rate = total / seconds * min(len(grown), workers)
         return (
             f"The workers' memory grows: one gained {size(total)} of its own in "
-            f"{plural(batches, 'batch')}. A worker copies a Python list or dict as it reads it, "
-            "and keeps whatever it caches. Hold such data in a NumPy array or a tensor."
+            f"{plural(batches, 'batch')}. {outlook(rate, free_memory())} A worker copies a Python "
+            "list or dict as it reads it, and keeps whatever it caches. Hold such data in a NumPy "
+            "array or a tensor."
         )
 
     def too_few_cores(self, workers: int, machine: Machine) -> str | None:
@@ -155,6 +158,20 @@ class Evidence:
 
     def _latest(self, workers: int) -> list[Vitals]:
         return [every[-1] for every in self._vitals.values()][-workers:] if workers else []
+
+
+def free_memory() -> int | None:
+    return guard.attempt(guard.LOAD, system.available_memory)
+
+
+def outlook(rate: float, free: int | None) -> str:
+    """Where memory that grows by so many bytes a second leads."""
+    if free is None:
+        return f"That is {size(60 * rate)} a minute."
+    return (
+        f"If it goes on at {size(60 * rate)} a minute, the free {size(free)} run out in "
+        f"{long_duration(free / rate)}."
+    )
 
 
 def _in_common(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -14,8 +14,8 @@ from torch.utils.data import dataloader
 
 from harness import stages
 from harness.loaders.epoch import Epoch
-from harness.stages import now
-from harness.timing import observer, workers
+from harness.stages import now, stage
+from harness.timing import guard, observer, workers
 from harness.timing.observer import Observer, Pass, settings_of
 from harness.timing.probes import Probes
 
@@ -29,25 +29,27 @@ _TOO_LATE = (
     "before the loader does, and give the DataLoader itself, not an iterator over it."
 )
 _lock, _undo = threading.Lock(), ExitStack()
-_users: list[Observer] = []
+_users = 0
+_ORDER = 16  # draws from an epoch's sampler that are remembered
 
 
 @contextmanager
-def patched(user: Observer) -> Iterator[None]:
+def patched() -> Iterator[None]:
+    global _users
     with _lock:
-        if not _users and not _patch():
-            user.notes.add(_OTHER_TORCH)
-        _users.append(user)
+        if not _users:
+            guard.attempt(guard.BATCHES, _patch)
+        _users += 1
     try:
         yield
     finally:
         with _lock:
-            _users.remove(user)
+            _users -= 1
             if not _users:
                 _undo.close()
 
 
-def _patch() -> bool:
+def _patch() -> None:
     def replace(owner: Any, name: str, new: Any) -> None:
         _undo.callback(setattr, owner, name, vars(owner)[name])
         setattr(owner, name, new)
@@ -61,43 +63,58 @@ def _patch() -> bool:
         replace(each, "__next__", _adopting_late(vars(each)["__next__"]))
     if kind and known and "create_fetcher" in vars(kind):
         replace(kind, "create_fetcher", staticmethod(workers.timed_creation(kind.create_fetcher)))
-        return True
-    return False
+    else:
+        guard.turn_off(guard.STAGES, "finding that this torch's internals differ from those known")
 
 
 def _adopting(init: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         began = now()
         init(self, loader, *args, **kwargs)
-        if seer := observer.current():
-            first = seer.is_new(loader)
-            one = _adopt(self, loader, seer, began)
-            if not isinstance(self, Epoch) and not one.unseen:
-                started = None if loader.num_workers else one.mark_started
-                has_init = loader.worker_init_fn is not None
-                sampling = seer.sampler.ticks, set(seer.sampler.packages)
-                self._collate_fn = workers.Collate(
-                    self._collate_fn, *sampling, first, has_init, started
-                )
+        guard.attempt(guard.BATCHES, _adopt_new, self, loader, began)
 
     return __init__
 
 
 def _adopting_late(advance: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def __next__(self: Any) -> Any:
-        if "_pass" in vars(self) or not (seer := observer.current()):
+        if "_pass" in vars(self) or not guard.attempt(guard.BATCHES, _adopt_running, self):
             return advance(self)
-        one = _adopt(self, getattr(self, "_loader", self), seer, now())
-        if hasattr(self, "_dataset_fetcher") and not one.unseen:
-            workers.time_fetcher(self._dataset_fetcher, Probes(self._dataset))
-        elif not isinstance(self, Epoch):
-            one.unseen = one.unseen or _TOO_LATE
         return next(self)
 
     return __next__
 
 
-def _adopt(iterator: Any, loader: Any, seer: Observer, began: int) -> Pass:
+def _adopt_new(iterator: Any, loader: Any, began: int) -> None:
+    asked = now()
+    if not (watcher := observer.current()):
+        return
+    began += now() - asked  # it may only just have started
+    is_first = watcher.is_new(loader)
+    one = _adopt(iterator, loader, watcher, began)
+    if not (isinstance(iterator, Epoch) or one.unseen or guard.STAGES in guard.failures):
+        iterator._collate_fn = workers.Collate(
+            inner=iterator._collate_fn,
+            ticks=watcher.sampler.ticks,
+            packages=set(watcher.sampler.packages),
+            compare=is_first,
+            has_init=loader.worker_init_fn is not None,
+            started=None if loader.num_workers else one.mark_started,
+        )
+
+
+def _adopt_running(iterator: Any) -> bool:
+    if not (watcher := observer.current()):
+        return False
+    one = _adopt(iterator, getattr(iterator, "_loader", iterator), watcher, now())
+    if hasattr(iterator, "_dataset_fetcher") and not one.unseen:
+        workers.time_fetcher(iterator._dataset_fetcher, Probes(iterator._dataset))
+    elif not isinstance(iterator, Epoch):
+        one.unseen = one.unseen or _TOO_LATE
+    return True
+
+
+def _adopt(iterator: Any, loader: Any, watcher: Observer, began: int) -> Pass:
     kind: Any = type(iterator)
     one = iterator._pass = Pass(
         weakref.ref(loader), weakref.ref(iterator), settings_of(loader), began
@@ -105,14 +122,14 @@ def _adopt(iterator: Any, loader: Any, seer: Observer, began: int) -> Pass:
     if isinstance(iterator, Epoch):
         probes = Probes(loader.dataset)
         probes.__enter__()
-        seer.on_exit(weakref.finalize(iterator, probes.__exit__))
+        watcher.on_exit(weakref.finalize(iterator, probes.__exit__))
     elif not kind.__module__.startswith(("torch.", "torchdata.")):
         one.unseen = _OTHER_ITERATOR.format(kind.__name__)  # it might look into a TimedBatch
     elif not hasattr(iterator, "_collate_fn"):
         one.unseen = _OTHER_TORCH
     if hasattr(loader, "uses_threads"):
-        seer.notes.add(f"{type(loader).__name__} loaded with {loader.describe_workers()}.")
-    seer.add(iterator, getattr(loader, "dataset", getattr(iterator, "_dataset", None)))
+        watcher.notes.add(f"{type(loader).__name__} loaded with {loader.describe_workers()}.")
+    watcher.add(iterator, getattr(loader, "dataset", getattr(iterator, "_dataset", None)))
     iterator.__class__ = _reporting(kind)
     one.mark_started()
     return one
@@ -122,13 +139,25 @@ def _adopt(iterator: Any, loader: Any, seer: Observer, began: int) -> Pass:
 def _reporting(kind: Any) -> type:
     class Reporting(kind):
         def __next__(self) -> Any:
-            advance, seer = partial(_unwrapped, super().__next__), observer.current()
-            return seer.next(self._pass, advance) if seer else advance()
+            advance = partial(_unwrapped, super().__next__)
+            watcher = guard.attempt(guard.BATCHES, observer.current)
+            return watcher.next(self._pass, advance) if watcher else advance()
+
+        def _next_index(self) -> Any:
+            tracer = stages.active
+            if tracer and tracer.thread.open[-1][1] == ("wait",):
+                with stage("sampler"):
+                    indices = super()._next_index()
+            else:
+                indices = super()._next_index()
+            if self._pass.settings.needs_set_epoch and len(self._pass.order) < _ORDER:
+                self._pass.order.append(guard.attempt(guard.STAGES, repr, indices))
+            return indices
 
         def _reset(self, loader: Any, first_iter: bool = False, *args: Any, **kwargs: Any) -> None:
             if not first_iter:
                 self._pass.began = self._pass.started = now()
-                self._pass.position = 0
+                self._pass.position, self._pass.order = 0, []
             super()._reset(loader, first_iter, *args, **kwargs)
 
         def _try_put_index(self) -> None:
@@ -146,5 +175,7 @@ def _unwrapped(advance: Callable[[], Any]) -> Any:
     if type(timed) is not workers.TimedBatch:
         return timed
     if tracer := stages.active:
-        tracer.merge(timed.log)
+        for part, reason in timed.failures.items():
+            guard.turn_off(part, reason)
+        guard.attempt(guard.STAGES, tracer.merge, timed.log)
     return timed.batch

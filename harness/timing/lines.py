@@ -1,22 +1,21 @@
 """Sampling which line each loading thread is at, and whether it computes or waits there."""
 
 import ctypes
-import gc
 import os
 import random
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import accumulate, chain, repeat, takewhile
-from operator import attrgetter, methodcaller
+from itertools import takewhile
 from time import perf_counter_ns
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.loaders.introspection import is_users
 from harness.stages import Open, StagePath, Tracer
+from harness.timing import guard
+from harness.timing.helpers import OUR_THREADS, helper_of
+from harness.timing.stacks import Stack, stack_of
 
 Place = tuple[str, int, str]  # file, line and function
 
@@ -26,12 +25,8 @@ _SWITCH_INTERVAL = 1e-5
 _AMONG_THREADS = 1e-4  # which would otherwise spend their time on switching
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1  # seconds between samples, which grow with the run
 _SAMPLES_A_BATCH = 4  # more tell little, and each delays the loading thread
-_HERE = os.path.dirname(__file__)
 # Frames outside these are the trainer's, which a forked worker has too.
-_ENTRIES = {
-    os.path.join(_HERE, f"{name}.py") for name in ("timer", "watch", "iterators", "workers")
-}
-_OURS = os.path.dirname(_HERE) + os.sep
+_ENTRIES = {f"harness.timing.{name}" for name in ("timer", "watch.run", "iterators", "workers")}
 
 
 class Sample(NamedTuple):
@@ -46,117 +41,133 @@ class Sampler:
     """A thread that adds a Sample to the log of each batch that is being made."""
 
     def __init__(
-        self, tracer: Tracer, ticks: int = 0, in_worker: Callable[[], None] | None = None
+        self,
+        tracer: Tracer,
+        ticks: int = 0,
+        on_tick: Callable[[float], None] | None = None,
+        in_worker: bool = False,
     ) -> None:
-        """`in_worker` is called at every tick. A worker's time outside any stage is sampled too."""
+        """`on_tick` is given the ns that each tick stands for.
+
+        In a worker, time outside any stage is sampled too.
+        """
         self.ticks = ticks
         self.fetch_seconds = 0.0  # of the latest batch
         self.packages: set[str] = set()  # installed ones that count as the user's
-        self.wrappers: set[CodeType] = set()  # code that passes batches on to the training loop
-        self._tracer, self._in_worker = tracer, in_worker
-        self._files: dict[int, _ThreadFiles] = {}
+        self._tracer, self._on_tick, self._in_worker = tracer, on_tick, in_worker
+        self._files: dict[int, ThreadFiles] = {}
         self._stopped, self._interval = threading.Event(), sys.getswitchinterval()
-        self._woken, self._rests = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="loaderbench", daemon=True)
-        sys.setswitchinterval(_SWITCH_INTERVAL)
-        self._thread.start()
+        self._woken = threading.Event()
+        self._thread = threading.Thread(
+            target=guard.attempt, args=(guard.SAMPLES, self._run), name=OUR_THREADS, daemon=True
+        )
+        guard.attempt(guard.SAMPLES, self._thread.start)
 
     def stop(self) -> None:
         self._stopped.set()
         self.wake()
-        self._thread.join()
-        sys.setswitchinterval(self._interval)
+        if self._thread.is_alive():
+            self._thread.join()
         for files in self._files.values():
             files.close()
 
     def wake(self) -> None:
-        """Loading begins. From the first call on, the thread rests whenever none is under way."""
-        self._rests = True
+        """Loading begins. In a worker, the thread rests whenever none is under way."""
         self._woken.set()
 
     def _run(self) -> None:
-        draw = random.Random().expovariate  # so that samples keep no rhythm with the batches
-        if sys.platform == "linux":  # or that interval lasts 50 µs longer
+        if sys.platform == "linux":  # or the switch interval lasts 50 µs longer
             ctypes.CDLL(None).prctl(29, 1, 0, 0, 0)  # PR_SET_TIMERSLACK
-        stepping = False  # then samples are rarer, and each stands for more
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+        try:
+            for ns in self._ticks():
+                self._sample(ns)
+        finally:
+            sys.setswitchinterval(self._interval)
+
+    def _ticks(self) -> Iterator[float]:
+        """Pause, and give the ns that the next sample stands for.
+
+        The pauses are random, so that samples keep no rhythm with the batches. Where the thread
+        rests, only exponential ones give the start of a batch its share. Where it follows a
+        training loop throughout, more even ones tell as much with half the samples.
+        """
+        chance = random.Random()
+        is_even = self._on_tick is not None and not self._in_worker
+        previous = perf_counter_ns()
         while True:
-            mean = _FIRST_PAUSE * (1 + self.ticks / 200 + 3 * stepping)
+            mean = _FIRST_PAUSE * (1 + is_even + self.ticks / 200)
             mean = min(_LONGEST_PAUSE, max(mean, self.fetch_seconds / _SAMPLES_A_BATCH))
-            pause, start = draw(1 / mean), perf_counter_ns()
+            pause = mean * (chance.uniform(0.5, 1.5) if is_even else chance.expovariate(1))
+            start = perf_counter_ns()
             if self._stopped.wait(pause):
                 return
+            end = perf_counter_ns()
             # A call that never lets go of the GIL has held this sample up, and gets that time.
-            ns = max(0, perf_counter_ns() - start - pause * 1e9) + mean * 1e9
-            sys.setswitchinterval(_AMONG_THREADS if self._threads()[1:] else _SWITCH_INTERVAL)
-            self._woken.clear()
-            found = list(self._look())
-            for thread, key, path, place in found:
-                if thread not in self._files:
-                    self._files[thread] = _ThreadFiles(thread)
-                state = self._files[thread].read() if place else (None, 0)
-                with self._tracer.lock:
-                    self._tracer.log(key).facts.append(Sample(path, place, ns, *state))
-            stepping = [path for _, _, path, _ in found] == [("step",)]
-            self.ticks += 1
-            if self._in_worker:
-                self._in_worker()
-            loading = any(opened[-1][1][:1] == ("wait",) for _, opened in self._threads())
-            idle = not (found or loading or self._threads()[1:] or self._stopped.is_set())
-            if self._rests and idle:
-                self._woken.wait(1)
+            yield end - previous if is_even else max(0, end - start - pause * 1e9) + mean * 1e9
+            previous = end
+
+    def _sample(self, ns: float) -> None:
+        sys.setswitchinterval(_AMONG_THREADS if self._threads()[1:] else _SWITCH_INTERVAL)
+        self._woken.clear()
+        if self._on_tick:
+            self._on_tick(ns)
+        found = list(self._look())
+        for thread, key, path, place in found:
+            if thread and thread not in self._files:
+                self._files[thread] = ThreadFiles(thread)
+            state = self._files[thread].read() if thread and place else (None, 0)
+            with self._tracer.lock:
+                self._tracer.log(key).facts.append(Sample(path, place, ns, *state))
+        self.ticks += 1
+        if self._in_worker and not (found or self._threads()[1:] or self._stopped.is_set()):
+            self._woken.wait(1)
 
     def _threads(self) -> list[tuple[int, list[Open]]]:
         return list(self._tracer.threads.values())
 
-    def _look(self) -> Iterator[tuple[int, Hashable, StagePath, Place | None]]:
+    def _look(self) -> Iterator[tuple[int | None, Hashable, StagePath, Place | None]]:
+        """For each thread that loads: who does the work, and in which batch, stage and line."""
         threads = self._tracer.threads
         # A copy first, or a thread that starts meanwhile would be taken for one that has ended.
         for ident in set(threads) - {thread.ident for thread in threading.enumerate()}:
             threads.pop(ident, None)
-        for ident, (thread, opened) in list(threads.items()):
-            _, path, key, _ = opened[-1]
-            if path[:1] == ("step",):
-                if self.wrappers:
-                    place = self._place(ident, "wrapper")
-                    yield thread, key, ("wrapper",) if place else ("step",), place
-            elif path not in ((), ("wait",)):
-                yield thread, key, path, self._place(ident, "stage")
-            elif (path or self._in_worker) and (place := self._place(ident, "gap")):
-                yield thread, key, ("unexplained",), place
         for thread in self._files.keys() - {thread for thread, _ in self._threads()}:
             self._files.pop(thread).close()
+        for ident, (thread, opened) in list(threads.items()):
+            _, path, key, _ = opened[-1]
+            if path[:1] == ("step",) or not (path or self._in_worker):
+                continue
+            stack = _inside_loading(stack_of(ident))
+            if path in ((), ("wait",)):
+                if place := self._place(stack, least=2):
+                    yield thread, key, ("unexplained",), place
+            elif path[-1] == "sampler":  # its own line, and not that of the dataset which it reads
+                yield thread, key, path, self._place(stack[::-1])
+            elif helper := helper_of(stack):
+                yield helper.thread, key, path, self._place(stack + helper.stack)
+            else:
+                yield thread, key, path, self._place(stack)
 
-    def _place(self, ident: int, within: str) -> Place | None:
-        """The innermost line of the user's, or else of the dataset's package, or else of any."""
-        best, rank, wrapped = None, 1 if within == "gap" else 0, None
-        for code, line, names in _stack(ident):
-            if code.co_filename in _ENTRIES or code.co_name == "_worker_loop":
-                break
-            package = str(names.get("__name__")).partition(".")[0]
-            own = 3 if is_users(code.co_filename) else 2 if package in self.packages else 1
-            if own > rank and not code.co_filename.startswith(_OURS):
-                name = getattr(code, "co_qualname", code.co_name)
-                best, rank = (code.co_filename, line or 0, name), own
-            if code in self.wrappers:
-                wrapped = best
-        return wrapped if within == "wrapper" else best
-
-
-def _stack(ident: int) -> list[tuple[CodeType, int | None, dict[str, Any]]]:
-    """The code, line and globals of each of a thread's frames, innermost first.
-
-    Before Python 3.12, a garbage collection while another thread's frames are read can deadlock
-    or crash. So the collector is off meanwhile, and all of it is one call with no bytecode in it:
-    no other thread moves on, and none forks with the collector off.
-    """
-    call = methodcaller("__call__")
-    innermost = map(methodcaller("get", ident), map(call, [sys._current_frames]))
-    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
-    read: Any = partial(list, map(attrgetter("f_code", "f_lineno", "f_globals"), frames))
-    return list(map(call, [gc.disable, read, gc.enable if gc.isenabled() else gc.disable]))[1]
+    def _place(self, stack: Stack, least: int = 1) -> Place | None:
+        """The innermost line of the user's (3), or else of the dataset's package (2), or of any."""
+        best, rank = None, least - 1
+        for frame in reversed(stack):
+            own = 3 if is_users(frame.file) else 2 if frame.package in self.packages else 1
+            if own > rank and not frame.is_ours:
+                best, rank = (frame.file, frame.line, frame.function), own
+        return best
 
 
-class _ThreadFiles:
+def _inside_loading(stack: Stack) -> Stack:
+    inner = takewhile(
+        lambda frame: frame.module not in _ENTRIES and frame.function != "_worker_loop",
+        reversed(stack),
+    )
+    return tuple(inner)[::-1]
+
+
+class ThreadFiles:
     """What Linux says of a thread. The files stay open: each call costs the thread the GIL."""
 
     def __init__(self, thread: int) -> None:

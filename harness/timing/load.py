@@ -8,11 +8,13 @@ import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import sub
 from typing import Any
 
 import psutil
 
 from harness import system
+from harness.timing import guard
 from harness.timing.result import Result
 
 
@@ -30,35 +32,48 @@ class Machine(Result):
 
 
 class Load:
-    def __init__(self) -> None:
+    def __init__(self, job: int | None = None) -> None:
+        """The work of the process `job`, and of all below it, is not that of other programs."""
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()  # whose workers are ours
-        self._thread, self._cores = threading.get_native_id(), system.allowed_cores()
-        self._start = self._read()
+        self._job, self._thread = job, threading.get_native_id()
+        self._start = guard.attempt(guard.LOAD, self._read)
+
+    def workers(self) -> set[int]:
+        """The process ids of the loaders' workers."""
+        found = set()
+        for iterator in list(self.iterators):
+            with suppress(ValueError):  # they have been closed
+                found |= {worker.pid for worker in getattr(iterator, "_workers", ())}
+        return found
 
     def _read(self) -> list[float]:
         """Seconds: on the clock, of all work on our cores, of our own, and in line for a core."""
-        cores = [one for n, one in enumerate(psutil.cpu_times(True)) if n in self._cores]
+        allowed = system.allowed_cores()
+        cores = [one for n, one in enumerate(psutil.cpu_times(True)) if n in allowed]
         busy = sum(one.user + one.system + getattr(one, "nice", 0) for one in cores)
+        pids = {os.getpid(), *self.workers()}
+        if self._job:
+            with suppress(psutil.Error):
+                below = psutil.Process(self._job).children(recursive=True)
+                pids |= {self._job, *(process.pid for process in below)}
         ours = 0.0
-        for iterator in list(self.iterators):
-            for worker in getattr(iterator, "_workers", ()):
-                with suppress(psutil.Error, ValueError):
-                    ours += sum(psutil.Process(worker.pid).cpu_times()[:4])
-        ours += sum(os.times()[:4])  # with the workers that have ended
+        for pid in pids:
+            with suppress(psutil.Error):
+                ours += sum(psutil.Process(pid).cpu_times()[:4])  # with children that have ended
         return [time.monotonic(), busy, ours, system.scheduled(self._thread)[1]]
 
     def machine(self) -> Machine:
-        seconds, busy, ours, queued = (
-            b - a for a, b in zip(self._start, self._read(), strict=True)
-        )
+        seconds = busy = ours = queued = 0.0
+        if self._start and (latest := guard.attempt(guard.LOAD, self._read)):
+            seconds, busy, ours, queued = map(sub, latest, self._start)
         return Machine(
-            platform.platform(terse=True),
-            platform.python_version(),
-            getattr(sys.modules.get("torch"), "__version__", None),
-            system.total_memory(),
-            os.cpu_count() or 1,
-            system.core_limit(),
-            psutil.getloadavg()[0],
-            max(0, busy - ours) / seconds if seconds > 0.1 else None,  # the counts are coarse
-            queued / seconds if seconds else 0,
+            system=platform.platform(terse=True),
+            python=platform.python_version(),
+            torch=getattr(sys.modules.get("torch"), "__version__", None),
+            memory=guard.attempt(guard.LOAD, system.total_memory) or 0,
+            cores=os.cpu_count() or 1,
+            usable_cores=system.core_limit(),
+            load_average=(guard.attempt(guard.LOAD, psutil.getloadavg) or [0])[0],
+            other_work=max(0, busy - ours) / seconds if seconds > 0.1 else None,  # it is coarse
+            queued=queued / seconds if seconds else 0,
         )

@@ -5,11 +5,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from harness.loaders.introspection import datasets_in, setting
+from harness.loaders.introspection import datasets_in, samplers_of, setting
 from harness.stages import Tracer, now, tracing
+from harness.timing import guard
 from harness.timing.lines import Sampler
 from harness.timing.load import Load
 from harness.timing.result import Result
@@ -32,6 +33,7 @@ class LoaderSettings(Result):
     default_collate: bool
     in_memory: bool  # the dataset holds an array or a table with a row for each item
     threads: bool = False  # whether its workers are threads, and not processes
+    needs_set_epoch: bool = False  # its sampler shuffles by the epoch that it is told
 
 
 def settings_of(source: Any) -> LoaderSettings:
@@ -63,7 +65,12 @@ def settings_of(source: Any) -> LoaderSettings:
         getattr(get("collate_fn"), "__name__", "") == "default_collate",
         items is not None and any(_rows(one) >= items for one in held),
         bool(get("uses_threads")),
+        any(map(_needs_set_epoch, samplers_of(source))),
     )
+
+
+def _needs_set_epoch(sampler: Any) -> bool:
+    return hasattr(sampler, "set_epoch") and vars(sampler).get("shuffle") is True
 
 
 def _rows(value: Any) -> int:
@@ -84,6 +91,7 @@ class Pass:
     started: int = 0  # and at its end
     position: int = 0
     unseen: str = ""  # why nothing inside it is timed
+    order: list[str] = field(default_factory=list)  # the first indices, if it needs set_epoch
 
     def mark_started(self) -> None:
         self.started = now()
@@ -94,20 +102,22 @@ class Observer:
 
     tracer: Tracer
     sampler: Sampler
+    on_tick: Callable[[float], None] | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, job: int | None = None) -> None:
         self.notes: set[str] = set()
         self.passes: list[Pass] = []  # the latest of each loader
         self._numbers: dict[int, int] = {}
-        self.load = Load()
+        self.load = Load(job)
         self._loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._endings: list[weakref.finalize[Any, Any]] = []
 
     @contextmanager
     def observing(self) -> Iterator[None]:
         with ExitStack() as undo:
+            undo.callback(self._note_failures)
             self.tracer = undo.enter_context(tracing())
-            self.sampler = Sampler(self.tracer)
+            self.sampler = Sampler(self.tracer, on_tick=self.on_tick)
             undo.callback(self.sampler.stop)
             undo.callback(lambda: [end() for end in self._endings])
             _observers.append(self)
@@ -115,6 +125,11 @@ class Observer:
                 yield
             finally:
                 _observers[:] = [other for other in _observers if other is not self]
+
+    def _note_failures(self) -> None:
+        self.notes.update(guard.notes())
+        if not _observers:
+            guard.failures.clear()  # the next measurement tries again
 
     def is_new(self, loader: Any) -> bool:
         new = id(loader) not in self._loaders
@@ -136,7 +151,7 @@ class Observer:
             gone = (
                 number
                 for number, old in enumerate(self.passes)
-                if old.settings == one.settings and old.loader() is None is old.iterator()
+                if old.settings == one.settings and old.loader() is None and old.iterator() is None
             )
             if (number := next(gone, None)) is not None:
                 del self._numbers[id(self.passes[number].loader)]
@@ -149,16 +164,19 @@ class Observer:
         return number
 
     def next(self, one: Pass, advance: Callable[[], Any]) -> Any:
-        self.number_of(one)
+        guard.attempt(guard.BATCHES, self.number_of, one)
         if one.unseen:
             self.notes.add(one.unseen)
         return advance()
 
 
 _observers: list[Observer] = []
+on_demand: Callable[[], object] | None = None  # may start one, in a process that begins to train
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_observers.clear)
 
 
 def current() -> Observer | None:
+    if not _observers and on_demand:
+        on_demand()
     return _observers[-1] if _observers else None

@@ -12,57 +12,38 @@ from harness.units import duration, number, plural, size
 from harness.units import milliseconds as _ms
 
 if TYPE_CHECKING:
+    from harness.timing.attribution import Line
     from harness.timing.benchmark import Timing
     from harness.timing.compare import Comparison
     from harness.timing.report import Report
-    from harness.timing.watch import Diagnoses
 
 _BAR = 30
 _WIDTH = 88
-_MOST_REPORTS = 4  # of a run, that are shown in full
 
 
 def timing_text(timing: "Timing") -> str:
-    return _wrapped([*_timing_lines(timing), *(f"Warning: {note}" for note in timing.warnings)])
+    return wrapped([*_timing_lines(timing), *(f"Warning: {note}" for note in timing.warnings)])
 
 
 def report_text(report: "Report") -> str:
-    rows = list(_rows(report))
+    remarks = [*_remarks(report), *(f"Warning: {text}" for text in report.warnings)]
+    parts = wrapped([report.verdict]), profile_text(report), stages_text(report), wrapped(remarks)
+    return "\n\n".join(filter(None, parts))
+
+
+def stages_text(report: "Report") -> str:
+    rows = list(stage_rows(report))
     width = max((len(label) for label, *_ in rows), default=0)
     table = [f"{'ms a batch':{width}} {'mean':>9} {'p95':>9}"] if rows else []
     for label, mean, p95, share, worst in rows:
-        bar = "█" * round(share * _BAR) + (" ◀ bottleneck" if worst else "")
-        table.append(f"{label:{width}} {mean:>9} {p95:>9}  {bar}".rstrip())
-    head, remarks = (
-        _wrapped(_timing_lines(report.timing, report.batches)),
-        _wrapped(_remarks(report)),
-    )
-    return "\n\n".join(filter(None, [head, "\n".join(table), _profile_text(report), remarks]))
+        marked = bar(share) + (" ◀ bottleneck" if worst else "")
+        table.append(f"{label:{width}} {mean:>9} {p95:>9}  {marked}".rstrip())
+    head = wrapped(_timing_lines(report.timing, report.batches))
+    return "\n\n".join(filter(None, [head, "\n".join(table)]))
 
 
-def run_text(run: "Diagnoses") -> str:
-    if not run.loaders:
-        return _wrapped(["No DataLoader gave a batch.", *run.notes])
-    waited = [report.stall * report.seconds_per_batch * report.batches for report in run.loaders]
-    least = sorted(waited)[-_MOST_REPORTS:][0]
-    parts = []
-    for position, (report, seconds) in enumerate(zip(run.loaders, waited, strict=True), 1):
-        one = report.settings[0]
-        words = [
-            f"{one.type} of {one.dataset}",
-            "" if one.length is None else plural(one.length, "item"),
-        ]
-        words += [
-            f"batches of {one.batch_size}" if one.batch_size else "",
-            plural(one.num_workers, "thread" if one.threads else "worker"),
-        ]
-        title = f"Loader {position}: {', '.join(filter(None, words))}"
-        brief = _wrapped([report.verdict, *(f"Warning: {text}" for text in report.warnings)])
-        parts.append(f"{title}\n{report if seconds >= least else brief}")
-    remarks = [f"Note: {note}" for note in run.notes]
-    if run.loaders[1:] and run.stall >= 0:
-        remarks.insert(0, f"Over all loaders, the run waits for data {run.stall:.0%} of the time.")
-    return "\n\n".join(filter(None, [*parts, _wrapped(remarks)]))
+def bar(share: float) -> str:
+    return "█" * round(share * _BAR)
 
 
 def comparison_text(found: "Comparison") -> str:
@@ -90,10 +71,10 @@ def comparison_text(found: "Comparison") -> str:
         lines.append(f"All else is the same in {found._compared} of two epochs.")
     elif found._compared:
         lines.append(f"The output is the same in {found._compared} of two epochs.")
-    return _wrapped([*lines, *(f"Note: {note}" for note in found.notes)])
+    return wrapped([*lines, *(f"Note: {note}" for note in found.notes)])
 
 
-def _profile_text(report: "Report") -> str:
+def profile_text(report: "Report", with_lines: bool = True) -> str:
     if (profile := report.profile) is None:
         return ""
     states = (
@@ -102,15 +83,27 @@ def _profile_text(report: "Report") -> str:
         (profile.waiting_for_a_core, "waiting for a core"),
     )
     said = ", ".join(f"{share:.0%} {words}" for share, words in states if share and share >= 0.1)
-    lines = [f"In {profile.stage}, by {plural(profile.samples, 'sample')}: {said}".rstrip(" ")]
-    for line in profile.lines[:5]:
-        if line.share >= 0.05 or line is profile.lines[0]:
-            lines.append(f"{line.share:5.0%}  {_short(line.file)}:{line.line} in {line.function}")
-            lines += [f"         {line.code}"[:_WIDTH]] if line.code else []
-    return "\n".join(map(_printable, lines))
+    title = f"In {profile.stage}, by {plural(profile.samples, 'sample')}: {said}".rstrip(": ")
+    if not with_lines:
+        return printable(title) if said else ""
+    return f"{printable(title)}\n{lines_text(profile.lines)}"
 
 
-def _short(file: str) -> str:
+def lines_text(lines: Sequence["Line"]) -> str:
+    """The first line, and those of the next four that matter."""
+    shown = []
+    for line in lines[:5]:
+        if line.share >= 0.05 or line is lines[0]:
+            shown.append(f"{line.share:5.0%}  {place(line)}")
+            shown += [f"         {line.code}"[:_WIDTH]] if line.code else []
+    return "\n".join(map(printable, shown))
+
+
+def place(line: "Line") -> str:
+    return f"{short(line.file)}:{line.line} in {line.function}"
+
+
+def short(file: str) -> str:
     """From its package, or from the current folder if it lies there."""
     return file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
@@ -121,13 +114,15 @@ def report_html(report: "Report") -> str:
         f'<td>{mean}</td><td>{p95}</td><td style="width:20em"><div style="height:1em;'
         f'width:{share:.1%};background:{"#d55e00" if worst else "#0072b2"}"></div></td>'
         f"<td>{'bottleneck' if worst else ''}</td></tr>"
-        for label, mean, p95, share, worst in _rows(report)
+        for label, mean, p95, share, worst in stage_rows(report)
     )
     head = '<tr><th style="text-align:left">ms a batch</th><th>mean</th><th>p95</th></tr>'
     before = "<br>".join(map(escape, _timing_lines(report.timing, report.batches)))
-    after = "".join(f"<p>{escape(remark)}</p>" for remark in _remarks(report))
-    lines = f"<pre>{escape(_profile_text(report))}</pre>" if report.profile else ""
-    return f"<div><p>{before}</p><table>{head}{rows}</table>{lines}{after}</div>"
+    remarks = [*_remarks(report), *(f"Warning: {text}" for text in report.warnings)]
+    after = "".join(f"<p>{escape(remark)}</p>" for remark in remarks)
+    lines = f"<pre>{escape(profile_text(report))}</pre>" if report.profile else ""
+    verdict = f"<p>{escape(report.verdict)}</p>"
+    return f"<div>{verdict}{lines}<p>{before}</p><table>{head}{rows}</table>{after}</div>"
 
 
 def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
@@ -167,7 +162,7 @@ def _timing_lines(timing: "Timing", batches: int = 0) -> list[str]:
     return [*lines, ", ".join(facts)] if facts else lines
 
 
-def _rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
+def stage_rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
     """Label, mean, p95, length of the bar from 0 to 1, and whether it is the bottleneck."""
     longest = max((stage.mean for stage in report.stages.values()), default=0) or 1
 
@@ -182,7 +177,7 @@ def _rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
                 yield from inner
                 for member, seconds in report.transforms.items() if name == "transform" else ():
                     yield (
-                        f"{indent}  · {_printable(member)}",
+                        f"{indent}  · {printable(member)}",
                         _ms(seconds),
                         "",
                         seconds / longest,
@@ -195,7 +190,7 @@ def _rows(report: "Report") -> Iterator[tuple[str, str, str, float, bool]]:
 
 
 def _remarks(report: "Report") -> list[str]:
-    remarks = [report.verdict]
+    remarks = []
     if usage := report.usage:
         source = f"{size(usage.storage_bytes / usage.batches)} read from storage"
         if usage.from_cache:
@@ -204,15 +199,14 @@ def _remarks(report: "Report") -> list[str]:
             f"All processes: {size(usage.pss)} of memory (PSS); for each batch, "
             f"{usage.page_faults / usage.batches:,.0f} page faults and {source}."
         )
-    remarks += [f"Note: {note}" for note in report.notes]
-    return remarks + [f"Warning: {note}" for note in report.warnings]
+    return remarks + [f"Note: {note}" for note in report.notes]
 
 
-def _wrapped(paragraphs: list[str]) -> str:
+def wrapped(paragraphs: list[str]) -> str:
     return "\n".join(
-        textwrap.fill(_printable(text), _WIDTH, break_on_hyphens=False) for text in paragraphs
+        textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False) for text in paragraphs
     )
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)

@@ -22,6 +22,7 @@ from harness.timing.timer import Wait
 from harness.units import duration
 
 MAX_TRACE = 200_000
+_MAKING = "sampler", "prefetch", "handover"
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,14 @@ class Report(Result):
     rebuilt: bool
     notes: list[str]  # how it was measured
     warnings: list[str]
-    _spans: list[tuple[int, Span]]
+    _spans: list[tuple[int, Span]] = field(default_factory=list)
     batches: int = 0
     seconds_per_batch: float = math.nan  # of the whole loop
     profile: Profile | None = None  # of the costliest stage of loading
     transforms: dict[str, float] = field(default_factory=dict)  # seconds a batch, for each member
     settings: list[LoaderSettings] = field(default_factory=list)  # of each DataLoader inside
     machine: Machine | None = None
+    remedy: str = ""  # the part of the verdict that says what to do
     _evidence: Evidence = field(default_factory=Evidence)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -70,9 +72,21 @@ class Report(Result):
 class EpochStart:
     """How the start of an epoch weighs on the loop."""
 
-    start: float  # seconds, from the end of one epoch to the first batch of the next
+    start: float  # seconds, until the first batch of an epoch
     length: float  # batches
     once: str = ""  # words for a start that does not come again
+    end: float = 0  # seconds, after its last batch, where that is timed apart
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What is known of a loader in a training run. Its step is all that lies between batches."""
+
+    batches: int  # more than were added, if the first of each epoch were not
+    step: float  # seconds
+    sharing: float  # how many loaders take turns in the loop
+    wrapper: float  # seconds of the step that went into passing a batch on
+    wrapper_profile: Profile | None
 
 
 class Diagnosis:
@@ -107,27 +121,27 @@ class Diagnosis:
         *,
         usage: Usage | None = None,
         rebuilt: bool = False,
-        step: float | None = None,
-        sharing: float = 1,
-        batches: int = 0,
+        watched: Watched | None = None,
     ) -> Report:
-        """`step` and `batches` are for a loop that had more batches than those added here."""
         timing = self.waits.timing(self.first, list(self.restarts.recent), cautions)
         if not self.totals.count:
             words = "There is nothing to diagnose."
             return Report({}, None, math.nan, words, timing, usage, rebuilt, notes, cautions, [])
-        stages, wait, start = self.totals.stages(0, sharing), timing.avg_time, 0.0
-        if step is None:
-            step = stages["step"].mean if "step" in stages else 0
+        sharing = watched.sharing if watched else 1
+        stages, wait, start = self.totals.stages(sharing=sharing), timing.avg_time, 0.0
+        step = watched.step if watched else stages["step"].mean if "step" in stages else 0
+        apart = {}
         if epochs:
-            wait += (epochs.start - wait) / epochs.length
-            making = sum(stages[name].mean for name in ("prefetch", "handover") if name in stages)
+            wait += (epochs.start + epochs.end - wait) / epochs.length
+            making = sum(stages[name].mean for name in _MAKING if name in stages)
             start = max(0, epochs.start - making)
-            if start / epochs.length > 0.01 * (wait + step):
-                stages = self.totals.stages(start / epochs.length, sharing)
+            apart = {"start": start / epochs.length, "end": epochs.end / epochs.length}
         loop = wait + step
-        if "wrapper" in stages:
-            wait += step * stages["wrapper"].mean / stages["step"].mean
+        if watched and watched.wrapper > 0.05 * step:
+            apart["wrapper"] = min(step, watched.wrapper)
+        apart = {name: seconds for name, seconds in apart.items() if seconds > 0.01 * loop}
+        stages = self.totals.stages(apart, sharing)
+        wait += apart.get("wrapper", 0)
 
         workers, evidence = sum(one.num_workers for one in loaders), self.evidence
         busy = evidence.busy_machine(workers, machine)
@@ -136,7 +150,7 @@ class Diagnosis:
         faults = [
             evidence.repeated_items() if len(loaders) == 1 else None,
             evidence.repeated_draws(),
-            evidence.growth(self.waits.batch_bytes),
+            evidence.growth(self.waits.batch_bytes, max(1, workers)),
             busy,
             evidence.too_few_cores(workers, machine),
             evidence.too_many_threads(workers, machine),
@@ -145,17 +159,27 @@ class Diagnosis:
             if period > max(workers, len(loaders)) and not busy
             else None,
         ]
-        item = median(evidence.item_ns.recent) / 1e9 if evidence.item_ns.count else None
-        cores, once = math.ceil(machine.usable_cores), epochs.once if epochs else ""
-        together = period == workers > 1
         facts = advice.Facts(
-            stages, loaders, wait, loop, start, once, item, cores, bool(busy), together
+            stages=stages,
+            loaders=loaders,
+            wait=wait,
+            loop=loop,
+            start=start,
+            end=epochs.end if epochs else 0,
+            once=epochs.once if epochs else "",
+            item=median(evidence.item_ns.recent) / 1e9 if evidence.item_ns.count else None,
+            cores=math.ceil(machine.usable_cores),
+            busy=bool(busy),
+            together=period == workers > 1,
+            knows_the_step=watched is None,
         )
         worst = max(stages, key=lambda name: stages[name].cost)
         # Starting and handing over have no lines. A stage of their size may be the next to mend.
         loading = advice.loading_by_cost(stages)
         large = (name for name in loading if stages[name].own >= stages[loading[0]].own / 2)
-        profile = next(filter(None, map(self.totals.profile, large)), None)
+        sampled = {"wrapper": watched.wrapper_profile} if watched else {}
+        profiles = (sampled.get(name) or self.totals.profile(name) for name in large)
+        profile = next(filter(None, profiles), None)
         return Report(
             stages=stages,
             bottleneck=worst,
@@ -167,12 +191,13 @@ class Diagnosis:
             notes=notes,
             warnings=cautions + list(filter(None, faults)),
             _spans=list(self._spans),
-            batches=batches or self.totals.count,
+            batches=watched.batches if watched else self.totals.count,
             seconds_per_batch=loop,
             profile=profile,
             transforms=self.totals.members(),
             settings=loaders,
             machine=machine,
+            remedy=advice.remedy(facts, profile),
             _evidence=evidence,
         )
 

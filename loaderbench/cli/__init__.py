@@ -10,14 +10,15 @@ from typing import Annotated
 import typer
 
 from harness.errors import UserError
-from loaderbench.cli.loader import loader, run
+from loaderbench.cli.loader import loader
 from loaderbench.cli.options import tidied
 from loaderbench.cli.printing import echo
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
+from loaderbench.cli.script import report, run
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
 
 COMMANDS = (
-    *(demo, use, data, loader, publish, profile),
+    *(report, demo, use, data, loader, publish, profile),
     *(nightly, confirm, merge, compare, bisect, calibrate),
 )
 SUITE_MODULES = {
@@ -25,7 +26,6 @@ SUITE_MODULES = {
     "asv_runner",
     "av",
     "gprof2dot",
-    "jinja2",
     "matplotlib",
     "scipy",
     "virtualenv",

@@ -1,4 +1,4 @@
-"""The commands that time a user's own loader."""
+"""The command that times a user's own loader."""
 
 import os
 import sys
@@ -17,39 +17,6 @@ from loaderbench.cli.printing import echo
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
     from loaderbench.training.command import Request
-
-
-def run(
-    script: Annotated[
-        list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", help="As for `python`.")
-    ] = None,
-    module: Annotated[
-        bool, typer.Option("-m", help="SCRIPT is a module's name, as for `python -m`.")
-    ] = False,
-    batches: Annotated[
-        int | None, typer.Option(min=1, help="End the script after so many batches.")
-    ] = None,
-    save: Annotated[
-        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Save the reports as JSON.")
-    ] = None,
-) -> None:
-    """Run a training script as it is, and say where each DataLoader's time goes.
-
-    The reports go to standard error, at the end or on Ctrl-C. The exit status is the script's.
-
-    \b
-    Examples:
-      loaderbench run train.py --epochs 2
-      loaderbench run --batches 200 --save run.json -m mylab.train
-      torchrun --nproc-per-node 2 -m loaderbench run train.py
-    """
-    from loaderbench.training.script import run_script
-
-    if not script:
-        raise UserError("name the script: loaderbench run train.py ARGS, or -m MODULE.")
-    if save and not (save.parent.is_dir() and os.access(save.parent, os.W_OK)):
-        raise UserError(f"cannot save into {save.parent}. Create that folder, or choose another.")
-    run_script(script, module, batches, save and save.absolute())
 
 
 def loader(

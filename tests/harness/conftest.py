@@ -23,8 +23,8 @@ def fake_clock(monkeypatch):
     clock = FakeClock()
     # `stages` comes last, or a first import of the others would keep the fake for good.
     for module in (
-        *("timing.timer", "timing.workers", "timing.observer", "timing.iterators", "timing.watch"),
-        "stages",
+        *("timing.timer", "timing.workers", "timing.observer", "timing.iterators"),
+        *("timing.watch.run", "stages"),
     ):
         monkeypatch.setattr(f"harness.{module}.now", clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)

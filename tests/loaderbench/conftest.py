@@ -1,9 +1,13 @@
+import functools
+import http.server
 import json
 import math
 import re
 import textwrap
+import threading
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from loaderbench.git import git
 from loaderbench.history import entries
@@ -125,3 +129,50 @@ class OwnProject:
 def own(tmp_path, commit, loaderbench, monkeypatch):
     monkeypatch.setenv("LOADERBENCH_CACHE", str(tmp_path / "cache"))
     return OwnProject(tmp_path / "my projects/shapes", commit, loaderbench)
+
+
+@pytest.fixture(scope="module")
+def browser(program):
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+class Quiet(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a site under a sub-path, with all else blocked, and holds it to needing no more."""
+    problems, servers = [], []
+    contexts = {
+        scripts: browser.new_context(java_script_enabled=scripts) for scripts in (True, False)
+    }
+
+    def open_site(site, address="", width=1200, scripts=True):
+        handler = functools.partial(Quiet, directory=site.parent)
+        servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        root = f"http://127.0.0.1:{server.server_port}/{site.name}/"
+
+        def block(route):
+            problems.append(route.request.url)
+            route.abort()
+
+        page = contexts[scripts].new_page()
+        page.set_default_timeout(90_000)
+        page.set_viewport_size({"width": width, "height": 900})
+        page.route(lambda url: not url.startswith(root), block)
+        page.on("pageerror", problems.append)
+        page.goto(root + address)
+        return page
+
+    yield open_site
+    for context in contexts.values():
+        context.close()
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+    assert not problems

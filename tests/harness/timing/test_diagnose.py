@@ -85,8 +85,13 @@ def test_a_slow_handover_is_found():
     assert min(report.stages["handover"].samples) >= COST
 
 
-def test_time_in_no_stage_is_shown_as_unexplained(fake_clock):
+def test_a_slow_sampler_has_its_stage(fake_clock):
     report = diagnose(DataLoader(range(99), sampler=map(Pause(COST), range(99))), None, 4, 1)
+    assert report.bottleneck == "sampler"
+
+
+def test_time_in_no_stage_is_shown_as_unexplained(fake_clock):
+    report = diagnose(map(Pause(COST), DataLoader(range(99))), None, 4, 1)
     assert report.bottleneck == "unexplained"
     assert report.stages["unexplained"].mean >= COST
 

@@ -1,6 +1,7 @@
 import gc
 import json
 import multiprocessing
+import sys
 import time
 import tracemalloc
 
@@ -67,7 +68,7 @@ def test_training_and_validation_are_told_apart(fake_clock, tmp_path):
     run.save(tmp_path / "run.json")
     saved = json.loads((tmp_path / "run.json").read_text())
     assert saved["version"] == saved["loaders"][0]["version"] == 1
-    assert saved["stall"] == pytest.approx(0.375, abs=0.01)
+    assert saved["stall"] == pytest.approx(1.44 / 18.84, abs=0.01)  # of the whole loop
     assert saved["loaders"][1]["settings"][0]["length"] == 8 and saved["machine"]["cores"] > 0
 
 
@@ -77,7 +78,7 @@ def test_loaders_that_take_turns_do_not_each_keep_up(fake_clock):
             time.sleep(0.005 * len(batches))
     assert run.result().stall == pytest.approx(2 / 3, abs=0.02)
     assert not any("keeps up" in report.verdict for report in run.loaders)
-    assert "Over all loaders" in str(run)
+    assert str(run).startswith("The loop waits for data 67% of the time.")
 
 
 def test_a_peek_and_a_break_do_not_make_the_step_longer(fake_clock):
@@ -126,12 +127,14 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
 
 
 def test_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr("harness.timing.watch.WINDOW", 50)
+    monkeypatch.setattr("harness.timing.watch.loaders.WINDOW", 50)
+    monkeypatch.setattr("harness.timing.watch.timeline._MOST_STACKS", 10)
 
     def after(epochs):
         for _ in range(epochs):
             list(DataLoader(range(10)))
         gc.collect()
+        sys._clear_type_cache()  # which holds on to the names that were looked up
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -1,0 +1,150 @@
+"""The commands that watch a training script, and show what they saved."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.errors import UserError
+from harness.folders import expanded
+from loaderbench.cli.options import Json
+from loaderbench.cli.printing import echo
+
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the report as one page, for sharing.")
+]
+
+
+def run(
+    script: Annotated[
+        list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", help="As for `python`.")
+    ] = None,
+    module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is a module's name, as for `python -m`.")
+    ] = False,
+    batches: Annotated[
+        int | None, typer.Option(min=1, help="End the script after so many batches.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the report as JSON.")
+    ] = None,
+    html: Html = None,
+    every: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Also report and save so often.")
+    ] = None,
+    source: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Count this function of yours as loading data."),
+    ] = None,
+    fast: Annotated[
+        bool, typer.Option("--fast", help="Speed its loaders up, without changing a batch.")
+    ] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Search for faster settings of its loader, and end it.")
+    ] = False,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The time for --tune.  [default: 180]")
+    ] = None,
+    thread_safe: Annotated[
+        bool,
+        typer.Option(
+            "--thread-safe", help="Threads may share the dataset, so --tune may try them too."
+        ),
+    ] = False,
+) -> None:
+    """Run a training script as it is, and say where its loop's time goes.
+
+    The report goes to standard error when the script ends, also by Ctrl-C or SIGTERM. The exit
+    status is the script's.
+
+    \b
+    Examples:
+      loaderbench run train.py --epochs 2
+      loaderbench run --batches 200 --html run.html -m mylab.train
+      loaderbench run --every 600 --save run.json torchrun --nproc-per-node 4 train.py
+      loaderbench run --fast train.py
+      loaderbench run --tune train.py
+    """
+    from loaderbench.training.script.command import run_script
+    from loaderbench.training.script.job import siblings
+    from loaderbench.training.script.options import Options
+
+    sources = [name for given in source or [] for name in _function_names(given)]
+    reports = save or html or every is not None or sources
+    for wrong, message in (
+        (not script, "name the script: loaderbench run train.py ARGS, or -m MODULE."),
+        (every is not None and not 0.1 <= every < 1e9, "--every must be 0.1 seconds or more."),
+        (budget is not None and not 0 < budget < 1e6, "--budget must be seconds above 0."),
+        (
+            (budget or thread_safe) and not tune,
+            "--budget and --thread-safe are for --tune. Add it.",
+        ),
+        (tune and (fast or reports), "--tune takes only --batches, --budget and --thread-safe."),
+        (tune and siblings() > 1, "--tune works in one process. Run it without torchrun."),
+        (save and save == html, "--save and --html name the same file. Give each its own."),
+    ):
+        if wrong:
+            raise UserError(message)
+    assert script
+    if tune:
+        from loaderbench.training.script.tuning import tune_script
+
+        tune_script(script, module, batches, budget or 180, thread_safe)
+    saved, page = (str(_writable(file)) if file else None for file in (save, html))
+    run_script(script, module, Options(batches, saved, page, every, sources, fast))
+
+
+def report(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="What `run --save` wrote for one job.")
+    ],
+    html: Html = None,
+    as_json: Json = False,
+) -> None:
+    """Show one report on the saved files of a job's ranks, from any number of machines.
+
+    \b
+    Examples:
+      loaderbench report run.json
+      loaderbench report node*/run*.json --html job.html
+    """
+    from harness.timing.watch import text, verdict
+    from loaderbench.training.script.saved import read_job
+
+    if missing := next((file for file in files if not file.is_file()), None):
+        raise UserError(f"there is no file {missing}. Name what `run --save` wrote.")
+    runs = read_job(files)
+    if html:
+        from loaderbench.training.script.page import write_page
+
+        write_page(runs, _writable(html))
+    if not as_json:
+        echo(text.job_text(runs))
+        return
+    whole = verdict.verdict_on(runs).to_dict()
+    whole["warnings"] = verdict.warnings_on(runs)
+    whole["processes"] = dict(text.shares_by_process(runs))
+    echo(json.dumps(whole, indent=1))
+
+
+def _function_names(given: str) -> list[str]:
+    """From NAME, Class.NAME, FILE.py:NAME or NAME(), or several with commas."""
+    names = [part.rpartition(":")[2].strip().removesuffix("()") for part in given.split(",")]
+    if not all(word.isidentifier() for name in names for word in name.split(".")):
+        raise UserError(f"--source takes a function's name, such as get_batch, and not {given!r}.")
+    return names
+
+
+def _writable(given: Path) -> Path:
+    file = expanded(given).absolute()
+    if file.is_dir():
+        raise UserError(f"{given} is a folder. Name a file in it.")
+    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+        raise UserError(f"cannot save into {given.parent}. Create that folder, or choose another.")
+    if file.suffix == ".py":
+        raise UserError(
+            f"{given} would be overwritten. Name the report's file, and then the script."
+        )
+    return file

@@ -1,0 +1,141 @@
+"""`run --fast`: torch's DataLoaders load as `harness.DataLoader` does, with the same batches.
+
+The script's loaders keep their classes and settings. Only while one starts its iterator does it
+have our multiprocessing context, or our stand-in for a dataset of small rows.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import harness
+from harness.loaders.context import ReusingContext
+from harness.loaders.introspection import overwrite
+from harness.loaders.processes import can_reuse_memory, knows_this_torch
+from harness.loaders.rows import Rows, finished
+from harness.system import usable_cores
+from harness.timing import guard
+from harness.timing.attribution import STARVED
+from harness.timing.render import wrapped
+from harness.units import plural
+from loaderbench.training.script.uses import Use, Uses
+
+SPEEDING = "--fast"
+_REUSES = "its workers hand their batches over in memory that is used again"
+_GATHERS = "the rows of a batch are gathered in one call"
+_MOST_SHOWN = 10
+
+
+@contextmanager
+def speeding_up(at_exit: Callable[[Callable[[], None]], None], root: int) -> Iterator[None]:
+    """`at_exit` takes the function that says what was done, in each process that loads."""
+    speeder = _Speeder(at_exit, root)
+    with speeder.uses.noting(), ExitStack() as undo:
+        guard.attempt(SPEEDING, speeder.patch, undo)
+        yield
+
+
+class _Speeder:
+    def __init__(self, at_exit: Callable[[Callable[[], None]], None], root: int) -> None:
+        self.uses, self._root = Uses(), root
+        self._at_exit, self._reporter = at_exit, 0
+        self._done: dict[int, tuple[bool, str, int]] = {}  # by use: changed, how or why, workers
+
+    def patch(self, undo: ExitStack) -> None:
+        original = DataLoader._get_iterator
+
+        def _get_iterator(self: Any) -> Any:
+            with ExitStack() as restore:
+                guard.attempt(SPEEDING, change, self, restore)
+                return original(self)
+
+        change = self._change
+        undo.callback(setattr, DataLoader, "_get_iterator", original)
+        DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign]
+        self._report_at_exit()
+
+    def _report_at_exit(self) -> None:
+        if self._reporter != os.getpid() and not torch.utils.data.get_worker_info():
+            self._reporter = os.getpid()
+            self._at_exit(self._report)
+
+    def _change(self, loader: Any, restore: ExitStack) -> None:
+        self._report_at_exit()
+        changes, reason = [], _why_not(loader)
+        if not reason and _has_plain_workers(loader):
+            chosen = loader.multiprocessing_context
+            restore.callback(overwrite, loader, multiprocessing_context=chosen)
+            overwrite(loader, multiprocessing_context=ReusingContext(chosen))
+            changes.append(_REUSES)
+        if (
+            not reason
+            and {"dataset", "collate_fn"} <= vars(loader).keys()
+            and Rows.can_serve(loader)
+        ):
+            restore.callback(
+                overwrite, loader, dataset=loader.dataset, collate_fn=loader.collate_fn
+            )
+            overwrite(loader, dataset=Rows(loader.dataset), collate_fn=finished)
+            changes.append(_GATHERS)
+        if not (changes or reason):
+            reason = (
+                "its workers are of its own kind" if loader.num_workers else "it has no workers"
+            )
+        words = ", and ".join(changes) or reason
+        self._done[id(self.uses.of(loader))] = bool(changes), words, loader.num_workers
+
+    def _report(self) -> None:
+        if self._reporter != os.getpid():
+            return
+        self._reporter = -1
+        uses = [use for use in self.uses.by_site.values() if use.batches]
+        lines = [
+            self._about(use) for use in sorted(uses, key=lambda use: -use.waited)[:_MOST_SHOWN]
+        ]
+        if uses[_MOST_SHOWN:]:
+            lines.append(f"{plural(len(uses) - _MOST_SHOWN, 'more loader')} had less waiting.")
+        if not lines and self._root == os.getpid():
+            lines = ["--fast found no DataLoader to change in the script's own process."]
+        if lines and (os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or "0") == "0":
+            print(f"\n{wrapped(lines)}", file=sys.__stderr__, flush=True)
+
+    def _about(self, use: Use) -> str:
+        unknown = False, "it starts its own kind of iterator", None
+        is_changed, words, workers = self._done.get(id(use), unknown)
+        if is_changed:
+            said = (
+                f"--fast made the loader of {use.place} load as harness.DataLoader does: {words}."
+            )
+        else:
+            said = f"--fast left the loader of {use.place} alone, as {words}."
+        if use.stall >= STARVED and use.waited > 0.1:
+            said += f" The loop still waited for it {use.stall:.0%} of the time."
+            if workers is not None and workers < usable_cores():
+                said += (
+                    " More workers may help, but could change the random numbers, so that is "
+                    "yours to choose: `run --tune` measures it."
+                )
+            else:
+                said += " `run` without --fast finds the line."
+        return said
+
+
+def _why_not(loader: Any) -> str:
+    if isinstance(loader, harness.DataLoader):
+        return "it is one of harness's already"
+    if not knows_this_torch():
+        return f"harness.DataLoader has not been checked against torch {torch.__version__}"
+    if loader.num_workers and not can_reuse_memory():
+        return "memory can be used again only on Linux"
+    return ""
+
+
+def _has_plain_workers(loader: Any) -> bool:
+    chosen = loader.multiprocessing_context
+    is_standard = chosen is None or type(chosen).__module__ == "multiprocessing.context"
+    return bool(loader.num_workers) and is_standard

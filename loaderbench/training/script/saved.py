@@ -1,0 +1,70 @@
+"""Reading the files that `run --save` writes."""
+
+import json
+import math
+from collections.abc import Iterable
+from functools import cache, reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from harness.errors import UserError
+from harness.timing.result import VERSION
+from harness.timing.watch.result import Diagnoses
+
+
+def read(file: Path) -> Diagnoses:
+    try:
+        saved = json.loads(file.read_bytes())
+        if isinstance(saved, dict) and saved.get("version", VERSION) != VERSION:
+            raise UserError(f"{file} is from a later release. Upgrade loaderbench to read it.")
+        return _validated([saved])
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"][1:])) or "its content"
+        cause = f"{where}: {fault['msg']}"
+    except ValueError as error:
+        cause = f"it is not JSON: {error}"
+    raise UserError(f"cannot read {file} ({cause}). Name a file that `run --save` wrote.")
+
+
+def _validated(saved: list[Any]) -> Diagnoses:
+    try:
+        return _adapter().validate_python(saved)[0]
+    except ValidationError as error:
+        for fault in error.errors():
+            if fault["type"] == "float_type" and fault["input"] is None:  # as NaN is saved
+                path: Any = fault["loc"]
+                reduce(getitem, path[:-1], saved)[path[-1]] = math.nan
+    return _adapter().validate_python(saved)[0]
+
+
+@cache
+def _adapter() -> TypeAdapter[list[Diagnoses]]:
+    return TypeAdapter(list[Diagnoses], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def in_order(runs: Iterable[Diagnoses]) -> list[Diagnoses]:
+    """By rank, and then the processes that have none."""
+    return sorted(
+        runs, key=lambda run: (run.process.rank is None, run.process.rank, run.process.pid)
+    )
+
+
+def read_job(files: Iterable[Path]) -> list[Diagnoses]:
+    """The processes of one job. A file that is named twice counts once."""
+    runs = {file: read(file) for file in {file.resolve(): file for file in files}.values()}
+    ranked = {file: run.process for file, run in runs.items() if run.process.rank is not None}
+    seen: dict[int | None, Path] = {}
+    for file, process in ranked.items():
+        first = next(iter(ranked))
+        if (other := seen.setdefault(process.rank, file)) != file:
+            raise UserError(f"{other} and {file} both hold {process.name}. Name one job's files.")
+        if process.ranks != ranked[first].ranks:
+            raise UserError(
+                f"{first} is of a job with {ranked[first].ranks} ranks, and {file} of one with "
+                f"{process.ranks}. Name one job's files."
+            )
+    return in_order(runs.values())

@@ -1,0 +1,23 @@
+"""Has each Python that a watched script starts join its job, as a rank or a helper.
+
+This folder is on PYTHONPATH while the script runs. Any `sitecustomize` that it hides still runs.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+
+with suppress(Exception):  # a Python without loaderbench runs as it would have
+    import_module("loaderbench.training.script.process").join()
+
+_ours = sys.modules.pop("sitecustomize")
+try:
+    import_module("sitecustomize")
+except ModuleNotFoundError as error:
+    if error.name != "sitecustomize":
+        raise
+finally:
+    sys.modules.setdefault("sitecustomize", _ours)
