@@ -146,4 +146,4 @@ def test_a_torch_with_other_internals_gives_the_consumers_side(monkeypatch):
     kind = torch.utils.data.dataloader._DatasetKind
     monkeypatch.setattr("torch.utils.data.dataloader._DatasetKind", type("Other", (kind,), {}))
     report = diagnose(DataLoader(range(99), num_workers=1), n_batches=9)
-    assert "internals of this torch differ" in report.notes[0] and report.stages["wait"].mean > 0
+    assert "this torch's internals differ" in report.notes[0] and report.stages["wait"].mean > 0
