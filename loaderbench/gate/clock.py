@@ -18,7 +18,7 @@ from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.progress import Progress
 
-CONFIRMING = 90  # seconds at most, for a suspicion
+CONFIRMING = 90  # seconds at least, for a suspicion
 UNCONFIRMED = "it was slower at first, but not in new processes"
 _numbers = count(1)  # of new Pythons
 
@@ -110,10 +110,11 @@ class Clock:
             expected=first.cost,
         )
         # A loader's budget decides how much of an epoch is timed, so it stays the same.
-        seconds = budget if self.cases[first.name].is_loader else max(CONFIRMING, budget)
-        self.run(
-            [second], seconds * (2 if self.has_two_pythons else 1), "Confirming", next(_numbers)
-        )
+        seconds = budget
+        if not self.cases[first.name].is_loader:
+            # With two Pythons, half of the first budget was for the imports of all cases.
+            seconds = max(CONFIRMING, budget / 2 if self.has_two_pythons else budget)
+        self.run([second], seconds, "Confirming", next(_numbers))
         if not is_proven or second.failures:
             return second.result(exact)
         if second.agrees_with(first):
