@@ -171,7 +171,9 @@ class Clocks(NamedTuple):
 def scheduled(thread: int) -> tuple[float, float]:
     """A thread's seconds on a core, and in line for one. Zeros where the system does not tell."""
     try:
-        running, queued, _ = Path(f"/proc/{thread}/schedstat").read_bytes().split()
+        # Unbuffered, since this is read for every batch.
+        with open(f"/proc/{thread}/schedstat", "rb", buffering=0) as file:
+            running, queued, _ = file.read(100).split()
     except OSError:
         return 0, 0
     return int(running) / 1e9, int(queued) / 1e9

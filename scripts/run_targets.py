@@ -1,150 +1,156 @@
 """Measure `loaderbench run` against its targets. It needs the extra 'frameworks'.
 
-python -m scripts.run_targets stall      five training scripts, beside their own stopwatches
+python -m scripts.run_targets stall      loops with a slow line, beside their own stopwatches
+python -m scripts.run_targets healthy    the same loops without it
+python -m scripts.run_targets fast       their weights and times with --fast and without
 python -m scripts.run_targets overhead   a watched epoch over a plain one, in turns
+python -m scripts.run_targets memory     the watcher's memory over 100,000 steps
 """
 
 import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
+import psutil
 import torch
 
 import harness
 from harness.timing import paired
+from harness.timing.watch.verdict import verdict_on, warnings_on
+from loaderbench.training.script.saved import read
+from scripts.training_loops import COMMON, LOOPS
 
-COMMON = """
-import io, json, time, numpy as np, torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-waited = looped = 0
-def stopwatch(loader):
-    global waited, looped
-    began = asked = time.perf_counter()
-    for batch in loader:
-        waited += time.perf_counter() - asked
-        yield batch
-        asked = time.perf_counter()
-    waited, looped = waited + time.perf_counter() - asked, looped + time.perf_counter() - began
-def train(loader, model, epochs, flat=lambda batch: batch[0]):
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for _ in range(epochs):
-        for batch in stopwatch(loader):
-            model(flat(batch)).mean().backward()
-            optimizer.step()
-torch.set_num_threads(1)
-def mlp(inputs, width):
-    return torch.nn.Sequential(torch.nn.Linear(inputs, width), torch.nn.Linear(width, width))
-"""
-SCRIPTS = {
-    "JPEG images, a Compose, 2 workers": """
-from PIL import Image, ImageFilter
-from torchvision import transforms
-Image.fromarray(np.random.randint(255, size=(256, 256, 3), dtype="u1")).save("a.jpg")
-def soften(image):
-    return image.filter(ImageFilter.MedianFilter(3))  # planted
-class Images:
-    transform = transforms.Compose([soften, transforms.Resize(32), transforms.ToTensor()])
-    def __len__(self): return 160
-    def __getitem__(self, index): return self.transform(Image.open("a.jpg")), index
-train(DataLoader(Images(), 8, True, num_workers=2), torch.nn.Conv2d(3, 256, 7), 2)
-""",
-    "text, tokenized in Python, no workers": """
-words = [f"w{n}" for n in range(4000)]
-class Text:
-    def __len__(self): return 640
-    def __getitem__(self, index):
-        ids = [words.index(word) for word in words[2000 + index :: 150]]  # planted
-        return torch.tensor(ids)
-loader = DataLoader(Text(), 16, collate_fn=torch.nn.utils.rnn.pad_sequence)
-model = torch.nn.Sequential(torch.nn.Embedding(4000, 128), mlp(128, 1024))
-train(loader, model, 3, lambda batch: batch)
-""",
-    "a stream from slow storage, persistent workers": """
-class Shards(IterableDataset):
-    def __iter__(self):
-        for n in range(get_worker_info().id, 800, 2):
-            time.sleep(0.004)  # planted
-            yield torch.randn(512), n
-train(DataLoader(Shards(), 16, num_workers=2, persistent_workers=True), mlp(512, 2048), 2)
-""",
-    "short epochs, slow start-up, a slow collate_fn": """
-def collate(rows):
-    order = sorted(range(150_000), key=lambda n: -n)  # planted
-    return torch.stack(rows), order[0]
-loader = DataLoader(list(torch.randn(160, 512)), 8, collate_fn=collate, num_workers=1,
-                    worker_init_fn=lambda _: time.sleep(0.1))
-train(loader, mlp(512, 2048), 4)
-""",
-    "signals, under accelerate": """
-from accelerate import Accelerator
-class Signals:
-    def __len__(self): return 480
-    def __getitem__(self, index):
-        signal = np.random.rand(20_000)
-        smooth = np.convolve(signal, np.ones(1500), "same")  # planted
-        return torch.tensor(smooth[:512]).float(), index
-model, loader = Accelerator(cpu=True).prepare(mlp(512, 2048), DataLoader(Signals(), 8))
-train(loader, model, 2)
-""",
-}
+RUN = "-m", "loaderbench", "run"
+
+
+@contextmanager
+def _folder_with(name: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(COMMON + LOOPS[name])
+        yield Path(folder)
+
+
+def _train(folder: Path, *arguments: str, planted: bool = True) -> dict[str, Any]:
+    """What the script says of itself, and the `seconds` of its whole process."""
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *arguments, "train.py"],
+        cwd=folder,
+        env=os.environ | {"PLANTED": str(int(planted))},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return json.loads(done.stdout) | {"seconds": time.perf_counter() - began}
+
+
+def _chosen() -> list[str]:
+    return [name for name in LOOPS if any(word in name for word in sys.argv[2:] or [""])]
 
 
 def stall() -> None:
-    for name, code in SCRIPTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "train.py").write_text(f"{COMMON}{code}print(waited / looped)\n")
-            command = sys.executable, "-m", "loaderbench", "run", "--save", "run.json", "train.py"
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-            [report] = json.loads(Path(folder, "run.json").read_text())["loaders"]
-        first: Any = (
-            report["profile"]["lines"][0] if report["profile"] else {"code": "", "share": 0}
-        )
+    for name in _chosen():
+        with _folder_with(name) as folder:
+            own = _train(folder, *RUN, "--save", "run.json")
+            run = read(folder / "run.json")
+        lines = verdict_on([run]).lines
+        first = "planted" if lines and "planted" in lines[0].code else lines and lines[0].code
+        print(f"{name}: stall {run.stall:.3f}, stopwatch {own['stall']:.3f}; first line: {first}")
+
+
+def healthy() -> None:
+    for name in _chosen():
+        with _folder_with(name) as folder:
+            own = _train(folder, *RUN, "--save", "run.json", planted=False)
+            run = read(folder / "run.json")
+        print(f"{name}, stopwatch {own['stall']:.3f}: {run.verdict} Warnings: {warnings_on([run])}")
+
+
+def fast() -> None:
+    for name in _chosen():
+        ratios, weights = [], set()
+        with _folder_with(name) as folder:
+            for turn in range(4):
+                order = (turn % 2 == 0, turn % 2 == 1)
+                runs = {fast: _train(folder, *((*RUN, "--fast") if fast else ())) for fast in order}
+                ratios.append(runs[False]["seconds"] / runs[True]["seconds"])
+                weights |= {run["weights"] for run in runs.values()}
         print(
-            f"{name}: stall {report['stall']:.3f}, stopwatch {float(done.stdout):.3f}; the planted "
-            f"line is {'' if 'planted' in first['code'] else 'NOT '}first ({first['share']:.0%})"
+            f"{name}: {'the same' if len(weights) == 1 else 'OTHER'} weights, "
+            f"{geometric_mean(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
         )
 
 
 class _Pictures(torch.utils.data.Dataset[Any]):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
     def __len__(self) -> int:
-        return 50 * 32
+        return 100 * 32
 
     def __getitem__(self, index: int) -> Any:
+        _compute(self._seconds)
         return torch.full((3, 64, 64), float(index)), index
+
+
+def _compute(seconds: float) -> None:
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
 
 
 def overhead() -> None:
     """The step is 50 ms of this thread's own work, so whatever takes the GIL or a core shows."""
+    weight = torch.ones(1, requires_grad=True)
 
     def epoch(loader: Any, watched: bool) -> float:
         with harness.watch() if watched else nullcontext():
             start = time.perf_counter()
             for _ in loader:
-                end = time.thread_time() + 0.05
-                while time.thread_time() < end:
-                    sum(range(1000))
+                _compute(0.05)
+                weight.sum().backward()
             return time.perf_counter() - start
 
     torch.set_num_threads(1)
-    for workers in 0, 2:
-        loader = torch.utils.data.DataLoader(_Pictures(), 32, num_workers=workers)
-        epoch(loader, True)
+    cores = len(os.sched_getaffinity(0))
+    for workers, seconds in (0, 0), (cores, 0), (cores, 0.05 * cores / 32):
+        loader = torch.utils.data.DataLoader(_Pictures(seconds), 32, num_workers=workers)
+        with harness.watch():  # its imports
+            next(iter(loader))
         logs = []
-        for turn in range(10):
-            seconds = {watched: epoch(loader, watched) for watched in (turn % 2 > 0, turn % 2 == 0)}
-            logs.append(math.log(seconds[True] / seconds[False]))
+        for turn in range(6):
+            times = {watched: epoch(loader, watched) for watched in (turn % 2 > 0, turn % 2 == 0)}
+            logs.append(math.log(times[True] / times[False]))
         found = paired.estimate(logs, paired.RUN_ERROR, once=True)
-        print(f"{workers} workers: {found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})")
+        kind = f"{workers} workers{' that fill every core' if seconds else ''}"
+        print(f"{kind}: {found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})")
+
+
+def memory() -> None:
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(8000, 4)), 8)
+    with harness.watch():
+        for epoch in range(1, 101):
+            for (batch,) in loader:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+            if epoch in (10, 50, 100):
+                print(f"{epoch * 1000:,} steps: {psutil.Process().memory_info().rss / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
-    parts = {"stall": stall, "overhead": overhead}
-    if len(sys.argv) != 2 or sys.argv[1] not in parts:
+    parts = {part.__name__: part for part in (stall, healthy, fast, overhead, memory)}
+    if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]]()

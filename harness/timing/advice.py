@@ -115,6 +115,8 @@ def _end(facts: Facts) -> str:
     words = f"Every epoch takes {duration(facts.end)} to end"
     if not any(one.num_workers and not one.persistent_workers for one in facts.loaders):
         return f"{words}. Do less after the last item, in __iter__ and in the sampler."
+    if facts.end < 4:
+        return f"{words}, while torch stops the workers. With persistent_workers=True they stay."
     return (
         f"{words}, while torch stops the workers. It waits 5 s for each that cannot exit, as with "
         "a thread that is no daemon. End such threads, or set persistent_workers=True."

@@ -53,6 +53,7 @@ class Sampler:
         """
         self.ticks = ticks
         self.fetch_seconds = 0.0  # of the latest batch
+        self.least_pause = 0.0  # seconds, where a training loop is followed throughout
         self.packages: set[str] = set()  # installed ones that count as the user's
         self._tracer, self._on_tick, self._in_worker = tracer, on_tick, in_worker
         self._files: dict[int, ThreadFiles] = {}
@@ -96,8 +97,12 @@ class Sampler:
         is_even = self._on_tick is not None and not self._in_worker
         previous = perf_counter_ns()
         while True:
-            mean = _FIRST_PAUSE * (1 + is_even + self.ticks / 200)
-            mean = min(_LONGEST_PAUSE, max(mean, self.fetch_seconds / _SAMPLES_A_BATCH))
+            mean = _FIRST_PAUSE * (1 + self.ticks / 200) * (2 if is_even else 1)
+            if is_even:
+                mean = max(mean, self.least_pause)
+            else:
+                mean = max(mean, self.fetch_seconds / _SAMPLES_A_BATCH)
+            mean = min(mean, _LONGEST_PAUSE)
             pause = mean * (chance.uniform(0.5, 1.5) if is_even else chance.expovariate(1))
             start = perf_counter_ns()
             if self._stopped.wait(pause):
@@ -112,7 +117,7 @@ class Sampler:
         self._woken.clear()
         if self._on_tick:
             self._on_tick(ns)
-        found = list(self._look())
+        found = list(self._look()) if self._in_worker or self._may_load() else []
         for thread, key, path, place in found:
             if thread and thread not in self._files:
                 self._files[thread] = ThreadFiles(thread)
@@ -122,6 +127,10 @@ class Sampler:
         self.ticks += 1
         if self._in_worker and not (found or self._threads()[1:] or self._stopped.is_set()):
             self._woken.wait(1)
+
+    def _may_load(self) -> bool:
+        threads = self._threads()
+        return len(threads) > 1 or any(opened[-1][1][:1] != ("step",) for _, opened in threads)
 
     def _threads(self) -> list[tuple[int, list[Open]]]:
         return list(self._tracer.threads.values())

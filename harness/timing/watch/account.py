@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
+from harness.loaders.introspection import is_users
 from harness.timing.attribution import Line, Profile, top_lines
 from harness.timing.lines import Place
 from harness.timing.render import short
@@ -189,12 +191,15 @@ def _divided(period: Period, samples: dict[int, float] | None = None) -> dict[in
 
 
 def _names(stack: Stack) -> list[str]:
-    """From the script inwards, without the frames by which torch calls every module."""
-    first = max(
-        (n for n, frame in enumerate(stack) if frame.module.startswith("loaderbench.")), default=0
-    )
-    return [
-        f"{frame.function} ({short(frame.file)}:{frame.line})"
-        for frame in stack[first:]
+    """From the script inwards. Of a run of frames within one package, only its ends are kept."""
+    starts = [n for n, frame in enumerate(stack) if frame.module.startswith("loaderbench.")]
+    frames = [
+        frame
+        for frame in stack[max(starts, default=0) :]
         if not (frame.is_ours or frame.module in ("runpy", "torch.nn.modules.module"))
     ]
+    kept = []
+    for package, run in groupby(frames, lambda one: "" if is_users(one.file) else one.package):
+        inside = list(run)
+        kept += [inside[0], inside[-1]] if package and inside[2:] else inside
+    return [f"{frame.function} ({short(frame.file)}:{frame.line})" for frame in kept]

@@ -203,8 +203,8 @@ def _by_package(frame: Frame) -> str | None:
 
 
 def _by_name(frame: Frame) -> str | None:
-    if frame.is_standard:
-        return None
+    if frame.is_standard:  # a loop over a pool's `map` takes its input from there
+        return DATA if frame.function.endswith(("result_iterator", "IMapIterator.next")) else None
     if _DATA_CLASSES.search(frame.function):
         return DATA
     name = frame.function.rpartition(".")[2].strip("_").lower()

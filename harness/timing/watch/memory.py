@@ -14,7 +14,7 @@ from harness.timing.result import Result
 
 _LEAST_GROWTH = 30e6  # bytes; less may be the allocator settling
 _HORIZON = 30 * 86_400  # seconds. Memory that lasts longer is of no concern
-_MOST_READINGS, _FEWEST_READINGS = 128, 10  # of a process
+_MOST_READINGS, _FEWEST_READINGS = 128, 8  # of a process
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Memory:
         if now >= self._listing_due:  # which takes a while on a large machine
             began, own = time.thread_time(), psutil.Process()
             self._processes = [own, *own.children(recursive=True)]
-            self._listing_due = now + 500 * (time.thread_time() - began)
+            self._listing_due = now + 2000 * (time.thread_time() - began)
         for process in self._processes:
             with suppress(psutil.Error):
                 if process.pid not in leave_out:
@@ -51,7 +51,7 @@ class Memory:
                     # Less mapped files, which the kernel may drop.
                     readings[process.pid] = [*earlier, (now, used.rss - getattr(used, "shared", 0))]
         self._readings = readings
-        self._due = now + min(60, max(0.25, (now - self._began) / 50))
+        self._due = now + min(60, max(0.5, (now - self._began) / 50))
 
     def growth(self) -> list[Growth]:
         found = (_growth(pid, readings) for pid, readings in self._readings.items())

@@ -24,7 +24,7 @@ from harness.timing.stacks import Frame, Stack, stack_of
 from harness.timing.timer import Wait
 from harness.timing.watch import activities
 from harness.timing.watch.account import Account
-from harness.timing.watch.activities import DATA, Function
+from harness.timing.watch.activities import DATA, Function, function_of
 from harness.timing.watch.device import IdleTime, uses_gpu
 from harness.timing.watch.loaders import WINDOW, LoaderLog, Waited
 from harness.timing.watch.memory import Memory
@@ -86,6 +86,8 @@ class Run(Observer):
         self._step_event = ""  # "backward" or "update", whichever came first
         self._step_functions: set[Function] = set()
         self._loader_functions: set[Function] = set()
+        self._passing: set[Function] = set()  # that may pass batches on
+        self._passing_samples = 0
         self._update_waits, self._waited_at_update = Series(WINDOW), 0
 
     @contextmanager
@@ -165,6 +167,7 @@ class Run(Observer):
                 self._note_process()
             if is_trainers and one.position < 2 and len(log.callers) < 100:
                 log.callers.update(activities.callers_of_loader(sys._getframe()))
+                self._passing |= {one.function for one in log.callers} - self._step_functions
                 self._loader_functions |= activities.functions_in([stack_of(threading.get_ident())])
             if not is_trainers:
                 if not self._timeline.has_begun:
@@ -257,8 +260,9 @@ class Run(Observer):
             for log in self._untrained:
                 log.trained += 1
             self._untrained.clear()
-            if self.steps < 32 or not self.steps % 31:
+            if self.steps < 8 or not self.steps % 31:
                 self._step_functions |= activities.functions_in([stack_of(threading.get_ident())])
+                self._passing -= self._step_functions
                 self._note_process()
             self.steps += 1
 
@@ -279,27 +283,36 @@ class Run(Observer):
     def _sample(self, ns: float) -> None:
         """In the sampler's thread."""
         if self._request is None and not self._ended:
-            was_in_backward, waited = self._is_in_backward, self._waited
+            waited = self._waited
             stack = stack_of(self._trainer.ident or 0)
             latest = (
                 self._latest.number if self._latest and self._latest in self._untrained else None
             )
             is_between_waits = self._request is None and self._waited is waited
             if is_between_waits and not any(map(_is_bookkeeping, stack)):
-                waits = was_in_backward and self._waits_for_ranks(stack)
+                waits = self._waits_for_ranks(stack)
                 if helper := helper_of(stack):
                     stack += helper.stack
                 with self._lock:
                     self._note_source(stack)
+                    self._passing_samples += not self._passing.isdisjoint(map(function_of, stack))
                     self._timeline.sample(Seen(stack, latest, waits), ns)
         if self._memory.is_due() and self._timeline.has_begun:
+            self._set_the_pace()
             guard.attempt(guard.MEMORY, self._memory.read, self.load.workers())
 
+    def _set_the_pace(self) -> None:
+        """A sample costs the loop 0.3 ms. Many are needed only where they, and no timer, measure
+        the wait for data."""
+        is_timed = self._waited.times and self._passing_samples < 0.05 * self.sampler.ticks
+        turn = self._timeline.usual_turn
+        self.sampler.least_pause = min(0.06, 1.2 * turn) if is_timed else min(0.02, 0.3 * turn)
+
     def _waits_for_ranks(self, stack: Stack) -> bool:
-        """On the CPU, a backward pass sleeps only while it exchanges gradients."""
+        """On the CPU, a backward pass and DDP sleep only while the ranks exchange data."""
         if not self._process.is_joined or self._process.ranks < 2 or uses_gpu():
             return False
-        if not (stack and stack[-1].module.startswith("torch.autograd")):
+        if not (stack and stack[-1].module.startswith(("torch.autograd", "torch.nn.parallel"))):
             return False
         self._files = self._files or ThreadFiles(self._trainer.native_id or 0)
         return bool(self._files.read()[0])

@@ -81,6 +81,11 @@ class Timeline:
     def has_begun(self) -> bool:
         return self._latest is not None
 
+    @property
+    def usual_turn(self) -> float:
+        """In seconds, or 0 while there has been only the first."""
+        return median(self._usual or [0]) / 1e9
+
     def sample(self, seen: Seen, ns: float) -> None:
         if not self.has_begun:
             return

@@ -187,7 +187,7 @@ def _about(run: "Diagnoses", loop: Loop, activity: str, text: str) -> Verdict:
     if activity == DATA and in_loaders and (report := slowest_loader(run)):
         loading = loading_by_cost(report.stages)[0]
         profile = report.profile
-        lines = profile.lines if profile and loading not in ("start", "end") else []
+        lines = profile.lines if profile and profile.stage == loading else []
         which = (
             f"Loader {run.loaders.index(report) + 1} is the slowest. " if run.loaders[1:] else ""
         )

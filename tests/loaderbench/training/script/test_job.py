@@ -91,6 +91,8 @@ def test_the_page_works_without_a_network(job, visit, width):
     page.wait_for_selector(".flame .slice")
     assert page.locator("#stall .scatterlayer .trace").count() == 2
     assert "Items.__getitem__" in page.locator(".flame").text_content()
+    assert page.locator(".flame .iciclelayer").bounding_box()["height"] > 200
+    assert page.locator("#stall .scatterlayer").bounding_box()["height"] > 50
     assert page.locator(".stages td").count() > 8
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
@@ -132,7 +134,7 @@ def get_batch():
 
 weight, kept = torch.ones((), requires_grad=True), []
 with ProcessPoolExecutor(1) as pool:
-    for step in range(100):
+    for step in range(110):
         (weight * get_batch()).backward()
         kept.append(b"x" * 3_000_000)
 os.kill(os.getpid(), signal.SIGTERM)
