@@ -1,4 +1,4 @@
-"""Where each timed case got slower or faster. Every page, feed and summary asks `changes`.
+"""Where each timed case got slower or faster. `findings` lists these steps with all else.
 
 Stored times come from separate runs, so they never make a step. They can only ask for a comparison.
 """
@@ -39,6 +39,7 @@ class Change:
     counts: ExactEvidence | None = None  # the evidence, or that of the loader with no workers
     stored: float = math.nan  # head's stored time over base's
     shift: float | None = None  # of the stored times, if they stay shifted
+    undone_at: int | None = None  # the place of the step that took most of this one back
 
     @property
     def confirmed(self) -> bool:
@@ -93,7 +94,7 @@ def changes(history: History) -> dict[Case, list[Change]]:
     """For each timed case of the library, all that is known from commit to commit, oldest first."""
     paired: dict[str, dict[Span, Confirmation]] = defaultdict(dict)
     for run in history.confirmations:
-        if run.ratio and (span := _span(history, run)):
+        if run.ratio and (span := span_of(history, run)):
             paired[run.case][span] = run
     found, slowness = evidence(history), drift(history)
     return {
@@ -130,7 +131,7 @@ def evidence(history: History) -> dict[str, dict[Span, ExactEvidence]]:
     revisions = {case.name: case.revision for case in history.merged}
     found: dict[str, dict[Span, ExactEvidence]] = defaultdict(dict)
     for each in history.evidence:
-        span = _span(history, each)
+        span = span_of(history, each)
         for name in each.cases:
             if span and revisions.get(name) == each.revision:
                 found[name][span] = each
@@ -148,7 +149,7 @@ def drift(history: History) -> dict[Setup, dict[int, float]]:
     return {setup: {at: median(own[at]) for at in sorted(own)} for setup, own in ratios.items()}
 
 
-def _span(history: History, entry: Confirmation | ExactEvidence) -> Span | None:
+def span_of(history: History, entry: Confirmation | ExactEvidence) -> Span | None:
     base, head = (history.places.get(commit) for commit in (entry.base, entry.head))
     if base is None or head is None or history.code[base] >= history.code[head]:
         return None
@@ -205,22 +206,23 @@ def _confirmed(compared: Iterable[Change]) -> list[Change]:
 
     steps = [step for step in large if not any(holds(step, other) for other in large)]
     steps.sort(key=lambda step: step.head)
+    undoing = [_undone_at(steps[index:]) for index in range(len(steps))]
     return [
-        replace(step, status="undone" if _is_undone(steps[index:]) else "standing")
-        for index, step in enumerate(steps)
+        replace(step, status="standing" if place is None else "undone", undone_at=place)
+        for step, place in zip(steps, undoing, strict=True)
     ]
 
 
-def _is_undone(steps: Sequence[Change]) -> bool:
-    """Whether at some time most of the first was gone, and the rest not certain to be a step."""
+def _undone_at(steps: Sequence[Change]) -> int | None:
+    """Where most of the first was gone, and the rest not certain to be a step."""
     sign = math.copysign(1, math.log(steps[0].ratio))
     ends = ((step.low if sign > 0 else step.high) or step.ratio for step in steps)
     left = list(accumulate(sign * math.log(step.ratio) for step in steps))
     least = accumulate(sign * math.log(end) for end in ends)
-    return any(
-        rest <= (1 - MOST) * left[0] and certain < math.log(STEP)
-        for rest, certain in zip(left, least, strict=True)
-    )
+    for step, rest, certain in zip(steps, left, least, strict=True):
+        if rest <= (1 - MOST) * left[0] and certain < math.log(STEP):
+            return step.head
+    return None
 
 
 def _shifts(

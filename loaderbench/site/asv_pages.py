@@ -14,7 +14,8 @@ from asv.plugins.summarylist import SummaryList
 
 from loaderbench.cases import Case
 from loaderbench.history import steps
-from loaderbench.site.views import Site, address, factor, runs, why
+from loaderbench.history.findings import factor, why
+from loaderbench.site.views import Site, address, runs
 
 _ADDED = Path(__file__).with_name("asv_head.html")
 _TAB = '<li id="nav-li-" '
@@ -71,7 +72,7 @@ def align(
                 where = {name: graph.params[name] for name in varying if name in graph.params}
                 rows[case] = [f"{graph.path}.json", where, index if params else None], level
     SummaryList.publish(conf, None, listing, graphs, revisions)
-    slower = [step for step in site.steps if step.kind == "slower"]
+    slower = [one.step for one in site.steps if one.step and one.step.kind == "slower"]
     found = [_regression(step, *rows[step.case], numbered) for step in slower]
     util.write_json(str(site.folder / "regressions.json"), {"regressions": found}, compact=True)
     entries = [_entry(site, step) for step in slower]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from loaderbench.cases import Case
 from loaderbench.gate import source
+from loaderbench.history.findings import Finding
 from loaderbench.site.choices import items
 from loaderbench.site.views import Site, View, basis, page_of, runs
 
@@ -37,17 +38,21 @@ def write(site: Site, suite: Sequence[Case], described: dict[str, str]) -> None:
     cases = defaultdict(list)
     for case in dict.fromkeys([*suite, *site.history.merged]):
         cases[case.benchmark].append(case)
+    found = defaultdict[Case, list[Finding]](list)
+    for finding in site.findings:
+        found[finding.case].append(finding)
     for name, own in cases.items():
         module, method = name.partition(".")[0], name.rpartition(".")[2]
         keys = own[0].group, name, f"{module}.*.{method}", module
         words = [described[key] for key in keys if key in described]
-        cards = [_card(site, case, described.get(f"counts of {case.group}", "")) for case in own]
+        counter = described.get(f"counts of {own[0].group}", "")
+        cards = [_card(site, case, found[case], counter) for case in own]
         site.write(
             page_of(name), "benchmark.html", name=name, words=words, cards=cards, items=items
         )
 
 
-def _card(site: Site, case: Case, counter: str) -> View:
+def _card(site: Site, case: Case, findings: list[Finding], counter: str) -> View:
     from loaderbench.site import plot  # its import takes a second, and asv loads us every time
 
     series, changes = site.history.merged.get(case, {}), site.changes.get(case, [])[::-1]
@@ -56,13 +61,16 @@ def _card(site: Site, case: Case, counter: str) -> View:
         if change.status == "level":
             level[basis(change)].append(change)
     counts = Case(f"{counter}.track_allocated", case.params).name
-    works = any(point.outcome == "ok" for point in series.values())
+    graph = plot.draw(site, case) if case in site.graphs else ""
+    if graph and findings:  # for the commits' pages
+        (site.folder / site.graphs[case]).parent.mkdir(exist_ok=True)
+        (site.folder / site.graphs[case]).write_text(graph, encoding="utf-8")
     return {
         "case": case,
-        "plot": plot.draw(site, case) if works else "",
-        "steps": [change for change in changes if change.status != "level"],
+        "plot": graph,
+        "steps": [finding for finding in findings if finding.step],
         "level": level,
-        "findings": [change for change in changes if change.evidence and change.evidence.findings],
+        "others": [finding for finding in findings if not finding.step],
         "gaps": runs(series, lambda place: (series[place].outcome, series[place].reason)),
         "counts": site.cases.get(counts),
     }

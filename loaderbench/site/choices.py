@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from harness.units import times
 from loaderbench.cases import Case
-from loaderbench.site.views import Site, View, amount
+from loaderbench.history.findings import amount
+from loaderbench.site.views import Site, View
 
 BATCH = 4  # items, unless a case says otherwise
 CLOSE = 1.25  # stored times of two cases that differ by less show no winner

@@ -1,4 +1,4 @@
-"""The steps as CSV, and every stored result: of other branches and earlier versions too."""
+"""The findings as CSV, and every stored result: of other branches and earlier versions too."""
 
 import csv
 import math
@@ -17,7 +17,11 @@ COLUMNS = (
 )
 STEP_COLUMNS = (
     *("format_version", "commit", "benchmark", "parameters", "ratio", "low", "high", "status"),
-    *("named_parameters", "base", "machine"),
+    *("named_parameters", "base", "machine", "ratio_source"),
+)
+FINDING_COLUMNS = (
+    *("format_version", "number", "commit", "base", "kind", "case", "ratio", "ratio_source"),
+    *("stands", "undone_by", "text"),
 )
 
 
@@ -38,6 +42,7 @@ def _time(milliseconds: float | None) -> str:
 def write(site: Site, store: Store) -> None:
     for name, columns, rows in (
         ("results.csv", COLUMNS, _results(site, store)),
+        ("findings.csv", FINDING_COLUMNS, _findings(site)),
         ("steps.csv", STEP_COLUMNS, _steps(site)),
     ):
         with (site.folder / name).open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -55,9 +60,22 @@ def _results(site: Site, store: Store) -> Iterator[tuple[object, ...]]:
         yield row.commit, *about, *run, *what, *point, case.named_label
 
 
+def _findings(site: Site) -> Iterator[tuple[object, ...]]:
+    for number, one in enumerate(site.findings, 1):
+        places = one.head, one.base, one.undone_at
+        head, base, undoing = ("" if at is None else site.history.commits[at].hash for at in places)
+        figure = _rounded(one.ratio), one.source
+        yield number, head, base, one.kind, one.case.name, *figure, one.stands, undoing, one.text
+
+
 def _steps(site: Site) -> Iterator[tuple[object, ...]]:
-    for step in site.steps:
-        base, head = (site.history.commits[place].hash for place in (step.base, step.head))
-        found = float(f"{step.ratio:.5g}"), step.low, step.high, step.status
-        rest = step.case.named_label, base, step.paired and step.paired.machine
-        yield head, step.case.benchmark, step.case.label, *found, *rest
+    for finding in site.findings:
+        if step := finding.step:
+            base, head = (site.history.commits[place].hash for place in (step.base, step.head))
+            found = _rounded(finding.ratio), step.low, step.high, step.status
+            rest = step.case.named_label, base, step.paired and step.paired.machine, finding.source
+            yield head, step.case.benchmark, step.case.label, *found, *rest
+
+
+def _rounded(ratio: float | None) -> float | None:
+    return ratio and float(f"{ratio:.5g}")

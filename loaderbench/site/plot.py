@@ -13,8 +13,9 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from harness.units import times
 from loaderbench.cases import Case
+from loaderbench.history.findings import amount
 from loaderbench.history.steps import Change
-from loaderbench.site.views import Site, View, amount, runs
+from loaderbench.site.views import Site, View, runs
 
 GREY, LINE = "#7b8696", "#2f72c9"  # they read on a light page and on a dark one
 COLOURS = {"slower": "#d64545", "faster": "#1f9d61", "undone": GREY, "open": "#c98a00"}

@@ -23,14 +23,21 @@ from loaderbench.history.store import LISTING, RESULT_FILES, Busy, Store
 from loaderbench.history.workspace import as_asv_errors, asv_settings
 from loaderbench.project import Project
 from loaderbench.project.library import EXPERANTO_COMMITS, ChosenLibrary
-from loaderbench.site import asv_pages, benchmarks, export, offline, overview
+from loaderbench.site import (
+    asv_pages,
+    benchmarks,
+    export,
+    offline,
+    overview,
+)
+from loaderbench.site import commits as commit_pages
 from loaderbench.site.views import Site
 
 SITE = {
     *(file.name for file in Path(asv.__file__).with_name("www").iterdir()),
     *("graphs", "index.json", "info.json", "regressions.json", "regressions.xml"),
     *("vendor", "overview.html", "results.csv", "profiles", "nightly.md", "nightly.json"),
-    *("benchmarks", "steps.csv"),
+    *("benchmarks", "steps.csv", "findings.csv", "commits", "compare.html"),
 }
 OFF_BRANCH = (
     "no readable result is of a commit on this branch. Check out the branch that was measured, "
@@ -155,6 +162,7 @@ class Overview(OutputPublisher):
         export.write(pages, store)
         overview.write(pages, remarks=remarks, described=described)
         benchmarks.write(pages, store.suite(), described)
+        commit_pages.write(pages)
         asv_pages.align(pages, conf, listing, graphs, revisions)
         try:
             offline.localize(site)

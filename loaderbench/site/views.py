@@ -1,7 +1,7 @@
-"""What all pages share: the steps, each case's level, addresses, and the evidence in words."""
+"""What all pages share: the findings, each case's level, addresses, and the evidence in words."""
 
-import math
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -10,16 +10,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from harness.units import duration, times
 from loaderbench import markup
 from loaderbench.cases import Case
-from loaderbench.history import steps
+from loaderbench.history import findings, steps
+from loaderbench.history.findings import Finding, amount
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import History, numbers
 
 View = dict[str, Any]
-_COUNTS = {"allocated": "bytes allocated", "read": "bytes read", "calls": "calls"}
-_BYTES = (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")
 
 
 @dataclass
@@ -33,8 +31,44 @@ class Site:
         return steps.changes(self.history)
 
     @cached_property
-    def steps(self) -> list[steps.Change]:
-        return steps.among(self.changes)
+    def findings(self) -> list[Finding]:
+        return findings.of(self.history, self.changes)
+
+    @cached_property
+    def steps(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.step]
+
+    @cached_property
+    def numbers(self) -> dict[int, int]:
+        """Each finding's number in findings.csv, by its `id`."""
+        return {id(finding): number for number, finding in enumerate(self.findings, 1)}
+
+    def number_of(self, finding: Finding) -> int:
+        return self.numbers[id(finding)]
+
+    @cached_property
+    def paged(self) -> list[int]:
+        """The commits that have a page: all that were measured, or that a page may name."""
+        places = {*self.measured, *(self.history.code[place] for place in self.measured)}
+        for finding in self.findings:
+            places |= {
+                at for at in (finding.base, finding.head, finding.undone_at) if at is not None
+            }
+        return sorted(places | {self.history.code[place] for place in places})
+
+    def page_of_commit(self, place: int) -> str:
+        return f"commits/{self.short(place)}.html"
+
+    @cached_property
+    def graphs(self) -> dict[Case, str]:
+        """The files of the cases that have one."""
+        merged = sorted(self.history.merged.items())
+        drawn = (case for case, series in merged if any(p.outcome == "ok" for p in series.values()))
+        return {case: f"benchmarks/graph-{number}.svg" for number, case in enumerate(drawn)}
+
+    def position(self, place: int) -> float:
+        """Of a commit on the axis of every graph, from 0 to 1."""
+        return (bisect_left(self.measured, place) + 0.5) / len(self.measured)
 
     @cached_property
     def cases(self) -> dict[str, Case]:
@@ -74,18 +108,19 @@ class Site:
 
     def command(self, case: Case, base: int | None, head: int) -> str:
         """The one that shows what happened at `head`."""
-        new = self._short(head)
+        new = self.short(head)
         if base is None:
             return f"asv run '{new}^!' --show-stderr {bench(case)}"
         option = "--threshold 10%" if case.timed else "--no-timing"
-        return f"loaderbench compare {self._short(base)} {new} {bench(case)} {option}"
+        return f"loaderbench compare {self.short(base)} {new} {bench(case)} {option}"
 
-    def _short(self, place: int) -> str:
+    def short(self, place: int) -> str:
         return re.sub(r"\W", "", self.history.commits[place].hash[:8])
 
     def write(self, name: str, template: str, /, **values: object) -> None:
         shared = {
-            **{each.__name__: each for each in (address, amount, factor, why, basis, when)},
+            **{each.__name__: each for each in (address, amount, basis, grouped, when)},
+            "headings": findings.KINDS,
             **{"site": self, "history": self.history, "root": "../" * name.count("/")},
         }
         text = markup.page(Path(__file__).with_name(template), **self.about, **shared, **values)
@@ -115,21 +150,13 @@ def when(seconds: float, form: str = "%F") -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime(form)
 
 
-def amount(value: float, unit: str = "") -> str:
-    """Three digits, in a unit that suits them."""
-    if unit == "seconds":
-        return duration(value)
-    if unit == "bytes":
-        value = float(f"{value:.3g}")
-        scale, name = next((step for step in _BYTES if value >= step[0]), _BYTES[-1])
-        return f"{value / scale:.4g} {name}"
-    if unit.startswith("times") and value:
-        return times(value)
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def factor(ratio: float) -> str:
-    return f"{times(max(ratio, 1 / ratio))} {'slower' if ratio > 1 else 'faster'}"
+def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
+    """Rows of findings that say the same of several cases. A step has a row of its own."""
+    rows: dict[object, list[Finding]] = {}
+    for one in found:
+        key = one.kind, one.base, one.head, one.text, one.undone_at, one.step and one.case
+        rows.setdefault(key, []).append(one)
+    return list(rows.values())
 
 
 def basis(change: steps.Change) -> str:
@@ -142,36 +169,6 @@ def basis(change: steps.Change) -> str:
         return "Not checked yet, but the stored times do not stay shifted"
     same = "The output and the counts are" if change.counts else "It has no counts. The output is"
     return f"{same} the same, and the stored times do not stay shifted"
-
-
-def why(step: steps.Change) -> list[str]:
-    """Sentences on what is known of a step, and where it was measured."""
-    said = []
-    if step.counts:
-        moves = ", ".join(
-            f"{_COUNTS.get(key, key)} "
-            + " → ".join(amount(count, "" if key == "calls" else "bytes") for count in pair)
-            for key, pair in step.moved.items()
-        )
-        whose = "In a call" if step.counts is step.evidence else "With no workers or threads"
-        said.append(f"{whose}: {moves or 'the same counts'} (on {step.counts.machine}).")
-    if any(each and each.output_changed for each in (step.evidence, step.paired)):
-        said.append("Its output changed too.")
-    if step.shift and not step.confirmed:
-        said.append(f"The stored times stay {factor(step.shift)}.")
-    if step.paired:
-        # The interval reads in the same direction as the factor.
-        ends = sorted(end ** math.copysign(1, step.ratio - 1) for end in _ends(step))
-        interval = " (interval {:.3g} to {:.3g})".format(*ends) if ends else ""
-        result = factor(step.ratio) + interval + ("" if step.confirmed else ", inconclusive")
-        said.append(f"Paired timing on {step.paired.machine}: {result}.")
-    else:
-        said.append("It has had no paired timing yet.")
-    return said
-
-
-def _ends(step: steps.Change) -> list[float]:
-    return [step.low, step.high] if step.low and step.high else []
 
 
 def runs(places: Iterable[int], state: Callable[[int], object]) -> list[View]:

@@ -3,8 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from harness.units import number, plural
+from harness.units import plural
 from loaderbench.history.entries import Confirmation
+from loaderbench.history.findings import factor
 from loaderbench.history.nightly.review import Finding, Question
 from loaderbench.history.steps import tally
 from loaderbench.markup import code, table
@@ -87,5 +88,7 @@ class Summary:
 
 
 def _what(kind: str, ratio: float | None, reason: str = "") -> str:
-    figure = f", {number(ratio)} times as long" if ratio else ""
-    return kind + figure + (f": {code(reason)}" if reason else "")
+    if ratio:  # which is always that of a paired comparison
+        figure = f"{factor(ratio)}, paired"
+        kind = figure if kind == "slower" else f"{kind}: {figure}"
+    return kind + (f": {code(reason)}" if reason else "")

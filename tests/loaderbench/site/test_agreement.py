@@ -1,4 +1,4 @@
-"""Every page of the recorded history tells of the same steps."""
+"""Every page of the recorded history tells of the same findings."""
 
 import csv
 import html
@@ -73,12 +73,90 @@ def test_tiles_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(site, st
 
 
 def test_every_link_within_the_site_leads_somewhere(site):
-    pages = {file: file.read_text() for file in (site / "overview.html", *site.glob("bench*/*"))}
+    pages = {file: file.read_text() for file in (site / "overview.html", *site.glob("*/*.html"))}
     for file, text in pages.items():
-        for path, anchor in set(re.findall(r'<a [^>]*href="([^"#:]*)(?:#([^"]*))?"', text)):
+        for path, anchor in set(
+            re.findall(r'(?:<a [^>]*href|<img [^>]*src)="([^"#:?]*)(?:#([^"]*))?"', text)
+        ):
             target = (file.parent / path).resolve() if path else file
             assert target.exists(), (file.name, path)
             assert not anchor or target not in pages or f'id="{anchor}"' in pages[target]
+
+
+@pytest.fixture(scope="module")
+def findings(site):
+    with (site / "findings.csv").open(newline="") as file:
+        return {row["number"]: row for row in csv.DictReader(file)}
+
+
+def rows_of(file):
+    """The words of each finding's row on a page, by its number, less its cases and commit."""
+    found = {}
+    for row in file.read_text().split('<div class="row step" data-head')[1:]:
+        figure = re.search(r'<span class="figure">(.*?)</span>', row, re.S)[1]
+        why = html.unescape(re.search(r'<small class="why">(.*?)</small>', row, re.S)[1])
+        undone = re.findall(r'undone by <a href="[./]*commits/(\w+)', row.partition("</div>")[0])
+        words = " ".join(re.sub("<.*?>", "", figure).split())
+        for number in re.findall(r'data-finding="(\d+)"', row):
+            found[number] = words, why, "".join(undone)
+    return found
+
+
+def test_every_page_shows_a_finding_as_the_csv_has_it(site, findings):
+    whole = rows_of(site / "compare.html")
+    assert whole.keys() == findings.keys()
+    for number, (figure, why, undone) in whole.items():
+        row = findings[number]
+        assert (why, undone) == (row["text"], row["undone_by"][:8])
+        assert bool(row["ratio"]) == ("×" in figure) == bool(row["ratio_source"])
+        if row["ratio"]:
+            size = max(float(row["ratio"]), 1 / float(row["ratio"]))
+            assert float(re.search(r"([\d.]+)×", figure)[1]) == pytest.approx(size, rel=0.03)
+            assert row["ratio_source"] in figure
+    for file in site / "overview.html", *site.glob("*/*.html"):
+        assert rows_of(file).items() <= whole.items(), file.name
+    for file in site.glob("commits/*"):
+        own = {number for number, row in findings.items() if row["commit"][:8] == file.stem}
+        assert rows_of(file).keys() == own
+    wrong = {number for number, row in findings.items() if row["kind"] == "wrong"}
+    assert wrong <= rows_of(site / "overview.html").keys()
+
+
+def test_a_commits_page_has_all_that_it_did(site, visit):
+    page = visit(site, "commits/002ae390.html", width=360, scripts=False)
+    assert "1.84× slower" in page.inner_text("#slower")
+    assert "interpolators.Open" in page.inner_text("#faster")
+    assert "UnboundLocalError" in page.inner_text("#failure")
+    assert "IndexError" in page.inner_text("#failure")
+    assert "undone by 1fae2711" in page.inner_text("#slower")
+    assert page.locator("#slower img").first.is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_any_two_commits_are_compared_with_markdown_to_copy(site, findings, visit):
+    page = visit(site, "compare.html?from=1fae271&to=2a8bfd2", width=360)  # the wrong way round
+    between = "002ae39", "2ec209d", "1fae271"
+    numbers = page.locator("[data-head]:visible [data-finding]").evaluate_all(
+        "all => all.map(one => one.dataset.finding)"
+    )
+    assert {*numbers} == {n for n, row in findings.items() if row["commit"].startswith(between)}
+    markdown = page.input_value("textarea")
+    assert markdown.startswith("## From 2a8bfd26 to 1fae2711")
+    assert "`interpolators.Screen.time_interpolate('none', False)`: 1.84× slower" in markdown
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.select_option("[name=to]", "1fae2711")
+    assert "Nothing was found" in page.input_value("textarea")
+    page.goto(page.url.replace("to=1fae2711", "to=abcdef"))
+    assert "no measured commit abcdef" in page.inner_text("#range")
+
+
+def test_the_documented_faults_are_findings(findings):
+    text = (SUITE / "docs/findings.md").read_text().partition("## Wrong output")[2]
+    told = re.findall(r"^\| \**(\w{7})\b.*?\| `(\w+)` \|", text, re.M)
+    faults = [row for row in findings.values() if row["kind"] in ("wrong", "failure")]
+    assert len(told) > 5
+    for commit, name in told:
+        assert any(row["commit"][:7] == commit and name in row["case"] for row in faults), commit
 
 
 def test_each_command_on_the_overview_parses_and_selects_one_case(site):

@@ -45,15 +45,19 @@ def test_recorded_results_are_shown_without_a_clone(results, home, loaderbench, 
     assert "raises after the last batch" in epoch and "compare 01010101 02020202" in epoch
     assert "from 200 MB to 400 MB" in memory
     assert "4.0× slower" in page.inner_text("#slower")
-    assert page.get_attribute("#slower h3 a", "href").endswith(f"/commit/{results.hashes[1]}")
     assert "stored times stay 4.0× faster" in page.text_content("#open")
-    assert "30 ms" in page.inner_text("#stages") and "40 ms" not in page.inner_text("#stages")
-    assert "6 ms item takes 8 ms, 4.0× as long" in " ".join(page.inner_text("#floor").split())
-    assert "wrong 00000000 #100 to 01010101 #101" in page.inner_text("#output")
-    assert "1 case gave other output on 01010101" in page.text_content("#output")
+    assert "A batch of 4 takes 30 ms" in page.inner_text("#stages")
+    assert "An item takes 7.5 ms" in page.inner_text("#stages")
+    assert "24 ms item takes 8 ms, 4.0× as long" in " ".join(page.inner_text("#floor").split())
+    assert "undone by 02020202" in page.text_content("#wrong")
     assert "2025-06-15 15:06 UTC" in page.inner_text("#machines")
     assert "loaderbench confirm" in page.inner_text(".notice")
     assert "example" not in page.inner_text("body")
+
+    page.click("#slower h3 a")
+    assert "4.0× slower" in page.inner_text("#slower")
+    assert "The output changed" in page.inner_text("#changed")
+    assert page.get_attribute("#diff", "href").endswith(f"/commit/{results.hashes[1]}")
 
 
 def test_a_benchmarks_page_explains_each_step_gap_and_level_commit(results, home, visit):
@@ -126,6 +130,10 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
     assert page.locator("img").count() == 0
     page = visit(home / "site", f"benchmarks/{CASE}.html")
     assert HOSTILE in page.inner_text("#b") and page.locator("img").count() == 0
+    for address in f"commits/{results.hashes[1][:8]}.html", "compare.html":
+        page = visit(home / "site", address)
+        assert HOSTILE in page.inner_text("#failure")
+        assert page.locator("img:not(.marked img)").count() == 0
     [failed] = [row for row in rows(home / "site") if row["outcome"] == "failed"]
     assert failed["subject"] == failed["reason"] == f"'{HOSTILE}"
 

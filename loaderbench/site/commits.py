@@ -1,0 +1,49 @@
+"""A page for each commit with all that it did, and one that compares any two."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from loaderbench.history.findings import KINDS, Finding
+from loaderbench.site.views import Site, View, address, grouped
+
+
+def write(site: Site) -> None:
+    by_head = defaultdict[int, list[Finding]](list)
+    for finding in site.findings:
+        by_head[finding.head].append(finding)
+    checked = defaultdict[int, Counter[str]](Counter)
+    for change in (change for own in site.changes.values() for change in own):
+        is_compared = change.evidence or change.paired
+        how = "unreached" if change.is_unreached else "compared" if is_compared else "stored"
+        checked[change.head][how] += 1
+    for before, place, after in zip(
+        [None, *site.paged], site.paged, [*site.paged[1:], None], strict=False
+    ):
+        site.write(
+            site.page_of_commit(place),
+            "commit.html",
+            place=place,
+            before=before,
+            after=after,
+            sections=_sections(by_head[place]),
+            checked=checked[place],
+        )
+    site.write(
+        "compare.html",
+        "compare.html",
+        sections=_sections(site.findings),
+        steps=[_for_the_script(one) for one in site.findings if one.step and one.step.confirmed],
+    )
+
+
+def _sections(findings: Iterable[Finding]) -> dict[str, list[list[Finding]]]:
+    """The rows of each kind that has any."""
+    sections: dict[str, list[list[Finding]]] = {kind: [] for kind in KINDS}
+    for row in grouped(findings):
+        sections[row[0].kind].append(row)
+    return {kind: rows for kind, rows in sections.items() if rows}
+
+
+def _for_the_script(step: Finding) -> View:
+    places = {"base": step.base, "head": step.head}
+    return places | {"name": step.case.name, "address": address(step.case), "ratio": step.ratio}
