@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 import psutil
@@ -77,16 +77,19 @@ def healthy() -> None:
 
 def fast() -> None:
     for name in _chosen():
-        ratios, weights = [], set()
+        ratios, outside, weights = [], [], set()
         with _folder_with(name) as folder:
             for turn in range(4):
                 order = (turn % 2 == 0, turn % 2 == 1)
                 runs = {fast: _train(folder, *((*RUN, "--fast") if fast else ())) for fast in order}
-                ratios.append(runs[False]["seconds"] / runs[True]["seconds"])
+                ratios.append(runs[False]["loop"] / runs[True]["loop"])
+                plain, sped = (runs[fast]["seconds"] - runs[fast]["loop"] for fast in (False, True))
+                outside.append(sped - plain)
                 weights |= {run["weights"] for run in runs.values()}
         print(
-            f"{name}: {'the same' if len(weights) == 1 else 'OTHER'} weights, "
-            f"{geometric_mean(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"{name}: {'the same' if len(weights) == 1 else 'OTHER'} weights, a loop "
+            f"{geometric_mean(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f}), "
+            f"and {median(outside):.2f} s more outside it"
         )
 
 

@@ -27,7 +27,7 @@ def train(batches, model, epochs=1, flat=lambda batch: batch[0], after=lambda: N
         after()
     seconds = time.perf_counter() - began
     weights = hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters()))
-    print(json.dumps({"stall": waited / seconds, "weights": weights.hexdigest()}))
+    print(json.dumps({"stall": waited / seconds, "loop": seconds, "weights": weights.hexdigest()}))
 def mlp(inputs=512, width=2048):
     layers = [torch.nn.Linear(inputs, width), torch.nn.ReLU(), torch.nn.Dropout(0.1)]
     return torch.nn.Sequential(*layers, torch.nn.Linear(width, width))
@@ -145,6 +145,7 @@ class Clips:
     def __len__(self): return 640
     def __getitem__(self, index): return self.clip, index
 loader = DataLoader(Clips(), 16, True, num_workers=2)
-train(loader, mlp(), 2, lambda batch: batch[0].flatten(1)[:, :512].clone())
+model = mlp(width=512 if SLOW else 2048)
+train(loader, model, 2, lambda batch: batch[0].flatten(1)[:, :512].clone())
 """,
 }
