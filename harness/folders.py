@@ -151,13 +151,11 @@ def refill(folder: Path, build: Callable[[Path], object]) -> None:
 def view(recording: Path, destination: Path) -> Path:
     """Mirror a recording in symbolic links, so that what a library writes into it lands here.
 
-    experanto saves `combined_meta.json` in a screen's folder and never refreshes it.
+    experanto saves `combined_meta.json` in a screen's folder if there is none.
     """
     destination.mkdir(parents=True)
     for entry in recording.absolute().iterdir():
-        if entry.name == "combined_meta.json" or entry.name.startswith("."):
-            continue
-        if (entry / "meta.yml").exists():
+        if os.path.exists(entry / "meta.yml"):
             view(entry, destination / entry.name)
         else:
             (destination / entry.name).symlink_to(entry)

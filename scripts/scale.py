@@ -18,6 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from harness import synthetic
+from harness.folders import view
 from harness.workloads.scale import MANY_TRIALS
 from loaderbench.recordings import prepare
 from loaderbench.recordings.session import need
@@ -48,7 +49,7 @@ def examine(folder: Path) -> dict[str, tuple[float, float]]:
     found = []
     costs = {"check": cost(lambda: found.append(prepare.checked([folder / "data"], None)))}
     sessions, config, _ = found[0]
-    costs["view"] = cost(lambda: [prepare.mended_view(s, folder / s.folder.name) for s in sessions])
+    costs["view"] = cost(lambda: [view(s.folder, folder / s.folder.name) for s in sessions])
     return costs | {"estimate": cost(partial(need, sessions, config))}
 
 

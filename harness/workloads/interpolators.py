@@ -78,7 +78,7 @@ def opening(kind: str, data: Data = SYNTHETIC) -> Operation:
     library.require(kind)
     create = library.feature("interpolators", "Interpolator").create
     folder = scratch_view(data.device(kind.removeprefix("new_"))[0])
-    original = set(folder.iterdir())
+    original = set(folder.iterdir()) - {folder / "combined_meta.json"}
 
     def forget() -> None:
         for written in set(folder.iterdir()) - original:

@@ -100,9 +100,10 @@ def lab_data(
             raise UserError("--config describes your own sessions. Name them with --data.")
         yield None
         return
-    from loaderbench.recordings.prepare import prepared
+    from loaderbench.recordings.prepare import prepared, protect
 
     with prepared(data, config) as lab:
+        protect(lab)
         if say:
             names = ", ".join(session.folder.name for session in lab.surveyed)
             echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)

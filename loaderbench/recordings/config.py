@@ -17,7 +17,6 @@ from harness.timing.timeouts import Stuck, within
 from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.recordings.session import LABELS, Session, conditions
-from loaderbench.recordings.survey import composed
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
@@ -112,9 +111,7 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
         raise UserError(f"{file} has references that never end. Write their values out.") from None
     config = schema.check_with_notes(_Config, sections, file, notes, _SIZES)
     if devices := config["dataset"].get("modality_config"):
-        config["dataset"]["modality_config"] = {
-            composed(name): one for name, one in devices.items()
-        }
+        config["dataset"]["modality_config"] = {str(name): one for name, one in devices.items()}
         for one in conditions(devices):
             if isinstance(one, dict):
                 one |= schema.check_with_notes(_Condition, one, file, [])

@@ -1,6 +1,8 @@
-"""From the paths that a user typed to checked sessions in views, ready to be measured."""
+"""From the paths that a user typed to sessions in views, ready to be measured."""
 
 import os
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +10,9 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.folders import expanded, scratch_folder, view
+from harness.units import plural
 from harness.workloads.sizing import Device
+from loaderbench.gate.sides import read_only
 from loaderbench.recordings import config as configuration
 from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import Session, items, too_short, unknown_tier
@@ -27,7 +31,7 @@ def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator
         # Old commits take a session's key from a name of this form, and fail without one.
         views = [Path(scratch, f"dynamic{number}-Video") for number in range(len(sessions))]
         for session, folder in zip(sessions, views, strict=True):
-            mended_view(session, folder)
+            view(session.folder, folder)
         code = [Path.cwd(), *([expanded(config_file).parent] if config_file else [])]
         try:
             yield Lab(sessions, views, config, notes, code)
@@ -36,6 +40,36 @@ def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator
             for session, folder in zip(sessions, views, strict=True):
                 text = text.replace(str(folder), str(session.folder))
             raise UserError("\nNote: ".join([text, *(n for n in notes if n not in text)])) from None
+
+
+def protect(lab: Lab) -> None:
+    """Have the kernel refuse every write to the recordings, by this process and its children.
+
+    The library gets a view, which takes the files that it adds. This covers those that are there.
+    """
+    entries = (entry for session in lab.surveyed for entry in session.folder.iterdir())
+    own = {entry.resolve() for entry in entries if _is_recorded(entry)}
+    if not read_only.protect(sorted(own)):
+        lab.notes.append(
+            "This system has no user namespaces, so the kernel cannot keep the library from "
+            "writing into your recordings' files. What it adds goes to a temporary folder."
+        )
+
+
+def _is_recorded(entry: Path) -> bool:
+    """A session's folder may also hold the user's code, and what this command is to write."""
+    return entry.name == "meta.json" or os.path.exists(entry / "meta.yml")
+
+
+def _misread(sessions: Sequence[Session]) -> Iterator[str]:
+    """A note for each key, since every trial of an export has the same mistake."""
+    by_problem = defaultdict[str, list[tuple[Path, str]]](list)
+    for session in sessions:
+        for file, key, problem in session.misread:
+            by_problem[key].append((file, problem))
+    for (file, problem), *others in by_problem.values():
+        more = f" The same holds for {plural(len(others), 'more file')}." if others else ""
+        yield f"{file}: {problem}{more}"
 
 
 def checked(
@@ -47,12 +81,7 @@ def checked(
     devices = config.get("dataset", {}).get("modality_config") or None
     sessions = [_surveyed(folder, devices) for folder in session_folders(paths)]
     config = configuration.completed(config, sessions)
-    if misread := [file for session in sessions for file in session.misread]:
-        more = f" and {len(misread) - 1:,} more" if len(misread) > 1 else ""
-        notes.append(
-            f"experanto would misread {misread[0]}{more}, so a clean copy was measured. For "
-            "training, save it as UTF-8, with no quotes around numbers, and 1000 for 1e3."
-        )
+    notes += _misread(sessions)
     notes += [note for session in sessions for note in session.notes]
     notes += filter(None, (unknown_tier(one, config) for one in sessions))
     notes += filter(None, (too_short(one, config, items(one, config)) for one in sessions))
@@ -101,29 +130,11 @@ def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
         else:
             meant = nearest(name, device_folders(folder).keys() - (devices or {}).keys())
             question = f" Did you mean {meant}?" if meant else ""
+            if _composed(name) in map(_composed, device_folders(folder)):
+                question = " Its folder spells the accents another way, as macOS does. Rename it."
             session.notes.append(f"{folder} has no {name}, so the library leaves it out.{question}")
     return session
 
 
-def mended_view(session: Session, destination: Path) -> Path:
-    """Mirror the session in links, with clean copies of what the library would misread."""
-    view(session.folder, destination)
-    for original, mended in session.mended.items():
-        place = destination
-        *folders, name = Path(os.path.relpath(original, session.folder)).parts
-        if ".." in folders:  # a stimulus or label that is kept outside the session
-            continue
-        for folder in folders:
-            place /= folder
-            if place.is_symlink():  # writing through it would reach the recording
-                source = place.readlink()
-                place.unlink()
-                view(source, place)
-            place.mkdir(exist_ok=True)
-        place /= name
-        if isinstance(mended, str):
-            place.unlink(missing_ok=True)
-            place.write_text(mended)
-        elif not place.exists():  # the same name, with its accents spelt another way
-            place.symlink_to(mended.name)
-    return destination
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)

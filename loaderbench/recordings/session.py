@@ -20,15 +20,14 @@ LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select 
 class Session:
     folder: Path
     devices: dict[str, Device] = field(default_factory=dict)
-    # What a view must hold in place of the original: a clean text, or a link under another name.
-    mended: dict[Path, str | Path] = field(default_factory=dict)
-    misread: list[Path] = field(default_factory=list)
+    # What the library would not take as it is meant: the file, the key, and what to write.
+    misread: list[tuple[Path, str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     encoded: Path | None = None  # one of its trials that is no .npy file
 
     def missing_statistics(self, device: str) -> Path | None:
         """The file that normalizing this device would fail on."""
-        folder = Path(self.mended.get(self.folder / device, self.folder / device))
+        folder = self.folder / device
         files = (folder / "meta" / name for name in ("means.npy", "stds.npy"))
         return next((file for file in files if not file.is_file()), None)
 

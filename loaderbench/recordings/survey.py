@@ -1,6 +1,6 @@
 """Reading a session's metadata and file headers, to size a run and to explain a failure.
 
-The library decides what it can read. Only a file that is cut short stops us; the rest are notes.
+The library decides what it can read, so all that is found here is a note.
 """
 
 import glob
@@ -8,15 +8,13 @@ import json
 import math
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
-import yaml
 
 from harness.errors import UserError
 from harness.workloads.sizing import Device
@@ -50,19 +48,13 @@ class _Video(_Trial):
     num_frames: Whole | None = None
 
 
-class CutShort(UserError):
-    def __init__(self, file: Path, detail: str = "") -> None:
-        super().__init__(f"{file} is cut short{detail}. Copy or export the recording again.")
-
-
-def composed(name: object) -> str:
-    """macOS and Linux spell an accented letter differently. This is one spelling for both."""
-    return unicodedata.normalize("NFC", str(name))
+def _cut_short(file: Path, detail: str = "") -> UserError:
+    return _damaged(file, f"is cut short{detail}")
 
 
 def device_folders(folder: Path) -> dict[str, Path]:
     found = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
-    return {composed(entry.name): entry for entry in found if os.path.exists(entry / "meta.yml")}
+    return {entry.name: entry for entry in found if os.path.exists(entry / "meta.yml")}
 
 
 def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
@@ -76,9 +68,11 @@ def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
             if str(options.get("_target_", "experanto.")).startswith("experanto."):
                 with reader.noting():
                     session.devices[name] = reader.device(bool(options.get("use_stimuli_names")))
-            if name != place.name:
-                session.mended[folder / name] = place
     return session
+
+
+def _parsed(text: str) -> Any:
+    return json.loads(text, parse_constant=str)  # NaN is unequal to itself
 
 
 def _damaged(file: Path, problem: str) -> UserError:
@@ -93,13 +87,11 @@ class _Reader:
     def noting(self) -> Iterator[None]:
         try:
             yield
-        except CutShort:
-            raise
         except UserError as problem:
             self.session.notes.append(str(problem))
 
     def device(self, by_name: bool) -> Device:
-        meta = self._metadata(self.file, is_trial=False)
+        meta = self._metadata(self.file)
         require(meta, ["modality"], self.file)
         readers = {
             "sequence": self._sequence,
@@ -113,24 +105,47 @@ class _Reader:
             raise UserError(f"{self.file}: no modality {meta['modality']}. Did you mean {meant}?")
         return Device("custom")
 
-    def _metadata(self, file: Path, is_trial: bool = True) -> dict[str, Any]:
-        """No key of a trial is taken for a misspelling: labs add many of their own."""
-        raw, data = schema.load(file, schema.parse_yaml), file.read_bytes()
-        if is_trial:  # the library reads num_frames only of a video
-            rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
-            known = {key: raw[key] for key in raw if key in rules.model_fields}
-            meta = raw | check(rules, known, file)
-        else:
-            meta = schema.check_with_notes(
-                _Device, raw, file, self.session.notes, _Device.model_fields
-            )
-        # The library opens it as UTF-8, and takes each value as it is written.
-        misread = repr(meta) != repr(raw) or "\ufffd" in data.decode(errors="replace")
-        if misread or not data.isascii():
-            self.session.mended[file] = yaml.safe_dump(meta, sort_keys=False)
-        if misread:
-            self.session.misread.append(file)
+    def _metadata(self, file: Path) -> dict[str, Any]:
+        """Of a device, as the library takes it: there, any text is true."""
+        raw = self._read(file)
+        notes, needed = self.session.notes, _Device.model_fields
+        meta = schema.check_with_notes(_Device, raw, file, notes, needed)
+        self._compare(file, raw, meta)
+        return meta | {key: bool(raw[key]) for key in meta if isinstance(meta[key], bool)}
+
+    def _of_a_trial(self, file: Path, raw: Any) -> dict[str, Any]:
+        """No key is taken for a misspelling: labs add many of their own."""
+        raw = check(Section, raw, file)
+        # The library reads num_frames only of a video.
+        rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
+        meta = raw | check(rules, {key: raw[key] for key in raw if key in rules.model_fields}, file)
+        self._compare(file, raw, meta)
         return meta
+
+    def _read(self, file: Path) -> dict[str, Any]:
+        content = schema.load(file, schema.parse_yaml)
+        if "\ufffd" in file.read_bytes().decode(errors="replace"):
+            problem = "it is not UTF-8, which is all that experanto reads. Save it as UTF-8."
+            self.session.misread.append((file, "", problem))
+        return content
+
+    def _compare(self, file: Path, raw: dict[str, Any], meant: dict[str, Any]) -> None:
+        """Note each value that is text to the library, and means something else to a person."""
+        for key, value in meant.items():
+            pairs = (
+                zip(raw[key], value, strict=False) if type(value) is list else [(raw[key], value)]
+            )
+            for written, own in pairs:
+                if not isinstance(written, str) or isinstance(own, str) or own is True:
+                    continue
+                problem = (
+                    f"{key} is the text {written!r}, which experanto takes for true. Write false"
+                )
+                if own is not False:
+                    number = np.format_float_positional(own, trim="-")
+                    problem = f"{key} is the text {written!r}, and no number. Write {number}"
+                self.session.misread.append((file, key, f"{problem}, with no quotes."))
+                break
 
     def _span(self, meta: dict[str, Any]) -> tuple[float, float]:
         require(meta, ["start_time", "end_time"], self.file)
@@ -139,12 +154,6 @@ class _Reader:
         return meta["start_time"], meta["end_time"]
 
     def _find(self, file: Path) -> Path:
-        """The file, however its accents are spelt."""
-        if not (file.name.isascii() or file.exists()) and file.parent.is_dir():
-            for other in file.parent.iterdir():
-                if composed(other.name) == composed(file.name):
-                    self.session.mended[file] = other
-                    return other
         if not file.is_file():
             if others := sorted(file.parent.glob(f"{glob.escape(file.stem)}.*")):
                 raise UserError(f"{file} is missing, and experanto does not read {others[0].name}.")
@@ -156,7 +165,7 @@ class _Reader:
             array = np.load(self._find(file), mmap_mode="r")
         except (ValueError, EOFError, BadZipFile) as error:
             if isinstance(error, EOFError) or re.search("mmap length|EOF", str(error)):
-                raise CutShort(file) from None
+                raise _cut_short(file) from None
             array = None
         if not isinstance(array, np.ndarray):
             raise _damaged(file, "is not a NumPy array")
@@ -171,7 +180,7 @@ class _Reader:
         needed = math.prod(shape) * stored.itemsize
         said = f"{size:,} bytes, and meta.yml needs {needed:,} for {shape} of {stored}"
         if size < needed:
-            raise CutShort(self.folder / name, f": it has {said}")
+            raise _cut_short(self.folder / name, f": it has {said}")
         if size > needed:
             self.session.notes.append(f"{self.folder / name} has {said}. Is meta.yml right?")
         return stored
@@ -222,35 +231,48 @@ class _Reader:
             self._raw("spikes.mem", meta.get("dtype") or "float64", (spikes,))
         elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
             problem = f": it has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
-            raise CutShort(self.folder / "spikes.npy", problem)
+            raise _cut_short(self.folder / "spikes.npy", problem)
         return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
 
-    def _trials(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+    def _trials(self) -> Iterator[tuple[Path, str, dict[str, Any]]]:
+        """As the library finds them: from its index, or else from files with five digits."""
         folder, index = self.folder / "meta", self.folder / "combined_meta.json"
-        listed = os.listdir(folder) if folder.is_dir() else []
-        names = sorted(name for name in listed if re.fullmatch(r"\d{5}\.yml", name))
-        combined = schema.load(index, json.loads) if index.exists() else None
-        if combined is None and not os.access(self.folder, os.W_OK):
-            self.session.notes.append(
-                f"{self.folder} is read-only and has no combined_meta.json, which experanto "
-                "writes there. For training, open the session once as its owner."
-            )
-        if not names:  # the library needs only its own index of them
-            for key, meta in (combined or {}).items():
-                if re.fullmatch(r"\d{5}", key):
-                    self.session.mended[folder / f"{key}.yml"] = yaml.safe_dump(meta)
-                    yield folder / f"{key}.yml", check(schema.Section, meta, index, key)
+        listed = sorted(os.listdir(folder)) if folder.is_dir() else []
+        files = {name[:-4]: folder / name for name in listed if re.fullmatch(r"\d+\.yml", name)}
+        if not index.exists():
+            if not os.access(self.folder, os.W_OK):
+                self.session.notes.append(
+                    f"{self.folder} is read-only and has no combined_meta.json, which experanto "
+                    "writes there. For training, open the session once as its owner."
+                )
+            if other := next((file for name, file in files.items() if len(name) != 5), None):
+                self.session.notes.append(
+                    f"experanto leaves out {other}, and any trial whose name has not five digits. "
+                    f"Rename them and their data, or list them in {index}."
+                )
+            for name, file in files.items():
+                if len(name) == 5:
+                    yield file, name, self._of_a_trial(file, self._read(file))
             return
-        stale = combined is not None and len(combined) != len(names)
-        for name in names:
-            meta = self._metadata(folder / name)
-            stale = stale or (combined is not None and repr(combined.get(name[:5])) != repr(meta))
-            yield folder / name, meta
-        if stale:
-            self.session.notes.append(
-                f"{index} differs from the trial files, which were measured. experanto never "
-                "refreshes it: delete it before training."
-            )
+        combined = schema.load(index, json.loads)
+        for name, file in files.items():
+            if self._differs(file, combined.get(name)):
+                self.session.notes.append(
+                    f"{index} differs from {file.name}. experanto reads only that index and never "
+                    "refreshes it, so it was measured. Delete it to use the trials' files."
+                )
+                break
+        for name, raw in combined.items():
+            yield files.get(name, index), name, self._of_a_trial(index, raw)
+
+    @staticmethod
+    def _differs(file: Path, indexed: Any) -> bool:
+        """In meaning: JSON has no dates, and keys come in any order. A file that cannot be read
+        does no harm beside an index."""
+        with suppress(UserError, TypeError):
+            own = json.dumps(schema.load(file, schema.parse_yaml), default=str)
+            return _parsed(own) != _parsed(json.dumps(indexed))
+        return False
 
     def _screen(self, by_name: bool) -> Device:
         stamps = self.folder / "timestamps.npy"
@@ -265,7 +287,7 @@ class _Reader:
         firsts, labels, stored, frames, encoded = [], [], [], 0, False
         sizes: dict[tuple[int, ...], None] = {}
         shared: dict[str, tuple[Any, ...]] = {}
-        for file, meta in self._trials():
+        for file, name, meta in self._trials():
             video = str(meta.get("modality")).lower() == "video"
             require(meta, ["modality", "image_size", "first_frame_idx"], file)
             require(meta, ["num_frames"] if video else [], file)
@@ -280,7 +302,7 @@ class _Reader:
             firsts.append(meta["first_frame_idx"])
             stored.append(length * math.prod(meta["image_size"]))
             with self.noting():
-                stored[-1] = self._trial(file, meta, length, by_name) or stored[-1]
+                stored[-1] = self._trial(file, name, meta, length, by_name) or stored[-1]
             sizes[tuple(meta["image_size"])] = None
             frames, encoded = firsts[-1] + length, encoded or bool(meta.get("encoded"))
         if len(times) - frames not in (0, 1) or not firsts:  # one more may close the last frame
@@ -305,7 +327,9 @@ class _Reader:
             labels=tuple(labels),
         )
 
-    def _trial(self, file: Path, meta: dict[str, Any], frames: int, by_name: bool) -> int | None:
+    def _trial(
+        self, file: Path, name: str, meta: dict[str, Any], frames: int, by_name: bool
+    ) -> int | None:
         """Its bytes in memory, where its file tells."""
         modality = str(meta["modality"]).lower()
         if modality in ("blank", "invalid"):
@@ -315,7 +339,7 @@ class _Reader:
                 f"{file}: no modality {modality}. Write video, image, blank or invalid."
             )
         require(meta, ["stimulus_name"] if by_name else [], file)
-        stem = meta["stimulus_name"] if by_name else file.stem
+        stem = meta["stimulus_name"] if by_name else name
         data = self.folder / "data" / f"{stem}{meta.get('file_format') or '.npy'}"
         if meta.get("encoded") or data.suffix != ".npy":
             self.session.encoded = self.session.encoded or self._find(data)

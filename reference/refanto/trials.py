@@ -1,5 +1,6 @@
 """The trials of a screen: where each one's frames come from."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -63,15 +64,23 @@ class EncodedVideoTrial(Trial):
 
 def open_trials(folder: Path, by_name: bool, cache_data: bool) -> list[Trial]:
     trials = []
-    for path in sorted(folder.glob("meta/" + "[0-9]" * 5 + ".yml")):
-        meta = read_yaml(path)
+    for name, meta in _descriptions(folder).items():
         kind = EncodedVideoTrial if meta.get("encoded") else Trial
         if meta["modality"] in ("blank", "invalid"):
             kind = BlankTrial
-        stem = meta.get("stimulus_name", path.stem) if by_name else path.stem
+        stem = meta.get("stimulus_name", name) if by_name else name
         data = folder / "data" / f"{stem}{meta.get('file_format', '.npy')}"
         trials.append(kind(meta, data, cache_data))
     return trials
+
+
+def _descriptions(folder: Path) -> dict[str, Any]:
+    """Of each trial, by its name: from the index if there is one, or else from the trial files."""
+    index = folder / "combined_meta.json"
+    if index.exists():
+        return json.loads(index.read_bytes())
+    files = sorted(folder.glob("meta/" + "[0-9]" * 5 + ".yml"))
+    return {file.stem: read_yaml(file) for file in files}
 
 
 def _select(pixels: np.ndarray, frames: np.ndarray) -> np.ndarray:

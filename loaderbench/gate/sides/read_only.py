@@ -8,7 +8,7 @@ are turned off, as in most containers.
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +54,26 @@ class Protection:
 def available() -> tuple[Mechanism, ...]:
     """The mechanisms that work on this machine."""
     return tuple(mechanism for mechanism in get_args(Mechanism) if _works(mechanism))
+
+
+def protect(paths: Iterable[Path]) -> bool:
+    """Make only these files and folders read-only, for this process and its children, for good.
+
+    False where that cannot be done. Landlock cannot, as it only names what may be written.
+    """
+    if not (psutil.LINUX and _works("mounts")):
+        return False
+    try:
+        _enter_mount_namespace()
+        _mount(None, Path("/"), _MS_REC | _MS_SLAVE)
+        for path in paths:
+            _mount(path, path, _MS_BIND | _MS_REC)
+            kept = os.statvfs(path).f_flag & sum(_KEPT_OPTIONS.values())
+            _mount(None, path, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | kept)
+        os.chdir(os.getcwd())  # it may lie under one of the new mounts
+    except OSError:
+        return False
+    return True
 
 
 def _works(mechanism: Mechanism) -> bool:

@@ -7,6 +7,7 @@ import yaml
 
 from harness.batches import digest
 from harness.library import REFERENCE
+from loaderbench.gate.sides import read_only
 from loaderbench.project.library import choose
 from loaderbench.recordings.prepare import prepared
 from loaderbench.training.sessions import LabLoader
@@ -35,6 +36,18 @@ def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path
     step.write_text("import os\ndef run(_): raise ValueError(os.getenv('NUMBA_THREADING_LAYER'))")
     done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run")
     assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
+
+
+def test_the_kernel_refuses_a_write_to_the_recording(loaderbench, session, tmp_path):
+    if "mounts" not in read_only.available():
+        pytest.skip("this system has no user namespaces")
+    file, step = session / "responses/data.mem", tmp_path / "step.py"
+    step.write_text(f"def run(_): open({str(file)!r}, 'wb')")
+    size, options = file.stat().st_size, ("--step", f"{step}:run", "--batches", 1)
+    done = loaderbench("loader", "--data", session, *options)
+    assert done.returncode == 2
+    assert "Read-only file system" in done.stderr
+    assert file.stat().st_size == size
 
 
 def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):

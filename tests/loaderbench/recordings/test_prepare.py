@@ -65,11 +65,7 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_reported_with_the_file_and_the_cause(session, message):
     DAMAGE[message](session)
-    if "cut short" in message:
-        with pytest.raises(UserError, match=message):
-            checked([session], None)
-    else:
-        assert re.search(message, " ".join(checked([session], None)[2]))
+    assert re.search(message, " ".join(checked([session], None)[2]))
 
 
 def test_the_librarys_error_names_the_users_folder_and_comes_with_the_notes(session):
@@ -164,17 +160,41 @@ def test_untidy_files_give_the_same_data_and_stay_as_they_were(session, config_f
     expected = first_item(session, file := config_file())
     edit(file, "batch_size: 16", "batch_size: ${size}")
     file.write_text(file.read_text() + "size: 16\n")
+    quoted = re.sub(r": ([\d.]+|true|false)$", r': "\1"', file.read_text(), flags=re.M)
+    file.write_text(quoted.replace('"100.0"', "1e2"))
     for one in file, *session.rglob("*.yml"):
-        quoted = re.sub(r": ([\d.]+|true|false)$", r': "\1"', one.read_text(), flags=re.M)
-        one.write_text(f"\ufeff# déjà vu\n{quoted}".replace('"100.0"', "1e2"), newline="\r\n")
+        one.write_text(f"\ufeff# déjà vu\n{one.read_text()}", newline="\r\n")
     for folder in session.parent, session, session / "screen/meta":
         for stray in ".DS_Store", "._00000.yml", "._screen":
             (folder / stray).write_bytes(b"\0\5\26\7")
     before = contents(session)
     monkeypatch.setenv("HOME", str(session.parents[1]))
     assert first_item(Path("~/mes séances/"), file) == expected
-    assert "would misread" in checked([session], file)[2][0]
+    assert checked([session], file)[2] == []
     assert contents(session) == before
+
+
+@pytest.mark.parametrize(
+    "key, written, note",
+    [
+        ("phase_shift_per_signal", '"false"', "phase_shift_per_signal is the text 'false', which"),
+        ("phase_shift_per_signal", "no", None),
+        ("sampling_rate", "1e2", "sampling_rate is the text '1e2', and no number. Write 100,"),
+        ("sampling_rate", "100", None),
+    ],
+)
+def test_a_value_that_the_library_misreads_is_named_by_file_and_key(session, key, written, note):
+    file = session / "treadmill/meta.yml"
+    file.write_text(re.sub(f"(?m)^{key}: .*", f"{key}: {written}", file.read_text()))
+    notes = checked([session], None)[2]
+    assert notes[0].startswith(f"{file}: {note}") if note else notes == []
+
+
+def test_files_in_utf_16_are_named_once(session):
+    for file in session.glob("screen/meta/*.yml"):
+        file.write_text(file.read_text(), "utf-16")
+    [note] = checked([session], None)[2]
+    assert re.search(r"00000.yml: it is not UTF-8.* The same holds for \d+ more files", note)
 
 
 def test_text_around_a_reference_and_other_sections_are_left_alone(session, config_file):
@@ -193,24 +213,43 @@ def test_text_around_a_reference_and_other_sections_are_left_alone(session, conf
     assert (dataset["name"], dataset["later"]) == ("run_16_16", "???")
 
 
-def test_accents_match_however_they_are_spelt(session, config_file):
+def test_accents_that_are_spelt_another_way_are_named(session, config_file):
     edit(file := config_file(), "treadmill", "vélo")
     (session / "treadmill").rename(session / unicodedata.normalize("NFD", "vélo"))
-    with prepared([session], file) as lab:
-        assert REFERENCE.dataset(lab.views[0], lab.settings)[0]["vélo"].shape == (60, 1)
+    assert "spells the accents another way" in checked([session], file)[2][0]
+    with prepared([session]) as lab:
+        assert (
+            unicodedata.normalize("NFD", "vélo") in REFERENCE.dataset(lab.views[0], lab.settings)[0]
+        )
 
 
-def test_a_stale_index_is_noted_and_an_index_alone_is_enough(session):
-    expected, trials = first_item(session), sorted(session.glob("screen/meta/*.yml"))
-    index = session / "screen/combined_meta.json"
-    index.write_text(json.dumps({file.stem: yaml.safe_load(file.read_text()) for file in trials}))
+def index_of(session):
+    trials = sorted(session.glob("screen/meta/*.yml"))
+    metas = {file.stem: yaml.safe_load(file.read_text()) for file in trials}
+    reordered = {name: dict(reversed(meta.items())) for name, meta in metas.items()}
+    (session / "screen/combined_meta.json").write_text(json.dumps(reordered))
+    return trials
+
+
+def test_the_index_is_what_is_loaded_and_a_stale_one_is_noted(session):
+    expected, trials = first_item(session), index_of(session)
     assert checked([session], None)[2] == []
     edit(trials[0], "train", "test")
-    assert "differs from the trial files" in checked([session], None)[2][0]
+    assert "differs from 00000.yml" in checked([session], None)[2][0]
+    assert first_item(session) == expected
     for file in trials:
         file.unlink()
     assert first_item(session) == expected
-    assert not list(session.glob("screen/meta/*.yml"))
+
+
+def test_trials_with_six_digits_load_from_their_index(session):
+    expected = first_item(session)
+    for file in [*session.glob("screen/meta/0*.yml"), *session.glob("screen/data/0*")]:
+        file.rename(file.with_name(f"0{file.name}"))
+    assert "has not five digits" in checked([session], None)[2][0]
+    index_of(session)
+    assert checked([session], None)[2] == []
+    assert first_item(session) == expected
 
 
 def test_the_count_of_chunks_and_the_size_of_a_batch_are_the_librarys(session, config_file):
