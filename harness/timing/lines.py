@@ -115,9 +115,10 @@ class Sampler:
     def _sample(self, ns: float) -> None:
         sys.setswitchinterval(_AMONG_THREADS if self._threads()[1:] else _SWITCH_INTERVAL)
         self._woken.clear()
+        # The stacks come first: their threads move on while this one works.
+        found = list(self._look()) if self._in_worker or self._may_load() else []
         if self._on_tick:
             self._on_tick(ns)
-        found = list(self._look()) if self._in_worker or self._may_load() else []
         for thread, key, path, place in found:
             if thread and thread not in self._files:
                 self._files[thread] = ThreadFiles(thread)

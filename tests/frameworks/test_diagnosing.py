@@ -206,3 +206,25 @@ def test_ranks_that_lightning_spawns_are_watched_and_ended(tmp_path):
     python(tmp_path, *run, "--batches", "3", "train.py")
     for name in "run.json", "run-1.json":
         assert json.loads((tmp_path / name).read_text())["loaders"][0]["batches"] == 3
+
+
+SLOW_RANK = DATA.replace("time.sleep(0.01)", "time.sleep(0.03 * torch.distributed.get_rank())")
+
+
+@pytest.mark.parametrize(
+    "code, launcher",
+    [(LIGHTNING.replace("DEVICES", "2"), []), (ACCELERATE, TORCHRUN)],
+    ids=["lightning", "torchrun"],
+)
+def test_the_rank_that_holds_up_the_job_is_named(loaderbench, code, launcher, tmp_path):
+    (tmp_path / "train.py").write_text(SLOW_RANK + code)
+    done = loaderbench("run", *launcher, "train.py", cwd=tmp_path, env={"MASTER_ADDR": "127.0.0.1"})
+    assert done.stderr.count("Rank 1 holds up the job") == 1
+    assert "planted" in done.stderr
+
+
+@pytest.mark.parametrize("code", [LIGHTNING.replace("DEVICES", "1"), ACCELERATE])
+def test_fast_gives_the_same_weights(code, tmp_path):
+    (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
+    fast = python(tmp_path, "-m", "loaderbench", "run", "--fast", "train.py")
+    assert fast == python(tmp_path, "train.py") != []

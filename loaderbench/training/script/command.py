@@ -72,6 +72,8 @@ class _Root:
         has_failed = bool(guard.failures)
         self._own.stop_watching()
         if not self._own.options.watches:
+            if "torch" not in sys.modules and not status:
+                print("loaderbench: --fast found no torch in this process.", file=sys.__stderr__)
             self._leave()
             return status
         try:

@@ -66,7 +66,7 @@ class _Speeder:
 
     def _change(self, loader: Any, restore: ExitStack) -> None:
         self._report_at_exit()
-        changes, reason = [], _why_not(loader)
+        changes, reason, use = [], _why_not(loader), self.uses.of(loader)
         if not reason and _has_plain_workers(loader):
             chosen = loader.multiprocessing_context
             restore.callback(overwrite, loader, multiprocessing_context=chosen)
@@ -87,7 +87,7 @@ class _Speeder:
                 "its workers are of its own kind" if loader.num_workers else "it has no workers"
             )
         words = ", and ".join(changes) or reason
-        self._done[id(self.uses.of(loader))] = bool(changes), words, loader.num_workers
+        self._done[id(use)] = bool(changes), words, loader.num_workers
 
     def _report(self) -> None:
         if self._reporter != os.getpid():

@@ -3,10 +3,8 @@
 import json
 import math
 from collections.abc import Iterable
-from functools import cache, reduce
-from operator import getitem
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -17,10 +15,12 @@ from harness.timing.watch.result import Diagnoses
 
 def read(file: Path) -> Diagnoses:
     try:
-        saved = json.loads(file.read_bytes())
-        if isinstance(saved, dict) and saved.get("version", VERSION) != VERSION:
+        saved = json.loads(file.read_bytes(), parse_constant=int)  # which refuses NaN
+        if isinstance(saved, dict) and str(saved.get("version", VERSION)) != str(VERSION):
             raise UserError(f"{file} is from a later release. Upgrade loaderbench to read it.")
-        return _validated([saved])
+        if isinstance(saved, dict) and saved.get("stall", 0) is None:  # as NaN is saved
+            saved["stall"] = math.nan
+        return _adapter().validate_python([saved])[0]
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"][1:])) or "its content"
@@ -28,17 +28,6 @@ def read(file: Path) -> Diagnoses:
     except ValueError as error:
         cause = f"it is not JSON: {error}"
     raise UserError(f"cannot read {file} ({cause}). Name a file that `run --save` wrote.")
-
-
-def _validated(saved: list[Any]) -> Diagnoses:
-    try:
-        return _adapter().validate_python(saved)[0]
-    except ValidationError as error:
-        for fault in error.errors():
-            if fault["type"] == "float_type" and fault["input"] is None:  # as NaN is saved
-                path: Any = fault["loc"]
-                reduce(getitem, path[:-1], saved)[path[-1]] = math.nan
-    return _adapter().validate_python(saved)[0]
 
 
 @cache

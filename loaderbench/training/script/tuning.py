@@ -54,7 +54,6 @@ class _Tuner:
         self.hooks, self.has_begun = ExitStack(), False
         self.error: UserError | None = None
         self._uses: Uses | None = None
-        self._loaders: dict[int, Any] = {}  # which the script may let go of
 
     def hook(self) -> None:
         from loaderbench.training.script.uses import Uses
@@ -66,7 +65,6 @@ class _Tuner:
         """The tuning happens within the script, while all that its dataset needs is still open."""
         if self.has_begun or sys.modules["torch.utils.data"].get_worker_info():
             return
-        self._loaders[id(use)] = use.loader() or self._loaders.get(id(use))
         if use.batches >= self._batches:
             self.tune()
             sys.exit()
@@ -81,7 +79,7 @@ class _Tuner:
 
     def _report(self) -> str:
         uses = self._uses.by_site.values() if self._uses else []
-        found = [use for use in uses if use.steps and self._loaders.get(id(use)) is not None]
+        found = [use for use in uses if use.steps]
         if not found:
             raise UserError(
                 "no torch DataLoader gave two batches in the script's own process, so there is "
@@ -101,7 +99,7 @@ class _Tuner:
         usual = median(seconds for seconds, _ in steps)
         steps = [step for step in steps if step[0] < 20 * usual + 1]
         step = StandIn(fmean(one[0] for one in steps), fmean(one[1] for one in steps))
-        subject = PlainLoader(self._loaders[id(use)], self._thread_safe)
+        subject = PlainLoader(use.loader, self._thread_safe)
         tuning = tune(subject, self._budget, None, step)
         head = (
             f"The loader of {use.place} was tuned beside a stand-in for the script's step, which "

@@ -8,7 +8,7 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, wraps
@@ -17,9 +17,10 @@ from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import dataloader
+from torch.utils.data import IterableDataset, dataloader
 
 from harness.loaders.introspection import is_users
+from harness.loaders.rows import Rows
 from harness.timing import guard
 from harness.timing.render import short
 
@@ -33,7 +34,7 @@ class Use:
 
     file: str
     line: int
-    loader: "weakref.ref[Any]"  # the latest that was looped over
+    loader: Any = None  # the latest that was looped over, if there is an `on_request`
     batches: int = 0
     waited: float = 0
     between: float = 0  # from a batch to the request for the next of its epoch
@@ -57,7 +58,7 @@ class Uses:
     is noted too, on the clock and on the loop's thread."""
 
     def __init__(self, on_request: Callable[[Use], None] | None = None) -> None:
-        self.by_site: dict[tuple[str, int, int], Use] = {}
+        self.by_site: dict[tuple[str, int, object], Use] = {}
         self._on_request = on_request
         self._sites: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
 
@@ -126,13 +127,14 @@ class Uses:
 
     def of(self, loader: Any) -> Use | None:
         file, line = self._sites.get(loader) or ("an unknown file", 0)
-        # One line may build the loaders for training and for validation.
-        alike = [use for key, use in self.by_site.items() if key[:2] == (file, line)]
-        use = next((use for use in alike if use.loader() in (loader, None)), None)
-        if use is None and len(self.by_site) < _MOST_SITES:
-            use = self.by_site[file, line, len(alike)] = Use(file, line, weakref.ref(loader))
-        if use:
-            use.loader = weakref.ref(loader)
+        # One line may build the loaders for training and for validation, and anew for each epoch.
+        dataset = loader.dataset.dataset if type(loader.dataset) is Rows else loader.dataset
+        is_indexed = not isinstance(dataset, IterableDataset) and isinstance(dataset, Sized)
+        key = file, line, (type(dataset), len(dataset) if is_indexed else None)
+        if key not in self.by_site and len(self.by_site) < _MOST_SITES:
+            self.by_site[key] = Use(file, line)
+        if (use := self.by_site.get(key)) and self._on_request:
+            use.loader = loader
         return use
 
 

@@ -55,8 +55,7 @@ class Items:
         time.sleep(0.02)
         return index
 
-loader = torch.utils.data.DataLoader(Items())
-for batch in loader:
+for batch in torch.utils.data.DataLoader(Items()):
     time.sleep(0.01)
 print("the script went on")
 """
@@ -64,8 +63,8 @@ print("the script went on")
 
 def test_tune_prints_the_line_to_change_and_the_gain(loaderbench, tmp_path):
     (tmp_path / "train.py").write_text(SLEEPY)
-    done = loaderbench("run", "--tune", "--batches", 10, "--budget", 40, "train.py", cwd=tmp_path)
+    done = loaderbench("run", "--tune", "--batches", 10, "--budget", 30, "train.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "")
-    assert "Change train.py:12, which is\n    loader = torch" in done.stderr
+    assert "Change train.py:12, which is\n    for batch in torch" in done.stderr
     assert "num_workers=" in done.stderr
     assert "times as fast" in done.stderr
