@@ -162,6 +162,14 @@ def view(recording: Path, destination: Path) -> Path:
     return destination
 
 
+def write_named_file(file: Path, text: str) -> None:
+    """Atomically, for a file that the user has named. It may be a link, a pipe or /dev/null."""
+    if file.exists() and not file.is_file():
+        file.write_text(text, encoding="utf-8")
+    else:
+        write_atomically(file.resolve(), text)
+
+
 def write_atomically(file: Path, text: str) -> None:
     """A kill or a full disk leaves the file as it was."""
     file.parent.mkdir(parents=True, exist_ok=True)

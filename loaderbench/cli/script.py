@@ -67,6 +67,10 @@ def run(
       loaderbench run --fast train.py
       loaderbench run --tune train.py
     """
+    if os.name != "posix":
+        raise UserError(
+            "run needs Linux or macOS. Put `with harness.watch():` around the training."
+        )
     from loaderbench.training.script.command import run_script
     from loaderbench.training.script.job import siblings
     from loaderbench.training.script.options import Options
@@ -119,7 +123,7 @@ def report(
     if html:
         from loaderbench.training.script.page import write_page
 
-        write_page(runs, _writable(html))
+        write_page(runs, _writable(html, is_page=True))
     if not as_json:
         echo(text.job_text(runs))
         return
@@ -137,14 +141,12 @@ def _function_names(given: str) -> list[str]:
     return names
 
 
-def _writable(given: Path) -> Path:
+def _writable(given: Path, is_page: bool = False) -> Path:
     file = expanded(given).absolute()
     if file.is_dir():
         raise UserError(f"{given} is a folder. Name a file in it.")
     if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
         raise UserError(f"cannot save into {given.parent}. Create that folder, or choose another.")
-    if file.suffix == ".py":
-        raise UserError(
-            f"{given} would be overwritten. Name the report's file, and then the script."
-        )
+    if file.suffix == ".py" or (is_page and file.suffix == ".json"):
+        raise UserError(f"{given} would be overwritten. The option takes a file for the report.")
     return file

@@ -67,7 +67,8 @@ _NAMES = {
 _DATA_CLASSES = re.compile(r"(Loader|Dataset|Prefetcher|Sampler)\.\w+$")
 # Whatever else these hold is the step by a framework's definition.
 _STEP_NAMES = "training_step", "compute_loss"
-_SYNCHRONIZING = re.compile(r"\.(item|cpu|cuda|to|tolist|synchronize)\(|\bfloat\(")
+_SYNCHRONIZING = {"item", "cpu", "cuda", "to", "tolist", "synchronize", "float"}
+_HARMLESS = {"append", "update", "detach", "numpy", "size", "sum", "mean", "print", "len", "items"}
 
 
 class Caller(NamedTuple):
@@ -163,7 +164,7 @@ class Activities:
         if not stack:
             return OTHER
         code = linecache.getline(stack[-1].file, stack[-1].line)
-        if self.uses_gpu and (stack[-1].module == "torch.cuda" or _SYNCHRONIZING.search(code)):
+        if self.uses_gpu and (stack[-1].module == "torch.cuda" or _only_synchronizes(code)):
             return GPU
         if code.lstrip().startswith("print("):
             return LOGGING
@@ -184,6 +185,13 @@ class Activities:
 
 def functions_in(stacks: Iterable[Stack]) -> set[Function]:
     return {function_of(frame) for stack in stacks for frame in stack}
+
+
+def _only_synchronizes(code: str) -> bool:
+    """A line that also builds or indexes an array may be loading it."""
+    calls = set(re.findall(r"(\w+)\(", code))
+    indexes = re.search(r"[\w)]\[(?![\d\"'])", code)
+    return bool(calls & _SYNCHRONIZING and calls <= _SYNCHRONIZING | _HARMLESS and not indexes)
 
 
 def _is_a_timer(frame: Frame) -> bool:

@@ -153,6 +153,8 @@ def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
         return _about(run, loop, DATA, " ".join(words))
     if keeps_up:
         filled = f"The loader keeps up: the step fills {_computing(loop):.0%} of the loop."
+        if loop.share(GPU) >= 0.01:
+            filled += f" In {loop.share(GPU):.0%} it waits for the GPU, or copies to it."
         return Verdict(f"{filled} {' '.join(words)}", remedy=_BUSY if _is_busy(run) else "")
     if loop.samples < _FEWEST_SAMPLES or not run.is_whole:
         return Verdict(f"{words[0]} There are too few samples to say what fills the rest.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from harness.folders import write_atomically
+from harness.folders import write_named_file
 from harness.timing import render
 from harness.timing.advice import loading_by_cost
 from harness.timing.watch import text, verdict
@@ -42,7 +42,7 @@ def write_page(runs: Sequence[Diagnoses], file: Path) -> None:
         extent_of=verdict.extent_of,
         start_of=verdict.start_of,
     )
-    write_atomically(file.resolve(), page.encode(errors="replace").decode())
+    write_named_file(file, page.encode(errors="replace").decode())
 
 
 def _stall(run: Diagnoses, loop: Loop) -> dict[str, Any]:

@@ -119,7 +119,7 @@ class Process:
 
     def publish(self) -> None:
         """Hand the result so far to the job, and save it."""
-        from harness.folders import write_atomically
+        from harness.folders import write_atomically, write_named_file
 
         with self._lock:
             if self.run is None:
@@ -134,7 +134,7 @@ class Process:
             if self.options.save:
                 self._file = self._file or self._file_for(result.process.rank)
                 with saving(str(self._file)):
-                    write_atomically(self._file.resolve(), text)
+                    write_named_file(self._file, text)
 
     def _file_for(self, rank: int | None) -> Path:
         """FILE for rank 0 or a process alone, and else FILE-N, FILE-main or FILE-process-PID."""

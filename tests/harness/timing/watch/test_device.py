@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness.timing.watch import run as watching
+from harness.timing.watch.activities import _only_synchronizes
 
 
 class Queue:
@@ -86,3 +87,16 @@ def test_without_events_the_gain_is_an_upper_bound(queue, monkeypatch):
     result, _ = train(queue, 0.05, 0.04, "copy")
     assert result.loop.hidden is None
     assert "upper bound" in result.verdict
+
+
+@pytest.mark.parametrize(
+    "code, is_the_gpus",
+    [
+        ("total += loss.item() * x.size(0)", True),
+        ("x, y = batch['x'].to(device), batch[1].cuda()", True),
+        ("x = torch.from_numpy(stored).to(device)", False),
+        ("x = stored[rows].to(device)", False),
+    ],
+)
+def test_a_line_that_may_load_is_not_taken_for_the_gpus_work(code, is_the_gpus):
+    assert _only_synchronizes(code) == is_the_gpus
