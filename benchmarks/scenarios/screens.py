@@ -60,7 +60,7 @@ def scenario_frames() -> Checks:
         _answers,
         "the screen",
         cache_data=[True, False],
-        rescale_size=[(3, 4), (7, 5), (7, 10)],
+        rescale_size=[(3, 4), (7, 5), (7, 10), (14, 5)],
         data=list(DATA)[1:],
     )
     checks |= common.over_options(partial(_answers_of, colour), "colour", cache_data=[True])

@@ -42,6 +42,12 @@ def _answers(spec: Sequence, data: str = "memmap", **options: Any) -> dict[str, 
     return answers(interpolator(written(spec), **options), _queries(spec))
 
 
+def _many_times(spec: Sequence, mode: str) -> Any:
+    """More than a library may handle at once."""
+    times = spec.start + 0.377 + np.arange(70_000) / 91_003
+    return interpolator(written(spec), interpolation_mode=mode).interpolate(times)
+
+
 def _about(spec: Sequence) -> dict[str, Any]:
     device, inside = interpolator(written(spec)), np.array([0, spec.start + 1])
     return members(device, "start_time", "end_time", "n_signals", "time_delta") | {
@@ -105,6 +111,7 @@ def _checks(spec: Sequence, what: str) -> Checks:
         checks[f"{what} whose last row lasts until end_time, {mode}"] = partial(
             _answers, longer, interpolation_mode=mode
         )
+        checks[f"{what} at 70,000 times, {mode}"] = partial(_many_times, spec, mode)
     for signals in 0, 1:
         few = replace(spec, signals=signals, nans=())
         checks[f"{what} with n_signals={signals}"] = partial(_answers, few, "npy")

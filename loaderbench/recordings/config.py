@@ -229,7 +229,7 @@ def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[st
         dataset["modality_config"] = {
             name: _sensible(name, device, sessions)
             for name, device in sessions[0].devices.items()
-            if (device.kind != "custom" or name == "screen")
+            if (device.kind != "custom" or name in {"screen", *sessions[0].damaged})
             and all(name in other.devices for other in sessions)
         }
         if "responses" not in dataset["modality_config"]:

@@ -22,6 +22,7 @@ class Session:
     devices: dict[str, Device] = field(default_factory=dict)
     # What the library would not take as it is meant: the file, the key, and what to write.
     misread: list[tuple[Path, str, str]] = field(default_factory=list)
+    damaged: set[str] = field(default_factory=set)  # devices of a known kind that we cannot size
     notes: list[str] = field(default_factory=list)
     encoded: Path | None = None  # one of its trials that is no .npy file
 

@@ -66,8 +66,10 @@ def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
             session.devices[name], reader = Device("custom"), _Reader(session, place)
             # An interpolator of the lab's own may keep its data in any way.
             if str(options.get("_target_", "experanto.")).startswith("experanto."):
+                session.damaged.add(name)
                 with reader.noting():
                     session.devices[name] = reader.device(bool(options.get("use_stimuli_names")))
+                    session.damaged.remove(name)
     return session
 
 

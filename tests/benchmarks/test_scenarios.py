@@ -8,9 +8,8 @@ from scripts import mutants, mutation_score
 
 COUNT, SEED = 12, 0
 EQUIVALENT = {
-    "refanto/interpolators.py:280:41 constant 1": "any negative length means the rest",
+    "refanto/interpolators.py:130:17 dropped argument 1": "only a warning of NumPy's own differs",
     "refanto/interpolators.py:288:11 bound 1": "it chooses between two ways to one result",
-    "refanto/interpolators.py:214:52 constant 1": "all trials have one size",
 }
 
 

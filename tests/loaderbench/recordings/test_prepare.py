@@ -65,7 +65,9 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_is_reported_with_the_file_and_the_cause(session, message):
     DAMAGE[message](session)
-    assert re.search(message, " ".join(checked([session], None)[2]))
+    _, config, notes = checked([session], None)
+    assert re.search(message, " ".join(notes))
+    assert "responses" in config["dataset"]["modality_config"]  # it is not left out unnoticed
 
 
 def test_the_librarys_error_names_the_users_folder_and_comes_with_the_notes(session):

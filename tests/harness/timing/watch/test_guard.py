@@ -20,7 +20,7 @@ HOOKS = [
     "workers.reads_in_bulk",
     "workers._Fetch._look_at",
     "evidence.fetched",
-    "lines.Sampler._look",
+    "lines.Sampler._may_load",
     "load.psutil.cpu_times",
     "watch.hooks._hook_steps",
     "watch.run.Run._receive",
