@@ -13,6 +13,9 @@ LONGEST_PATTERN = 10_000
 # A control never calls the library, and shows the machine's drift. A count explains a step, and
 # raises no alarm, since time can go the other way. Any value of a check above 0 is a fault.
 Tag = Literal["control", "count", "check"]
+FindingKind = Literal[
+    "failure", "wrong", "changed", "fix", "slower", "faster", "more memory", "less memory"
+]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,17 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """Why a commit did what it did to some cases, as a maintainer has worked it out."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+    commit: str  # the start of its hash
+    kind: FindingKind
+    cases: str  # a regular expression
+    text: str
+
+
+@dataclass(frozen=True)
 class Extras:
     """What any suite may declare beyond asv's own attributes."""
 
@@ -34,6 +48,7 @@ class Extras:
     small: dict[str, str] = field(default_factory=dict)  # variables that give the smallest data
     computed_in: Literal["", "float16", "float32"] = ""  # whose rounding wider floats may carry
     counts_from: dict[str, str] = field(default_factory=dict)  # for re.sub, on a case's name
+    causes: tuple[Cause, ...] = field(default=(), repr=False)  # no key of a cache holds them
 
     def tags_of(self, benchmark: str, unit: str) -> frozenset[Tag]:
         return frozenset(

@@ -3,6 +3,7 @@
 It is a file and not an attribute, so that stored results can be published with no import.
 """
 
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -33,7 +34,12 @@ def read(benchmark_dir: Path) -> Extras:
         raise UserError(f"{file}: {key}: {error['msg']}. See docs/any-asv-suite.md.") from None
     except ValueError as error:
         raise UserError(f"{file} is not TOML in UTF-8 ({error}). Correct it.") from None
-    check_patterns(
-        [*(name for tag in extras.tags.values() for name in tag.names), *extras.counts_from]
-    )
+    check_patterns([name for tag in extras.tags.values() for name in tag.names])
+    check_patterns([*extras.counts_from, *(cause.cases for cause in extras.causes)])
+    for cause in extras.causes:
+        if not re.fullmatch(r"\s*[0-9a-fA-F]{7,40}\s*", cause.commit):
+            raise UserError(
+                f"{file}: a cause has the commit {cause.commit!r:.60}. "
+                "Give at least the first 7 digits of its hash."
+            )
     return extras

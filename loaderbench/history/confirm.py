@@ -41,7 +41,9 @@ def settle(
         if {commit.hash for commit in recorded} - {commit.hash for commit in line}:
             raise UserError(f"the clone is on another branch than {results}. Check that one out.")
         store.write(Commit, line)
-        if not any(matches(case.name, patterns) for case in steps.changes(scheduler.history)):
+        timed = steps.changes(scheduler.history)
+        scenarios = project.scenarios if scheduler.history.measured_places else []
+        if not any(matches(case.name, patterns) for case in (*timed, *scenarios)):
             raise UserError(
                 f"{results} has no time of the library on this branch"
                 + (" that --bench matches. See: loaderbench compare --list" if patterns else ".")

@@ -73,6 +73,8 @@ class ExactEvidence(Entry):
     findings: tuple[str, ...] = ()  # on failures, output and memory, in words
     revision: int = 1
     cases: tuple[str, ...] = ()
+    of_scenarios: bool = False  # which have no stored values
+    ran: bool = True  # False for scenarios that one of the commits lacks, or that fail on both
 
 
 @dataclass(frozen=True)

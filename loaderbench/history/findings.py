@@ -4,15 +4,16 @@ Every page, table and summary shows this list, so that one thing has one figure.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal
 
 from harness.units import duration, times
-from loaderbench.cases import Case
+from loaderbench.cases import Case, matches
 from loaderbench.history import steps
-from loaderbench.history.entries import ExactEvidence
+from loaderbench.history.entries import Confirmation, ExactEvidence
 from loaderbench.history.rows import Point
 from loaderbench.history.series import History, Series, numbers
 from loaderbench.history.steps import Change
@@ -24,6 +25,8 @@ KINDS = {
     "slower": "Slower",
     "more memory": "More memory",
     "changed": "Changed output",
+    "stopped": "No longer runs",
+    "slightly slower": "Slower, by less than a step",
     "fix": "Fixes",
     "faster": "Faster",
     "less memory": "Less memory",
@@ -35,6 +38,7 @@ _BEGINNINGS = {
     "newly fails": "failure",
     "wrong output": "wrong",
     "output fixed": "fix",
+    "no longer fails": "fix",
     "output changed": "changed",
 }
 _COUNTS = {"allocated": "bytes allocated", "read": "bytes read", "calls": "calls"}
@@ -83,11 +87,25 @@ def of(history: History, changes: Mapping[Case, Sequence[Change]] | None = None)
         if not case.is_check:
             exact = _of_the_evidence(case, evidence[case.name])
             found += (one for one in exact if one.kind != "work" or (case, one.head) not in stepped)
+    for case in history.scenarios:
+        found += _of_the_evidence(case, evidence[case.name])
     found += _of_paired_runs(history, {(one.case, one.head) for one in found if not one.step})
+    found += _of_small_slowdowns(history)
     order = list(KINDS)
-    return sorted(
-        found, key=lambda one: (-one.head, order.index(one.kind), -abs(math.log(one.ratio or 1)))
-    )
+    found.sort(key=lambda one: (-one.head, order.index(one.kind), -abs(math.log(one.ratio or 1))))
+    return [_with_its_cause(history, one) for one in found]
+
+
+def _with_its_cause(history: History, finding: Finding) -> Finding:
+    for cause in history.extras.causes:
+        is_its_commit = history.commits[finding.head].hash.startswith(cause.commit.strip().lower())
+        if (
+            is_its_commit
+            and cause.kind == finding.kind
+            and matches(finding.case.name, [cause.cases])
+        ):
+            return replace(finding, text=f"{cause.text.strip().rstrip('.')}. {finding.text}")
+    return finding
 
 
 def state_of(case: Case, point: Point) -> str:
@@ -114,20 +132,27 @@ def _of_a_step(step: Change) -> Finding:
 def _of_the_outcomes(
     history: History, case: Case, series: Series, evidence: Mapping[steps.Span, ExactEvidence]
 ) -> Iterator[Finding]:
-    """Where a case began to fail or to be wrong, and where that was fixed."""
+    """Where a case began to fail, to be wrong or to be skipped, and where that was fixed."""
     runs = [
         (state, list(run)) for state, run in groupby(series, lambda at: state_of(case, series[at]))
     ]
     for number, (state, places) in enumerate(runs):
-        if state not in ("failed", "wrong"):
+        # A case that is skipped from the first waits for a feature that comes later.
+        if state == "ok" or (state == "skipped" and number == 0):
             continue
         base = runs[number - 1][1][-1] if number else None
         following, end = (
             (runs[number + 1][0], runs[number + 1][1][0]) if runs[number + 1 :] else ("", None)
         )
         # A skip does not show that it was undone, and neither does a failure after wrong output.
-        better = ("ok", "wrong") if state == "failed" else ("ok",)
+        better = ("ok",) if state == "wrong" else ("ok", "wrong")
         undone = next((later[0] for kind, later in runs[number:] if kind in better), None)
+        if state == "skipped":
+            text = f"It is skipped: {series[places[0]].reason}"
+            yield Finding(
+                "stopped", case, base, places[0], text, undone_at=undone, stands=end is None
+            )
+            continue
         if state == "wrong":
             span = (history.code[base], history.code[places[0]]) if base is not None else None
             text = _wrongness(
@@ -208,6 +233,25 @@ def _of_paired_runs(history: History, known: set[tuple[Case, int]]) -> Iterator[
         if run.output_changed and case and span and (case, span[1]) not in known:
             known.add((case, span[1]))
             yield Finding("changed", case, *span, "The output changed.")
+
+
+def _of_small_slowdowns(history: History) -> Iterator[Finding]:
+    """Nightly raises an alarm for less than a step. Each is listed at its narrowest range."""
+    cases = {case.name: case for case in history.merged if steps.is_judged(case)}
+    latest: dict[Case, dict[steps.Span, Confirmation]] = defaultdict(dict)
+    for run in history.confirmations:
+        if run.ratio and run.case in cases and (span := steps.span_of(history, run)):
+            latest[cases[run.case]][span] = run
+    for case, runs in latest.items():
+        slower = {span: run for span, run in runs.items() if run.verdict == "slower"}
+        for (base, head), run in slower.items():
+            within = [span for span in slower if base <= span[0] and span[1] <= head]
+            if run.ratio and run.ratio < steps.STEP and len(within) == 1:
+                interval = (
+                    f" (interval {run.low:.3g} to {run.high:.3g})" if run.low and run.high else ""
+                )
+                text = f"Paired timing on {run.machine}: {factor(run.ratio)}{interval}."
+                yield Finding("slightly slower", case, base, head, text, run.ratio, "paired")
 
 
 def _moves(counts: ExactEvidence) -> str:

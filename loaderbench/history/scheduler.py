@@ -38,6 +38,7 @@ class Scheduler:
     deadline: float = math.inf
     examined: int = 0  # pairs of commits
     timed: list[Confirmation] = field(default_factory=list)
+    asked: set[tuple[str, str]] = field(default_factory=set)  # the head and case of each verdict
     _history: History | None = None
     _gate: engine.Gate | None = None
     _closing: ExitStack = field(default_factory=ExitStack)
@@ -82,6 +83,7 @@ class Scheduler:
             base, head, names, seconds, threshold, final=False, timing=timing, thorough=True
         )
         self._store_evidence(base, head, result.cases)
+        self.asked.update((head, name) for name in names)
         return result.cases
 
     def confirmation(self, base: str, head: str, verdict: Verdict) -> Confirmation:
@@ -136,6 +138,10 @@ class Scheduler:
                 needed = steps.is_judged(case) or _went_wrong(case, values[base], values[head])
                 if needed and span[0] != span[1] and span not in known[case.name]:
                     wanted[base, code[head]].append(case.name)
+        for span in pairwise(sorted({code[place] for place in self.history.measured_places})):
+            for name in self._scenarios:
+                if matches(name, self.patterns) and span not in known[name]:
+                    wanted[span].append(name)
         pairs = ((self._pair(*span), wanted[span]) for span in sorted(wanted, reverse=True))
         return {pair: names for pair, names in pairs if pair}
 
@@ -168,6 +174,10 @@ class Scheduler:
         return machine.describe(self.store)["machine"]
 
     @cached_property
+    def _scenarios(self) -> list[str]:
+        return [case.name for case in self.project.scenarios]
+
+    @cached_property
     def _todays_cases(self) -> set[str]:
         return set(self.gate.cases([], controls=True))
 
@@ -183,14 +193,22 @@ class Scheduler:
             found = replace(found, output_changed=exact.output_changed, worse=worse)
         self.add([found])
         self.timed.append(found)
+        self.asked.add((head, step.case.name))
 
     def _store_evidence(self, base: str, head: str, verdicts: Iterable[Verdict]) -> None:
-        """A case that could not be checked is left out, so that it is tried again."""
+        """A benchmark that could not be checked is left out, so that it is tried again.
+
+        asv got a number from it on both commits. Nothing says that a scenario should run there.
+        """
         alike: dict[bytes, ExactEvidence] = {}
         now = int(time.time())
         for verdict in verdicts:
-            if not verdict.settled:
+            is_scenario = verdict.name in self._scenarios
+            if not (verdict.settled or is_scenario):
                 continue
+            findings = details(verdict)
+            if is_scenario and verdict.verdict == "fixed":
+                findings.append(f"no longer fails, as it did {verdict.reason}")
             counts = verdict.work_moved().items()
             moved = {key: (round(old, 1), round(new, 1)) for key, (old, new) in counts}
             entry = ExactEvidence(
@@ -202,8 +220,10 @@ class Scheduler:
                 moved=moved if verdict.work else None,
                 output_changed=verdict.output_changed,
                 worse=tuple(kind for kind in verdict.worse if kind != "time"),
-                findings=tuple(details(verdict)),
+                findings=tuple(findings),
                 revision=verdict.revision,
+                of_scenarios=is_scenario,
+                ran=verdict.settled,
             )
             earlier = alike.get(entry.line(), entry)
             alike[entry.line()] = replace(entry, cases=(*earlier.cases, verdict.name))

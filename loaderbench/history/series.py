@@ -36,6 +36,16 @@ class History:
         return list(accumulate(changes, max))
 
     @cached_property
+    def measured_places(self) -> list[int]:
+        return sorted({place for series in self.series.values() for place in series})
+
+    @cached_property
+    def scenarios(self) -> list[Case]:
+        """Those of which any evidence is stored."""
+        names = {name for each in self.evidence if each.of_scenarios for name in each.cases}
+        return [Case(name, type="scenario") for name in sorted(names)]
+
+    @cached_property
     def machines(self) -> dict[Case, dict[Setup, Series]]:
         found: dict[Case, dict[Setup, Series]] = defaultdict(dict)
         for (setup, case), series in self.series.items():

@@ -128,7 +128,7 @@ def level(own: Sequence[Change], times: Mapping[int, float]) -> dict[int, float]
 
 def evidence(history: History) -> dict[str, dict[Span, ExactEvidence]]:
     """By the name of each case, at today's revision."""
-    revisions = {case.name: case.revision for case in history.merged}
+    revisions = {case.name: case.revision for case in (*history.merged, *history.scenarios)}
     found: dict[str, dict[Span, ExactEvidence]] = defaultdict(dict)
     for each in history.evidence:
         span = span_of(history, each)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from loaderbench import extras, git
-from loaderbench.cases import Extras
+from loaderbench.cases import Case, Extras
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.sides.read_only import Protection
+from loaderbench.gate.suites import scenarios
 from loaderbench.progress import Progress, silent
 
 
@@ -55,6 +56,11 @@ class Project(ABC):
     @property
     def extras(self) -> Extras:
         return extras.read(self.benchmark_dir)
+
+    @property
+    def scenarios(self) -> list[Case]:
+        """asv does not list these, and stores no value of them."""
+        return scenarios.defined_in(self.benchmark_dir)
 
     @property
     @abstractmethod

@@ -36,7 +36,7 @@ def descriptions(folder: Path) -> dict[str, str]:
 
 def write(site: Site, suite: Sequence[Case], described: dict[str, str]) -> None:
     cases = defaultdict(list)
-    for case in dict.fromkeys([*suite, *site.history.merged]):
+    for case in dict.fromkeys([*suite, *site.history.merged, *site.history.scenarios]):
         cases[case.benchmark].append(case)
     found = defaultdict[Case, list[Finding]](list)
     for finding in site.findings:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from loaderbench.history import steps
 from loaderbench.history.findings import KINDS, Finding
 from loaderbench.site.views import Site, View, address, grouped
 
@@ -16,6 +17,12 @@ def write(site: Site) -> None:
         is_compared = change.evidence or change.paired
         how = "unreached" if change.is_unreached else "compared" if is_compared else "stored"
         checked[change.head][how] += 1
+    scenarios = defaultdict[int, Counter[str]](Counter)
+    evidence = steps.evidence(site.history)
+    for case in site.history.scenarios:
+        ran = {head: exact.ran for (_, head), exact in evidence[case.name].items()}
+        for head, has_run in ran.items():
+            scenarios[head]["compared" if has_run else "not run"] += 1
     for before, place, after in zip(
         [None, *site.paged], site.paged, [*site.paged[1:], None], strict=False
     ):
@@ -27,6 +34,7 @@ def write(site: Site) -> None:
             after=after,
             sections=_sections(by_head[place]),
             checked=checked[place],
+            scenarios=scenarios[place],
         )
     site.write(
         "compare.html",

@@ -34,6 +34,7 @@ CHOICES = [
     r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
     r"^dataloaders\.(Cached|Steady\..*'multisession')",
 ]
+NO_SCENARIOS = r"^(?!scenarios\.)"  # they would double the demo's time
 TIMING = 30  # seconds at most, to confirm the steps
 GATED = "HEAD~5", "HEAD~4", r"^interpolators\.TimeInterval\..*False"  # the slower intervals
 MARK = ".loaderbench-demo"
@@ -59,7 +60,7 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
         workspace.measure(commit.split()[0], "--skip-existing", "--attribute=rounds=1", *options)
     if not any(Store(results).results()):
         raise UserError(f"asv measured nothing. See {workspace.log}")
-    say(confirm.settle(project, results, "HEAD", (), TIMING, True, say))
+    say(confirm.settle(project, results, "HEAD", [NO_SCENARIOS], TIMING, True, say))
     if workspace.asv("publish"):
         raise UserError(f"asv could not publish. See above, and {workspace.log}")
     if not patterns:

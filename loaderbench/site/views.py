@@ -76,7 +76,7 @@ class Site:
 
     @cached_property
     def measured(self) -> list[int]:
-        return sorted({place for series in self.history.merged.values() for place in series})
+        return self.history.measured_places
 
     @cached_property
     def levels(self) -> dict[Case, dict[Setup, dict[int, float]]]:

@@ -13,7 +13,7 @@ from loaderbench.gate import profiling
 from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.gate.verdicts import Bisection, Comparison, Step, Verdict
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
-from loaderbench.history.nightly.review import Finding
+from loaderbench.history.nightly.review import Regression
 from loaderbench.history.nightly.summary import Summary
 from loaderbench.history.store import Store
 from loaderbench.project.library import chosen
@@ -108,7 +108,7 @@ def test_verdicts_and_summaries_keep_their_fields():
     bisection = Bisection(*named, steps, found["broken"], comparison(found["ends"]))
     assert steps and within(found, json.loads(bisection.to_json()))
     night = {k: v for k, v in old("nightly.json").items() if k not in ("version", "exit_code")}
-    summary = Summary(**night | {"alarms": [Finding(**alarm) for alarm in night["alarms"]]})
+    summary = Summary(**night | {"alarms": [Regression(**alarm) for alarm in night["alarms"]]})
     assert summary.alarms and within(old("nightly.json"), json.loads(summary.to_json()))
 
 

@@ -3,13 +3,16 @@
 A function `scenario_NAME` gives its checks by name. asv does not see it, so it starts no series.
 """
 
+import ast
 import importlib
 import inspect
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from harness.errors import Skip
 from harness.workloads.operation import Operation
 from loaderbench.cases import Case
+from loaderbench.gate import source
 from loaderbench.gate.suites import Place
 
 PREFIX = "scenario_"
@@ -20,6 +23,20 @@ def cases_of(module: str) -> Iterator[Case]:
         if name.startswith(PREFIX) and inspect.isfunction(function):
             path = [*module.split(".")[1:], name.removeprefix(PREFIX)]
             yield Case(".".join(path), type="scenario", module=module)
+
+
+def defined_in(folder: Path) -> list[Case]:
+    """The scenarios of a folder of benchmarks, read from its source with no import."""
+    found = []
+    for file in sorted(folder.rglob("*.py")):
+        module = source.parse(file.read_bytes())
+        parts = file.relative_to(folder).with_suffix("").parts
+        path = [part for part in parts if part != "__init__"]
+        for node in module.body if module else ():
+            if isinstance(node, ast.FunctionDef) and node.name.startswith(PREFIX):
+                name = ".".join([*path, node.name.removeprefix(PREFIX)])
+                found.append(Case(name, type="scenario"))
+    return found
 
 
 def opened(case: Case, place: Place) -> Operation:

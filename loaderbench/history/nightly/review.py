@@ -34,13 +34,16 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Regression:
+    """A case that got worse since its baseline. It raises an alarm unless one is known."""
+
     base: str
     head: str
     case: str
     kind: str
     ratio: float | None = None
     reason: str = ""
+    figure: str = ""  # the ratio in words, with its source
 
 
 def worse(answer: Confirmation) -> list[str]:
@@ -70,7 +73,7 @@ class Review:
             self.attempts[Question(each.base, each.head, each.case)].append(each)
         self.wanted: list[Question] = []  # the most urgent first
         self.undecided: list[Question] = []  # tried as often as we will
-        self.findings: list[Finding] = []
+        self.regressions: list[Regression] = []
         self.exact: set[Question] = set()  # those that place a change which needs no clock
         self.checked: list[str] = []  # the cases whose baseline can move up to the head
 
@@ -87,6 +90,14 @@ class Review:
                 behind = self.position[baseline.commit] <= self.position[head]
             else:  # force-pushed away
                 behind = newest
+            if behind and case.is_scenario:
+                if self._differ(baseline.commit, head):
+                    question = Question(baseline.commit, head, case.name)
+                    if not (answer := self._ask_with_no_clock(question)):
+                        continue
+                    found += [(question, kind) for kind in worse(answer)]
+                self.checked.append(case.name)
+                continue
             if not behind or case.name not in self.values.get(head, {}):
                 continue
             value = self.values[head][case.name]
@@ -122,22 +133,26 @@ class Review:
             and (question in self.exact) == (wanted[0] in self.exact)
         ]
 
-    def is_known(self, finding: Finding, alarms: Iterable[Alarm]) -> bool:
+    def is_known(self, regression: Regression, alarms: Iterable[Alarm]) -> bool:
         """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
         for alarm in alarms:
             kind = "stopped" if alarm.kind == "failed" else alarm.kind
-            if (alarm.case, kind) != (finding.case, finding.kind):
+            if (alarm.case, kind) != (regression.case, regression.kind):
                 continue
-            if alarm.head == finding.head:
+            if alarm.head == regression.head:
                 return True
             if alarm.head in self.position:
-                start = max(self.position.get(each.base, -1) for each in (alarm, finding))
-                on_line = finding.base in self.position
-                if on_line and start < min(self.position[e.head] for e in (alarm, finding)):
+                start = max(self.position.get(each.base, -1) for each in (alarm, regression))
+                on_line = regression.base in self.position
+                if on_line and start < min(self.position[e.head] for e in (alarm, regression)):
                     return True
-            elif alarm.base == finding.base:  # force-pushed: known unless it is clearly worse now
-                answers = self.attempts.get(Question(finding.base, finding.head, finding.case))
-                least = answers[-1].low if answers else finding.ratio
+            elif (
+                alarm.base == regression.base
+            ):  # force-pushed: known unless it is clearly worse now
+                answers = self.attempts.get(
+                    Question(regression.base, regression.head, regression.case)
+                )
+                least = answers[-1].low if answers else regression.ratio
                 earlier = self.attempts.get(Question(alarm.base, alarm.head, alarm.case))
                 most = (earlier and earlier[-1].high) or alarm.ratio
                 if (least or 1) <= (most or 1) * CLEARLY_WORSE:
@@ -158,6 +173,15 @@ class Review:
             pending.append(question)
         return None
 
+    def _ask_with_no_clock(self, question: Question) -> Confirmation | None:
+        """One answer is enough, since no noise is in it."""
+        if attempts := self.attempts[question]:
+            return attempts[-1]
+        if question not in self.wanted:
+            self.exact.add(question)
+            self.wanted.append(question)
+        return None
+
     def _between(self, base: str, head: str) -> Sequence[Commit]:
         return self.line[self.position.get(base, len(self.line)) + 1 : self.position[head]]
 
@@ -172,7 +196,7 @@ class Review:
                     base = commit.hash
                     break
                 head = commit.hash
-        self.findings.append(Finding(base, head, baseline.case, kind))
+        self.regressions.append(Regression(base, head, baseline.case, kind))
 
     def _narrow(self, question: Question, kind: str) -> None:
         base, head, case = question
@@ -189,10 +213,7 @@ class Review:
             if kind == "slower":
                 self.exact.discard(part)
                 return self._ask(part)
-            if not self.attempts[part] and part not in self.wanted:
-                self.exact.add(part)
-                self.wanted.append(part)
-            return self.attempts[part][-1] if self.attempts[part] else None
+            return self._ask_with_no_clock(part)
 
         search = Search[Confirmation](
             ask,
@@ -202,4 +223,4 @@ class Review:
         for span in search.narrow(Span([base, *inner, head], self.attempts[question][-1])):
             commits, answer = span.commits, span.answer
             ratio = answer.ratio if kind == "slower" else None
-            self.findings.append(Finding(commits[0], commits[-1], case, kind, ratio))
+            self.regressions.append(Regression(commits[0], commits[-1], case, kind, ratio))

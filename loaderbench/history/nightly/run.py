@@ -16,16 +16,15 @@ from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
-from loaderbench.gate.answer import details
 from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import steps
 from loaderbench.history.commits import commits_of, remembered
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
 from loaderbench.history.nightly.measure import Measurer
-from loaderbench.history.nightly.review import ATTEMPTS, Finding, Question, Review
+from loaderbench.history.nightly.report import Reporter
+from loaderbench.history.nightly.review import ATTEMPTS, Question, Review
 from loaderbench.history.nightly.summary import Summary
-from loaderbench.history.rows import note_on
 from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import LISTING, RESULT_FILES, Store
 from loaderbench.progress import Progress
@@ -70,7 +69,7 @@ def nightly(
         say(f"Library: {project.description}\nResults: {results}")
         measurer = Measurer(project, store, work)
         suite = list(measurer.cases.values())
-        cases = _selected(suite, request)
+        cases = _selected([*suite, *project.scenarios], request)
         store.claim(Origin(*project.origin), suite, trusted=results == project.results().resolve())
         store.save(LISTING, measurer.listing)
         summary = Summary(project.title, project.commit_url, measurer.machine, remarks=remarks)
@@ -118,7 +117,8 @@ class Night:
         deadline: float,
         say: Progress,
     ) -> None:
-        self.source, self.measurer, self.cases, self.summary = source, measurer, cases, summary
+        self.source, self.measurer, self.summary = source, measurer, summary
+        self.cases = [case for case in cases if not case.is_scenario]  # those that asv measures
         self.deadline, self.say, self.store = deadline, say, measurer.store
         self.watched = [case for case in cases if not (case.is_control or case.is_count)]
         self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
@@ -144,7 +144,7 @@ class Night:
         )
         self.available = cache(self.scheduler.has)
         self.summary.passed_over = len(commits) - len(self.commits)
-        if not self.cases:
+        if not (self.cases or self.watched):
             self.summary.remarks.append("No chosen benchmark falls to this shard.")
 
     def work(self) -> None:
@@ -166,10 +166,13 @@ class Night:
     def conclude(self) -> None:
         review, summary = self._review(), self.summary
         alarms, asked = self.store.read(Alarm), set(self.answers)
-        for finding in review.findings:
-            known = review.is_known(finding, alarms)
-            (summary.known if known else summary.alarms).append(self._explained(finding))
-        self._report_steps({*asked, *self.scheduler.timed})
+        reporter = Reporter(self.scheduler.history)
+        for regression in review.regressions:
+            known = review.is_known(regression, alarms)
+            (summary.known if known else summary.alarms).append(reporter.described(regression))
+        measured = {(commit, case.name) for commit in summary.measured for case in self.cases}
+        summary.findings = reporter.rows(measured | self.scheduler.asked)
+        self._report_steps(reporter.steps, {*asked, *self.scheduler.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
         summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
@@ -177,12 +180,11 @@ class Night:
         left = review.wanted, self.scheduler.unexamined(), self.scheduler.untimed()
         summary.comparisons_left = sum(map(len, left))
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
-        tried = self.cases and self.commits and not (review.findings or summary.errors)
+        tried = self.cases and self.commits and not (review.regressions or summary.errors)
         if tried and all(number is None for number in numbers):
             summary.errors.append("No case has given a number. The dashboard says why.")
 
-    def _report_steps(self, asked: set[Confirmation]) -> None:
-        found = steps.among(steps.changes(self.scheduler.history))
+    def _report_steps(self, found: list[steps.Change], asked: set[Confirmation]) -> None:
         self.summary.history = dict(Counter(step.kind for step in found))
         for step in found:
             if step.paired and step.paired in asked:
@@ -240,7 +242,7 @@ class Night:
             and (answer.verdict != "same" or answer.worse or self._moved(question))
         )
         self.scheduler.add(telling)
-        found = {finding.case for finding in review.findings}
+        found = {regression.case for regression in review.regressions}
         self._advance([case for case in review.checked if case not in found])
         allowed = review.next_comparison()
         seconds = self._left()
@@ -271,6 +273,7 @@ class Night:
         """Start a case at its last measured commit, on any machine, and replace a lost baseline."""
         measured, baselines = self.measurer.anywhere, dict(self.baselines)
         hashes, now = [commit.hash for commit in self.line], time.time()
+        measured_commits = [commit for commit in reversed(hashes) if measured.get(commit)]
         for case in self.watched:
             name, old = case.name, baselines.get(case.name)
             usable = (
@@ -280,8 +283,10 @@ class Night:
             )
             if not usable:
                 baselines.pop(name, None)
-                if last := next((c for c in hashes[::-1] if name in measured.get(c, {})), None):
-                    baselines[name] = Baseline(name, last, measured[last][name], now, case.revision)
+                known = (c for c in measured_commits if case.is_scenario or name in measured[c])
+                if last := next(known, None):
+                    value = measured[last].get(name)
+                    baselines[name] = Baseline(name, last, value, now, case.revision)
             if name not in baselines or self.available(lost := baselines[name].commit):
                 continue
             # If there is none, the baseline is newer than the clone, and waits for it.
@@ -297,9 +302,9 @@ class Night:
 
     def _advance(self, cases: list[str]) -> None:
         if head := self.head:
-            values, now = self.measurer.values, time.time()
+            values, now = self.measurer.values.get(head, {}), time.time()
             moved = {
-                name: replace(self.baselines[name], commit=head, value=values[head][name], date=now)
+                name: replace(self.baselines[name], commit=head, value=values.get(name), date=now)
                 for name in cases
                 if self.baselines[name].commit != head
             }
@@ -309,14 +314,3 @@ class Night:
         if baselines != self.baselines:
             self.store.write(Baseline, baselines.values())
             self.baselines = baselines
-
-    def _explained(self, finding: Finding) -> Finding:
-        case = self.details.get((finding.base, finding.head, finding.case))
-        if case and case.newly_failed and finding.kind == "stopped":
-            return replace(finding, kind="failed", reason=case.reason)
-        if finding.kind != "stopped":
-            return replace(finding, reason="; ".join(details(case)) if case else "")
-        note = note_on(self.measurer.cases[finding.case], self.store.notes(finding.head))
-        if note and note.outcome == "skipped":
-            return replace(finding, reason=note.reason)
-        return replace(finding, kind="failed", reason=note.reason if note else "no error was seen")

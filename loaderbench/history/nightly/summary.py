@@ -1,18 +1,32 @@
 """What a run did and found, as JSON and as Markdown."""
 
 import json
+import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from harness.units import plural
 from loaderbench.history.entries import Confirmation
-from loaderbench.history.findings import factor
-from loaderbench.history.nightly.review import Finding, Question
+from loaderbench.history.nightly.review import Question, Regression
 from loaderbench.history.steps import tally
 from loaderbench.markup import code, table
 
 VERSION = 1
 COLUMNS = "Case", "Change", "After", "By"
-ROWS = 40  # of a Markdown table, so that it fits in an issue
+ROWS, LONGEST = 40, 250  # of a Markdown table and of a reason in it, so that all fit in an issue
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of the history's findings, with its commits and its case by name."""
+
+    base: str
+    head: str
+    case: str
+    kind: str
+    ratio: float | None
+    reason: str
+    figure: str  # the ratio in words, with its source
 
 
 @dataclass
@@ -26,8 +40,9 @@ class Summary:
     compared: int = 0
     commits_left: int = 0
     comparisons_left: int = 0
-    alarms: list[Finding] = field(default_factory=list)
-    known: list[Finding] = field(default_factory=list)
+    alarms: list[Regression] = field(default_factory=list)
+    known: list[Regression] = field(default_factory=list)
+    findings: list[Row] = field(default_factory=list)  # of the commits and cases of this run
     steps: list[Confirmation] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)  # of each of the steps
     history: dict[str, int] = field(default_factory=dict)  # all steps, by kind
@@ -63,32 +78,31 @@ class Summary:
             )
         parts += [tally(self.history)] if self.history else []
         parts += [f"- {code(text)}" for text in (*self.errors, *self.remarks)]
-        for heading, findings in (("New", self.alarms), ("Known", self.known)):
-            parts += self._table(heading, [(f, _what(f.kind, f.ratio, f.reason)) for f in findings])
-        steps = [
-            (step, _what("confirmed" if status == "standing" else status, step.ratio))
-            for step, status in zip(self.steps, self.statuses, strict=False)
-        ]
-        parts += self._table("Steps that this run timed", steps)
-        parts += self._table("Undecided", [(each, "inconclusive") for each in self.undecided])
+        parts += self._table("New", self.alarms)
+        parts += self._table("Known", self.known)
+        told = {(one.head, one.case, one.reason) for one in (*self.alarms, *self.known)}
+        others = [one for one in self.findings if (one.head, one.case, one.reason) not in told]
+        parts += self._table("Other findings of this run", others)
+        undecided = [Regression(*question, "inconclusive") for question in self.undecided]
+        parts += self._table("Undecided", undecided)
         return "\n\n".join(parts) + "\n"
 
     def _link(self, commit: str) -> str:
-        return (
-            commit[:8] if self.commit_url == "#" else f"[{commit[:8]}]({self.commit_url}{commit})"
-        )
+        if self.commit_url == "#" or not commit:
+            return commit[:8]
+        return f"[{commit[:8]}]({self.commit_url}{commit})"
 
-    def _table(self, heading: str, rows: list) -> list[str]:
+    def _table(self, heading: str, rows: Sequence[Regression | Row]) -> list[str]:
         cells = (
-            (code(each.case), what, self._link(each.base), self._link(each.head))
-            for each, what in rows[:ROWS]
+            (code(row.case), _change(row), self._link(row.base), self._link(row.head))
+            for row in rows[:ROWS]
         )
         more = [f"{len(rows) - ROWS} more are in nightly.json."] if len(rows) > ROWS else []
         return [f"### {heading}", table(COLUMNS, cells), *more] if rows else []
 
 
-def _what(kind: str, ratio: float | None, reason: str = "") -> str:
-    if ratio:  # which is always that of a paired comparison
-        figure = f"{factor(ratio)}, paired"
-        kind = figure if kind == "slower" else f"{kind}: {figure}"
-    return kind + (f": {code(reason)}" if reason else "")
+def _change(row: Regression | Row) -> str:
+    words = row.figure or row.kind
+    if row.kind == "open":
+        words = f"open, {row.figure}"
+    return f"{words}: {code(textwrap.shorten(row.reason, LONGEST))}" if row.reason else words

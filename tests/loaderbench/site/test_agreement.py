@@ -159,6 +159,20 @@ def test_the_documented_faults_are_findings(findings):
         assert any(row["commit"][:7] == commit and name in row["case"] for row in faults), commit
 
 
+def test_the_documented_causes_are_on_the_commits_pages(findings):
+    text = (SUITE / "docs/findings.md").read_text()
+    told = re.findall(
+        r"^\| (\w{7}) \| `(.+?)` \|.*\| (.+?) \|$", text.partition("## Wrong")[0], re.M
+    )
+    assert len(told) > 10
+    for commit, name, cause in told:
+        own = (
+            row for row in findings.values() if (row["commit"][:7], row["case"]) == (commit, name)
+        )
+        first_sentence = cause.replace("`", "").partition(". ")[0]
+        assert any(row["text"].startswith(first_sentence) for row in own), (commit, name)
+
+
 def test_each_command_on_the_overview_parses_and_selects_one_case(site):
     names = [case.name for case in Store(SUITE / "results").suite()]
     commands = re.findall("<pre>loaderbench (.*?)</pre>", (site / "overview.html").read_text())

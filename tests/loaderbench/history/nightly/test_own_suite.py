@@ -1,5 +1,6 @@
 """`nightly` and `publish` on a project's own asv suite, and on a plain class in ours."""
 
+import csv
 import json
 import shutil
 import subprocess
@@ -29,22 +30,55 @@ BENCHMARKS = """
 """
 
 
-def test_a_night_finds_the_commit_that_slowed_a_plain_suite(own):
-    own.write({"shapes.py": LIBRARY, "asv_bench/benchmarks/bench.py": BENCHMARKS})
+SCENARIOS = """
+    import shapes
+
+    def scenario_sides():
+        return {"a square": lambda: shapes.sides("square")}
+
+    def scenario_later():
+        raise NotImplementedError("there are no circles yet")
+"""
+SIDES = "def sides(shape):\n    return 4\n"
+
+
+def test_a_night_finds_the_commits_that_slowed_a_plain_suite_and_changed_a_scenario(own):
+    own.write({"shapes.py": LIBRARY + SIDES, "asv_bench/benchmarks/bench.py": BENCHMARKS})
+    own.write({"asv_bench/benchmarks/checks.py": SCENARIOS})
     own.commit()
     done = own.run("nightly")
     assert done.returncode == 0, done.stdout + done.stderr
-    own.edit("shapes.py", "    return", "    time.sleep(0.002)\n    return")
+    own.edit("shapes.py", "return 4", "return 5")
+    wrong = own.commit()
+    own.edit("shapes.py", "    return size", "    time.sleep(0.002)\n    return size")
     slow = own.commit()
+    cause = f'commit = "{slow[:7]}"\nkind = "slower"\ncases = "time_area"\ntext = "It sleeps"'
+    own.write({"asv_bench/benchmarks/loaderbench.toml": f"[[causes]]\n{cause}"})
+    noted = own.commit()
     own.write({"README.md": "Words."})
     own.commit()
     assert own.run("nightly").returncode == 1
     site = own.top / "asv_bench/.asv/loaderbench/html"
     summary = json.loads((site / "nightly.json").read_text())
-    assert summary["measured"] == [slow]
+    assert summary["measured"] == [noted, slow, wrong]
     alarms = {(alarm["case"], alarm["kind"], alarm["head"]) for alarm in summary["alarms"]}
-    assert alarms == {(f"bench.Area.time_area({size})", "slower", slow) for size in (2, 3)}
-    assert own.run("publish").returncode == 0
+    slower = {(f"bench.Area.time_area({size})", "slower", slow) for size in (2, 3)}
+    assert alarms == {*slower, ("checks.sides", "output changed", wrong)}
+
+    with (site / "findings.csv").open(newline="") as file:
+        listed = {(row["commit"], row["case"], row["text"]): row for row in csv.DictReader(file)}
+    for told in (*summary["alarms"], *summary["findings"]):
+        row = listed[told["head"], told["case"], told["reason"]]
+        assert float(row["ratio"] or 0) == pytest.approx(told["ratio"] or 0, rel=1e-4)
+    assert "It sleeps. " in (site / f"commits/{slow[:8]}.html").read_text()
+    page = (site / f"commits/{wrong[:8]}.html").read_text()
+    assert "4 became 5" in page
+    assert "1 scenario checked its output, and 1 could not run on both commits" in page
+    assert (site / "benchmarks/checks.sides.html").exists()
+
+    assert own.run("nightly").returncode == 0
+    summary = json.loads((site / "nightly.json").read_text())
+    assert (summary["compared"], summary["comparisons_left"]) == (0, 0)
     page = (site / "overview.html").read_text()
     assert "Benchmarks of shapes" in page
     assert "ZeroDivisionError" in page

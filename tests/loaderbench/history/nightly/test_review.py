@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from loaderbench.cases import Case
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
-from loaderbench.history.nightly.review import Finding, Review
+from loaderbench.history.nightly.review import Regression, Review
 from loaderbench.history.nightly.summary import Summary
 
 TIMED = Case("m.C.time_it", type="time", unit="seconds")
@@ -31,7 +31,7 @@ def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
 
 
 def places(review):
-    return [finding.base + finding.head for finding in review.findings]
+    return [finding.base + finding.head for finding in review.regressions]
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=12))
@@ -45,7 +45,7 @@ def test_every_slower_commit_is_found_though_only_the_head_is_stored(slower):
 
 def test_a_step_in_stored_times_that_the_comparison_denies_is_no_finding():
     review, answers = settle("ab", {"a": 1, "b": 3}, {"a": 1, "b": 1}, mark="a")
-    assert not review.findings and len(answers) == 1 and review.checked == [TIMED.name]
+    assert not review.regressions and len(answers) == 1 and review.checked == [TIMED.name]
 
 
 def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
@@ -55,23 +55,25 @@ def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
 
 def test_noise_is_tried_twice_and_leaves_the_mark_where_it_is():
     review, answers = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
-    assert len(answers) == 2 and review.undecided and not review.checked and not review.findings
+    assert len(answers) == 2 and review.undecided and not review.checked and not review.regressions
 
 
 def test_breakage_is_placed_at_its_first_commit_and_leaves_the_mark():
     review, _ = settle("abcd", {"a": 1, "b": 1, "c": None, "d": None}, mark="a")
-    assert review.findings == [Finding("b", "c", TIMED.name, "stopped")] and not review.checked
+    assert (
+        review.regressions == [Regression("b", "c", TIMED.name, "stopped")] and not review.checked
+    )
 
 
 def test_an_error_that_rises_from_zero_is_wrong_output():
     review, answers = settle("abc", {"a": 0, "b": 0.5, "c": 0.5}, mark="a", case=ERROR)
-    assert review.findings == [Finding("a", "b", ERROR.name, "wrong")] and not answers
+    assert review.regressions == [Regression("a", "b", ERROR.name, "wrong")] and not answers
 
 
 def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
     peak = Case("m.C.track_peak", unit="bytes")
     review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
-    assert review.findings == [Finding("b", "c", peak.name, "more memory")] and not answers
+    assert review.regressions == [Regression("b", "c", peak.name, "more memory")] and not answers
 
 
 def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
@@ -86,7 +88,7 @@ def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
         worse = ("memory",) if base < "d" <= head else ()
         found = None, None, None, "inconclusive", False
         answers.append(Confirmation(*question, *found, "m", 0, worse=worse))
-    assert review.findings == [Finding("c", "d", TIMED.name, "more memory")]
+    assert review.regressions == [Regression("c", "d", TIMED.name, "more memory")]
 
 
 def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
@@ -109,7 +111,7 @@ def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
 def test_a_finding_is_known_if_an_alarm_covered_it(raised, ratio, known):
     review = Review([Commit(letter, 0, None, False) for letter in "abcd"], {}, [], lambda _: True)
     alarm = Alarm(*raised, TIMED.name, "slower", ratio, "m", 0)
-    assert review.is_known(Finding("b", "c", TIMED.name, "slower", 2), [alarm]) == known
+    assert review.is_known(Regression("b", "c", TIMED.name, "slower", 2), [alarm]) == known
 
 
 @pytest.mark.parametrize(("low", "known"), [(14, True), (19, False)])
@@ -117,10 +119,10 @@ def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
     answer = Confirmation("a", "b", TIMED.name, 20, low, 28, "slower", False, "m", 0)
     review = Review([Commit(letter, 0, None, False) for letter in "ab"], {}, [answer], bool)
     alarm = Alarm("a", "x", TIMED.name, "slower", 15, "m", 0)
-    assert review.is_known(Finding("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+    assert review.is_known(Regression("a", "b", TIMED.name, "slower", 20), [alarm]) == known
 
 
 def test_a_library_error_stays_text_in_the_summary():
-    finding = Finding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
+    finding = Regression("a", "b", "case", "failed", reason="x | `y`\n# @someone")
     row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
     assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"
