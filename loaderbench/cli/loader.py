@@ -27,32 +27,47 @@ def loader(
     data: Data = None,
     config: Config = None,
     step: Annotated[
-        str | None, typer.Option(help="A function of a batch: NAME in that file, or FILE.py:NAME.")
+        str | None,
+        typer.Option(help="Call this with each batch: NAME in that file, or FILE.py:NAME."),
     ] = None,
-    batches: Annotated[int, typer.Option(min=1, help="How many batches to time.")] = 50,
-    epoch: Annotated[bool, typer.Option("--epoch", help="Time one epoch instead.")] = False,
-    warmup: Annotated[int, typer.Option(min=0, help="Batches before the timed ones.")] = 5,
-    timeout: Annotated[float | None, typer.Option(help="Seconds to wait for a batch.")] = None,
+    batches: Annotated[int, typer.Option(min=1, help="Time so many batches.")] = 50,
+    epoch: Annotated[bool, typer.Option("--epoch", help="Time one whole epoch instead.")] = False,
+    warmup: Annotated[
+        int, typer.Option(min=0, help="Load so many batches before the timed ones.")
+    ] = 5,
+    timeout: Annotated[
+        float | None, typer.Option(help="Fail if a batch takes more seconds than this.")
+    ] = None,
     as_json: Json = False,
     trace: Annotated[
-        Path | None, typer.Option(dir_okay=False, help="Save a Chrome trace, for Perfetto.")
+        Path | None,
+        typer.Option(
+            dir_okay=False, help="Save the stages as a Chrome trace, which Perfetto opens."
+        ),
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Search for faster settings.")] = False,
     thread_safe: Annotated[
         bool,
         typer.Option(
-            "--thread-safe", help="Threads may share the dataset, so --tune may try them too."
+            "--thread-safe",
+            help="Declare that threads may share the dataset, so --tune may try them.",
         ),
     ] = False,
     against: Annotated[
         str | None,
-        typer.Option(help="Compare another loader with this one. With --data, another --config."),
+        typer.Option(
+            help="Compare this second loader with the first. With --data, name a second config."
+        ),
     ] = None,
     budget: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For all of --tune, or the most for --against.")
+        float,
+        typer.Option(
+            metavar="SECONDS", help="Spend so long on --tune, or at most so long on --against."
+        ),
     ] = 180,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="What loading may take, such as 8GB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Let loading take at most so much memory, such as 8GB."),
     ] = None,
 ) -> None:
     """Time any dataloader, and say where the time goes.
@@ -109,7 +124,8 @@ def loader(
     request = replace(request, against=against if data else whole(against), budget=budget)
     with ExitStack() as views:
         configs = [config, Path(against)] if against and data else [config]
-        labs = [lab for one in configs if (lab := views.enter_context(lab_data(data, one, False)))]
+        opened = [views.enter_context(lab_data(data, one, False, trace)) for one in configs]
+        labs = [lab for lab in opened if lab]
         if report := _on_sessions(request, labs) if labs else _on_users_code(request):
             echo(report)
 

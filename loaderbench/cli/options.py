@@ -16,35 +16,56 @@ if TYPE_CHECKING:
 
 Bench = Annotated[
     list[str] | None,
-    typer.Option("--bench", "-b", metavar="REGEX", help="Cases, by asv's names. Repeatable."),
+    typer.Option(
+        "--bench",
+        "-b",
+        metavar="REGEX",
+        help="Use only the cases whose names match. May be repeated.",
+    ),
 ]
 Budget = Annotated[
     float | None,
-    typer.Option(metavar="SECONDS", help="Time every reached case, for at most so long in all."),
+    typer.Option(
+        metavar="SECONDS",
+        help="Time every case that the change reaches, for at most so long in all.",
+    ),
 ]
 Threshold = Annotated[
-    str, typer.Option(metavar="PERCENT", help="The smallest change that matters: 5% or 0.05.")
+    str, typer.Option(metavar="PERCENT", help="Ignore smaller changes of time. Write 5% or 0.05.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Data = Annotated[
     list[Path] | None,
-    typer.Option(metavar="SESSION...", help="Your own sessions, or a folder of them. Only read."),
+    typer.Option(
+        metavar="SESSION...", help="Use your own sessions, or a folder of them. They are only read."
+    ),
 ]
 Config = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Your experanto YAML. [default: one for the devices found]"),
+    typer.Option(
+        metavar="FILE",
+        help="Use this experanto configuration. [default: one for the devices found]",
+    ),
 ]
 Suite = Annotated[
     Path | None,
-    typer.Option(metavar="PATH", help="An asv.conf.json. [default: this repository's, or ours]"),
+    typer.Option(
+        metavar="PATH", help="Use this asv.conf.json. [default: this repository's, or else ours]"
+    ),
 ]
 Writable = Annotated[
     list[Path] | None,
-    typer.Option(metavar="FOLDER", help="Your loader or benchmarks may write here. Repeatable."),
+    typer.Option(
+        metavar="FOLDER", help="Let your loader or benchmarks write here. May be repeated."
+    ),
 ]
 Results = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", file_okay=False, help="[default: see `loaderbench use`]"),
+    typer.Option(
+        metavar="DIR",
+        file_okay=False,
+        help="Keep the history here. [default: the folder that `use` prints]",
+    ),
 ]
 
 
@@ -92,9 +113,13 @@ def size_in_bytes(text: str | None) -> float | None:
 
 @contextmanager
 def lab_data(
-    data: list[Path] | None, config: Path | None, say: bool = True
+    data: list[Path] | None,
+    config: Path | None,
+    say: bool = True,
+    file: Path | None = None,
+    folder: Path | None = None,
 ) -> Iterator["Lab | None"]:
-    """The sessions of --data, if there are any."""
+    """The sessions of --data, if there are any. The command will write `file` and `folder`."""
     if not data:
         if config:
             raise UserError("--config describes your own sessions. Name them with --data.")
@@ -103,7 +128,7 @@ def lab_data(
     from loaderbench.recordings.prepare import prepared, protect
 
     with prepared(data, config) as lab:
-        protect(lab)
+        protect(lab, file, folder)
         if say:
             names = ", ".join(session.folder.name for session in lab.surveyed)
             echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)

@@ -35,16 +35,20 @@ if TYPE_CHECKING:
     from loaderbench.project import Project
 
 
-NoTiming = Annotated[bool, typer.Option("--no-timing", help="Only the exact evidence.")]
+NoTiming = Annotated[
+    bool, typer.Option("--no-timing", help="Compare only output, work and memory.")
+]
 Loader = Annotated[
     str | None,
-    typer.Option(metavar="FILE.py:NAME", help="Your own loader, in your own git repository."),
+    typer.Option(
+        metavar="FILE.py:NAME", help="Compare your own loader, in your own git repository."
+    ),
 ]
 Upgrade = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME[==VERSION]",
-        help="Give head this release of a package, or with a bare name the newest. Repeatable.",
+        help="Give the head this release of a package, or its newest. May be repeated.",
     ),
 ]
 KeepPackages = Annotated[
@@ -69,11 +73,15 @@ def _project(suite: Path | None, writable: list[Path] | None, data: object) -> "
 
 @contextmanager
 def _gate_of(
-    project: "Project", progress: Progress, data: list[Path] | None, config: Path | None
+    project: "Project",
+    progress: Progress,
+    data: list[Path] | None,
+    config: Path | None,
+    out: Path | None = None,
 ) -> "Iterator[Gate]":
     from loaderbench.project.library import ChosenLibrary
 
-    with lab_data(data, config) as lab:
+    with lab_data(data, config, folder=out) as lab:
         if isinstance(project, ChosenLibrary):
             opening = project.gate(progress, lab)
         else:
@@ -111,18 +119,22 @@ def _loader_gate(
 
 def compare(
     base: Annotated[
-        str | None, typer.Argument(help="A revision. A...B starts from where B left A.")
+        str | None,
+        typer.Argument(
+            help="The revision before the change. A...B compares B with where it left A."
+        ),
     ] = None,
     head: Annotated[
-        str | None, typer.Argument(help="Another. [default: the working tree, with its edits]")
+        str | None,
+        typer.Argument(help="The revision after it. [default: the working tree, with its edits]"),
     ] = None,
     bench: Bench = None,
     accept: Annotated[
         list[str] | None,
         typer.Option(
             metavar="KIND[:PATTERN]",
-            help="This is meant, in all cases or in those that match: failure, output, memory or "
-            "time. Repeatable.",
+            help="Accept a change that is meant, in all cases or in those that match. KIND is "
+            "failure, output, memory or time. May be repeated.",
         ),
     ] = None,
     strict: Annotated[
@@ -131,7 +143,10 @@ def compare(
     no_timing: NoTiming = False,
     thorough: Annotated[
         bool,
-        typer.Option("--thorough", help="Check and time every reached case at its full size."),
+        typer.Option(
+            "--thorough",
+            help="Check and time every case that the change reaches, at its full size.",
+        ),
     ] = False,
     upgrade: Upgrade = None,
     keep_packages: KeepPackages = False,
@@ -141,16 +156,20 @@ def compare(
     budget: Budget = None,
     threshold: Threshold = "2%",
     controls: Annotated[
-        bool, typer.Option("--controls", help="Also time cases that never call the library.")
+        bool, typer.Option("--controls", help="Also time the cases that never call the library.")
     ] = False,
     allow_output_change: Annotated[
-        bool, typer.Option("--allow-output-change", help="The same as --accept output.")
+        bool, typer.Option("--allow-output-change", help="This is the same as --accept output.")
     ] = False,
-    listing: Annotated[bool, typer.Option("--list", help="Show the cases, and stop.")] = False,
+    listing: Annotated[
+        bool, typer.Option("--list", help="Print the names of the cases, and stop.")
+    ] = False,
     prepare: Annotated[
         bool, typer.Option("--prepare", help="Only examine the base, to speed up later runs.")
     ] = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print for a pull request.")] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown for a pull request.")
+    ] = False,
     json: Json = False,
     data: Data = None,
     config: Config = None,
@@ -275,9 +294,9 @@ def bisect(
 ) -> None:
     """Find the commit, or the release of a package, that made a case worse.
 
-    If several cases match, it follows the one that changed most. Unless one is 10 % slower,
-    changed output, a new failure or more memory come first, as they need no timing. A speed-up
-    comes last. Exits with 2 if the ends cannot be told apart.
+    If several cases match, it follows the largest slowdown of 10 % or more. Failing that, it
+    follows changed output, a new failure or more memory, then a smaller slowdown, and last a fix or
+    a speed-up. It exits with 2 if it cannot tell whether the two ends differ.
 
     \b
     Examples:
@@ -325,19 +344,27 @@ def bisect(
 
 def calibrate(
     bench: Bench = None,
-    minutes: Annotated[float, typer.Option(min=0, max=1e6, help="How long to add runs.")] = 4,
-    seconds: Annotated[float, typer.Option(help="The budget of a run, for each case.")] = 6,
+    minutes: Annotated[
+        float, typer.Option(min=0, max=1e6, help="Go on adding runs for so long.")
+    ] = 4,
+    seconds: Annotated[
+        float, typer.Option(help="In each run, time each case for at most so long.")
+    ] = 6,
     busy: Annotated[
         bool, typer.Option("--busy", help="Do half of the runs beside a spinning process.")
     ] = False,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Add each run to this file, and resume it.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Add each run to this file, and carry on from the runs in it."
+        ),
     ] = None,
     show: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Only count the runs in this file.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Count the runs in this file, and measure nothing."),
     ] = None,
 ) -> None:
-    """Find out what `compare` can resolve on this machine.
+    """Find out how small a change `compare` can detect on this machine.
 
     It compares the chosen library's HEAD with itself, and with itself made 5 % slower (10 % for a
     loader with workers), by default on nine cases. It prints the counts as Markdown.
@@ -368,9 +395,15 @@ def profile(
     bench: Bench = None,
     commit: Annotated[
         list[str] | None,
-        typer.Option(metavar="REV", help="Give two to see what changed. [default: working tree]"),
+        typer.Option(
+            metavar="REV",
+            help="Profile this revision. Give two to see what changed. [default: the working tree]",
+        ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="[default: profiles]")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the files to this folder. [default: profiles]"),
+    ] = None,
     data: Data = None,
     config: Config = None,
     suite: Suite = None,
@@ -378,7 +411,7 @@ def profile(
 ) -> None:
     """Profile the suite's timed cases, loader workers included, and draw their call graphs.
 
-    It prints the ten slowest functions of each case. Exit 1 means that some case failed.
+    It prints the ten slowest functions of each case. It exits with 1 if a case fails.
 
     \b
     Examples:
@@ -406,7 +439,7 @@ def profile(
     # The dashboard shows the project's profiles, which are no place for a lab's own data.
     out = expanded(out or (project.home / "data-profiles" if data else project.profiles)).resolve()
     echo("Time in each function itself for one call, summed over workers and threads.")
-    with _gate_of(project, silent, data, config) as gate:
+    with _gate_of(project, silent, data, config, out) as gate:
         found = profiling.profile(
             gate,
             commit or [],

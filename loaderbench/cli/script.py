@@ -19,10 +19,11 @@ Html = Annotated[
 
 def run(
     script: Annotated[
-        list[str] | None, typer.Argument(metavar="SCRIPT [ARGS]...", help="As for `python`.")
+        list[str] | None,
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="What you would write after `python`."),
     ] = None,
     module: Annotated[
-        bool, typer.Option("-m", help="SCRIPT is a module's name, as for `python -m`.")
+        bool, typer.Option("-m", help="Take SCRIPT as a module's name, as `python -m` does.")
     ] = False,
     batches: Annotated[
         int | None, typer.Option(min=1, help="End the script after so many batches.")
@@ -32,25 +33,36 @@ def run(
     ] = None,
     html: Html = None,
     every: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Also report and save so often.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Also report and save at this interval, while the script runs."
+        ),
     ] = None,
     source: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Count this function of yours as loading data."),
+        typer.Option(
+            metavar="NAME", help="Count this function of yours as loading data. May be repeated."
+        ),
     ] = None,
     fast: Annotated[
-        bool, typer.Option("--fast", help="Speed its loaders up, without changing a batch.")
+        bool,
+        typer.Option("--fast", help="Speed up the script's loaders, without changing any batch."),
     ] = False,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Search for faster settings of its loader, and end it.")
+        bool,
+        typer.Option(
+            "--tune", help="Search for faster settings of the loader, and then end the script."
+        ),
     ] = False,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="The time for --tune.  [default: 180]")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Spend so long on --tune.  [default: 180]"),
     ] = None,
     thread_safe: Annotated[
         bool,
         typer.Option(
-            "--thread-safe", help="Threads may share the dataset, so --tune may try them too."
+            "--thread-safe",
+            help="Declare that threads may share the dataset, so --tune may try them.",
         ),
     ] = False,
 ) -> None:
@@ -102,7 +114,8 @@ def run(
 
 def report(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="What `run --save` wrote for one job.")
+        list[Path],
+        typer.Argument(metavar="FILE...", help="The files that `run --save` wrote for one job."),
     ],
     html: Html = None,
     as_json: Json = False,

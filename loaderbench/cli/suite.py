@@ -14,7 +14,12 @@ from harness.units import plural
 from loaderbench.cli.options import Bench, Results, Suite, Writable
 from loaderbench.cli.printing import echo
 
-Range = Annotated[str, typer.Argument(metavar="[RANGE]", help="A..B, A^!, or all up to a commit.")]
+Range = Annotated[
+    str,
+    typer.Argument(
+        metavar="[RANGE]", help="The commits: A..B, A^! for one, or a commit with all before it."
+    ),
+]
 
 
 def demo(
@@ -49,13 +54,18 @@ def how_to_open(html: Path) -> str:
 
 def use(
     path: Annotated[Path | None, typer.Argument(help="Your clone of experanto.")] = None,
-    bundled: Annotated[bool, typer.Option("--bundled", help="The bundled library.")] = False,
+    bundled: Annotated[
+        bool, typer.Option("--bundled", help="Choose the bundled example library.")
+    ] = False,
     extras: Annotated[
         list[str] | None,
-        typer.Option("--with", metavar="PACKAGE", help="Add NAME or NAME==VERSION. Repeatable."),
+        typer.Option(
+            "--with", metavar="PACKAGE", help="Also install NAME or NAME==VERSION. May be repeated."
+        ),
     ] = None,
     declared: Annotated[
-        bool, typer.Option("--with-declared", help="Add what the clone declares and we do not pin.")
+        bool,
+        typer.Option("--with-declared", help="Also install the packages that the clone declares."),
     ] = False,
 ) -> None:
     """Choose the library that asv and the other commands measure, or show the choice.
@@ -88,9 +98,14 @@ def use(
 
 def data(
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    size: Annotated[str, typer.Option(help="smoke, standard or large.")] = "standard",
+    size: Annotated[str, typer.Option(help="The size: smoke, standard or large.")] = "standard",
     sessions: Annotated[
-        int, typer.Option(min=1, max=1000, help="With more than one, each gets a folder in OUT.")
+        int,
+        typer.Option(
+            min=1,
+            max=1000,
+            help="Write so many sessions. If there are several, each gets a folder in OUT.",
+        ),
     ] = 1,
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same bytes.")] = 0,
     encoded: Annotated[bool, typer.Option(help="Store trials as H.264 and PNG.")] = False,
@@ -114,12 +129,18 @@ def data(
 
 def publish(
     recorded: Annotated[
-        bool, typer.Option("--recorded", help="Show the committed results. Needs no clone.")
+        bool,
+        typer.Option(
+            "--recorded", help="Publish the results that are committed here. This needs no clone."
+        ),
     ] = False,
     results: Results = None,
     html: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="New, empty or an earlier site. [default: .asv/html]"),
+        typer.Option(
+            metavar="DIR",
+            help="Write the site to this folder. [default: .asv/html]",
+        ),
     ] = None,
     suite: Suite = None,
 ) -> None:
@@ -146,30 +167,36 @@ def nightly(
     revisions: Range = "HEAD",
     bench: Bench = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Leave the rest for the next run.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Stop after so long, and leave the rest for the next run."
+        ),
     ] = None,
     shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Only part I of N of the benchmarks, from 1.")
+        str,
+        typer.Option(metavar="I/N", help="Run only part I of N of the benchmarks, counted from 1."),
     ] = "1/1",
     every_commit: Annotated[
         bool,
         typer.Option(
             "--every-commit",
-            help="Also those that leave the library as it was, or are too old to be supported.",
+            help="Also measure commits that leave the library as it was, or that are too old.",
         ),
     ] = False,
     results: Results = None,
     html: Annotated[
         Path | None,
-        typer.Option(file_okay=False, help="For the dashboard and summary. [default: .asv/html]"),
+        typer.Option(
+            file_okay=False, help="Write the dashboard and the summary here. [default: .asv/html]"
+        ),
     ] = None,
     suite: Suite = None,
     writable: Writable = None,
 ) -> None:
     """Measure the commits that this machine lacks, confirm what changed, and publish.
 
-    It prints a summary, and writes it beside the dashboard as nightly.md and nightly.json. Exit 0
-    if all is well, 1 for a newly confirmed regression or breakage, 2 if it could not measure.
+    It prints a summary, and writes it beside the dashboard as nightly.md and nightly.json. It exits
+    with 1 if it raises a new alarm, and with 2 if it could not measure.
 
     \b
     Examples:
@@ -202,17 +229,22 @@ def confirm(
     revisions: Range = "HEAD",
     bench: Bench = None,
     budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="For timing. The rest stays open.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="Time for at most so long. The other steps stay open."
+        ),
     ] = None,
-    timing: Annotated[bool, typer.Option(help="Or gather only the exact evidence.")] = True,
+    timing: Annotated[
+        bool, typer.Option(help="Time the open steps, or compare only output, work and memory.")
+    ] = True,
     results: Results = None,
     suite: Suite = None,
     writable: Writable = None,
 ) -> None:
     """Find which changes in the stored results are real, whichever machine measured them.
 
-    It gathers the exact evidence on every pair of commits, and times the steps that are then open.
-    It carries on where it was interrupted. `nightly` does this too.
+    It compares the output, work and memory of each commit with the one before, and then times the
+    cases that may have changed. It carries on where it was interrupted. `nightly` does this too.
 
     \b
     Examples:

@@ -1,6 +1,7 @@
 """From the paths that a user typed to sessions in views, ready to be measured."""
 
 import os
+import tempfile
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.folders import expanded, scratch_folder, view
+from harness.folders import cache_root, expanded, scratch_folder, view
 from harness.units import plural
 from harness.workloads.sizing import Device
 from loaderbench.gate.sides import read_only
@@ -42,18 +43,31 @@ def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator
             raise UserError("\nNote: ".join([text, *(n for n in notes if n not in text)])) from None
 
 
-def protect(lab: Lab) -> None:
+def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> None:
     """Have the kernel refuse every write to the recordings, by this process and its children.
 
     The library gets a view, which takes the files that it adds. This covers those that are there.
+    The command is going to write `file` and `folder`.
     """
     entries = (entry for session in lab.surveyed for entry in session.folder.iterdir())
     own = {entry.resolve() for entry in entries if _is_recorded(entry)}
-    if not read_only.protect(sorted(own)):
+    if read_only.mount_read_only(sorted(own)):
+        return
+    if not read_only.can_lock(own):
         lab.notes.append(
-            "This system has no user namespaces, so the kernel cannot keep the library from "
-            "writing into your recordings' files. What it adds goes to a temporary folder."
+            "The kernel cannot keep the library from writing into your recordings' files here. "
+            "That takes user namespaces, or Landlock and recordings outside /dev/shm. What the "
+            "library adds still goes to a temporary folder."
         )
+        return
+    # Any of these may lie in a folder above a recording, where nothing can be made afterwards.
+    temporary = lab.views[0].with_name("t")
+    for needed in filter(None, [temporary, cache_root(), folder]):
+        needed.mkdir(parents=True, exist_ok=True)
+    if file:
+        file.touch()
+    os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)
+    read_only.lock(own)
 
 
 def _is_recorded(entry: Path) -> bool:

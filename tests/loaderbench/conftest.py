@@ -2,6 +2,7 @@ import functools
 import http.server
 import json
 import math
+import platform
 import re
 import textwrap
 import threading
@@ -12,6 +13,36 @@ from playwright.sync_api import sync_playwright
 from loaderbench.git import git
 from loaderbench.history import entries
 from loaderbench.history.store import Store
+
+CALLS = {
+    "mounts": {"x86_64": 272, "aarch64": 97}[platform.machine()],  # unshare
+    "landlock": 444,
+}
+# As sitecustomize.py, it takes system calls away in the way that a container does.
+SECCOMP = """
+import ctypes, struct
+steps = [(0x20, 0, 0, 0)]
+for call in {calls}:
+    steps += [(0x15, 0, 1, call), (0x06, 0, 0, 0x50001)]
+steps.append((0x06, 0, 0, 0x7FFF0000))
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0
+assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+"""
+
+
+@pytest.fixture
+def kernel_without(tmp_path):
+    """Gives the variables under which a command lacks these means of protection."""
+
+    def variables(*mechanisms):
+        (site := tmp_path / "site").mkdir(exist_ok=True)
+        calls = [CALLS[mechanism] for mechanism in mechanisms]
+        (site / "sitecustomize.py").write_text(SECCOMP.format(calls=calls))
+        return {"PYTHONPATH": str(site)}
+
+    return variables
 
 
 class Results:

@@ -7,8 +7,9 @@ are turned off, as in most containers.
 
 import ctypes
 import os
+import stat
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,10 +57,10 @@ def available() -> tuple[Mechanism, ...]:
     return tuple(mechanism for mechanism in get_args(Mechanism) if _works(mechanism))
 
 
-def protect(paths: Iterable[Path]) -> bool:
+def mount_read_only(paths: Iterable[Path]) -> bool:
     """Make only these files and folders read-only, for this process and its children, for good.
 
-    False where that cannot be done. Landlock cannot, as it only names what may be written.
+    False where that cannot be done.
     """
     if not (psutil.LINUX and _works("mounts")):
         return False
@@ -74,6 +75,29 @@ def protect(paths: Iterable[Path]) -> bool:
     except OSError:
         return False
     return True
+
+
+def can_lock(paths: Iterable[Path]) -> bool:
+    """Whether `lock` would protect these paths."""
+    in_shared_memory = any(path.is_relative_to(SHARED_MEMORY) for path in paths)
+    return psutil.LINUX and not in_shared_memory and _works("landlock")
+
+
+def lock(paths: Collection[Path]) -> None:
+    """As `mount_read_only`, with Landlock, which can only name what may be written.
+
+    That is all which now lies beside the paths or beside a folder above them. So nothing new can
+    be made directly in those folders.
+    """
+    paths = {path for path in paths if set(path.parents).isdisjoint(paths)}
+    above = {folder for path in paths for folder in path.parents}
+    beside: list[Path] = []
+    for folder in above:
+        with suppress(PermissionError):
+            beside += [entry for entry in folder.iterdir() if not entry.is_symlink()]
+    _restrict_with_landlock(
+        [entry for entry in beside if entry not in above and entry not in paths]
+    )
 
 
 def _works(mechanism: Mechanism) -> bool:
@@ -139,10 +163,11 @@ def _restrict_with_landlock(writable: Sequence[Path]) -> None:
     ruleset = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     rights = dict.fromkeys(_KERNELS_OWN, _WRITE_FILE | _TRUNCATE)
     rights |= dict.fromkeys([SHARED_MEMORY, *writable], _ALL_WRITES)
-    for folder, allowed in rights.items():
-        if folder.exists():
-            opened = os.open(folder, os.O_PATH)
-            rule = struct.pack("=Qi", allowed, opened)
+    for path, allowed in rights.items():
+        with suppress(FileNotFoundError, PermissionError):  # what we cannot reach needs no rule
+            opened = os.open(path, os.O_PATH)
+            is_folder = stat.S_ISDIR(os.fstat(opened).st_mode)
+            rule = struct.pack("=Qi", allowed if is_folder else _WRITE_FILE | _TRUNCATE, opened)
             _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(opened)
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

@@ -38,16 +38,32 @@ def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path
     assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
 
 
-def test_the_kernel_refuses_a_write_to_the_recording(loaderbench, session, tmp_path):
-    if "mounts" not in read_only.available():
-        pytest.skip("this system has no user namespaces")
+@pytest.mark.parametrize(
+    ("mechanism", "without", "refusal"),
+    [("mounts", [], "Read-only file system"), ("landlock", ["mounts"], "Permission denied")],
+)
+def test_the_kernel_refuses_a_write_to_the_recording(
+    loaderbench, session, tmp_path, kernel_without, mechanism, without, refusal
+):
+    if mechanism not in read_only.available():
+        pytest.skip(f"this kernel does not offer {mechanism}")
     file, step = session / "responses/data.mem", tmp_path / "step.py"
     step.write_text(f"def run(_): open({str(file)!r}, 'wb')")
     size, options = file.stat().st_size, ("--step", f"{step}:run", "--batches", 1)
-    done = loaderbench("loader", "--data", session, *options)
+    done = loaderbench("loader", "--data", session, *options, env=kernel_without(*without))
     assert done.returncode == 2
-    assert "Read-only file system" in done.stderr
+    assert refusal in done.stderr
     assert file.stat().st_size == size
+
+
+def test_landlock_leaves_room_for_a_trace_beside_the_recording(
+    loaderbench, session, kernel_without
+):
+    options = "--batches", 2, "--trace", "trace.json"
+    variables = kernel_without("mounts")
+    done = loaderbench("loader", "--data", session, *options, cwd=session.parent, env=variables)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((session.parent / "trace.json").read_text())["traceEvents"]
 
 
 def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):

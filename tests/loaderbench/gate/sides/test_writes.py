@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import sqlite3
 import subprocess
 import sys
@@ -17,22 +16,7 @@ from loaderbench.gate.sides import read_only
 from loaderbench.gate.sides.export import DATA_FOLDER, with_data
 from loaderbench.git import git
 
-CALLS = {
-    "mounts": {"x86_64": 272, "aarch64": 97}[platform.machine()],  # unshare
-    "landlock": 444,
-}
-# As sitecustomize.py, it takes system calls away in the way that a container does.
-SECCOMP = """
-import ctypes, struct
-steps = [(0x20, 0, 0, 0)]
-for call in {calls}:
-    steps += [(0x15, 0, 1, call), (0x06, 0, 0, 0x50001)]
-steps.append((0x06, 0, 0, 0x7FFF0000))
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-prctl = ctypes.CDLL(None).prctl
-assert prctl(38, 1, 0, 0, 0) == 0
-assert prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-"""
+BOTH = "mounts", "landlock"
 ATTEMPTS = """
 import ctypes, os, subprocess, sys
 from pathlib import Path
@@ -101,7 +85,7 @@ def test_the_kernel_refuses_every_kind_of_write(tmp_path, mechanism, place):
 
 
 @pytest.fixture
-def project(tmp_path, commit, loaderbench):
+def project(tmp_path, commit, loaderbench, kernel_without):
     """Commits an old and a new head of train.py, and runs a command on the two."""
     top = tmp_path / "user/repository"
     top.mkdir(parents=True)
@@ -112,11 +96,9 @@ def project(tmp_path, commit, loaderbench):
         for code in old, new:
             (top / "train.py").write_text(TRAIN.format(top=code))
             commit(top)
-        (site := tmp_path / "site").mkdir(exist_ok=True)
-        (site / "sitecustomize.py").write_text(SECCOMP.format(calls=[CALLS[n] for n in without]))
         arguments = "HEAD~1", "HEAD", "--loader", "train.py:make", "--no-timing", *options
         before = contents(top.parent)
-        done = loaderbench(command, *arguments, cwd=top, env={"PYTHONPATH": str(site)})
+        done = loaderbench(command, *arguments, cwd=top, env=kernel_without(*without))
         done.untouched = contents(top.parent) == before
         return done
 
@@ -175,11 +157,11 @@ def test_a_folder_can_be_made_writable(project, tmp_path):
 
 def test_nothing_runs_where_the_kernel_offers_no_protection(project):
     write = f"open('{project.top}/stats.pt', 'w').close()\nSCALE = 1"
-    done = project(write, "SCALE = 2", without=CALLS)
+    done = project(write, "SCALE = 2", without=BOTH)
     assert done.untouched
     assert done.returncode == 2
     assert "--writable /" in done.stderr
-    assert project("SCALE = 1", "SCALE = 2", "--writable", "/", without=CALLS).returncode == 1
+    assert project("SCALE = 1", "SCALE = 2", "--writable", "/", without=BOTH).returncode == 1
 
 
 def test_data_is_linked_and_small_files_are_copied(project, commit, tmp_path):
