@@ -75,7 +75,9 @@ def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
     if wait < STARVED * loop:
         return " ".join([*words, "The loader keeps up: look at the step."])
     if (loading := loading_by_cost(stages)[0]) != worst:
-        words.append(f"Look at the step first. In loading, it is {_cost(stages, loading)}.")
+        words.append(
+            f"Look at the step first. The largest cost of loading is {_cost(stages, loading)}."
+        )
     return " ".join([*words, *_remedies(facts, profile)])
 
 
@@ -144,14 +146,14 @@ def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
     if known == "fetch" and name not in ("fetch", "prefetch"):
         words = [f"Make {name} cheaper, or cache it."]
     elif known == "unexplained" and profile:
-        words = ["It is outside the dataset's items: see the lines."]
+        words = ["That time is spent outside the dataset's items. The lines show where."]
     else:
         words = [_ADVICE["read" if known == "fetch" and sleeps else known]]
     if not facts.loaders or "prefetch" not in around:
         return words
     workers = sum(one.num_workers for one in facts.loaders)
     if facts.together:
-        words.append(f"The workers deliver together, so every {workers} batches one wait is long.")
+        words.append(f"The workers finish together, so one wait in every {workers} is long.")
     have = f"{plural(workers, 'worker')} on {plural(facts.cores, 'core')}"
     if workers >= facts.cores and not sleeps:
         return [*words, f"With {have}, more will help only if they wait on storage."]

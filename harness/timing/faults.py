@@ -152,7 +152,7 @@ class Evidence:
             return None
         return (
             f"The machine is busy: other processes took {min(machine.other_work or 0, cores):.1f} "
-            f"of its {plural(cores, 'usable core')}, and loading or training stood in line for a "
+            f"of its {plural(cores, 'usable core')}, and loading or training waited for a "
             f"core {queued:.0%} of the time. Give the job cores of its own."
         )
 

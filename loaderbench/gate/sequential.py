@@ -173,8 +173,8 @@ class PairedTest:
         needed = paired.blocks_needed(self._logs, self.error, self.threshold)
         seconds = 10 * math.ceil(needed * self.cost / 10)
         return (
-            f"too noisy for the time. Compare it alone with --budget {seconds}, raise --threshold, "
-            "or stop other programs"
+            f"its times vary too much for this budget. Compare it alone with --budget {seconds}, "
+            "raise --threshold, or stop other programs"
         )
 
 

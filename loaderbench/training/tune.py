@@ -195,7 +195,9 @@ class _Tuner:
                 self.subject.objection(smaller) or self.subject.need(smaller).shortfall(self.limit)
             ):
                 return smaller
-        raise UserError("nothing like the present settings fits, so the data cannot be compared.")
+        raise UserError(
+            "no settings like the present ones fit in memory, so the data cannot be compared."
+        )
 
     def _remaining(self) -> float:
         """Every wait is limited to this, so Stuck always means that the time is up."""

@@ -16,6 +16,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from torchvision import transforms
 
 from harness import diagnose
+from harness.folders import SUITE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -228,3 +229,10 @@ def test_fast_gives_the_same_weights(code, tmp_path):
     (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
     fast = python(tmp_path, "-m", "loaderbench", "run", "--fast", "train.py")
     assert fast == python(tmp_path, "train.py") != []
+
+
+def test_the_manuals_example_is_slow_where_the_manual_says(loaderbench):
+    done = loaderbench("run", "--batches", 20, "train.py", cwd=SUITE / "examples")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.startswith("The loop waits for data")
+    assert "in denoise" in done.stderr.split("\n\n")[1].splitlines()[0]

@@ -171,7 +171,7 @@ class LoaderLog:
             return "The run ended within its first epoch, so this weighs less in a whole one."
         later = self.restarts.mean if starts > 1 else 0
         if self.settings.persistent_workers and later < self.first_wait / 2:
-            return "Most of that is paid once, as the workers stay."
+            return "The workers are persistent, so most of that is paid only once."
         return ""
 
     @property

@@ -381,7 +381,8 @@ class Run(Observer):
     def _unseen_sources(self) -> list[str]:
         frames = {frame for seen in self._timeline.seen for frame in seen.stack}
         return [
-            f"The loop was never seen in a function named {name}. It is quick, or misspelt."
+            f"The loop was never seen in a function named {name}. "
+            "Either it takes very little time, or its name is misspelt."
             for name in sorted(self.sources)
             if not any(activities.is_source(frame, [name]) for frame in frames)
         ]

@@ -142,7 +142,9 @@ def _keeps_up(run: "Diagnoses", loop: Loop) -> bool:
 def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
     words = [f"The loop waits for data {loop.share(DATA):.0%} of the time."]
     if loop.hidden is not None and loop.share(DATA) - loop.lost >= 0.01:
-        words.append(f"The GPU works on into these waits, and is idle in {loop.lost:.0%}.")
+        words.append(
+            f"The GPU works through part of these waits, and is idle {loop.lost:.0%} of the time."
+        )
     outside = LOGGING, CHECKPOINTS, VALIDATION, RANKS, OTHER
     largest = max(outside, key=loop.share)
     also = f"{loop.share(largest):.0%} goes to {_IN_WORDS.get(largest, largest)}"
@@ -243,7 +245,7 @@ def start_of(loop: Loop) -> str:
     start = loop.start
     if start.seconds < max(0.5, 0.05 * loop.seconds):
         return ""
-    words = f"The start is apart from that. It took {long_duration(start.seconds)}"
+    words = f"That leaves out the start, which took {long_duration(start.seconds)}"
     if loop.start_waited > start.seconds / 2:
         return f"{words}, most of it waiting for a DataLoader."
     if start.lines and start.lines[0].share > 0.5:
