@@ -104,7 +104,8 @@ def _with_its_cause(history: History, finding: Finding) -> Finding:
             and cause.kind == finding.kind
             and matches(finding.case.name, [cause.cases])
         ):
-            return replace(finding, text=f"{cause.text.strip().rstrip('.')}. {finding.text}")
+            sentences = cause.text.strip().removesuffix("."), finding.text
+            return replace(finding, text=". ".join(filter(None, sentences)))
     return finding
 
 

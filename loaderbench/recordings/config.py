@@ -112,6 +112,7 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
     config = schema.check_with_notes(_Config, sections, file, notes, _SIZES)
     if devices := config["dataset"].get("modality_config"):
         config["dataset"]["modality_config"] = {str(name): one for name, one in devices.items()}
+        notes += _without_a_value(config["dataset"], file)
         for one in conditions(devices):
             if isinstance(one, dict):
                 one |= schema.check_with_notes(_Condition, one, file, [])
@@ -121,6 +122,18 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
                         f"{file}: unknown key valid_condition.{key}. Did you mean {known}?"
                     )
     return config
+
+
+def _without_a_value(dataset: Mapping[str, Any], file: Path) -> Iterator[str]:
+    """Some configurations leave the rate and the chunk's size for the training script to set."""
+    for key in "sampling_rate", "chunk_size":
+        devices = dataset["modality_config"].items()
+        lacking = [name for name, one in devices if isinstance(one, dict) and one.get(key) is None]
+        if lacking and dataset.get(f"global_{key}") is None:
+            yield (
+                f"{file}: {key} has no value for {', '.join(lacking)}, and neither has "
+                f"global_{key}. Set one of the two, as your training script does."
+            )
 
 
 def _sections(whole: dict[str, Any], file: Path, notes: list[str]) -> dict[str, Any]:

@@ -95,6 +95,12 @@ def checked(
     devices = config.get("dataset", {}).get("modality_config") or None
     sessions = [_surveyed(folder, devices) for folder in session_folders(paths)]
     config = configuration.completed(config, sessions)
+    used = config["dataset"]["modality_config"].keys()
+    if not devices and (unused := {name for one in sessions for name in one.devices} - used):
+        notes.append(
+            f"These devices are not loaded, as their modality is not experanto's or some sessions "
+            f"lack them: {', '.join(sorted(unused))}. To load them, name them in a --config."
+        )
     notes += _misread(sessions)
     notes += [note for session in sessions for note in session.notes]
     notes += filter(None, (unknown_tier(one, config) for one in sessions))

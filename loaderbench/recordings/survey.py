@@ -207,8 +207,8 @@ class _Reader:
         if expected - 0.5 * meta["sampling_rate"] > rows + 1 or expected + 2 < rows / 2:
             self.session.notes.append(
                 f"{self.file}: {end - start:g} s at {meta['sampling_rate']:g} Hz do not match the "
-                f"{rows:,} samples stored, so the library reads the wrong ones or runs out. Check "
-                "end_time, and that sampling_rate is in samples a second."
+                f"{rows:,} samples stored, so the library may read the wrong ones or run out. "
+                "Check end_time, and that sampling_rate is in samples a second."
             )
         kind = "sequence"
         if meta.get("phase_shift_per_signal"):

@@ -84,6 +84,12 @@ def test_a_timestamp_that_closes_the_last_frame_is_no_fault(session):
     assert checked([session], None)[2] == []
 
 
+def test_a_device_that_our_configuration_leaves_out_is_named(session):
+    edit(session / "treadmill/meta.yml", "sequence", "poses")
+    [note] = checked([session], None)[2]
+    assert re.match("These devices are not loaded.*: treadmill", note)
+
+
 def fractional_frames(session):
     for file in session.glob("screen/meta/*.yml"):
         if "video" not in (text := file.read_text()):
@@ -100,7 +106,17 @@ def late_end(session):
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | {"end_time": 9999}))
 
 
-@pytest.mark.parametrize("change", [fractional_frames, extra_keys, late_end])
+def end_in_samples(session):
+    """With a folder of the exporter's own beside the devices."""
+    file = session / "eye_tracker/meta.yml"
+    meta = yaml.safe_load(file.read_text())
+    del meta["phase_shift_per_signal"]
+    file.write_text(yaml.safe_dump(meta | {"end_time": meta["n_timestamps"]}))
+    (session / "task").mkdir()
+    (session / "task/000.yml").write_text("tier: train\n")
+
+
+@pytest.mark.parametrize("change", [fractional_frames, extra_keys, late_end, end_in_samples])
 def test_what_the_library_loads_is_loaded(session, change):
     expected = first_item(session)[1]
     change(session)
@@ -143,6 +159,7 @@ def test_sections_are_found_deeper_in_a_hydra_file_or_asked_for(session, config_
         ("tier", "teir", "valid_condition.teir. Did you mean tier"),
         ("treadmill", "tredmill", "no tredmill, .* Did you mean treadmill"),
         ("batch_size: 16", "batch_size: 1e4", "souris 1 is shorter than one batch.* takes 10000"),
+        ("chunk_size: 16", "chunk_size: null", "chunk_size has no value for responses, and"),
         ("tier: train", "tier: test", "has 0 chunks.*tiers blank, train"),
         ("tier: train", "tier: Train", "No trial of .* has the tier Train.* are blank, train"),
         ("batch_size: 16", "batch_size: ${nowhere}", "batch_size is '..nowhere.'"),
