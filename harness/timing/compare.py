@@ -1,7 +1,9 @@
 """Two loaders side by side: which is faster, in which stage, and whether they give the same."""
 
+import ctypes
 import gc
 import math
+import platform
 import random
 import time
 import warnings
@@ -174,8 +176,9 @@ class _Side:
             gc.collect()  # ends its workers
             return
         if self._epochs is None:
-            before, loader = _pss(), self._made()
-            self._held = max(0, _pss() - before)
+            before = _pss_in_use()
+            loader = self._made()
+            self._held = max(0, _pss_in_use() - before)
             if not self._makes:
                 self._undo.enter_context(DeclaredState(loader))
             self._epochs = self._undo.enter_context(Epochs(loader, self._made, self._timeout))
@@ -185,10 +188,10 @@ class _Side:
         """A few batches, to learn its pace and its memory."""
 
         def weigh() -> None:
-            self.memory = self._held + _pss() - before
+            self.memory = self._held + max(0, _pss() - before)
 
         with self.epochs() as epochs:
-            before = _pss()
+            before = _pss_in_use()
             return epochs.time(step, 0, weigh=None if self._anew else weigh)
 
     def turn(self, step: Step, seconds: float, share: float, seed: int) -> Turn:
@@ -198,6 +201,14 @@ class _Side:
 
 def _pss() -> int:
     return system.tree_pss() if psutil.LINUX else 0
+
+
+def _pss_in_use() -> int:
+    """Without what earlier loaders have freed, which a new one would fill at no visible cost."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    return _pss()
 
 
 def _outputs(sides: list[_Side], seconds: float) -> tuple[list[Difference], Seen]:

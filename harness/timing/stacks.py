@@ -44,7 +44,16 @@ _frames: dict[tuple[int, int | None], tuple[Frame, CodeType]] = {}
 
 def stack_of(thread: int) -> Stack:
     """The stack of the thread with this `threading.get_ident()`. Empty if it has ended."""
-    return tuple([frame_at(*raw) for raw in reversed(_raw_frames(thread))])
+    stack = []
+    for code, line, offset, names in reversed(_raw_frames(thread)):
+        stack.append(frame_at(code, line or _line_before(code, offset), names))
+    return tuple(stack)
+
+
+def _line_before(code: CodeType, offset: int) -> int:
+    """The jump at the end of a loop may have no line, and a thread often gives up the GIL there."""
+    earlier = [line for start, _, line in code.co_lines() if line and start <= offset]
+    return earlier[-1] if earlier else code.co_firstlineno
 
 
 def frame_at(code: CodeType, line: int | None, names: dict[str, Any]) -> Frame:
@@ -63,8 +72,8 @@ def frame_at(code: CodeType, line: int | None, names: dict[str, Any]) -> Frame:
     return frame
 
 
-def _raw_frames(thread: int) -> list[tuple[CodeType, int | None, dict[str, Any]]]:
-    """The code, line and globals of each of a thread's frames, innermost first.
+def _raw_frames(thread: int) -> list[tuple[CodeType, int | None, int, dict[str, Any]]]:
+    """The code, line, instruction and globals of each of a thread's frames, innermost first.
 
     Before Python 3.12, a garbage collection while another thread's frames are read can deadlock
     or crash. So the collector is off meanwhile, and all of it is one call with no bytecode in it:
@@ -73,5 +82,5 @@ def _raw_frames(thread: int) -> list[tuple[CodeType, int | None, dict[str, Any]]
     call = methodcaller("__call__")
     innermost = map(methodcaller("get", thread), map(call, [sys._current_frames]))
     frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
-    read: Any = partial(list, map(attrgetter("f_code", "f_lineno", "f_globals"), frames))
+    read: Any = partial(list, map(attrgetter("f_code", "f_lineno", "f_lasti", "f_globals"), frames))
     return list(map(call, [gc.disable, read, gc.enable if gc.isenabled() else gc.disable]))[1]

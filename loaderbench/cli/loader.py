@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -122,10 +121,8 @@ def loader(
     if against and data:
         request = replace(request, name=str(config or "our configuration"))
     request = replace(request, against=against if data else whole(against), budget=budget)
-    with ExitStack() as views:
-        configs = [config, Path(against)] if against and data else [config]
-        opened = [views.enter_context(lab_data(data, one, False, trace)) for one in configs]
-        labs = [lab for lab in opened if lab]
+    configs = [config, Path(against)] if against and data else [config]
+    with lab_data(data, configs, file=trace) as labs:
         if report := _on_sessions(request, labs) if labs else _on_users_code(request):
             echo(report)
 

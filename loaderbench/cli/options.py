@@ -1,8 +1,8 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -114,22 +114,22 @@ def size_in_bytes(text: str | None) -> float | None:
 @contextmanager
 def lab_data(
     data: list[Path] | None,
-    config: Path | None,
-    say: bool = True,
+    configs: Sequence[Path | None],
     file: Path | None = None,
     folder: Path | None = None,
-) -> Iterator["Lab | None"]:
-    """The sessions of --data, if there are any. The command will write `file` and `folder`."""
+) -> Iterator["list[Lab]"]:
+    """The sessions of --data, once for each configuration.
+
+    The command is going to write `file` and `folder`.
+    """
     if not data:
-        if config:
+        if any(configs):
             raise UserError("--config describes your own sessions. Name them with --data.")
-        yield None
+        yield []
         return
     from loaderbench.recordings.prepare import prepared, protect
 
-    with prepared(data, config) as lab:
-        protect(lab, file, folder)
-        if say:
-            names = ", ".join(session.folder.name for session in lab.surveyed)
-            echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
-        yield lab
+    with ExitStack() as views:
+        labs = [views.enter_context(prepared(data, config)) for config in configs]
+        protect(labs[0], file, folder)  # last, or the checks would take them for read-only
+        yield labs

@@ -81,7 +81,11 @@ def _gate_of(
 ) -> "Iterator[Gate]":
     from loaderbench.project.library import ChosenLibrary
 
-    with lab_data(data, config, folder=out) as lab:
+    with lab_data(data, [config], folder=out) as labs:
+        lab = labs[0] if labs else None
+        if lab:
+            names = ", ".join(session.folder.name for session in lab.surveyed)
+            echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
         if isinstance(project, ChosenLibrary):
             opening = project.gate(progress, lab)
         else:

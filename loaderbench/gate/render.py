@@ -190,6 +190,11 @@ def _found(case: Verdict) -> str:
     return "; ".join(answer.details(case)) or _verdict(case)
 
 
+def _moved(count: str, base: float, head: float) -> str:
+    old, new = _WORK[count](base), _WORK[count](head)
+    return f"{count} {old} → {new}" if old != new else f"{count} {head / base - 1:+.0%}"
+
+
 def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
     """What there is to say beside the table, with the cases of which it is true."""
 
@@ -203,7 +208,7 @@ def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
         if has_a_reason and not (lines and case.verdict == "inconclusive"):
             lines.append(f"{case.verdict}: {case.reason}")
         if moved := case.work_moved().items():
-            counts = (f"{key} {' → '.join(map(_WORK[key], pair))}" for key, pair in moved)
+            counts = (_moved(key, *pair) for key, pair in moved)
             lines.append(f"work in a call: {', '.join(counts)}")
         lines += [grew("stage", case.stage)] if case.stage else []
         lines += [grew("function", change) for change in case.functions]

@@ -212,3 +212,22 @@ def test_the_command_gives_each_file_its_own_neighbours(loaderbench, tmp_path):
     arguments = "old/train.py:loader", "--against", "new/train.py:loader", "--budget", 1, "--json"
     found = json.loads(loaderbench("loader", *arguments, cwd=tmp_path).stdout)
     assert found["output_changed"] and found["names"][1] == f"new{os.sep}train.py:loader"
+
+
+def test_the_memory_of_a_dataset_of_small_files_is_counted():
+    def make():
+        return DataLoader(Files(), 500)
+
+    class Files:
+        def __init__(self):
+            self.files = [bytes([number % 256]) * 20_000 for number in range(2000)]
+            kept.append(bytes(20_000))  # above them, so that the heap does not shrink by itself
+
+        def __len__(self):
+            return len(self.files)
+
+        def __getitem__(self, index):
+            return self.files[index][0]
+
+    kept = []
+    assert harness.compare(make, make, budget=1).memory == pytest.approx([40e6, 40e6], rel=0.3)

@@ -1,7 +1,9 @@
 """Lines, members of a Compose, wrappers, and how many items a batch holds."""
 
 import inspect
+import itertools
 import os
+import threading
 import time
 from multiprocessing.queues import Queue
 
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import harness
 from harness import ThreadedDataLoader, benchmark, diagnose
+from harness.timing.stacks import stack_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*prefetch queue")
 
@@ -147,3 +150,22 @@ def test_a_torch_with_other_internals_gives_the_consumers_side(monkeypatch):
     monkeypatch.setattr("torch.utils.data.dataloader._DatasetKind", type("Other", (kind,), {}))
     report = diagnose(DataLoader(range(99), num_workers=1), n_batches=9)
     assert "this torch's internals differ" in report.notes[0] and report.stages["wait"].mean > 0
+
+
+def test_a_sample_at_the_end_of_a_loop_has_a_line():
+    running = [True]
+
+    def spin():
+        for number in itertools.takewhile(running.__contains__, itertools.repeat(True)):
+            if not number:
+                print(number)
+
+    thread = threading.Thread(target=spin)
+    thread.start()
+    try:
+        time.sleep(0.01)
+        lines = {stack_of(thread.ident)[-1].line - spin.__code__.co_firstlineno for _ in range(5)}
+    finally:
+        running.clear()
+        thread.join()
+    assert lines <= {1, 2, 3}

@@ -26,7 +26,9 @@ def test_two_configurations_are_compared(loaderbench, session, config_file):
     first = shutil.copy(config_file(num_workers=0, batch_size=2), session.parent / "a.yaml")
     second = config_file(num_workers=0, batch_size=2, shuffle=False)
     options = "--config", first, "--against", second, "--budget", 1, "--json"
-    found = json.loads(loaderbench("loader", "--data", session, *options).stdout)
+    done = loaderbench("loader", "--data", session, *options)
+    assert "read-only" not in done.stdout + done.stderr
+    found = json.loads(done.stdout)
     assert found["output_changed"] and found["ratio"] > 0 and found["names"][0] == str(first)
 
 
