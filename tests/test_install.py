@@ -61,6 +61,12 @@ def test_the_base_install_checks_recordings(base, tmp_path):
     assert done.returncode == 2 and "data.mem is cut short" in done.stderr
 
 
+def test_the_wheel_holds_the_recorded_results(base):
+    code = "from harness.folders import SUITE; print(len([*SUITE.glob('results/*/*.json')]))"
+    recorded = len([*SUITE.glob("results/*/*.json")])
+    assert run(base / "python", "-c", code, cwd=base).stdout == f"{recorded}\n"
+
+
 def test_a_missing_extra_is_named_with_its_install_command(base, tmp_path):
     done = run(base / "loaderbench", "demo", cwd=tmp_path, check=False)
     assert done.returncode == 2 and "pip install" in done.stderr and "[suite]" in done.stderr

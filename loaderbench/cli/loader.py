@@ -61,7 +61,8 @@ def loader(
     budget: Annotated[
         float,
         typer.Option(
-            metavar="SECONDS", help="Spend so long on --tune, or at most so long on --against."
+            metavar="SECONDS",
+            help="Spend so long on --tune, or at most so long on timing --against.",
         ),
     ] = 180,
     memory: Annotated[

@@ -208,7 +208,7 @@ class Scheduler:
                 continue
             findings = details(verdict)
             if is_scenario and verdict.verdict == "fixed":
-                findings.append(f"no longer fails, as it did {verdict.reason}")
+                findings.append(f"no longer fails. The error {verdict.reason}")
             counts = verdict.work_moved().items()
             moved = {key: (round(old, 1), round(new, 1)) for key, (old, new) in counts}
             entry = ExactEvidence(

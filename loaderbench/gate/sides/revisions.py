@@ -26,9 +26,9 @@ def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tu
     if not common or common == old:
         return old, new, ()
     ahead = plural(int(git(clone, "rev-list", "--count", f"{common}..{old}")), "commit")
-    remark = f"The base has moved on by {ahead} that head lacks, so here they count as undone."
+    remark = f"The head lacks {ahead} of the base, and undoing that is part of this change."
     if common != new:
-        remark += f" For head's own changes, compare {old[:8]}...{(new or '')[:8]}"
+        remark += f" For the head's own changes, compare {old[:8]}...{(new or '')[:8]}"
     return old, new, (remark,)
 
 

@@ -123,6 +123,7 @@ class Night:
         self.watched = [case for case in cases if not (case.is_control or case.is_count)]
         self.baselines = {baseline.case: baseline for baseline in self.store.read(Baseline)}
         self.earlier = list(filter(self._is_current, self.store.read(Confirmation)))
+        self.behind: set[str] = set()  # the cases whose baseline was not at head when we began
         self.answers: list[Confirmation] = []
         self.details: dict[tuple[str, str, str], Verdict] = {}  # of those answers
 
@@ -149,6 +150,9 @@ class Night:
 
     def work(self) -> None:
         self._set_baselines()  # first, while the last measured commit is still the last
+        known = [self.baselines[case.name] for case in self.watched if case.name in self.baselines]
+        self.behind = {baseline.case for baseline in known if baseline.commit != self.head}
+        self.summary.started = len(self.watched) - len(known)
         cost = 0.0
         if self.head and self._lacking(self.head):
             cost = self._measure(self.head)
@@ -174,6 +178,7 @@ class Night:
         summary.findings = reporter.rows(measured | self.scheduler.asked)
         self._report_steps(reporter.steps, {*asked, *self.scheduler.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
+        summary.checked = len(self.behind.intersection(review.checked))
         summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
         summary.compared = len(self.answers) + len(self.scheduler.timed) + self.scheduler.examined

@@ -38,6 +38,8 @@ class Summary:
     measured: list[str] = field(default_factory=list)
     passed_over: int = 0
     compared: int = 0
+    checked: int = 0  # cases that were followed from an earlier baseline up to head
+    started: int = 0  # cases that had no baseline
     commits_left: int = 0
     comparisons_left: int = 0
     alarms: list[Regression] = field(default_factory=list)
@@ -55,18 +57,30 @@ class Summary:
     def exit_code(self) -> int:
         return 1 if self.alarms else 2 if self.errors else 0
 
+    @property
+    def title(self) -> str:
+        """It denies a regression only for the cases that had a baseline to be compared with."""
+        if self.exit_code:
+            return "New regression or breakage" if self.alarms else "Could not finish"
+        if self.unsettled:
+            return f"Not settled: {plural(len(self.unsettled), 'case')} may have got worse"
+        first = f"{plural(self.started, 'case')}, with no baseline to compare with"
+        if self.checked:
+            title = f"No new regression in {plural(self.checked, 'case')}"
+            return f"{title}, and first results of {first}" if self.started else title
+        if self.started and self.measured:
+            return f"First results of {first}"
+        if self.measured or self.compared:
+            return "More of the history, with no new commit to check"
+        return "Nothing new"
+
     def to_json(self) -> str:
         content = asdict(self) | {"undecided": [question._asdict() for question in self.undecided]}
         return json.dumps({"version": VERSION, "exit_code": self.exit_code, **content}, indent=2)
 
     def markdown(self) -> str:
-        worked = self.measured or self.compared
-        calm = "No new regression" if worked else "Nothing new"
-        if self.unsettled:
-            calm = f"Not settled: {plural(len(self.unsettled), 'case')} may have got worse"
-        title = (calm, "New regression or breakage", "Could not finish")[self.exit_code]
         parts = [
-            f"## {title}",
+            f"## {self.title}",
             f"{self.library}{f' at {self._link(self.head)}' if self.head else ''}, on "
             f"{code(self.machine)}. Commits measured: {len(self.measured)}; passed over: "
             f"{self.passed_over}. Paired comparisons: {self.compared}.",

@@ -221,7 +221,7 @@ def test_three_dots_start_from_the_merge_base(clone, commit):
     assert revisions.named(clone, f"{ours}...", None) == (start, None, ())
     assert revisions.named(clone, start, ours) == (start, ours, ())
     *pair, [remark] = revisions.named(clone, theirs, ours)
-    assert pair == [theirs, ours] and "moved on by 1 commit" in remark
+    assert pair == [theirs, ours] and "lacks 1 commit" in remark
 
 
 def test_bisect_places_a_leak_with_no_clock(gate, edit, clone, commit):

@@ -48,6 +48,7 @@ def test_a_night_finds_the_commits_that_slowed_a_plain_suite_and_changed_a_scena
     own.commit()
     done = own.run("nightly")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith("## First results of 6 cases, with no baseline")
     own.edit("shapes.py", "return 4", "return 5")
     wrong = own.commit()
     own.edit("shapes.py", "    return size", "    time.sleep(0.002)\n    return size")

@@ -98,6 +98,20 @@ def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
 
 
 @pytest.mark.parametrize(
+    ("checked", "started", "title"),
+    [
+        (3, 0, "No new regression in 3 cases"),
+        (3, 1, "No new regression in 3 cases, and first results of 1 case, with no baseline"),
+        (0, 4, "First results of 4 cases"),
+        (0, 0, "More of the history"),
+    ],
+)
+def test_a_regression_is_denied_only_for_cases_that_had_a_baseline(checked, started, title):
+    summary = Summary("refanto", "#", "m", measured=["b"], checked=checked, started=started)
+    assert summary.title.startswith(title)
+
+
+@pytest.mark.parametrize(
     ("raised", "ratio", "known"),
     [
         ("bc", 2, True),

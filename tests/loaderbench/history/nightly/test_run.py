@@ -220,7 +220,7 @@ def test_an_older_clone_and_a_new_revision_lose_nothing(night, append, clone, ho
     first, store = git(clone, "rev-parse", "HEAD"), Store(results)
     git(home, "clone", "--quiet", str(clone), "older")
     later = append("# a comment\n")
-    night("HEAD^!", *ONE_CASE)
+    assert night("HEAD^!", *ONE_CASE)["checked"] == 0
     commits = store.read(entries.Commit)
     choose(home / "older").save(home)
     night("HEAD^!", *ONE_CASE)
