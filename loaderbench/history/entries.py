@@ -74,7 +74,7 @@ class ExactEvidence(Entry):
     revision: int = 1
     cases: tuple[str, ...] = ()
     of_scenarios: bool = False  # which have no stored values
-    ran: bool = True  # False for scenarios that one of the commits lacks, or that fail on both
+    ran: bool = True  # False for scenarios that are skipped, or fail as a whole, on either commit
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
+from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
@@ -113,19 +114,28 @@ class Scheduler:
     def settle(self, timing: bool = True, budget: float = math.inf) -> None:
         """Exact evidence on every pair of commits, then time for what is open, within `budget`."""
         with self.comparing():
-            for (base, head), names in self.unexamined().items():
-                if time.monotonic() > self.deadline:
-                    return
-                self.say(f"Checking {base[:8]} and {head[:8]}: {len(names)} cases")
-                if names := [name for name in names if name in self._todays_cases]:
-                    self.compare(base, head, names)
-                    self.examined += 1
+            first = self.unexamined()
+            self._examine(first)
+            # That evidence may show a scenario that works again after some commits.
+            later = self.unexamined().items() if first and self._scenarios else ()
+            self._examine(
+                {pair: names for pair, names in later if set(names) - set(first.get(pair, ()))}
+            )
             self.deadline = min(self.deadline, time.monotonic() + budget)
             for seconds in BUDGETS if timing else ():
                 for (base, head), step in self.untimed(seconds):
                     if time.monotonic() > self.deadline:
                         return
                     self._time(base, head, step, seconds)
+
+    def _examine(self, pairs: Mapping[tuple[str, str], list[str]]) -> None:
+        for (base, head), names in pairs.items():
+            if time.monotonic() > self.deadline:
+                return
+            self.say(f"Checking {base[:8]} and {head[:8]}: {plural(len(names), 'case')}")
+            if names := [name for name in names if name in self._todays_cases]:
+                self.compare(base, head, names)
+                self.examined += 1
 
     def unexamined(self) -> dict[tuple[str, str], list[str]]:
         """The cases that lack exact evidence, by pair of commits, newest first."""
@@ -138,8 +148,9 @@ class Scheduler:
                 needed = steps.is_judged(case) or _went_wrong(case, values[base], values[head])
                 if needed and span[0] != span[1] and span not in known[case.name]:
                     wanted[base, code[head]].append(case.name)
-        for span in pairwise(sorted({code[place] for place in self.history.measured_places})):
-            for name in self._scenarios:
+        places = sorted({code[place] for place in self.history.measured_places})
+        for name in self._scenarios:
+            for span in _spans_of_a_scenario(places, known[name]):
                 if matches(name, self.patterns) and span not in known[name]:
                     wanted[span].append(name)
         pairs = ((self._pair(*span), wanted[span]) for span in sorted(wanted, reverse=True))
@@ -223,7 +234,7 @@ class Scheduler:
                 findings=tuple(findings),
                 revision=verdict.revision,
                 of_scenarios=is_scenario,
-                ran=verdict.settled,
+                ran=not is_scenario or verdict.verdict == "same",
             )
             earlier = alike.get(entry.line(), entry)
             alike[entry.line()] = replace(entry, cases=(*earlier.cases, verdict.name))
@@ -233,6 +244,22 @@ class Scheduler:
     def _read_verdicts(self) -> None:
         if self._history is not None:
             self._history = series.with_verdicts(self._history, self.store)
+
+
+def _spans_of_a_scenario(
+    places: Sequence[int], known: Mapping[steps.Span, ExactEvidence]
+) -> Iterator[steps.Span]:
+    """Each commit with the one before. A repair is also judged by the last commit that worked."""
+    last_working = None
+    for span in pairwise(places):
+        yield span
+        if not (exact := known.get(span)) or exact.ran:
+            continue
+        if "failure" in exact.worse:
+            last_working = span[0]
+        elif exact.findings and last_working is not None:  # which say that it no longer fails
+            yield last_working, span[1]
+            last_working = None
 
 
 def _went_wrong(case: Case, before: float, after: float) -> bool:

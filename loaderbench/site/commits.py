@@ -20,9 +20,10 @@ def write(site: Site) -> None:
     scenarios = defaultdict[int, Counter[str]](Counter)
     evidence = steps.evidence(site.history)
     for case in site.history.scenarios:
-        ran = {head: exact.ran for (_, head), exact in evidence[case.name].items()}
-        for head, has_run in ran.items():
-            scenarios[head]["compared" if has_run else "not run"] += 1
+        own = evidence[case.name]
+        compared = {head for (_, head), exact in own.items() if exact.ran}
+        for head in {head for _, head in own}:
+            scenarios[head]["compared" if head in compared else "not run"] += 1
     for before, place, after in zip(
         [None, *site.paged], site.paged, [*site.paged[1:], None], strict=False
     ):

@@ -96,6 +96,8 @@ class Review:
                     if not (answer := self._ask_with_no_clock(question)):
                         continue
                     found += [(question, kind) for kind in worse(answer)]
+                    if answer.verdict == "failed" and worse(answer):
+                        continue  # as for a benchmark that fails, below
                 self.checked.append(case.name)
                 continue
             if not behind or case.name not in self.values.get(head, {}):

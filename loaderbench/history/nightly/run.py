@@ -217,7 +217,7 @@ class Night:
 
     def _measure(self, commit: str) -> float:
         cases, began = self._lacking(commit), time.monotonic()
-        self.say(f"Measuring {commit[:8]}: {len(cases)} cases")
+        self.say(f"Measuring {commit[:8]}: {plural(len(cases), 'case')}")
         worked_at = {
             baseline.case: baseline.commit
             for baseline in self.baselines.values()
@@ -268,7 +268,7 @@ class Night:
             while questions:
                 base, head = questions[0].base, questions[0].head
                 names = [question.case for question in questions]
-                self.say(f"Comparing {base[:8]} and {head[:8]}: {len(names)} cases")
+                self.say(f"Comparing {base[:8]} and {head[:8]}: {plural(len(names), 'case')}")
                 for verdict in self.scheduler.compare(base, head, names, seconds, THRESHOLD):
                     self.answers.append(self.scheduler.confirmation(base, head, verdict))
                     self.details[base, head, verdict.name] = verdict

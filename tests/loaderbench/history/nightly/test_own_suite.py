@@ -87,6 +87,28 @@ def test_a_night_finds_the_commits_that_slowed_a_plain_suite_and_changed_a_scena
     assert git(own.top, "status", "--porcelain") == ""
 
 
+@pytest.mark.slow
+def test_a_scenario_that_works_again_is_judged_by_the_last_commit_that_worked(own):
+    scenario = "from shapes import sides\ndef scenario_sides():\n    number = sides('square')\n"
+    scenario += "    return {'a square': lambda: number}\n"
+    own.write({"shapes.py": LIBRARY + SIDES, "asv_bench/benchmarks/bench.py": BENCHMARKS})
+    own.write({"asv_bench/benchmarks/checks.py": scenario})
+    own.commit()
+    options = "nightly", "--bench", "checks", "--bench", r"track_inverse\(2"
+    site = own.top / "asv_bench/.asv/loaderbench/html"
+    assert own.run(*options).returncode == 0
+    for old, new, kind in ("4", "four", "failed"), ("four", "5", "output changed"):
+        own.edit("shapes.py", f"return {old}", f"return {new}")
+        head = own.commit()
+        assert own.run(*options).returncode == 1
+        [alarm] = json.loads((site / "nightly.json").read_text())["alarms"]
+        assert (alarm["head"], alarm["kind"]) == (head, kind)
+    (site.with_name("results") / "evidence.jsonl").unlink()
+    assert "could not" not in own.run("confirm").stdout
+    assert own.run("publish").returncode == 0
+    assert "4 became 5" in (site / f"commits/{head[:8]}.html").read_text()
+
+
 PLAIN = """
 import refanto.interpolators
 
