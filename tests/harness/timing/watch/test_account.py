@@ -245,7 +245,7 @@ def test_a_slow_first_step_is_apart_from_the_steady_state(fake_clock, slow):
     assert result.stall == pytest.approx(2 / 3, abs=0.02)
     assert result.loaders[0].stall == pytest.approx(2 / 3, abs=0.02)
     assert result.loop.start.seconds == pytest.approx(15, abs=0.2)
-    assert "The start is apart" in str(run)
+    assert "That leaves out the start, which took 15" in " ".join(str(run).split())
 
 
 def test_a_loop_that_is_stuck_in_a_wait_does_not_keep_up(fake_clock):
