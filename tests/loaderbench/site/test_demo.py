@@ -7,6 +7,7 @@ import pytest
 
 from loaderbench.history.commits import commits_of
 from loaderbench.project.library import ChosenLibrary
+from loaderbench.site.demo import NO_SCENARIOS
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate"
 SCREEN = "interpolators.Screen.time_interpolate"
@@ -45,7 +46,7 @@ def test_the_site_opens_on_what_the_example_planted(site, visit, hashes):
     assert re.search(r"× slower.*calls \d+ → \d+", slow.inner_text(), re.S)
     assert page.locator(f"#undone [data-case^='{SCREEN}']").count() == 1
     assert "Show a query in the README" not in page.text_content("body")
-    assert f"wrong {hashes[0]} to {hashes[3]}" in page.inner_text("#output")
+    assert re.search(f"at {hashes[0]}.*undone by {hashes[5]}", page.inner_text("#output"), re.S)
     assert re.search(f"refanto.scaling.*On {hashes[4]}", page.text_content("#failures"), re.S)
 
 
@@ -71,7 +72,7 @@ def test_counts_are_flat_but_where_the_code_changed(site, hashes):
 def test_confirming_again_measures_nothing(site, loaderbench, home):
     [results] = site.parent.glob("results/*")
     before = {file: file.read_bytes() for file in results.glob("*.jsonl")}
-    done = loaderbench("confirm", "--no-timing", "--results", results)
+    done = loaderbench("confirm", "--no-timing", "--results", results, "--bench", NO_SCENARIOS)
     assert done.returncode == 0 and "1 still slower" in done.stdout and not done.stderr
     assert before == {file: file.read_bytes() for file in results.glob("*.jsonl")}
     for arguments, cause in (
