@@ -28,3 +28,5 @@ def fake_clock(monkeypatch):
     ):
         monkeypatch.setattr(f"harness.{module}.now", clock.now)
     monkeypatch.setattr(time, "sleep", clock.sleep)
+    # The sampler keeps real time. A chance sample would stand for all the sleep between two waits.
+    monkeypatch.setattr("harness.timing.watch.timeline.Timeline.sample", lambda *_: None)

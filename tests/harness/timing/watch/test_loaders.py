@@ -104,13 +104,14 @@ def test_time_in_a_wrapper_is_waiting_and_not_the_step():
     class Mixing(DataLoader):
         def __iter__(self):
             for batch in super().__iter__():
-                time.sleep(0.03)  # planted
+                time.sleep(0.06)  # planted
                 yield batch
 
+    gc.collect()  # or a collection of the earlier tests' objects may fall into a fetch
     with harness.watch() as run:
         steps(Mixing(Items()), 0.003)
     [report] = run.loaders
-    assert report.bottleneck == "wrapper" and report.stall > 0.5
+    assert report.bottleneck == "wrapper" and report.stall > 0.5, str(run)
     assert "planted" in report.profile.lines[0].code
 
 
