@@ -33,6 +33,7 @@ class _Declared:
     versions: dict[str, SpecifierSet] = field(default_factory=dict)
     required: set[str] = field(default_factory=set)  # always, and not only for an extra
     unread: set[str] = field(default_factory=set)  # such as an address, or all of a setup.py
+    is_malformed: bool = False  # so what it declares is unknown, which is not the same as nothing
 
     def add(self, lines: Iterable[str], required: bool = False) -> None:
         for line in filter(None, (line.strip() for line in lines)):
@@ -107,6 +108,9 @@ def between(base: Path, head: Path) -> Differences:
         if _text(base / file) == _text(head / file):
             continue
         old, new = _declared(base / file), _declared(head / file)
+        if old.is_malformed or new.is_malformed:
+            unread.append(str(file))
+            continue
         for name in sorted((old.versions.keys() | new.versions.keys()) - found.keys()):
             versions = old.versions.get(name), new.versions.get(name)
             if (versions[0] is None) != (versions[1] is None) or versions[0] != versions[1]:
@@ -154,7 +158,7 @@ def _declared(file: Path) -> _Declared:
         else:
             found.unread.add(text)
     except (ValueError, AttributeError, TypeError, KeyError, configparser.Error):
-        return _Declared(unread={text})
+        return _Declared(is_malformed=True)
     return found
 
 

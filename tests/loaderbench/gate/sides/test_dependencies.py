@@ -83,3 +83,11 @@ def test_nothing_is_installed_for_a_bound_that_holds_an_extra_or_another_opencv(
 def test_what_cannot_be_followed_is_named(between, file, text):
     found = between({file: text.format("1.26")}, {file: text.format("2.3")})
     assert (found.dependencies, found.unread) == ([], [file])
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "setup.cfg", "uv.lock", "Pipfile.lock"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_malformed_file_neither_adds_nor_drops_a_package(between, file, order):
+    text = FILES[file].format("1.26")
+    found = between(*[{file: text}, {file: f"<<<<<<< HEAD\n{text}"}][::order])
+    assert (found.dependencies, found.unread) == ([], [file])
