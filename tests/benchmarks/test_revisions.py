@@ -87,6 +87,7 @@ def test_a_change_names_the_revisions_to_raise(source, edit, benchmarks, aspect)
     ]
 
 
+@pytest.mark.slow
 def test_a_raised_revision_changes_that_version_alone_and_is_then_recorded(source):
     before = source.versions()
     declared = 'one video trial."""\n\n    revision = '

@@ -28,6 +28,7 @@ def library(home, clone):
     return choose(clone)
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_of_bugs_is_stopped(library):
     sample = mutants.sample(library.clone, library.package, COUNT, SEED)
     assert {one.kind for one in sample} == set(mutants.KINDS)

@@ -86,6 +86,7 @@ def test_a_package_that_no_case_uses_is_not_verified(shapes):
     assert result["remarks"] == ["doubling 1.0 is the installed release already."]
 
 
+@pytest.mark.slow
 def test_bisect_finds_the_release(shapes):
     done = shapes.run("bisect", "--upgrade", "halving", "--no-timing")
     assert done.stdout.startswith("bench.time_area changed its output at halving 1.2."), done.stderr

@@ -105,6 +105,7 @@ def test_a_refactoring_passes(pets):
     assert found["decision"] == "safe" and "all 32 batches of two epochs" in found["answer"]
 
 
+@pytest.mark.slow
 def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
     status, found = pets.run("compare", "leak", "doubled", "--budget", 120)
     [case] = found["cases"]

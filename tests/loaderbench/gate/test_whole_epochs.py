@@ -72,7 +72,7 @@ def test_noise_that_cannot_be_seeded_does_not_hide_another_scale(project):
     "old, new",
     [
         ("time.sleep(0)", "index > 400 and time.sleep(0.1)"),
-        ("self.epochs += 1", "time.sleep(0.2)"),
+        pytest.param("self.epochs += 1", "time.sleep(0.2)", marks=pytest.mark.slow),
     ],
     ids=["its end", "its start"],
 )

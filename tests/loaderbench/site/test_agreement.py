@@ -50,7 +50,7 @@ def shown(page, within=""):
     return sorted(map(tuple, page.locator(f"{within} [data-kind]").evaluate_all(ROWS)))
 
 
-@pytest.mark.parametrize("width", [1200, 360])
+@pytest.mark.parametrize("width", [pytest.param(1200, marks=pytest.mark.slow), 360])
 def test_tiles_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(site, steps, visit, width):
     page = visit(site, "overview.html", width, scripts=False)
     for kind in KINDS:

@@ -42,6 +42,7 @@ SCENARIOS = """
 SIDES = "def sides(shape):\n    return 4\n"
 
 
+@pytest.mark.slow
 def test_a_night_finds_the_commits_that_slowed_a_plain_suite_and_changed_a_scenario(own):
     own.write({"shapes.py": LIBRARY + SIDES, "asv_bench/benchmarks/bench.py": BENCHMARKS})
     own.write({"asv_bench/benchmarks/checks.py": SCENARIOS})
