@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -8,6 +9,12 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection walks all that was imported, and stalls a test for long."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

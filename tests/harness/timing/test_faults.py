@@ -33,9 +33,8 @@ def faults(report):
 @pytest.fixture(autouse=True)
 def small_heap():
     """Collecting all that earlier tests have left outlasts an epoch, and a worker copies it."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
