@@ -14,7 +14,7 @@ from pydantic import Field
 from harness.batches import map_leaves
 from harness.errors import UserError
 from harness.timing.timeouts import Stuck, within
-from harness.workloads.sizing import Device
+from harness.workloads.sizing import Config, Device, setting
 from loaderbench import schema
 from loaderbench.recordings.session import LABELS, Session, conditions
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
@@ -112,7 +112,7 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
     config = schema.check_with_notes(_Config, sections, file, notes, _SIZES)
     if devices := config["dataset"].get("modality_config"):
         config["dataset"]["modality_config"] = {str(name): one for name, one in devices.items()}
-        notes += _without_a_value(config["dataset"], file)
+        notes += _without_a_value(config, file)
         for one in conditions(devices):
             if isinstance(one, dict):
                 one |= schema.check_with_notes(_Condition, one, file, [])
@@ -124,12 +124,12 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
     return config
 
 
-def _without_a_value(dataset: Mapping[str, Any], file: Path) -> Iterator[str]:
+def _without_a_value(config: Config, file: Path) -> Iterator[str]:
     """Some configurations leave the rate and the chunk's size for the training script to set."""
+    devices = config["dataset"]["modality_config"]
+    names = [name for name, one in devices.items() if isinstance(one, dict)]
     for key in "sampling_rate", "chunk_size":
-        devices = dataset["modality_config"].items()
-        lacking = [name for name, one in devices if isinstance(one, dict) and one.get(key) is None]
-        if lacking and dataset.get(f"global_{key}") is None:
+        if lacking := [name for name in names if setting(config, name, key) is None]:
             yield (
                 f"{file}: {key} has no value for {', '.join(lacking)}, and neither has "
                 f"global_{key}. Set one of the two, as your training script does."
