@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness import ThreadedDataLoader
+from harness.timing import stacks
 
 
 class Items:
@@ -130,6 +131,9 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
 def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr("harness.timing.watch.loaders.WINDOW", 50)
     monkeypatch.setattr("harness.timing.watch.timeline._MOST_STACKS", 10)
+    # Earlier tests have filled the cache of frames. A copy with room to spare does not resize.
+    roomy = dict.fromkeys(range(6000 - len(stacks._frames))) | stacks._frames
+    monkeypatch.setattr(stacks, "_frames", roomy)
 
     def after(epochs):
         for _ in range(epochs):
