@@ -26,8 +26,8 @@ from loaderbench.cli.options import (
     lab_data,
     share,
 )
+from loaderbench.cli.packages import KeepPackages, Releases, Upgrade
 from loaderbench.cli.printing import echo
-from loaderbench.git import resolve
 from loaderbench.progress import Progress, silent, status
 
 if TYPE_CHECKING:
@@ -42,19 +42,6 @@ Loader = Annotated[
     str | None,
     typer.Option(
         metavar="FILE.py:NAME", help="Compare your own loader, in your own git repository."
-    ),
-]
-Upgrade = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME[==VERSION]",
-        help="Give the head this release of a package, or its newest. May be repeated.",
-    ),
-]
-KeepPackages = Annotated[
-    bool,
-    typer.Option(
-        "--keep-packages", help="Use the installed packages, whatever the revisions declare."
     ),
 ]
 
@@ -283,13 +270,7 @@ def bisect(
     budget: Budget = None,
     threshold: Threshold = "2%",
     no_timing: NoTiming = False,
-    upgrade: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME[==VERSION]",
-            help="Search this package's releases, from the installed one to that or the newest.",
-        ),
-    ] = None,
+    upgrade: Releases = None,
     keep_packages: KeepPackages = False,
     json: Json = False,
     loader: Loader = None,
@@ -330,12 +311,7 @@ def bisect(
                 revisions.between(project.clone, good, bad)  # before anything is installed
             opening = project.gate(progress)
         with opening as gate:
-            clone = gate.repository.clone
-            if upgrade is None:
-                line = revisions.between(clone, good or "", bad or "")
-                side_of = str if keep_packages else causes.as_declared(gate, line[0], line[-1])
-            else:
-                line, side_of = causes.over_releases(gate, resolve(clone, good or "HEAD"), upgrade)
+            line, side_of = causes.line_to_search(gate, good, bad, upgrade, keep_packages)
             ends = side_of(line[0]), side_of(line[-1])
             with gate.sides(*ends):
                 names = gate.cases(bench or (), revisions=ends)

@@ -3,16 +3,16 @@
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.errors import UserError
 from harness.process import installed_versions
 from harness.timing import paired
 from loaderbench.cases import Case, check_patterns, matches
-from loaderbench.gate import gaps
+from loaderbench.gate import gaps, package_gaps
 from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Checkout
 from loaderbench.gate.clock import Clock
@@ -27,32 +27,14 @@ from loaderbench.gate.comparing import (
 )
 from loaderbench.gate.evidence import Examiner
 from loaderbench.gate.gaps import Gap
+from loaderbench.gate.layout import Layout, Wanted, revision_of
 from loaderbench.gate.sequential import PairedTest
-from loaderbench.gate.sides import Package, Repository, Side, dependencies, export
-from loaderbench.gate.sides.upgrades import Installer, versions_of
+from loaderbench.gate.sides import Repository, Side, export
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker import client, pythons, server
 from loaderbench.gate.worker.messages import Failure, Task
 from loaderbench.progress import Progress, silent
-
-
-class Upgraded(NamedTuple):
-    """A revision with other packages than the installed ones."""
-
-    revision: str | None
-    requirements: tuple[str, ...]
-
-
-Wanted = str | None | Upgraded  # None is the working tree
-
-
-def revision_of(wanted: Wanted) -> str | None:
-    return wanted.revision if isinstance(wanted, Upgraded) else wanted
-
-
-def upgraded(revision: str | None, requirements: Sequence[str]) -> Wanted:
-    return Upgraded(revision, tuple(requirements)) if requirements else revision
 
 
 def check(
@@ -100,46 +82,14 @@ class Gate:
     least_budget: float = LEAST_BUDGET
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
     broken: dict[str, str] = field(default_factory=dict)  # files that no side could import
-    _open: dict[Wanted, Side] = field(default_factory=dict)
 
     @cached_property
-    def installed(self) -> dict[str, str]:
-        return self.worker.call(installed_versions)
+    def layout(self) -> Layout:
+        return Layout(self.repository, lambda: self.worker.call(installed_versions), self.progress)
 
-    @cached_property
-    def installer(self) -> Installer:
-        return Installer(*self.repository.interpreter(), self.repository.protection)
-
-    @contextmanager
-    def sides(self, *wanted: Wanted) -> Iterator[list[Side]]:
-        """Lay these sides out. Within `with`, all that needs one of them uses the same.
-
-        The working tree's new files are part of its change. To two commits they are data.
-        """
-        new_files = None not in map(revision_of, wanted)
-        with ExitStack() as closing:
-            for one in wanted:
-                if one not in self._open:
-                    self._open[one] = closing.enter_context(self._side(one, new_files))
-                    closing.callback(self._open.pop, one)
-            yield [self._open[one] for one in wanted]
-
-    @contextmanager
-    def _side(self, wanted: Wanted, new_files: bool) -> Iterator[Side]:
-        revision = revision_of(wanted)
-        packages: tuple[Package, ...] = ()
-        if isinstance(wanted, Upgraded):
-            self.progress(f"Installing {', '.join(wanted.requirements)}")
-            packages = self.installer.packages_for(wanted.requirements)
-        self.progress(f"Preparing {revision[:8] if revision else 'the working tree'}")
-        with self.repository.side(revision, new_files) as side:
-            yield replace(side, upgrades=packages)
-
-    def declared(self, base: str, head: str | None) -> tuple[list[str], list[str]]:
-        """What each side lacks of the dependencies that they declare differently."""
-        with self.sides(base, head) as (old, new):
-            differences = dependencies.between(old.folder, new.folder)
-        return differences.requirements(self.installed) if differences.dependencies else ([], [])
+    def sides(self, *wanted: Wanted) -> AbstractContextManager[list[Side]]:
+        """Lay these sides out. Within `with`, all that needs one of them uses the same."""
+        return self.layout.sides(*wanted)
 
     def cases(
         self,
@@ -212,14 +162,15 @@ class Gate:
             run.examine()
             left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
             if revision_of(head) is None and old.withheld and run.only_head_runs():
-                with_new_files = closing.enter_context(self._side(base, True))
+                with_new_files = closing.enter_context(self.layout.side(base, new_files=True))
                 again = Comparing(examiner, cases, (with_new_files, new), options, stopwatch)
                 again.examine()
                 if again.only_head_runs() < run.only_head_runs():
                     run = again
                     left.append(gaps.of_new_files(old.withheld))
             left += run.gaps()
-            left += gaps.of_the_packages(run.looks, lambda: self.installed)
+            imports = (look.imports(name) for look in run.looks for name in look.evidence)
+            left += package_gaps.between(old, new, imports, self.layout)
             run.time()
             self.worker.call(pythons.end_all)
         return Comparison(
@@ -233,22 +184,13 @@ class Gate:
             accepted=options.accepted,
             remedies=tuple(dict.fromkeys(gap.remedy for gap in left if gap.remedy)),
             of_a_loader=any(case.is_loader for case in cases),
-            packages=self._versions_that_differ(old, new),
+            packages=self.layout.versions_that_differ(old, new),
             spent=dict(stopwatch.seconds),
         )
 
     def _examiner(self, budget: float | None = None) -> Examiner:
         seconds = (budget or MOST_BUDGET) / 2
         return Examiner(self.suite, self.worker, self.progress, self.cache, seconds)
-
-    def _versions_that_differ(
-        self, base: Side, head: Side
-    ) -> dict[str, tuple[str | None, str | None]]:
-        if base.upgrades == head.upgrades:
-            return {}
-        old, new = versions_of(base, self.installed), versions_of(head, self.installed)
-        pairs = {name: (old.get(name), new.get(name)) for name in sorted(old | new)}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
     def prepare(self, base: str, names: Sequence[str]) -> int:
         """Keep what a later comparison needs of this base first. Returns the cases that ran."""

@@ -1,22 +1,18 @@
 """What a comparison could not check, and what would cover it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from harness.output.outputs import PRIVATE, VARIES
 from loaderbench.gate.evidence import Examination
 from loaderbench.gate.instruments.exact import Evidence
-from loaderbench.gate.sides import dependencies
-from loaderbench.gate.sides.upgrades import versions_of
+from loaderbench.gate.sides import declarations
 from loaderbench.gate.uncovered import uncovered
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.messages import Pair
 
 RUN_IT = "A scenario or a benchmark that runs that code and returns its result would cover it"
 RUN_IT_IN_THE_LOADER = "A loader whose settings lead to that code would cover it"
-USE_IT = "A benchmark that uses that package would cover it"
-OWN_TESTS = "The project's own tests, with the new packages, would cover that"
-NAME_IT = "Naming the new versions with --upgrade would compare them"
 _FOR_OUTPUT = {
     VARIES: "Seeding its random numbers from the global generators would make it comparable",
     PRIVATE: "Returning plain values or arrays would make it comparable",
@@ -31,8 +27,7 @@ class Gap(NamedTuple):
 def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
     """Code is covered only by a case whose output was compared."""
     change = looks[0].change
-    declared = dependencies.between(change.base.side.folder, change.head.side.folder)
-    declaring = {*declared.unread, *(one.file for one in declared.dependencies)}
+    declaring = declarations.changed_files(change.base.side, change.head.side)
 
     def left_by(cases: Sequence[tuple[Verdict, Pair[Evidence]]]) -> dict[str, str]:
         base, head = ([pair[side].trace for _, pair in cases] for side in (0, 1))
@@ -51,36 +46,6 @@ def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
         for place, deed in left_by(compared).items():
             if place not in by_any:
                 yield Gap(f"{place}: no case whose output was compared {deed}", remedy)
-
-
-def of_the_packages(
-    looks: Sequence[Examination], installed: Callable[[], Mapping[str, str]]
-) -> Iterator[Gap]:
-    """Packages that differ and that no case uses, and declarations that a side did not meet."""
-    change = looks[0].change
-    sides = change.base.side, change.head.side
-    imports = (look.imports(name) for look in looks if change.packages for name in look.evidence)
-    used = set[str]().union(*filter(None, imports))
-    for name in sorted({package.name for package in change.packages}):
-        if used.isdisjoint(m for one in change.packages if one.name == name for m in one.modules):
-            yield Gap(f"no case uses {name}", USE_IT)
-    declared = dependencies.between(sides[0].folder, sides[1].folder)
-    for one in declared.dependencies:
-        old, new = (versions_of(side, installed()) for side in sides)
-        wanted = (one.base, old.get(one.name)), (one.head, new.get(one.name))
-        if one.name not in old and one.name not in new:
-            yield Gap(f"{one}, which is not installed here", "Installing it would cover that")
-        elif one.head is None:
-            yield Gap(f"{one}, but head had it all the same", OWN_TESTS)
-        elif not all(
-            versions is None or dependencies.is_met(versions, has) for versions, has in wanted
-        ):
-            ran_with = " and ".join(dict.fromkeys(has or "none" for _, has in wanted))
-            yield Gap(f"{one}, but the sides ran with {ran_with}", OWN_TESTS)
-    for file in declared.unread:
-        yield Gap(
-            f"{file}: it may change the dependencies, in a way that was not followed", NAME_IT
-        )
 
 
 def of_a_case(verdict: Verdict, evidence: Pair[Evidence] | None) -> Iterator[Gap]:
