@@ -1,12 +1,13 @@
-"""Blocks of shared memory that a worker fills, lends to the consumer, and fills again.
+"""Blocks of shared memory that a worker fills, leases to the consumer, and fills again.
 
 A block is a memfd, so it takes no room in /dev/shm. Both processes map it once. Its first byte
-says who has it, so giving it back takes no message.
+says who has it, so ending a lease takes no message.
 """
 
 import ctypes
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -21,77 +22,87 @@ import torch
 
 HEADER = mmap.PAGESIZE
 FREE, SENT, HELD, RETIRED = range(4)  # the values of a block's first byte
-# A worker lets go of a block that it has not used for so many batches, as when the consumer keeps
+# Batches. A worker lets go of a block that it has not used for so long, as when the consumer keeps
 # it. Its memory goes with the last process that has it.
 OLDEST = 8
+LARGE = 32_768  # bytes. Less is quicker through the pipe than in a block
+_MFD_CLOEXEC = 1  # from <linux/memfd.h>
 
 
 @dataclass(frozen=True)
-class Loan:
+class Lease:
     """What the consumer needs to read a block."""
 
     number: int
     capacity: int
     nbytes: int
-    descriptor: Any  # only with a block's first loan
+    descriptor: Any  # only with a block's first lease
 
 
 class _Block:
     """A block, as its worker sees it."""
 
     def __init__(self, number: int, capacity: int) -> None:
-        self.number, self.capacity, self.age = number, capacity, 0
+        self.number, self.capacity = number, capacity
         # Open until the consumer has it. Pages that are never written take no memory.
-        self.file = os.fdopen(os.memfd_create("batch"), "r+b", buffering=0)
+        self.file = os.fdopen(_memfd(), "r+b", buffering=0)
         self.file.truncate(HEADER + capacity)
         self.memory = _mapped(self.file.fileno(), HEADER + capacity)
-        self.address: int = self.memory.ctypes.data + HEADER
-        self.in_use: Any = None  # a weak reference to what the worker's own tensors hold
 
     def __del__(self) -> None:
         if hasattr(self, "file"):
             self.file.close()
 
+    def start_use(self, nbytes: int) -> torch.UntypedStorage:
+        content = self.memory[HEADER : HEADER + nbytes]
+        self.in_use = weakref.ref(content)  # every tensor and array in the block holds `content`
+        self.age, self.leases, self._forks = 0, 0, _forks
+        storage = storage_over(content)
+        vars(storage)["_block"] = self
+        return storage
 
-class Pool:
+    @property
+    def is_retired(self) -> bool:
+        """Whether it may have more users than its first byte can tell of."""
+        return self.memory[0] == RETIRED or self.leases > 1 or self._forks != _forks
+
+
+class BlockPool:
     """One worker's blocks."""
 
     def __init__(self) -> None:
+        self.pid = os.getpid()
         self._lock, self._numbers = threading.Lock(), count()
         self._batch_capacity = 0  # of the blocks that this batch has taken
         self._free: dict[int, list[_Block]] = defaultdict(list)  # by capacity
-        self._taken: dict[int, _Block] = {}  # by address
-        self._unsent: set[int] = set()  # the addresses of those taken that may still be lent
+        self._taken: dict[int, _Block] = {}  # by number
 
     def take(self, nbytes: int) -> torch.UntypedStorage:
-        """Memory that nothing refers to, in this process or in the consumer's."""
+        """Return memory that nothing refers to, in this process or in the consumer's."""
         capacity = 1 << (nbytes - 1).bit_length()
         with self._lock:
             block = self._free_block(capacity)
             if block is None:
                 self._collect()
                 block = self._free_block(capacity) or _Block(next(self._numbers), capacity)
-            content = block.memory[HEADER : HEADER + nbytes]
-            block.in_use, block.age = weakref.ref(content), 0
-            self._taken[block.address] = block
-            self._unsent.add(block.address)
+            self._taken[block.number] = block
             self._batch_capacity += block.capacity
-        return _storage(content)
+            return block.start_use(nbytes)
 
-    def can_lend(self, storage: torch.UntypedStorage) -> bool:
-        """Whether it is from `take`, and was not lent since."""
-        return storage.data_ptr() in self._unsent
+    def holds(self, storage: torch.UntypedStorage) -> bool:
+        """Whether the storage is from `take`, and torch has not moved it elsewhere since."""
+        return "_block" in vars(storage) and not storage.is_shared()
 
-    def lend(self, storage: torch.UntypedStorage) -> Loan:
+    def lease(self, storage: torch.UntypedStorage) -> Lease:
         with self._lock:
-            block = self._taken[storage.data_ptr()]
-            self._unsent.remove(block.address)
+            block = vars(storage)["_block"]
             block.memory[0] = SENT
+            block.leases += 1
             descriptor = None
             if not block.file.closed:
                 descriptor = DupFd(block.file.fileno())
                 block.file.close()
-        return Loan(block.number, block.capacity, storage.nbytes(), descriptor)
+        return Lease(block.number, block.capacity, storage.nbytes(), descriptor)
 
     def end_batch(self) -> list[int]:
         """Let go of the blocks that will not be used again, and return their numbers."""
@@ -103,9 +114,8 @@ class Pool:
                     block.age += 1
             gone = []
             for block in list(self._taken.values()):
-                if block.memory[0] == RETIRED or block.age > OLDEST:
-                    del self._taken[block.address]
-                    self._unsent.discard(block.address)
+                if block.in_use() is None and (block.is_retired or block.age > OLDEST):
+                    del self._taken[block.number]
                     gone.append(block.number)
             # Enough stays free for another such batch. More would raise the peak above torch's.
             spare = sum(block.capacity for block in free)
@@ -125,45 +135,56 @@ class Pool:
 
     def _collect(self) -> None:
         for block in list(self._taken.values()):
-            if block.in_use() is None and block.memory[0] == FREE:
-                del self._taken[block.address]
-                self._unsent.discard(block.address)
+            if block.in_use() is None and block.memory[0] == FREE and not block.is_retired:
+                del self._taken[block.number]
                 self._free[block.capacity].append(block)
 
 
-class Borrower:
+class MappedBlocks:
     """The consumer's mappings of one worker's blocks."""
 
     def __init__(self) -> None:
-        self.mappings: dict[int, np.ndarray] = {}
-        _borrowers.add(self)
+        self.by_number: dict[int, np.ndarray] = {}
+        _all_mapped.add(self)
 
-    def receive(self, loan: Loan) -> torch.UntypedStorage:
-        """The block goes back to its worker when the last view of this storage is dropped."""
-        if loan.descriptor is not None:
-            with os.fdopen(loan.descriptor.detach(), "r+b", buffering=0) as file:
-                self.mappings[loan.number] = _mapped(file.fileno(), HEADER + loan.capacity)
-        memory = self.mappings[loan.number]
+    def receive(self, lease: Lease) -> torch.UntypedStorage:
+        """Return the block as a storage. The lease ends when its last view is dropped."""
+        if lease.descriptor is not None:
+            with os.fdopen(lease.descriptor.detach(), "r+b", buffering=0) as file:
+                self.by_number[lease.number] = _mapped(file.fileno(), HEADER + lease.capacity)
+        memory = self.by_number[lease.number]
         memory[0] = HELD
-        content = memory[HEADER : HEADER + loan.nbytes]
-        weakref.finalize(content, _give_back, memory, _forks).atexit = False
-        return _storage(content)
+        content = memory[HEADER : HEADER + lease.nbytes]
+        weakref.finalize(content, _end_lease, memory, _forks).atexit = False
+        return storage_over(content)
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:
-            self.mappings.pop(number, None)
+            self.by_number.pop(number, None)
 
 
-def _give_back(memory: np.ndarray, forks_before: int) -> None:
+def _end_lease(memory: np.ndarray, forks_before: int) -> None:
     """After a fork two processes have the batch, and neither knows when the other drops it."""
     memory[0] = FREE if _forks == forks_before else RETIRED
 
 
-def _storage(content: np.ndarray) -> torch.UntypedStorage:
+def storage_over(content: Any) -> torch.UntypedStorage:
     storage = torch.frombuffer(content, dtype=torch.uint8).untyped_storage()
     # `share_memory_` moves a storage elsewhere, while NumPy's views of it still point here.
     vars(storage)["_content"] = content
     return storage
+
+
+def has_memfd() -> bool:
+    return sys.platform == "linux" and hasattr(_libc(), "memfd_create")
+
+
+def _memfd() -> int:
+    """Ask the C library, since conda's Pythons are built without `os.memfd_create`."""
+    descriptor = _libc().memfd_create(b"batch", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _os_error("cannot create shared memory for a batch")
+    return descriptor
 
 
 def _mapped(descriptor: int, size: int) -> np.ndarray:
@@ -173,11 +194,15 @@ def _mapped(descriptor: int, size: int) -> np.ndarray:
         None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
     )
     if address == ctypes.c_void_p(-1).value:
-        number = ctypes.get_errno()
-        raise OSError(number, f"cannot map {size:,} bytes for a batch: {os.strerror(number)}")
+        raise _os_error(f"cannot map {size:,} bytes for a batch")
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, libc.munmap, address, size).atexit = False
     return np.frombuffer(memoryview(memory), np.uint8)
+
+
+def _os_error(what: str) -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, f"{what}: {os.strerror(number)}")
 
 
 @cache
@@ -191,7 +216,7 @@ def _libc() -> ctypes.CDLL:
 
 
 _forks = 0
-_borrowers: weakref.WeakSet[Borrower] = weakref.WeakSet()
+_all_mapped: weakref.WeakSet[MappedBlocks] = weakref.WeakSet()
 
 
 def _count_fork() -> None:
@@ -201,9 +226,12 @@ def _count_fork() -> None:
 
 def _forget_mappings() -> None:
     """A child, such as another loader's worker, must not keep these blocks in memory."""
-    for borrower in _borrowers:
-        borrower.mappings.clear()
+    _count_fork()
+    for mapped in _all_mapped:
+        mapped.by_number.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork, after_in_child=_forget_mappings)
+if hasattr(os, "register_at_fork"):  # counted on both ends, as other threads run in between
+    os.register_at_fork(
+        before=_count_fork, after_in_parent=_count_fork, after_in_child=_forget_mappings
+    )

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from harness.batches import map_leaves
-from harness.loaders.rows import is_plain_tensor
+from harness.loaders.rows import contiguous_strides, is_plain_tensor
 
 _LARGE = 16_384  # elements; stacking anything smaller is cheaper than placing it
 _ALIGNMENT = 64  # bytes, as torch's own allocator gives
@@ -90,7 +90,20 @@ class Assembly:
                 del self._fields[field]  # a part that an item holds twice gets a second tensor
                 return whole
         column = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in column]
-        return default_collate_fn_map[torch.Tensor](column, collate_fn_map=collate_fn_map)
+        return _stack_contiguous(column, collate_fn_map=collate_fn_map)
+
+
+def collate_contiguous(items: Any) -> Any:
+    """Collate with the strides of torch's workers. Elsewhere torch may stack channels last."""
+    stackers = {**default_collate_fn_map, torch.Tensor: _stack_contiguous}
+    return collate(items, collate_fn_map=stackers)
+
+
+def _stack_contiguous(column: Any, *, collate_fn_map: Any) -> torch.Tensor:
+    stacked = default_collate_fn_map[torch.Tensor](column, collate_fn_map=collate_fn_map)
+    if stacked.stride() == contiguous_strides(stacked.shape):
+        return stacked
+    return stacked.clone(memory_format=torch.contiguous_format)
 
 
 def _large_tensor(leaf: Any) -> torch.Tensor | None:

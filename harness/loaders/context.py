@@ -6,21 +6,31 @@ is replaced. Libraries that rebuild a loader from its arguments, as accelerate d
 
 import multiprocessing
 import multiprocessing.queues
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
-import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data import _DatasetKind
+from torch.utils.data._utils.collate import default_collate_fn_map
 
-from harness.loaders.blocks import Borrower, Pool
-from harness.loaders.parcels import LARGE, Parcel, pack, unpack
+from harness.loaders.blocks import BlockPool, MappedBlocks
+from harness.loaders.messages import (
+    PickledBatch,
+    Storages,
+    WorkerMessage,
+    received_storages,
+    unpack,
+)
+from harness.loaders.rows import gather_rows, stacks_as_torch_does
+from harness.loaders.stacking import BlockStacker
 
-_pool: Pool | None = None  # in a worker
+_SENDING = "while sending a batch from its worker"
+_pool: BlockPool | None = None  # in a worker
+_unsent: deque[Callable[[], None]] = deque()  # in a worker
 
 
 class ReusingContext(BaseContext):
@@ -36,50 +46,73 @@ class ReusingContext(BaseContext):
         return (self.base or multiprocessing).get_start_method(allow_none)
 
     def Process(self, *, target: Callable[..., None], **arguments: Any) -> Any:
-        return self.get_context().Process(target=partial(_work, target), **arguments)
+        if getattr(target, "__name__", "") == "_worker_loop":  # torch's, or torchdata's
+            target = partial(_work, target)
+        return self.get_context().Process(target=target, **arguments)
 
     def Queue(self, maxsize: int = 0) -> Any:
-        return _Queue(maxsize, ctx=self.get_context())
+        queue = _MessageQueue(maxsize, ctx=self.get_context())
+        if self.get_start_method() == "fork":
+            queue.inherited = received_storages()
+        return queue
 
 
-class _Queue(multiprocessing.queues.Queue):
-    """What a worker puts into it travels as a parcel."""
+def is_standard(context: Any) -> bool:
+    """Whether a loader's `multiprocessing_context` starts workers in one of Python's own ways."""
+    return context is None or type(context).__module__ == "multiprocessing.context"
+
+
+def reuses_memory(iterator: Any) -> bool:
+    """Whether one of torch's iterators got its workers from a `ReusingContext`."""
+    return type(getattr(iterator, "_worker_result_queue", None)) is _MessageQueue
+
+
+class _MessageQueue(multiprocessing.queues.Queue):
+    """A worker's batch is pickled when it is put, and sent when the worker asks for its next task.
+
+    That comes at once. But the worker's loop has dropped the batch in between, so whatever still
+    refers to one of its storages belongs to the dataset or to `collate_fn`.
+    """
+
+    inherited: Storages = {}
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-        if _pool is not None:
-            try:
-                obj = pack(obj, _pool)
-            except Exception:  # torch would print it, and wait for the batch for ever
-                number, _ = obj
-                obj = number, ExceptionWrapper(where="while sending a batch from its worker")
-        super().put(obj, block, timeout)
+        if _pool is None:
+            return super().put(obj, block, timeout)
+        number, _ = obj
+        try:
+            _unsent.append(partial(self._send, number, PickledBatch(obj, _pool)))
+        except Exception:  # torch would print it, and wait for the batch for ever
+            super().put((number, ExceptionWrapper(where=_SENDING)))
+
+    def _send(self, number: Any, batch: PickledBatch) -> None:
+        try:
+            super().put(batch.message(self.inherited))
+        except Exception:
+            super().put((number, ExceptionWrapper(where=_SENDING)))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        received = super().get(block, timeout)
-        if type(received) is not Parcel:
-            return received
-        borrowers = vars(self).setdefault("_borrowers", defaultdict(Borrower))
-        return unpack(received, borrowers[received.worker])
+        while _unsent:
+            _unsent.popleft()()
+        message = super().get(block, timeout)
+        if type(message) is not WorkerMessage:
+            return message
+        blocks = vars(self).setdefault("_blocks", defaultdict(MappedBlocks))
+        return unpack(message, blocks[message.worker], self.inherited)
 
 
 def _work(loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Run a worker's loop. What is changed here is this worker's copy, and ends with it."""
     global _pool
-    _pool = Pool()
-    # torch documents this table as the way to change default_collate. It is this worker's copy.
-    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
-        default_collate_fn_map[torch.Tensor] = partial(_stack, _pool)
+    _pool = BlockPool()
+    if stacks_as_torch_does():  # torch documents this table as the way to change default_collate
+        default_collate_fn_map[torch.Tensor] = BlockStacker(_pool)
+    create = _DatasetKind.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        fetcher = create(*arguments)
+        gather_rows(fetcher)
+        return fetcher
+
+    _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
     loop(*args, **kwargs)
-
-
-def _stack(pool: Pool, items: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
-    """Stack tensors as a worker of torch's does, but into a block and not into new memory."""
-    first = items[0]
-    if first.layout != torch.strided or first.is_nested or first.is_quantized or not first.is_cpu:
-        return collate_tensor_fn(items, collate_fn_map=collate_fn_map)
-    nbytes = sum(item.numel() for item in items) * first.element_size()
-    if nbytes >= LARGE:
-        storage = pool.take(nbytes)
-    else:
-        storage = torch.from_numpy(np.empty(nbytes, np.uint8)).untyped_storage()
-    out = first.new(storage).resize_(len(items), *first.size())
-    return torch.stack(list(items), 0, out=out)

@@ -6,11 +6,11 @@ import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -18,9 +18,6 @@ from harness.loaders import LoaderError
 from harness.loaders.fetching import Fetcher, Job, Order
 from harness.loaders.pool import GRACE, ThreadPool
 from harness.stages import claim
-
-if TYPE_CHECKING:
-    from harness.loaders.threaded import ThreadedDataLoader
 
 _TINY_ITEM = 50e-6  # seconds; below this, passing the GIL between threads costs more than it gains
 _TINY_BATCH = 1e-3  # seconds; below this, so does handing a batch from one thread to another
@@ -35,6 +32,27 @@ class LoaderWarning(UserWarning):
     """Of something in the dataset that its author would want to change."""
 
 
+class EpochSettings(Protocol):
+    """What an epoch needs of its loader."""
+
+    dataset: Any
+    batch_sampler: Any
+    generator: torch.Generator | None
+    num_workers: int
+    prefetch_factor: int | None
+    timeout: float
+    in_order: bool
+    persistent_workers: bool
+    dataset_factory: Callable[[], Any] | None
+    _has_started: bool
+    _told_of_gil: bool
+
+    @property
+    def _index_sampler(self) -> Any: ...
+
+    def __len__(self) -> int: ...
+
+
 class Epoch(Iterator[Any]):
     """An iterator of batches.
 
@@ -42,7 +60,7 @@ class Epoch(Iterator[Any]):
     workers. So one seed gives torch's order, and leaves the generators as torch does.
     """
 
-    def __init__(self, loader: "ThreadedDataLoader") -> None:
+    def __init__(self, loader: EpochSettings) -> None:
         self._loader, self._fetcher = loader, Fetcher(loader)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._pool: ThreadPool | None = None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.batches import pinned
-from harness.loaders.buffers import Assembly, Buffers
+from harness.loaders.buffers import Assembly, Buffers, collate_contiguous
 from harness.loaders.introspection import reads_in_bulk
-from harness.loaders.rows import Rows, collates_by_default, finished
+from harness.loaders.rows import Rows, can_gather, collates_by_default, finished
 from harness.stages import for_batch, stage
 
 
@@ -25,13 +25,16 @@ class Fetcher:
     """What the batches of one epoch have in common."""
 
     def __init__(self, loader: Any) -> None:
-        self.gathers = Rows.can_serve(loader)
-        self._dataset = Rows(loader.dataset) if self.gathers else loader.dataset
-        self._collate_fn = finished if self.gathers else loader.collate_fn
         self._batched = loader.batch_sampler is not None
+        self.gathers = self._batched and can_gather(loader.dataset, loader.collate_fn)
+        self.in_place = collates_by_default(loader)
+        self._dataset, self._collate_fn = loader.dataset, loader.collate_fn
+        if self.gathers:
+            self._dataset, self._collate_fn = Rows(loader.dataset), finished
+        elif self.in_place:
+            self._collate_fn = collate_contiguous
         self.pin = loader.pin_memory and torch.cuda.is_available()
         self.in_bulk = self._batched and reads_in_bulk(self._dataset)
-        self.in_place = collates_by_default(loader)
         self.progress = threading.Event()  # set whenever a batch is done
         self.key = object()  # with a batch's number, it names the batch to the stage timers
         self.buffers = Buffers(self.pin)

@@ -1,14 +1,13 @@
 """torch's DataLoader, with its batches in shared memory that is used again."""
 
-import copy
-import os
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
 
-from harness.loaders.context import ReusingContext
-from harness.loaders.rows import Rows, finished
+from harness.loaders.blocks import has_memfd
+from harness.loaders.context import ReusingContext, is_standard
+from harness.loaders.rows import gather_rows
 
 # The oldest and the newest torch against which the loader was checked.
 KNOWN_TORCH = (2, 2), (2, 16)
@@ -23,7 +22,7 @@ def knows_this_torch() -> bool:
 
 
 def can_reuse_memory() -> bool:
-    return knows_this_torch() and hasattr(os, "memfd_create")
+    return knows_this_torch() and has_memfd()
 
 
 class DataLoader(data.DataLoader[Item]):
@@ -37,8 +36,7 @@ class DataLoader(data.DataLoader[Item]):
     @property
     def multiprocessing_context(self) -> Any:
         chosen = _torchs_context.fget(self)
-        standard = chosen is None or type(chosen).__module__ == "multiprocessing.context"
-        if self.num_workers and standard and can_reuse_memory():
+        if self.num_workers and is_standard(chosen) and can_reuse_memory():
             return ReusingContext(chosen)
         return chosen
 
@@ -47,13 +45,10 @@ class DataLoader(data.DataLoader[Item]):
         _torchs_context.fset(self, context.base if type(context) is ReusingContext else context)
 
     def _get_iterator(self) -> Any:
-        if knows_this_torch() and Rows.can_serve(self):
-            gathering = copy.copy(self)
-            vars(gathering).update(dataset=Rows(self.dataset), collate_fn=finished)
-            # A subclass may have made either of them a property.
-            if type(gathering.dataset) is Rows and gathering.collate_fn is finished:
-                return super(DataLoader, gathering)._get_iterator()
-        return super()._get_iterator()
+        iterator: Any = super()._get_iterator()
+        if knows_this_torch() and hasattr(iterator, "_dataset_fetcher"):  # it has no workers
+            gather_rows(iterator._dataset_fetcher)
+        return iterator
 
     def __repr__(self) -> str:
         return f"<harness.{type(self).__name__} with {self.describe_workers()}>"

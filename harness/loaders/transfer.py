@@ -34,7 +34,7 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
         copies = []
 
         def send(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_cpu:  # work on the consumer's stream may still be writing it
+            if not can_copy_ahead(tensor):
                 return tensor.to(device)
             with torch.cuda.stream(stream):
                 copies.append(tensor.to(device, non_blocking=True))
@@ -51,6 +51,16 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
             # Or a later copy could reuse this memory while queued kernels still read it.
             tensor.record_stream(consumer)
         yield batch
+
+
+def can_copy_ahead(tensor: torch.Tensor) -> bool:
+    """Whether a tensor may be copied on a stream other than the consumer's.
+
+    The consumer's stream may still be writing one that is on a GPU. And the copy needs
+    `record_stream`, which torch lacks for sparse, nested and quantized tensors.
+    """
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return tensor.is_cpu and is_dense
 
 
 def _drawn_on(device: torch.device, batches: Iterable[Any]) -> Iterator[Any]:

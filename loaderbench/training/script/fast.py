@@ -1,7 +1,7 @@
 """`run --fast`: torch's DataLoaders load as `harness.DataLoader` does, with the same batches.
 
-The script's loaders keep their classes and settings. Only while one starts its iterator does it
-have our multiprocessing context, or our stand-in for a dataset of small rows.
+The script's loaders are not changed. torch's iterator alone is given our multiprocessing context,
+and only its private fetcher gathers rows.
 """
 
 import os
@@ -11,13 +11,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 import harness
-from harness.loaders.context import ReusingContext
-from harness.loaders.introspection import overwrite
+from harness.loaders.context import ReusingContext, is_standard, reuses_memory
 from harness.loaders.processes import can_reuse_memory, knows_this_torch
-from harness.loaders.rows import Rows, finished
+from harness.loaders.rows import can_gather, gather_rows
 from harness.system import usable_cores
 from harness.timing import guard
 from harness.timing.attribution import STARVED
@@ -47,16 +46,26 @@ class _Speeder:
         self._done: dict[int, tuple[bool, str, int]] = {}  # by use: changed, how or why, workers
 
     def patch(self, undo: ExitStack) -> None:
-        original = DataLoader._get_iterator
+        original, context = DataLoader._get_iterator, vars(DataLoader)["multiprocessing_context"]
 
-        def _get_iterator(self: Any) -> Any:
-            with ExitStack() as restore:
-                guard.attempt(SPEEDING, change, self, restore)
-                return original(self)
+        def _get_iterator(loader: Any) -> Any:
+            iterator = original(loader)
+            guard.attempt(SPEEDING, self._note, loader, iterator)
+            return iterator
 
-        change = self._change
-        undo.callback(setattr, DataLoader, "_get_iterator", original)
-        DataLoader._get_iterator = _get_iterator  # type: ignore[method-assign]
+        def multiprocessing_context(loader: Any) -> Any:
+            chosen = context.fget(loader)
+            torch_asks = sys._getframe(1).f_globals is vars(dataloader)
+            if torch_asks and is_standard(chosen) and not _why_not(loader):
+                return ReusingContext(chosen)
+            return chosen
+
+        for name, new in (
+            ("_get_iterator", _get_iterator),
+            ("multiprocessing_context", context.getter(multiprocessing_context)),
+        ):
+            undo.callback(setattr, DataLoader, name, vars(DataLoader)[name])
+            setattr(DataLoader, name, new)
         self._report_at_exit()
 
     def _report_at_exit(self) -> None:
@@ -64,23 +73,15 @@ class _Speeder:
             self._reporter = os.getpid()
             self._at_exit(self._report)
 
-    def _change(self, loader: Any, restore: ExitStack) -> None:
+    def _note(self, loader: Any, iterator: Any) -> None:
+        """Gather rows where there are no workers to do so, and remember what was changed."""
         self._report_at_exit()
         changes, reason, use = [], _why_not(loader), self.uses.of(loader)
-        if not reason and _has_plain_workers(loader):
-            chosen = loader.multiprocessing_context
-            restore.callback(overwrite, loader, multiprocessing_context=chosen)
-            overwrite(loader, multiprocessing_context=ReusingContext(chosen))
+        if not reason and reuses_memory(iterator):
             changes.append(_REUSES)
-        if (
-            not reason
-            and {"dataset", "collate_fn"} <= vars(loader).keys()
-            and Rows.can_serve(loader)
-        ):
-            restore.callback(
-                overwrite, loader, dataset=loader.dataset, collate_fn=loader.collate_fn
-            )
-            overwrite(loader, dataset=Rows(loader.dataset), collate_fn=finished)
+            if loader.batch_sampler is not None and can_gather(loader.dataset, loader.collate_fn):
+                changes.append(_GATHERS)
+        elif not (reason or loader.num_workers) and gather_rows(iterator._dataset_fetcher):
             changes.append(_GATHERS)
         if not (changes or reason):
             reason = (
@@ -133,9 +134,3 @@ def _why_not(loader: Any) -> str:
     if loader.num_workers and not can_reuse_memory():
         return "memory can be used again only on Linux"
     return ""
-
-
-def _has_plain_workers(loader: Any) -> bool:
-    chosen = loader.multiprocessing_context
-    is_standard = chosen is None or type(chosen).__module__ == "multiprocessing.context"
-    return bool(loader.num_workers) and is_standard

@@ -1,5 +1,7 @@
 """harness.DataLoader gives what torch's DataLoader gives, and a batch that is kept stays whole."""
 
+import copy
+import functools
 import gc
 import inspect
 import multiprocessing
@@ -17,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
@@ -47,7 +49,23 @@ def noise(*shape):
     return torch.rand(shape) + random.random() + np.random.rand()
 
 
+class Cached:
+    """Items that the worker keeps and changes in place, and rows of a table that it keeps."""
+
+    def __init__(self):
+        self.items, self.table = {}, torch.arange(400.0).view(40, 10).clone()
+
+    def __call__(self, index):
+        if index not in self.items:
+            self.items[index] = noise(*LARGE), noise(3), noise(*LARGE).numpy().copy()
+        for value in self.items[index]:
+            value += 1
+        return *self.items[index], self.table[index]
+
+
 ITEMS = {
+    "cached": Cached(),
+    "channels last": lambda i: noise(64, 64, 3).permute(2, 0, 1),
     "number": lambda i: i + np.random.rand(),
     "small": lambda i: (noise(3), i),
     "large": lambda i: noise(*LARGE),
@@ -71,6 +89,21 @@ def unusual(items):
     return Record([values.to_sparse(), values.clone().requires_grad_(), values.numpy()], "odd")
 
 
+def cropped(items):
+    whole = default_collate([noise(*LARGE) for _ in items])
+    return whole[:, 3:5, 7:9], noise(*LARGE)[40:42, 9:11], noise(4)[1:].expand(2, 3)
+
+
+def arrays(items):
+    found = []
+    for values in noise(8, 30, 40).numpy(), noise(2, 3, 4).numpy():
+        read_only = values.copy()
+        read_only.flags.writeable = False
+        found += [values, values, values[1:], values.T, values.transpose(1, 0, 2), values[::-1]]
+        found += [read_only, values.astype(">f4"), np.broadcast_to(values, (2, *values.shape))]
+    return found
+
+
 def padded(items):
     return torch.nn.utils.rnn.pad_sequence([noise(1 + 17 * len(repr(x)) % 50, 400) for x in items])
 
@@ -80,6 +113,8 @@ COLLATES = {
     "overlapping": overlapping,
     "unusual": unusual,
     "padded": padded,
+    "cropped": cropped,
+    "arrays": arrays,
     "twice": lambda items: [default_collate([noise(*LARGE) for _ in items]) for _ in "ab"],
 }
 
@@ -110,25 +145,52 @@ def frozen(batch):
     found = []
     for keys, leaf in leaves(batch):
         if torch.is_tensor(leaf):
-            leaf = type(leaf), leaf.layout, leaf.requires_grad, digest(leaf)
+            leaf = type(leaf), leaf.layout, leaf.requires_grad, place_of(leaf), digest(leaf)
         elif isinstance(leaf, np.ndarray):
-            leaf = leaf.dtype, leaf.shape, leaf.flags.writeable, leaf.tobytes()
+            leaf = leaf.dtype, leaf.shape, leaf.strides, leaf.flags.writeable, digest(leaf)
         found.append((keys, leaf))
     return type(batch), found
 
 
+def place_of(tensor):
+    if tensor.layout != torch.strided:
+        return None
+    storage = tensor.untyped_storage()
+    return tensor.stride(), tensor.storage_offset(), storage.nbytes(), storage.resizable()
+
+
+def write_into(batch):
+    """Change every value in place, so that it shows in all that share its memory."""
+    for _, leaf in leaves(batch):
+        if torch.is_tensor(leaf) and leaf.layout == torch.strided and leaf.numel():
+            leaf.detach()[(0,) * leaf.ndim] += True
+        elif isinstance(leaf, np.ndarray) and leaf.flags.writeable:
+            leaf[(0,) * leaf.ndim] += 1
+
+
+def write_after_a_fork(batch):
+    child = multiprocessing.get_context("fork").Process(target=write_into, args=(batch,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
 def training(kind, dataset, arguments, own_generator=False, first_epoch=None):
-    """Three epochs, with draws in between. Every third batch is kept, and read only at the end."""
+    """Three epochs, with draws and writes in between. Every third batch is kept to the end."""
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
     generator = torch.Generator().manual_seed(2) if own_generator else None
-    loader, seen, kept = kind(dataset, generator=generator, **arguments), [], []
+    loader, seen, kept = kind(copy.deepcopy(dataset), generator=generator, **arguments), [], []
     for epoch in range(3):
         for number, batch in enumerate(loader):
+            write_into(batch)
+            if (epoch, number) == (1, 0):
+                write_after_a_fork(batch)
             seen.append((frozen(batch), float(noise())))
             if number % 3 == 0:
                 kept.append(batch)
             if (epoch, number) == (0, first_epoch):
                 break
+    write_after_a_fork(kept)
     return seen, list(map(frozen, kept)), float(noise())
 
 
@@ -150,9 +212,15 @@ def loaders(draw):
     return kind(draw(st.integers(1, 30)), ITEMS[item]), arguments
 
 
-@settings(max_examples=int(os.environ.get("LOADER_EXAMPLES", 30)))
+ONE_PERSISTENT = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
+
+
+@settings(max_examples=int(os.environ.get("LOADER_EXAMPLES", 25)))
 @given(loaders(), st.booleans(), st.sampled_from([None, 0, 2]))
-def test_one_seed_gives_torchs_bytes_order_and_generators(loader, own_generator, first_epoch):
+@example((Items(4, Cached()), {**ONE_PERSISTENT, "collate_fn": list}), False, None)
+@example((Items(4, ITEMS["small"]), {**ONE_PERSISTENT, "collate_fn": arrays}), False, None)
+@example((Items(4, ITEMS["small"]), {**ONE_PERSISTENT, "collate_fn": cropped}), False, None)
+def test_one_seed_gives_torchs_values_strides_and_owners(loader, own_generator, first_epoch):
     if loader[1].get("persistent_workers"):
         first_epoch = None  # what workers have drawn by a break depends on their timing
     ours, torchs = (
@@ -252,29 +320,60 @@ def test_a_forked_child_and_its_parent_each_keep_a_batch_that_the_other_drops():
     assert (held["parent"] == 1).all()
 
 
-def test_a_batch_that_a_worker_keeps_or_refills_stays_whole():
-    buffer, cache = torch.empty(LARGE), []
+@pytest.mark.parametrize("shape", [LARGE, (3,)])
+def test_a_batch_that_a_worker_keeps_is_shared_with_it_as_in_torch(shape):
+    def epochs(kind):
+        first = {}
 
-    def collate(indices):
-        cache.append(default_collate([filled(index) for index in indices]))
-        return buffer.fill_(indices[0]), cache[-1], cache[0]
+        def collate(indices):
+            new = default_collate([torch.full(shape, float(index)) for index in indices])
+            return new, first.setdefault("batch", new)
 
-    loader = harness.DataLoader(range(40), num_workers=1, collate_fn=collate)
-    seen = [(refilled, float(new.mean()), float(first.mean())) for refilled, new, first in loader]
-    assert [(float(x.mean()), *rest) for x, *rest in seen] == [(n, n, 0) for n in range(40)]
+        loader = kind(range(3 * OLDEST), num_workers=1, collate_fn=collate, persistent_workers=True)
+        return [(float(new.mean()), float(old.add_(1).mean())) for _ in "ab" for new, old in loader]
 
-
-def test_views_keep_their_strides_and_their_overlap():
-    [batch] = harness.DataLoader(range(4), 4, num_workers=1, collate_fn=overlapping)
-    assert batch["x"].stride() == (9000, 1)
-    batch["again"].zero_()
-    assert not batch["x"].any()
-    assert not batch["y"].any()
+    assert epochs(harness.DataLoader) == epochs(data.DataLoader)
 
 
-def test_a_row_of_a_large_table_travels_without_the_table():
-    rows = list(harness.DataLoader(torch.rand(30, 20_000), None, num_workers=1))
-    assert max(row.untyped_storage().nbytes() for row in rows) < 81_000
+@pytest.mark.parametrize("shape", [LARGE, (3,)])
+@pytest.mark.parametrize("convert", [torch.clone, lambda tensor: tensor.numpy()])
+def test_batches_that_pass_through_a_second_loader_have_torchs_owners(convert, shape):
+    def epochs(kind):
+        ones = Items(3, lambda _: convert(torch.ones(shape)))
+        cache = list(kind(ones, None, num_workers=1, collate_fn=lambda item: item))
+
+        def augmented(index):
+            cache[index] += 1
+            return cache[index]
+
+        for _ in "ab":
+            for batch in kind(Items(3, augmented), None, num_workers=1, collate_fn=lambda x: x):
+                batch *= 2
+        return frozen(cache)
+
+    assert epochs(harness.DataLoader) == epochs(data.DataLoader)
+
+
+def test_a_storage_that_a_worker_keeps_without_a_tensor_is_shared_with_it():
+    storage = torch.zeros(4).untyped_storage()
+    items = Items(1, lambda _: torch.empty(0).set_(storage))
+    loader = harness.DataLoader(items, None, num_workers=1, persistent_workers=True)
+    assert [float(batch.add_(1).mean()) for _ in "ab" for batch in loader] == [1, 2]
+
+
+def test_a_python_without_memfd_create_uses_blocks_too(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's
+    before = blocks_in()
+    kept = list(harness.DataLoader(Items(2, filled), num_workers=1))
+    assert len(blocks_in() - before) == len(kept)
+
+
+def test_any_other_process_of_the_context_sends_at_once():
+    context = harness.DataLoader(range(1), num_workers=1).multiprocessing_context
+    queue = context.Queue()
+    (process := context.Process(target=queue.put, args=("hello",))).start()
+    assert queue.get(timeout=60) == "hello"
+    process.join()
 
 
 @pytest.mark.parametrize("collate", [None, list, padded])
@@ -419,6 +518,9 @@ ROWS = np.arange(60).reshape(20, 3)
         torch.tensor(ROWS) > 7,
         Subset(ROWS.astype(np.uint8), range(3, 17)),
         ROWS[::-1, 0].astype(np.float32),
+        np.asfortranarray(ROWS),
+        torch.tensor(ROWS).view(20, 3, 1, 1),
+        Subset(torch.tensor(ROWS).T.contiguous().T, [-1, 2, -3, 4, 5]),
     ],
 )
 def test_rows_in_memory_are_gathered_at_once_and_equal_torchs(dataset, kind, workers, monkeypatch):
@@ -429,6 +531,64 @@ def test_rows_in_memory_are_gathered_at_once_and_equal_torchs(dataset, kind, wor
     expected = epoch(data.DataLoader)
     monkeypatch.setattr("torch.stack", None)  # which rows that came one at a time would need
     torch.testing.assert_close(epoch(kind), expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [harness.DataLoader, harness.ThreadedDataLoader])
+@pytest.mark.parametrize("shape", [(4, 5, 3), (4, 5, 1), (80, 80, 3)])
+def test_images_with_channels_last_get_torchs_strides(shape, kind, workers):
+    images = torch.zeros(5, *shape).permute(0, 3, 1, 2)
+    ours, torchs = (list(each(images, 2, num_workers=workers)) for each in (kind, data.DataLoader))
+    torch.testing.assert_close(ours, torchs, check_stride=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [harness.DataLoader, harness.ThreadedDataLoader])
+@pytest.mark.parametrize(
+    "owner, name",
+    [
+        (TensorDataset, "__getitem__"),
+        (Subset, "__getitems__"),
+        (torch.Tensor, "__getitem__"),
+        (data._utils.collate, "collate"),
+        (data._utils.collate.default_collate_fn_map, torch.Tensor),
+    ],
+)
+def test_a_patch_of_torch_is_never_skipped(owner, name, kind, workers, monkeypatch):
+    is_table = isinstance(owner, dict)
+    original = owner[name] if is_table else getattr(owner, name)
+
+    @functools.wraps(original)
+    def twice(*args, **kwargs):
+        return original(*args, **kwargs) * 2
+
+    (monkeypatch.setitem if is_table else monkeypatch.setattr)(owner, name, twice)
+    dataset = Subset(TensorDataset(torch.tensor(ROWS)), [1, 2, 3])
+    ours, torchs = (list(each(dataset, 2, num_workers=workers)) for each in (kind, data.DataLoader))
+    monkeypatch.undo()
+    torch.testing.assert_close(ours, torchs)
+
+
+def test_a_dataset_that_is_changed_during_an_epoch_is_read_as_it_is_then():
+    dataset = TensorDataset(torch.arange(4))
+    batches = iter(harness.DataLoader(dataset, 2))
+    next(batches)
+    dataset.tensors = (["a", "b", "c", "d"],)
+    assert next(batches) == [("c", "d")]
+
+
+def test_a_subclass_sees_itself_and_its_own_dataset():
+    seen = []
+
+    class Mine(harness.DataLoader):
+        @property
+        def _index_sampler(self):
+            seen.append((self, self.dataset, self.collate_fn))
+            return super()._index_sampler
+
+    loader = Mine(TensorDataset(torch.arange(4)), 2)
+    list(loader)
+    assert set(seen) == {(loader, loader.dataset, default_collate)}
 
 
 def test_a_subclass_is_never_gathered_and_a_bad_index_gives_torchs_error():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from harness.loaders.transfer import on_device, one_ahead
+from harness.loaders.transfer import can_copy_ahead, on_device, one_ahead
 
 Pair = namedtuple("Pair", "x name")
 
@@ -48,6 +48,22 @@ def test_reading_ahead_keeps_an_error_in_its_turn():
     with pytest.raises(ZeroDivisionError):
         next(values)
     assert list(one_ahead(iter([None, 1]))) == [None, 1]
+
+
+@pytest.mark.filterwarnings("ignore")  # some of these kinds are new to torch, and some are old
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda x: torch.nested.nested_tensor(list(x)),
+        lambda x: torch.quantize_per_tensor(x, 1.0, 0, torch.qint8),
+    ],
+)
+def test_a_kind_of_tensor_that_lacks_record_stream_is_not_copied_ahead(convert):
+    assert can_copy_ahead(torch.eye(2))
+    assert not can_copy_ahead(convert(torch.eye(2)))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

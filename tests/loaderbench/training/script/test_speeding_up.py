@@ -21,10 +21,17 @@ class Mine(DataLoader):
 clips = Mine(Clips(), 3, shuffle=True, num_workers=1)
 rows = DataLoader(TensorDataset(torch.randn(64, 4)), 8, shuffle=True)
 plain = DataLoader(Clips(), 3)
+
+class Curious(torch.utils.data.Sampler):
+    def __iter__(self):
+        print(type(sampled.dataset), sampled.collate_fn.__name__, sampled.multiprocessing_context)
+        yield from range(8)
+
+sampled = DataLoader(rows.dataset, 4, sampler=Curious(), num_workers=1)
 model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(4, 1))
 kept = []
 for _ in range(2):
-    for loader in clips, rows, plain:
+    for loader in clips, rows, plain, sampled:
         for (batch,) in loader:
             model(batch).square().mean().backward()
             kept.append(batch[-1].view(-1))
@@ -42,6 +49,7 @@ def test_fast_changes_no_number_and_says_what_it_changed(loaderbench, tmp_path):
     assert "train.py:16 load as harness.DataLoader does: its workers" in said
     assert "train.py:17 load as harness.DataLoader does: the rows" in said
     assert "train.py:18 alone, as it has no workers" in said
+    assert "used again, and the rows of a batch are gathered" in said
 
 
 SLEEPY = """
