@@ -4,19 +4,14 @@ It is a file and not an attribute, so that stored results can be published with 
 """
 
 import re
-import sys
 from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from harness.errors import UserError
+from loaderbench import schema
 from loaderbench.cases import Extras, check_patterns
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 FILE = "loaderbench.toml"
 
@@ -27,13 +22,11 @@ def read(benchmark_dir: Path) -> Extras:
     if not file.exists():
         return Extras()
     try:
-        extras = TypeAdapter(Extras).validate_python(tomllib.loads(file.read_text("utf-8-sig")))
+        extras = TypeAdapter(Extras).validate_python(schema.load(file, schema.parse_toml))
     except ValidationError as errors:
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
         raise UserError(f"{file}: {key}: {error['msg']}. See docs/any-asv-suite.md.") from None
-    except ValueError as error:
-        raise UserError(f"{file} is not TOML in UTF-8 ({error}). Correct it.") from None
     check_patterns([name for tag in extras.tags.values() for name in tag.names])
     check_patterns([*extras.counts_from, *(cause.cases for cause in extras.causes)])
     for cause in extras.causes:

@@ -2,10 +2,12 @@
 
 import json
 import math
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import pydantic
 import yaml
@@ -13,6 +15,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, Valida
 from pydantic_core import PydanticCustomError
 
 from harness.errors import UserError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 LARGEST = 64_000_000  # bytes
 DEEPEST, MOST_REPEATED = 50, 100_000  # levels of a file, and values that its aliases stand for
@@ -54,31 +61,48 @@ Whole = Annotated[
 Count = Annotated[Whole, Field(gt=0), _remedy("a whole number above 0")]
 
 
+@dataclass(frozen=True)
+class _Unexpected:
+    """Stands for a value that failed its check, so that the other values are still converted."""
+
+    value: Any
+    error: Mapping[str, Any]  # as pydantic describes one
+
+
 class Section(pydantic.BaseModel):
     """Validates to a plain dict in the file's order. Other keys pass, unless they look misspelt."""
+
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _marked(cls, value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError as errors:
+            return _Unexpected(value, errors.errors()[0])
 
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _as_dict(cls, content: Any, handler: Any) -> Any:
         if not isinstance(content, dict):
             found = "empty" if content is None else f"{content!r:.60}"
-            raise ValueError(f"is {found}, with no keys. Check that the file is whole")
+            words = f"is {found}, with no keys. Check that the file is whole"
+            raise PydanticCustomError("dict_type", "", {"error": words})
         names = {field.alias or name: name for name, field in cls.model_fields.items()}
-        for key in content.keys() - names.keys():
-            if meant := nearest(str(key), names.keys() - content.keys()):
-                raise PydanticCustomError("misspelt", "", {"key": key, "meant": meant})
         checked = handler({key: value for key, value in content.items() if value is not None})
-        return {
-            key: getattr(checked, names[key]) if key in names and value is not None else value
-            for key, value in content.items()
-        }
+        result = dict(content)
+        for key, value in content.items():
+            if key in names:
+                result[key] = None if value is None else getattr(checked, names[key])
+            elif meant := nearest(str(key), names.keys() - content.keys()):
+                result[key] = _Unexpected(value, {"type": "misspelt", "loc": (), "meant": meant})
+        return result
 
 
 def check(section: type[Section], content: Any, file: Path, under: str = "") -> dict[str, Any]:
-    try:
-        return cast(dict[str, Any], section.model_validate(content))
-    except ValidationError as errors:
-        raise UserError(_problem(errors.errors()[0], file, under)) from None
+    checked, errors = _validated(section, content)
+    if errors:
+        raise UserError(_problem(errors[0], file, under))
+    return checked
 
 
 def check_with_notes(
@@ -92,39 +116,37 @@ def check_with_notes(
 
     Only a section with no keys, or a bad value for a key that is `needed`, is an error.
     """
-    rest = content
-    while True:
-        try:
-            return _overlaid(content, section.model_validate(rest))
-        except ValidationError as errors:
-            error = errors.errors()[0]
-        problem, keys = _problem(error, file), list(error["loc"])
-        if error["type"] == "misspelt":
-            keys.append(error["ctx"]["key"])
-        elif "with no keys" in problem or error["type"] == "dict_type" or set(keys) & {*needed}:
-            raise UserError(problem)
-        notes.append(problem)
-        rest = _without(rest, keys)
+    checked, errors = _validated(section, content)
+    for error in errors:
+        is_needed = error["type"] != "misspelt" and set(error["loc"]) & set(needed)
+        if is_needed or error["type"] in ("dict_type", "missing"):
+            raise UserError(_problem(error, file))
+        notes.append(_problem(error, file))
+    return checked
 
 
-def _without(content: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
-    key, *deeper = keys
-    if deeper and isinstance(content[key], dict):
-        return content | {key: _without(content[key], deeper)}
-    return {other: value for other, value in content.items() if other != key}
+def _validated(section: type[Section], content: Any) -> tuple[dict[str, Any], list[Any]]:
+    """The content with each sound value converted, and the errors of the others."""
+    errors: list[Any] = []
 
+    def unmarked(value: Any, keys: tuple[Any, ...]) -> Any:
+        if isinstance(value, _Unexpected):
+            errors.append({**value.error, "loc": (*keys, *value.error["loc"])})
+            return value.value
+        if isinstance(value, dict):
+            return {key: unmarked(inner, (*keys, key)) for key, inner in value.items()}
+        return value
 
-def _overlaid(raw: Any, checked: Any) -> Any:
-    if not (isinstance(raw, dict) and isinstance(checked, dict)):
-        return checked
-    return {key: _overlaid(raw[key], checked[key]) if key in checked else raw[key] for key in raw}
+    try:
+        return unmarked(section.model_validate(content), ()), errors
+    except ValidationError as whole:
+        return content, whole.errors()
 
 
 def _problem(error: Any, file: Path, under: str = "") -> str:
     keys, details = [*filter(None, [under]), *map(str, error["loc"])], error.get("ctx", {})
     if error["type"] == "misspelt":
-        key = ".".join([*keys, str(details["key"])])
-        return f"{file}: unknown key {key}. Did you mean {details['meant']}?"
+        return f"{file}: unknown key {'.'.join(keys)}. Did you mean {error['meant']}?"
     if error["type"] == "missing":
         require(error["input"], keys[-1:], file, ".".join(keys[:-1]))
     problem = details.get("error") or f"is {error['input']!r:.60}. {error['msg']}"
@@ -147,12 +169,14 @@ def nearest(word: str, known: Iterable[str], likeness: float = 0.8) -> str | Non
 
 
 def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    """Read a user's file of keys and values, in any format, within the limits that all share."""
     if not file.is_file():
         raise UserError(f"there is no file {file}. Check the path, or copy it again.")
     if file.stat().st_size > LARGEST:
         raise UserError(f"{file} is larger than {LARGEST // 10**6} MB. Is it the right file?")
     try:
         content = parse(file.read_bytes())
+        _limit_depth(content)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(
@@ -163,8 +187,12 @@ def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
             f"{file}, line {error.lineno}: {error.msg}. Write valid JSON, which has no comments "
             "and no comma after a last item."
         ) from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{file} is not TOML: {error}. Correct it.") from None
     except RecursionError:
-        raise UserError(f"{file} is nested too deeply. Is it the right file?") from None
+        raise UserError(
+            f"{file} is nested over {DEEPEST} levels deep. Is it the right file?"
+        ) from None
     except (yaml.YAMLError, UnicodeError):
         raise UserError(f"{file} is not Unicode text. Save it as UTF-8.") from None
     except OverflowError as error:
@@ -177,6 +205,20 @@ def load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
             f"{file} cannot be read: {error.strerror}. Check its permissions."
         ) from None
     return check(Section, content, file)
+
+
+def _limit_depth(content: Any) -> None:
+    """Raise what a parser raises when it gives up on a file's depth, but at our limit."""
+    level = [content]
+    for _ in range(DEEPEST + 1):
+        nested = [one for one in level if isinstance(one, dict | list | tuple)]
+        level = [inner for one in nested for inner in (one.values() if type(one) is dict else one)]
+    if nested:
+        raise RecursionError
+
+
+def parse_toml(data: bytes) -> Any:
+    return tomllib.loads(data.decode("utf-8-sig"))
 
 
 def parse_yaml(data: bytes) -> Any:
@@ -197,5 +239,5 @@ def parse_yaml(data: bytes) -> Any:
         if repeated > MOST_REPEATED:
             raise OverflowError(f"has anchors that expand to over {MOST_REPEATED:,} values")
         if len(opened) > DEEPEST:
-            raise OverflowError(f"is nested over {DEEPEST} levels deep")
+            raise RecursionError  # before the loader, which is written in C, overflows its stack
     return yaml.load(data, _YAML_LOADER)

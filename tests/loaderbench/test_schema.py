@@ -6,7 +6,7 @@ import pytest
 
 from harness.errors import UserError
 from harness.folders import SUITE
-from loaderbench import schema
+from loaderbench import extras, schema
 from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.project.library import FILE, chosen
 
@@ -73,3 +73,51 @@ def test_the_choice_of_library_may_be_edited(home):
     (home / FILE).write_text('{"version": 1, // mine\n"path": null}')
     with pytest.raises(UserError, match="line 1.*no comments"):
         chosen()
+
+
+def arrays(depth):
+    return "[" * (depth - 1) + "]" * (depth - 1)
+
+
+def anchors(depth):
+    return "a1: &a1 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(1, depth))
+
+
+NESTED = {
+    "json": (json.loads, lambda depth: f'{{"a": {arrays(depth)}}}'),
+    "yaml": (schema.parse_yaml, lambda depth: f"a: {arrays(depth)}"),
+    "toml": (schema.parse_toml, lambda depth: f"a = {arrays(depth)}"),
+    "toml's dotted keys": (schema.parse_toml, lambda depth: ".".join("a" * depth) + " = 1"),
+    "yaml's anchors": (schema.parse_yaml, lambda depth: anchors(min(depth, 100))),
+}
+
+
+@pytest.mark.parametrize(("parse", "text"), NESTED.values(), ids=NESTED)
+def test_every_format_has_the_same_limit_of_nesting(tmp_path, parse, text):
+    file = tmp_path / "deep"
+    file.write_text(text(50))
+    assert schema.load(file, parse)
+    for depth, words in (51, "is nested over 50 levels"), (2000, "nest"):
+        file.write_text(text(depth))
+        with pytest.raises(UserError, match=f"/deep.* {words}"):
+            schema.load(file, parse)
+
+
+def test_a_suites_extras_are_held_to_that_limit(tmp_path):
+    (tmp_path / extras.FILE).write_text(f"a = {arrays(2000)}")
+    with pytest.raises(UserError, match="loaderbench.toml is nested over 50 levels"):
+        extras.read(tmp_path)
+
+
+def test_what_is_unexpected_in_another_programs_file_stays_with_a_note(tmp_path):
+    content, notes = {"sise": 1, "b": {"c": "x"}, "d": "on"}, []
+    found = schema.check_with_notes(Outer, content | {"Size": 2}, "f", notes)
+    assert found == {"sise": 1, "b": {"c": "x"}, "d": True, "Size": 2}
+    assert notes == [
+        "f: b.c is 'x'. Write a finite number, such as 8, 0.5 or 1e3.",
+        "f: unknown key Size. Did you mean size?",
+    ]
+    with pytest.raises(UserError, match="b.c is 'x'"):
+        schema.check_with_notes(Outer, content, "f", [], needed=["c"])
+    with pytest.raises(UserError, match="b is 3, with no keys"):
+        schema.check_with_notes(Outer, {"b": 3}, "f", [])
