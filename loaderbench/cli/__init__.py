@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from harness.errors import UserError
+from loaderbench.cli.checkout import hand_over
 from loaderbench.cli.loader import loader
 from loaderbench.cli.options import tidied
 from loaderbench.cli.printing import echo
@@ -21,6 +22,8 @@ COMMANDS = (
     *(report, demo, use, data, loader, publish, profile),
     *(nightly, confirm, merge, compare, bisect, calibrate),
 )
+# These read the suite or the choice of library, and so depend on the checkout.
+OF_A_CHECKOUT = {command.__name__ for command in COMMANDS} - {"report", "data"}
 SUITE_MODULES = {
     "asv",
     "asv_runner",
@@ -68,6 +71,8 @@ def main() -> None:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     color = False if os.environ.get("NO_COLOR") else None  # None: only on a terminal
     try:
+        if OF_A_CHECKOUT.intersection(sys.argv[1:2]):
+            hand_over(sys.argv[1:])
         arguments = sys.argv[1:] if sys.argv[1:2] == ["run"] else tidied(sys.argv[1:])
         app(arguments, prog_name="loaderbench", color=color)
         return

@@ -94,7 +94,8 @@ class ChosenLibrary(Project):
     @property
     def description(self) -> str:
         where = f"{self.package} in {self.path}" if self.path else f"the {self.title}"
-        return f"{where}, with {', '.join(self.added)}" if self.added else where
+        added = f"{', '.join(self.added)} and " if self.added else ""
+        return f"{where}, with {added}the benchmarks in {self.benchmark_dir}"
 
     @property
     def pins(self) -> dict[str, str]:

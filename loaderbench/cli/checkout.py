@@ -1,0 +1,46 @@
+"""Handing a command to the checkout of loaderbench that the user works in.
+
+Its benchmarks import its harness, which in turn fits only its command. So all of its code runs
+in place of the installed code, as it does under `asv run`.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from harness.folders import HARNESS, expanded
+
+_PARTS = "benchmarks/__init__.py", "harness/workloads/__init__.py", "loaderbench/__main__.py"
+_START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from loaderbench.cli import main; main()"
+
+
+def other_checkout(arguments: Sequence[str]) -> Path | None:
+    """The checkout that is meant, unless it is the one whose code is running."""
+    for folder in _candidates(arguments):
+        if all(os.path.isfile(folder / part) for part in _PARTS):
+            return None if (folder / "harness").resolve() == HARNESS else folder.resolve()
+    return None
+
+
+def _candidates(arguments: Sequence[str]) -> Iterator[Path]:
+    """The folder of --suite, LOADERBENCH_HOME, the current folder and its repository's top."""
+    from loaderbench.gate.sides.users import top_of
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--suite", nargs="?")
+    if suite := parser.parse_known_args(arguments)[0].suite:
+        named = expanded(suite)
+        yield named.parent if os.path.isfile(named) else named
+    if home := os.environ.get("LOADERBENCH_HOME"):
+        yield expanded(home)
+    yield Path.cwd()
+    if top := top_of(Path.cwd()):
+        yield top
+
+
+def hand_over(arguments: Sequence[str]) -> None:
+    """Replace this process by the command of another checkout, if one is meant."""
+    if folder := other_checkout(arguments):
+        os.execv(sys.executable, [sys.executable, "-c", _START, str(folder), *arguments])
