@@ -173,7 +173,8 @@ class _Notes:
 
         def noting(results: Results, benchmark: Any, result: Any, *args: Any, **kw: Any) -> None:
             self._from_asv.update(_failures(benchmark, result))
-            add_result(results, benchmark, result, *args, **kw)
+            numbers = [value if _is_storable(value) else None for value in result.result]
+            add_result(results, benchmark, result._replace(result=numbers), *args, **kw)
 
         Results.add_result = noting
 
@@ -197,6 +198,11 @@ class _Notes:
         log.flush()
 
 
+def _is_storable(value: object) -> bool:
+    """asv stores whatever a `track_` benchmark returns, but draws only numbers. NaN is a skip."""
+    return isinstance(value, int | float) and not abs(value) > sys.float_info.max
+
+
 def _failures(benchmark: Any, result: Any) -> Iterator[tuple[Case, Note]]:
     """asv joins what the processes of all parameters said, each under a heading."""
     for params, value in zip(itertools.product(*benchmark["params"]), result.result, strict=False):
@@ -204,9 +210,13 @@ def _failures(benchmark: Any, result: Any) -> Iterator[tuple[Case, Note]]:
         if params:
             said = said.partition(f"For parameters: {', '.join(params)}\n")[2]
             said = said.partition("For parameters: ")[0]
-        if value is None and (lines := said.strip().splitlines()):
-            case = Case(benchmark["name"], params)
-            yield case, Note(case.name, "failed", without_paths(lines[-1]))
+        case = Case(benchmark["name"], params)
+        if value is None and result.errcode:
+            if lines := said.strip().splitlines():
+                yield case, Note(case.name, "failed", without_paths(lines[-1]))
+        elif not _is_storable(value):
+            reason = f"it returned {value!r:.60}, and a history holds only finite numbers"
+            yield case, Note(case.name, "failed", reason)
 
 
 class PinnedEnvironment(Virtualenv):

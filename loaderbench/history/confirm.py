@@ -10,7 +10,7 @@ from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import matches
 from loaderbench.gate import engine
-from loaderbench.history import steps
+from loaderbench.history import coverage, steps
 from loaderbench.history.commits import commits_of
 from loaderbench.history.entries import Commit, Origin
 from loaderbench.history.scheduler import Scheduler
@@ -28,7 +28,7 @@ def settle(
     timing: bool,
     say: Progress,
 ) -> str:
-    """Returns what the history holds then."""
+    """Confirm the stored changes, and return a summary."""
     engine.check(patterns, budget)
     store, commits = Store(results, project.extras), git.commits_in(project.clone, revisions)
     scheduler = Scheduler(project, store, set(commits), patterns, say)
@@ -41,15 +41,20 @@ def settle(
         if {commit.hash for commit in recorded} - {commit.hash for commit in line}:
             raise UserError(f"the clone is on another branch than {results}. Check that one out.")
         store.write(Commit, line)
-        timed = steps.changes(scheduler.history)
+        stored = [c for c in scheduler.history.merged if not (c.is_control or c.is_count)]
         scenarios = project.scenarios if scheduler.history.measured_places else []
-        if not any(matches(case.name, patterns) for case in (*timed, *scenarios)):
+        if not any(matches(case.name, patterns) for case in (*stored, *scenarios)):
             raise UserError(
-                f"{results} has no time of the library on this branch"
+                f"{results} has no result of the library on this branch"
                 + (" that --bench matches. See: loaderbench compare --list" if patterns else ".")
             )
         scheduler.settle(timing, budget or math.inf)
     text = steps.tally(Counter(step.kind for step in steps.among(steps.changes(scheduler.history))))
     if left := len(scheduler.unexamined()):
         text += f" Some cases could not be checked here, on {plural(left, 'pair')} of commits."
-    return text
+    doubts = {
+        one.case.name: one.why
+        for one in coverage.unchecked(scheduler.history)
+        if one.why != coverage.NOT_YET and matches(one.case.name, patterns)
+    }
+    return "\n".join([text, *(f"Not checked: {name}: {why}." for name, why in doubts.items())])

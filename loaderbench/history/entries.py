@@ -52,6 +52,12 @@ class Confirmation(Entry):
     revision: int = 1  # of the case
     worse: tuple[str, ...] | None = None  # as in `loaderbench compare`. Version 1 lacks it
     budget: float = 0  # seconds that `confirm` allowed this case
+    why_unchecked: str = ""  # as in `loaderbench compare`
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the suite itself skipped the case, or keeps it from the gate."""
+        return self.verdict == "skipped" and not self.why_unchecked
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,9 @@ class ExactEvidence(Entry):
     revision: int = 1
     cases: tuple[str, ...] = ()
     of_scenarios: bool = False  # which have no stored values
-    ran: bool = True  # False for scenarios that are skipped, or fail as a whole, on either commit
+    # False for a case that the suite skips, and for a scenario that fails as a whole.
+    ran: bool = True
+    why_unchecked: str = ""  # as in `loaderbench compare`
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ Every page, table and summary shows this list, so that one thing has one figure.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal
@@ -65,7 +65,7 @@ class Finding:
         """The ratio in words."""
         if self.ratio is None:
             return ""
-        if self.case.timed:
+        if self.case.timed or self.case.quantity == "time":
             return factor(self.ratio)
         return f"{times(max(self.ratio, 1 / self.ratio))} {'more' if self.ratio > 1 else 'less'}"
 
@@ -78,19 +78,21 @@ def of(history: History, changes: Mapping[Case, Sequence[Change]] | None = None)
     """Newest first, and then gravest and largest first."""
     changes = steps.changes(history) if changes is None else changes
     found, evidence = list(map(_of_a_step, steps.among(changes))), steps.evidence(history)
-    stepped = {(one.case, one.head) for one in found}
+    stepped = defaultdict[Case, set[int]](set)
+    for step in found:
+        stepped[step.case].add(step.head)
     for case, series in sorted(history.merged.items()):
         if case.is_control or case.is_count:
             continue
         found += _of_the_outcomes(history, case, series, evidence[case.name])
-        found += _of_the_memory(history, case) if case.unit == "bytes" else ()
-        if not case.is_check:
-            exact = _of_the_evidence(case, evidence[case.name])
-            found += (one for one in exact if one.kind != "work" or (case, one.head) not in stepped)
+        stored = list(_of_the_memory(history, case)) if case.unit == "bytes" else []
+        told = {(one.kind, one.head) for one in stored} | {("work", at) for at in stepped[case]}
+        exact = () if case.is_check else _of_the_evidence(case, evidence[case.name])
+        found += *stored, *(one for one in exact if (one.kind, one.head) not in told)
     for case in history.scenarios:
         found += _of_the_evidence(case, evidence[case.name])
     found += _of_paired_runs(history, {(one.case, one.head) for one in found if not one.step})
-    found += _of_small_slowdowns(history)
+    found += _of_small_slowdowns(history, changes)
     order = list(KINDS)
     found.sort(key=lambda one: (-one.head, order.index(one.kind), -abs(math.log(one.ratio or 1))))
     return [_with_its_cause(history, one) for one in found]
@@ -236,9 +238,9 @@ def _of_paired_runs(history: History, known: set[tuple[Case, int]]) -> Iterator[
             yield Finding("changed", case, *span, "The output changed.")
 
 
-def _of_small_slowdowns(history: History) -> Iterator[Finding]:
+def _of_small_slowdowns(history: History, timed: Iterable[Case]) -> Iterator[Finding]:
     """Nightly raises an alarm for less than a step. Each is listed at its narrowest range."""
-    cases = {case.name: case for case in history.merged if steps.is_judged(case)}
+    cases = {case.name: case for case in timed}
     latest: dict[Case, dict[steps.Span, Confirmation]] = defaultdict(dict)
     for run in history.confirmations:
         if run.ratio and run.case in cases and (span := steps.span_of(history, run)):

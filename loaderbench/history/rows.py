@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -12,13 +12,14 @@ from pydantic import BaseModel
 from loaderbench.cases import Case
 from loaderbench.history.entries import Note
 from loaderbench.history.jsonl import Entry
+from loaderbench.history.variants import named
 
 NO_REASON = "It timed out or crashed, and left no message."
 
 
 def note_on(case: Case, notes: Mapping[str, Note]) -> Note | None:
     """Our base classes note the whole class, since all of its methods share one workload."""
-    return notes.get(case.name_in_notes) or notes.get(case.name)
+    return notes.get(named(case.name_in_notes, case.variant)) or notes.get(case.name)
 
 
 class Setup(NamedTuple):
@@ -47,13 +48,16 @@ class Row(Entry):
     setup: Setup
     benchmark: str
     columns: dict[str, Any]
+    variables: dict[str, str] = field(default_factory=dict)  # of asv's matrix
 
     def column(self, name: str) -> dict[tuple[str, ...], Any]:
         """By parameters. As a result, None is a failure, and NaN was skipped or not selected."""
         cases = list(itertools.product(*self.columns["params"] or []))
         return dict(zip(cases, self.columns.get(name) or [None] * len(cases), strict=True))
 
-    def points(self, notes: Mapping[str, Note]) -> Iterator[tuple[tuple[str, ...], Point]]:
+    def points(
+        self, notes: Mapping[str, Note], variant: str = ""
+    ) -> Iterator[tuple[tuple[str, ...], Point]]:
         """Of the cases that were run. Only its note tells a skipped case from one that was not."""
         lows, highs = self.column("stats_q_25"), self.column("stats_q_75")
         for params, value in self.column("result").items():
@@ -62,7 +66,7 @@ class Row(Entry):
                 yield params, Point("ok", value, low, high)
                 continue
             outcome = "failed" if value is None else "skipped"
-            note = note_on(Case(self.benchmark, params), notes)
+            note = note_on(Case(self.benchmark, params, variant=variant), notes)
             if note and note.outcome == outcome:
                 yield params, Point(outcome, reason=sys.intern(note.reason))
             elif value is None:
@@ -78,6 +82,7 @@ class ResultFile(BaseModel, extra="allow"):
     params: dict[str, Any]
     python: str
     requirements: dict[str, Any]
+    env_vars: dict[str, str] = {}
     result_columns: list[str]
     results: dict[str, list[Any]]
     version: Literal[2]
@@ -87,9 +92,8 @@ class ResultFile(BaseModel, extra="allow"):
         about, names = self.params, self.result_columns
         hardware = about.get("cpu"), f"{about.get('num_cpu', '?')} cores", about.get("ram")
         setup = Setup(about["machine"], ", ".join(filter(None, hardware)), self.env_name)
+        columns = {name: itertools.zip_longest(names, row) for name, row in self.results.items()}
         return {
-            name: Row(
-                self.commit_hash, self.date, setup, name, dict(itertools.zip_longest(names, row))
-            )
-            for name, row in self.results.items()
+            name: Row(self.commit_hash, self.date, setup, name, dict(pairs), self.env_vars)
+            for name, pairs in columns.items()
         }

@@ -19,7 +19,7 @@ from loaderbench.gate import engine
 from loaderbench.gate.answer import details
 from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
-from loaderbench.history import machine, series, steps
+from loaderbench.history import coverage, machine, series, steps
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
 from loaderbench.history.series import History
 from loaderbench.history.store import Store
@@ -79,13 +79,23 @@ class Scheduler:
         threshold: float = 0.05,
     ) -> Sequence[Verdict]:
         """Compare, with so many `seconds` of timing, and store the exact evidence."""
-        timing = seconds > 0
-        result = self.gate.compare(
-            base, head, names, seconds, threshold, final=False, timing=timing, thorough=True
-        )
-        self._store_evidence(base, head, result.cases)
+        left_out = [name for name in names if name not in self._todays_cases]
+        verdicts = [self._left_out(name) for name in left_out]
+        if asked := [name for name in names if name not in left_out]:
+            options = {"final": False, "timing": seconds > 0, "thorough": True}
+            verdicts += self.gate.compare(base, head, asked, seconds, threshold, **options).cases
+        self._store_evidence(base, head, verdicts)
         self.asked.update((head, name) for name in names)
-        return result.cases
+        return verdicts
+
+    def _left_out(self, name: str) -> Verdict:
+        """The verdict on a case that has stored values, but that the gate does not list."""
+        if unimported := self.gate.unimported:  # it may be in one of those files
+            return Verdict(name, "failed", why_unchecked=unimported[0])
+        revision = next((case.revision for case in self.history.merged if case.name == name), 1)
+        return Verdict(
+            name, "skipped", reason=coverage.LEFT_OUT, revision=revision, state="skipped"
+        )
 
     def confirmation(self, base: str, head: str, verdict: Verdict) -> Confirmation:
         """A verdict in the form in which it is stored."""
@@ -105,6 +115,7 @@ class Scheduler:
             date=int(time.time()),
             revision=verdict.revision,
             worse=verdict.worse,
+            why_unchecked=verdict.why_unchecked,
         )
 
     def add(self, confirmations: Iterable[Confirmation]) -> None:
@@ -133,21 +144,18 @@ class Scheduler:
             if time.monotonic() > self.deadline:
                 return
             self.say(f"Checking {base[:8]} and {head[:8]}: {plural(len(names), 'case')}")
-            if names := [name for name in names if name in self._todays_cases]:
-                self.compare(base, head, names)
-                self.examined += 1
+            self.compare(base, head, names)
+            self.examined += 1
 
     def unexamined(self) -> dict[tuple[str, str], list[str]]:
         """The cases that lack exact evidence, by pair of commits, newest first."""
         wanted = defaultdict(list)
         code, known = self.history.code, steps.evidence(self.history)
-        for case, points in self.history.merged.items():
-            values = {at: point.value for at, point in points.items() if point.outcome == "ok"}
-            for base, head in pairwise(values) if matches(case.name, self.patterns) else ():
-                span = code[base], code[head]
-                needed = steps.is_judged(case) or _went_wrong(case, values[base], values[head])
-                if needed and span[0] != span[1] and span not in known[case.name]:
-                    wanted[base, code[head]].append(case.name)
+        for case, base, head, *values in coverage.stored_pairs(self.history):
+            needed = coverage.needs_comparison(case, *values) or _went_wrong(case, *values)
+            is_new = (code[base], code[head]) not in known[case.name]
+            if needed and is_new and matches(case.name, self.patterns):
+                wanted[base, code[head]].append(case.name)
         places = sorted({code[place] for place in self.history.measured_places})
         for name in self._scenarios:
             for span in _spans_of_a_scenario(places, known[name]):
@@ -215,7 +223,8 @@ class Scheduler:
         now = int(time.time())
         for verdict in verdicts:
             is_scenario = verdict.name in self._scenarios
-            if not (verdict.settled or is_scenario):
+            is_skipped = verdict.state == "skipped"
+            if not (verdict.settled or is_scenario or is_skipped):
                 continue
             findings = details(verdict)
             if is_scenario and verdict.verdict == "fixed":
@@ -234,7 +243,8 @@ class Scheduler:
                 findings=tuple(findings),
                 revision=verdict.revision,
                 of_scenarios=is_scenario,
-                ran=not is_scenario or verdict.verdict == "same",
+                ran=verdict.verdict == "same" if is_scenario else not is_skipped,
+                why_unchecked=verdict.why_unchecked,
             )
             earlier = alike.get(entry.line(), entry)
             alike[entry.line()] = replace(entry, cases=(*earlier.cases, verdict.name))

@@ -7,10 +7,11 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from harness.units import plural
-from loaderbench.cases import Case, Extras
+from loaderbench.cases import Case, Extras, variant_of
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
 from loaderbench.history.rows import Point, Row, Setup
 from loaderbench.history.store import LISTING, Store
+from loaderbench.history.variants import variant_in
 
 Series = dict[int, Point]  # by place in the list of commits, oldest first
 
@@ -68,14 +69,17 @@ def every_point(store: Store) -> Iterator[tuple[Row, Case, Point, bool]]:
     for in_use, source in (True, rows), (False, store.read(Row)):
         for row in source:
             entry = listing.get(row.benchmark)
+            variant = variant_in(entry or {}, row.variables)
             present = in_use and entry and row.columns["version"] in (None, entry["version"])
-            for params, point in row.points(notes(row.commit)):
+            if variant is None:  # the matrix no longer has these variables
+                present, variant = False, variant_of(row.variables, [row.variables, {}])
+            for params, point in row.points(notes(row.commit), variant):
                 case = (
                     Case.listed(entry, params, store.extras)
                     if entry
                     else Case(row.benchmark, params)
                 )
-                yield row, case, point, bool(present)
+                yield row, replace(case, variant=variant) if variant else case, point, bool(present)
 
 
 def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> History:

@@ -86,8 +86,10 @@ class Change:
         return bool(self.moved or self.shift or (self.evidence and self.evidence.output_changed))
 
 
-def is_judged(case: Case) -> bool:
-    return case.timed and not case.is_control
+def _has_steps(case: Case, exact: Mapping[Span, ExactEvidence]) -> bool:
+    """A time that a `track_` benchmark reports has them once the gate has run that case."""
+    is_tracked = case.quantity == "time" and any(each.ran for each in exact.values())
+    return (case.timed or is_tracked) and not case.is_control
 
 
 def changes(history: History) -> dict[Case, list[Change]]:
@@ -100,7 +102,7 @@ def changes(history: History) -> dict[Case, list[Change]]:
     return {
         case: _of_case(history, case, paired[case.name], found, slowness)
         for case in sorted(history.merged)
-        if is_judged(case) and numbers(history.merged[case])
+        if _has_steps(case, found[case.name]) and numbers(history.merged[case])
     }
 
 
@@ -168,6 +170,7 @@ def _of_case(
     def known(base: int, head: int) -> Change:
         span = code[base], code[head]
         own, other = found[case.name].get(span), found[twin].get(span)
+        own = own if own and own.ran else None
         counted = (each for each in (own, other) if own and each and each.moved is not None)
         return Change(case, base, span[1], "level", paired.get(span), own, next(counted, None))
 

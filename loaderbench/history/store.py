@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import count, product
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from harness.errors import UserError
 from harness.folders import SUITE, home, write_atomically
 from loaderbench.cases import Case, Extras
-from loaderbench.history import jsonl
+from loaderbench.history import jsonl, variants
 from loaderbench.history.entries import (
     Alarm,
     Baseline,
@@ -144,9 +144,7 @@ class Store:
     def suite(self) -> list[Case]:
         """The cases of the benchmarks as asv last listed them."""
         listed = [entry for name, entry in self.load(LISTING).items() if name != "version"]
-        return [
-            Case.listed(e, params, self.extras) for e in listed for params in product(*e["params"])
-        ]
+        return [case for entry in listed for case in variants.cases_of(entry, self.extras)]
 
     def results(self, commit: str = "") -> Iterator[tuple[Path, ResultFile]]:
         """The sound result files, of one commit or of all."""

@@ -6,9 +6,9 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -53,6 +53,7 @@ class Workspace:
     project: Project
     results: Path
     html: Path
+    variables: Mapping[str, str] = field(default_factory=dict)  # one combination of the matrix's
 
     @property
     def log(self) -> Path:
@@ -77,6 +78,7 @@ class Workspace:
             asv_settings()
             | self.project.prepare_asv(self.folder)
             | {
+                "matrix": {"env_nobuild": {name: [one] for name, one in self.variables.items()}},
                 "benchmark_dir": str(self.project.benchmark_dir),
                 "results_dir": str(self.results.absolute()),
                 "html_dir": str(self.html.absolute()),

@@ -3,11 +3,12 @@
 import re
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from loaderbench import extras, git
-from loaderbench.cases import Case, Extras
+from loaderbench.cases import Case, Extras, variant_of
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.suites import scenarios
@@ -30,7 +31,7 @@ class Project(ABC):
     @property
     @abstractmethod
     def description(self) -> str:
-        """What is measured, and where it lies."""
+        """What is measured, where it lies, and the folder of the suite that measures it."""
 
     @property
     @abstractmethod
@@ -58,9 +59,16 @@ class Project(ABC):
         return extras.read(self.benchmark_dir)
 
     @property
+    def variables(self) -> list[dict[str, str]]:
+        """Each combination of the environment variables in its matrix. There is at least one."""
+        return [{}]
+
+    @property
     def scenarios(self) -> list[Case]:
         """asv does not list these, and stores no value of them."""
-        return scenarios.defined_in(self.benchmark_dir)
+        variants = [variant_of(each, self.variables) for each in self.variables]
+        defined = scenarios.defined_in(self.benchmark_dir)
+        return [replace(case, variant=variant) for variant in variants for case in defined]
 
     @property
     @abstractmethod

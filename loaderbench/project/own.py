@@ -69,6 +69,10 @@ class OwnSuite(Project):
     def benchmark_dir(self) -> Path:
         return self.configuration.benchmark_dir
 
+    @cached_property
+    def variables(self) -> list[dict[str, str]]:
+        return self.configuration.variables
+
     @property
     def code_paths(self) -> tuple[str, ...]:
         return ".", ":!*.md", ":!*.rst", ":!doc", ":!docs", ":!.github"

@@ -4,9 +4,11 @@ import html
 import itertools
 from bisect import bisect_left
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from asv import feed, util
 from asv.config import Config
@@ -15,23 +17,8 @@ from asv.plugins.summarylist import SummaryList
 from loaderbench.cases import Case
 from loaderbench.history import steps
 from loaderbench.history.findings import factor, why
-from loaderbench.site.views import Site, address, runs
-
-_ADDED = Path(__file__).with_name("asv_head.html")
-_TAB = '<li id="nav-li-" '
-# Edits to the pinned version's files. Its axis had exponents, and its tooltip kept its first text.
-EDITS = (
-    ("index.html", "</head>", f"{_ADDED.read_text()}</head>"),
-    ("index.html", _TAB, f'<li><a href="overview.html">Overview</a></li>\n{_TAB}'),
-    ("graphdisplay.js", "(min < unit_list[i+1][2])", "(max < unit_list[i+1][2])"),
-    (
-        "graphdisplay.js",
-        "(v / multiplier).toPrecision(3)",
-        "String(+(v / multiplier).toPrecision(3))",
-    ),
-    ("graphdisplay.js", ".fadeIn(0)", ".fadeIn(0).tooltip('destroy')"),
-    ("regressions.js", "Best after", "After"),
-)
+from loaderbench.history.variants import variant_in
+from loaderbench.site.views import Site, runs
 
 
 def align(
@@ -42,23 +29,25 @@ def align(
     numbered = dict(sorted((known[name], at) for name, at in revisions.items() if name in known))
     places, rows = {revision: place for place, revision in numbered.items()}, {}
     varying = [name for name, values in graphs.get_params().items() if len(values) > 1]
+    by_file = {util.sanitize_filename(name): entry for name, entry in listing.items()}
     for file, graph in graphs:
-        entry = listing.get(Path(file).name)
-        if "summary" in graph.params or not entry:
+        entry = by_file.get(Path(file).name)
+        variant = variant_in(entry or {}, _variables(graph.params))
+        if "summary" in graph.params or not entry or variant is None:
             continue
         pieces, data = (
             [graph.get_steps()] if graph.scalar_series else graph.get_steps(),
             graph.get_data(),
         )
         for index, params in enumerate(itertools.product(*entry["params"])):
-            case = Case.listed(entry, params, site.history.extras)
+            case = replace(Case.listed(entry, params, site.history.extras), variant=variant)
             values = ((at, row if graph.scalar_series else row[index]) for at, row, _ in data)
             stored = {places[at]: value for at, value in values if at in places and value}
             exact = case.is_count or case.is_check
             if exact or not stored or case not in site.history.machines:
                 continue
             own = site.changes.get(case, ())
-            level = steps.level(own, stored) if case.timed else dict([max(stored.items())])
+            level = steps.level(own, stored) if case in site.levels else dict([max(stored.items())])
             pieces[index][:] = [
                 (
                     numbered[run["places"][0]],
@@ -70,7 +59,7 @@ def align(
             ]
             if graph.params["machine"] == site.newest(case).machine or case not in rows:
                 where = {name: graph.params[name] for name in varying if name in graph.params}
-                rows[case] = [f"{graph.path}.json", where, index if params else None], level
+                rows[case] = [quote(f"{graph.path}.json"), where, index if params else None], level
     SummaryList.publish(conf, None, listing, graphs, revisions)
     slower = [one.step for one in site.steps if one.step and one.step.kind == "slower"]
     found = [_regression(step, *rows[step.case], numbered) for step in slower]
@@ -78,9 +67,12 @@ def align(
     entries = [_entry(site, step) for step in slower]
     title, name = f"{conf.project} performance regressions", f"{conf.project}.asv"
     feed.write_atom(str(site.folder / "regressions.xml"), entries, "loaderbench", title, name)
-    for name, old, new in EDITS:
-        file = site.folder / name
-        file.write_bytes(file.read_bytes().replace(old.encode(), new.encode()))
+
+
+def _variables(params: Mapping[str, Any]) -> dict[str, str]:
+    """The environment variables among the parameters of one of asv's graphs."""
+    pairs = ((name, value) for name, value in params.items() if value is not None)
+    return {name.removeprefix("env-"): value for name, value in pairs if name.startswith("env-")}
 
 
 def _regression(
@@ -93,7 +85,8 @@ def _regression(
     single = measured[at] == step.head and base <= step.base == measured[max(0, at - 1)]
     after = level[stored[min(bisect_left(stored, step.head), len(stored) - 1)]]
     jump = None if single else numbered[base], numbered[measured[at]], after / step.ratio, after
-    return [step.case.name, *where, level[stored[-1]], min(level.values()), [jump]]
+    values = level[stored[-1]], min(level.values())
+    return [step.case.name, *where, *values, [jump], step.case.benchmark]
 
 
 def _entry(site: Site, step: steps.Change) -> feed.FeedEntry:
@@ -105,5 +98,5 @@ def _entry(site: Site, step: steps.Change) -> feed.FeedEntry:
     )
     text = html.escape(" ".join(why(step)))
     return feed.FeedEntry(
-        title, found, address(step.case), text, [step.case.name, "", commit.hash], made
+        title, found, site.address(step.case), text, [step.case.name, "", commit.hash], made
     )

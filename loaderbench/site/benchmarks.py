@@ -2,14 +2,13 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from loaderbench.cases import Case
 from loaderbench.gate import source
 from loaderbench.history.findings import Finding
 from loaderbench.site.choices import items
-from loaderbench.site.views import Site, View, basis, page_of, runs
+from loaderbench.site.views import Site, View, basis, runs
 
 
 def descriptions(folder: Path) -> dict[str, str]:
@@ -34,21 +33,18 @@ def descriptions(folder: Path) -> dict[str, str]:
     return {name: text.partition("\n\n")[0] for name, text in found.items() if text}
 
 
-def write(site: Site, suite: Sequence[Case], described: dict[str, str]) -> None:
-    cases = defaultdict(list)
-    for case in dict.fromkeys([*suite, *site.history.merged, *site.history.scenarios]):
-        cases[case.benchmark].append(case)
+def write(site: Site, described: dict[str, str]) -> None:
     found = defaultdict[Case, list[Finding]](list)
     for finding in site.findings:
         found[finding.case].append(finding)
-    for name, own in cases.items():
+    for name, own in site.benchmarks.items():
         module, method = name.partition(".")[0], name.rpartition(".")[2]
         keys = own[0].group, name, f"{module}.*.{method}", module
         words = [described[key] for key in keys if key in described]
         counter = described.get(f"counts of {own[0].group}", "")
         cards = [_card(site, case, found[case], counter) for case in own]
         site.write(
-            page_of(name), "benchmark.html", name=name, words=words, cards=cards, items=items
+            site.pages[name], "benchmark.html", name=name, words=words, cards=cards, items=items
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from loaderbench.history import steps
 from loaderbench.history.findings import KINDS, Finding
-from loaderbench.site.views import Site, View, address, grouped
+from loaderbench.site.views import Site, View, grouped
 
 
 def write(site: Site) -> None:
@@ -15,6 +15,8 @@ def write(site: Site) -> None:
     checked = defaultdict[int, Counter[str]](Counter)
     for change in (change for own in site.changes.values() for change in own):
         is_compared = change.evidence or change.paired
+        if change.evidence and change.evidence.why_unchecked:
+            continue
         how = "unreached" if change.is_unreached else "compared" if is_compared else "stored"
         checked[change.head][how] += 1
     scenarios = defaultdict[int, Counter[str]](Counter)
@@ -22,7 +24,8 @@ def write(site: Site) -> None:
     for case in site.history.scenarios:
         own = evidence[case.name]
         compared = {head for (_, head), exact in own.items() if exact.ran}
-        for head in {head for _, head in own}:
+        doubted = {head for (_, head), exact in own.items() if exact.ran and exact.why_unchecked}
+        for head in {head for _, head in own} - doubted:
             scenarios[head]["compared" if head in compared else "not run"] += 1
     for before, place, after in zip(
         [None, *site.paged], site.paged, [*site.paged[1:], None], strict=False
@@ -35,13 +38,14 @@ def write(site: Site) -> None:
             after=after,
             sections=_sections(by_head[place]),
             checked=checked[place],
+            unchecked=site.unchecked.get(place, []),
             scenarios=scenarios[place],
         )
     site.write(
         "compare.html",
         "compare.html",
         sections=_sections(site.findings),
-        steps=[_for_the_script(one) for one in site.findings if one.step and one.step.confirmed],
+        steps=[_for_the_script(site, one) for one in site.steps if one.kind != "open"],
     )
 
 
@@ -53,6 +57,6 @@ def _sections(findings: Iterable[Finding]) -> dict[str, list[list[Finding]]]:
     return {kind: rows for kind, rows in sections.items() if rows}
 
 
-def _for_the_script(step: Finding) -> View:
-    places = {"base": step.base, "head": step.head}
-    return places | {"name": step.case.name, "address": address(step.case), "ratio": step.ratio}
+def _for_the_script(site: Site, step: Finding) -> View:
+    case = {"name": step.case.name, "address": site.address(step.case)}
+    return case | {"base": step.base, "head": step.head, "ratio": step.ratio}

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from loaderbench.history.series import every_point
 from loaderbench.history.store import Store
-from loaderbench.site.views import Site
+from loaderbench.site.views import Site, label
 
 VERSION = 1
 COLUMNS = (
@@ -57,7 +57,7 @@ def _results(site: Site, store: Store) -> Iterator[tuple[object, ...]]:
         about = _time(row.date), pull_requests.get(row.commit), subjects.get(row.commit)
         run = *row.setup, _time(row.columns["started_at"])
         what = row.benchmark, row.columns["version"], case.label, case.unit
-        yield row.commit, *about, *run, *what, *point, case.named_label
+        yield row.commit, *about, *run, *what, *point, label(case)
 
 
 def _findings(site: Site) -> Iterator[tuple[object, ...]]:
@@ -73,7 +73,7 @@ def _steps(site: Site) -> Iterator[tuple[object, ...]]:
         if step := finding.step:
             base, head = (site.history.commits[place].hash for place in (step.base, step.head))
             found = _rounded(finding.ratio), step.low, step.high, step.status
-            rest = step.case.named_label, base, step.paired and step.paired.machine, finding.source
+            rest = label(step.case), base, step.paired and step.paired.machine, finding.source
             yield head, step.case.benchmark, step.case.label, *found, *rest
 
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 from loaderbench.cases import Case
 from loaderbench.history import findings, steps
+from loaderbench.history.coverage import NOT_YET
 from loaderbench.history.findings import Finding
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import Series
@@ -22,6 +23,9 @@ def write(site: Site, **values: object) -> None:
         if finding.step:
             kinds[finding.step.kind].setdefault(finding.head, []).append(finding)
     changes = (change for own in site.changes.values() for change in own)
+    doubts = [one for own in site.unchecked.values() for one in own]
+    examined = {site.history.places.get(each.head) for each in site.history.evidence}
+    pending = {one.head for one in doubts} - examined
     merged = site.history.merged.items()
     checks = [_check(case, series) for case, series in merged if case.is_check]
     site.write(
@@ -32,7 +36,8 @@ def write(site: Site, **values: object) -> None:
         broken=grouped(finding for finding in site.findings if finding.is_broken),
         kinds=kinds,
         by_commit=list(by_commit.items()),
-        unchecked=len({c.head for c in changes if not (c.evidence or c.paired)}),
+        unchecked=len(pending | {c.head for c in changes if not (c.evidence or c.paired)}),
+        doubted=sorted({one.head for one in doubts if one.why != NOT_YET}, reverse=True),
         gains=headroom.gains(site),
         wholes=headroom.parts(site),
         choices=choices.of(site),

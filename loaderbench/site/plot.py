@@ -90,15 +90,20 @@ def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[Change]) -> None:
         )
 
 
+def _signed(value: float, unit: str) -> str:
+    return f"{'−' if value < 0 else ''}{amount(abs(value), unit)}" if value else "0"
+
+
 def _axes(axes: Axes, site: Site, case: Case, values: Sequence[float]) -> None:
     low, high, count = min(values), max(values), len(site.measured)
     if 0 < WIDE * low < high:
         axes.set(yscale="log", ylim=(low / 1.5, high * 2.5))
         axes.yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
     else:
-        axes.set_ylim(-high / 50 or -0.02, 1.2 * high or 1)
+        bottom, top = 1.2 * min(low, 0), 1.2 * max(high, 0)
+        axes.set_ylim(bottom or -top / 60 or -0.02, top or -bottom / 60 or 1)
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(lambda value, _: amount(value, case.unit) if value > 0 else "0")
+    axes.yaxis.set_major_formatter(lambda value, _: _signed(value, case.unit))
     axes.grid(axis="y")
     ticks = sorted({round(n * (count - 1) / 3) for n in range(4)})
     axes.set_xticks(ticks, [site.history.commits[site.measured[x]].hash[:7] for x in ticks])

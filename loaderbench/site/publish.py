@@ -25,6 +25,7 @@ from loaderbench.project import Project
 from loaderbench.project.library import EXPERANTO_COMMITS, ChosenLibrary
 from loaderbench.site import (
     asv_pages,
+    asv_scripts,
     benchmarks,
     export,
     offline,
@@ -156,14 +157,15 @@ class Overview(OutputPublisher):
             about["package"],
         )
         pages, described = (
-            Site(site, shown, about),
+            Site(site, shown, about, store.suite()),
             benchmarks.descriptions(Path(conf.benchmark_dir)),
         )
         export.write(pages, store)
         overview.write(pages, remarks=remarks, described=described)
-        benchmarks.write(pages, store.suite(), described)
+        benchmarks.write(pages, described)
         commit_pages.write(pages)
         asv_pages.align(pages, conf, listing, graphs, revisions)
+        asv_scripts.edit(site, pages.pages)
         try:
             offline.localize(site)
         except UserError as error:

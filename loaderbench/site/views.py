@@ -2,22 +2,25 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from harness.folders import digest
 from loaderbench import markup
 from loaderbench.cases import Case
-from loaderbench.history import findings, steps
+from loaderbench.history import coverage, findings, steps
 from loaderbench.history.findings import Finding, amount
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import History, numbers
 
 View = dict[str, Any]
+LONGEST_SLUG = 200  # characters. A file's name may have 255
 
 
 @dataclass
@@ -25,6 +28,32 @@ class Site:
     folder: Path
     history: History
     about: View  # of the library
+    suite: Sequence[Case]  # as asv last listed it
+
+    @cached_property
+    def benchmarks(self) -> dict[str, list[Case]]:
+        """The cases that have a card, by their benchmark's name."""
+        found = defaultdict(list)
+        for case in dict.fromkeys([*self.suite, *self.history.merged, *self.history.scenarios]):
+            found[case.benchmark].append(case)
+        return dict(found)
+
+    @cached_property
+    def pages(self) -> dict[str, str]:
+        """The address of each benchmark's page."""
+        names = _slugs({name: name for name in self.benchmarks})
+        return {name: f"benchmarks/{slug}.html" for name, slug in names.items()}
+
+    @cached_property
+    def _anchors(self) -> dict[str, str]:
+        labels = (
+            {c.name: f"{c.label} {c.variant}".strip() or "case" for c in own}
+            for own in self.benchmarks.values()
+        )
+        return {name: slug for own in labels for name, slug in _slugs(own).items()}
+
+    def address(self, case: Case) -> str:
+        return f"{self.pages[case.benchmark]}#{self._anchors[case.name]}"
 
     @cached_property
     def changes(self) -> dict[Case, list[steps.Change]]:
@@ -33,6 +62,14 @@ class Site:
     @cached_property
     def findings(self) -> list[Finding]:
         return findings.of(self.history, self.changes)
+
+    @cached_property
+    def unchecked(self) -> dict[int, list[coverage.UncheckedChange]]:
+        """By the place of their commit."""
+        found = defaultdict(list)
+        for change in coverage.unchecked(self.history):
+            found[change.head].append(change)
+        return dict(found)
 
     @cached_property
     def steps(self) -> list[Finding]:
@@ -88,7 +125,7 @@ class Site:
                 if numbers(series)
             }
             for case, machines in self.history.machines.items()
-            if case.timed
+            if case.timed or case in self.changes
         }
 
     def now(self, name: str, setup: Setup | None = None) -> float | None:
@@ -110,8 +147,8 @@ class Site:
         """The one that shows what happened at `head`."""
         new = self.short(head)
         if base is None:
-            return f"asv run '{new}^!' --show-stderr {bench(case)}"
-        option = "--threshold 10%" if case.timed else "--no-timing"
+            return f"asv run '{new}^!' --show-stderr {bench(replace(case, variant=''))}"
+        option = "--threshold 10%" if case in self.levels else "--no-timing"
         return f"loaderbench compare {self.short(base)} {new} {bench(case)} {option}"
 
     def short(self, place: int) -> str:
@@ -119,7 +156,7 @@ class Site:
 
     def write(self, name: str, template: str, /, **values: object) -> None:
         shared = {
-            **{each.__name__: each for each in (address, amount, basis, grouped, when)},
+            **{each.__name__: each for each in (self.address, amount, basis, grouped, label, when)},
             "headings": findings.KINDS,
             **{"site": self, "history": self.history, "root": "../" * name.count("/")},
         }
@@ -128,16 +165,22 @@ class Site:
         (self.folder / name).write_text(text, encoding="utf-8", errors="replace")
 
 
-def page_of(benchmark: str) -> str:
-    return f"benchmarks/{_slug(benchmark)}.html"
+def _slugs(texts: Mapping[str, str]) -> dict[str, str]:
+    """Shorten each text to ASCII words. Those that would then be alike get their key's digest."""
+    slugs = {
+        key: re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)[:LONGEST_SLUG]
+        for key, text in texts.items()
+    }
+    uses = Counter(map(str.lower, slugs.values()))  # some file systems ignore case
+    return {
+        key: slug if uses[slug.lower()] == 1 else f"{slug}-{digest(key)}"
+        for key, slug in slugs.items()
+    }
 
 
-def address(case: Case) -> str:
-    return f"{page_of(case.benchmark)}#{_slug(case.label) or 'case'}"
-
-
-def _slug(text: str) -> str:
-    return re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)
+def label(case: Case) -> str:
+    """What tells a case from the others of its benchmark: its parameters and its variables."""
+    return ", ".join(filter(None, [case.named_label, case.variant]))
 
 
 def bench(case: Case) -> str:

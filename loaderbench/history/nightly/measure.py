@@ -4,12 +4,14 @@ import re
 import shutil
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from harness.errors import UserError
 from loaderbench import git
-from loaderbench.cases import Case, brackets
-from loaderbench.history import machine
+from loaderbench.cases import Case, variant_of
+from loaderbench.history import machine, variants
 from loaderbench.history.entries import Note
 from loaderbench.history.rows import ResultFile, note_on
 from loaderbench.history.store import LISTING, Store
@@ -31,17 +33,27 @@ class Measurer:
         shutil.rmtree(self.staging.folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         self.workspace.log.write_text("")
-        self._asv("HEAD", ["just-discover"])
+        self._combinations = project.variables
+        self.listing = variants.listing_of_all([self._discover(one) for one in self._combinations])
+        self.staging.save(LISTING, self.listing)
         self.cases = {case.name: case for case in self.staging.suite()}
-        self.listing = self.staging.load(LISTING)
         self.values: Values = {}  # of this machine, with today's packages and revisions
         self.anywhere: Values = {}  # of any machine, with today's revisions
-        self._files: dict[str, Path] = {}
+        self._files: dict[tuple[str, str], Path] = {}  # by commit and variant
         for name, result in store.results():
             self._take_in(name, result)
 
     def measure(self, commit: str, cases: Sequence[Case], worked_at: dict[str, str]) -> None:
         """Measure and store. `worked_at` has, for some cases, a commit that gave a number."""
+        for variant in dict.fromkeys(case.variant for case in cases):
+            self._measure(commit, [case for case in cases if case.variant == variant], worked_at)
+
+    def _discover(self, variables: dict[str, str]) -> tuple[dict[str, str], dict[str, Any]]:
+        self._asv("HEAD", ["just-discover"], variables)
+        return variables, self.staging.load(LISTING)
+
+    def _measure(self, commit: str, cases: Sequence[Case], worked_at: dict[str, str]) -> None:
+        """Measure cases that share their variables, and so their file of results."""
         values = self._stage(commit, cases)
         if lost := [case for case in cases if case.name in worked_at and values[case.name] is None]:
             if all(values[case.name] is None for case in cases):
@@ -49,7 +61,7 @@ class Measurer:
                 lost = list(cases)  # the check emptied the staging folder
             self._stage(commit, lost)  # a passing failure is no breakage
         # The result goes last: once it is there, all that belongs to it is.
-        self.store.add_notes(commit, self.staging.notes(commit).values())
+        self.store.add_notes(commit, self._notes(commit, cases[0].variant).values())
         name, result = self._staged(commit)
         for file in (name.with_name("machine.json"), name):
             self.store.save(file, self.staging.load(file))
@@ -58,28 +70,30 @@ class Measurer:
     def _check_machine(self, commit: str, case: Case) -> None:
         present = git.find(self.workspace.project.clone, commit)
         if present and self._stage(commit, [case])[case.name] is None:
-            note = note_on(case, self.staging.notes(commit))
+            note = note_on(case, self._notes(commit, case.variant))
             raise UserError(
                 f"no case gives a number, not even {case.name} on {commit[:8]}, where it did "
                 f"before ({note.reason if note else 'no reason given'}). See {self.workspace.log}"
             )
 
-    def _asv(self, commit: str, patterns: Sequence[str]) -> None:
+    def _asv(self, commit: str, patterns: Sequence[str], variables: dict[str, str]) -> None:
         options = [f"--machine={self.machine}", *(f"--bench={pattern}" for pattern in patterns)]
-        self.workspace.measure(commit, "--show-stderr", *options)
+        replace(self.workspace, variables=variables).measure(commit, "--show-stderr", *options)
 
     def _stage(self, commit: str, cases: Sequence[Case]) -> dict[str, float | None]:
         """Run the cases. asv adds them to a copy of the commit's results."""
-        if not any(self.staging.results(commit)):
+        variant = cases[0].variant
+        variables = next(one for one in self._combinations if self._variant(one) == variant)
+        if not any(result.env_vars == variables for _, result in self.staging.results(commit)):
             shutil.rmtree(self.staging.folder)
-            if old := self._files.get(commit):
+            if old := self._files.get((commit, variant)):
                 self.staging.save(old, self.store.load(old))
-        self._asv(commit, [f"^{re.escape(case.name)}$" for case in cases])
-        values = self._values(self.staging, self._staged(commit)[1])
+        self._asv(commit, [f"^{re.escape(case.plain_name)}$" for case in cases], variables)
+        values = self._values(self._staged(commit)[1], self._notes(commit, variant))
         # In asv's file a skip looks like a case that was never run. The note tells them apart.
         silent = [case for case in cases if case.name not in values]
         reason = "it gave no number, and no reason"
-        self.staging.add_notes(commit, (Note(c.name, "skipped", reason) for c in silent))
+        self.staging.add_notes(commit, (Note(c.plain_name, "skipped", reason) for c in silent))
         return values | {case.name: None for case in silent}
 
     def _staged(self, commit: str) -> tuple[Path, ResultFile]:
@@ -87,18 +101,32 @@ class Measurer:
             return found
         raise UserError(f"asv stored nothing for {commit[:8]}. See {self.workspace.log}")
 
-    def _values(self, store: Store, result: ResultFile) -> dict[str, float | None]:
-        notes = store.notes(result.commit_hash)
-        return {
-            name + brackets(params): point.value if point.outcome == "ok" else None
-            for name, row in result.rows.items()
-            if name in self.listing and row.columns["version"] == self.listing[name]["version"]
-            for params, point in row.points(notes)
-        }
+    def _variant(self, variables: dict[str, str]) -> str:
+        return variant_of(variables, self._combinations)
+
+    def _notes(self, commit: str, variant: str) -> dict[str, Note]:
+        """The staged notes, which have asv's names, under the names of this variant's cases."""
+        staged = self.staging.notes(commit).values()
+        notes = (replace(note, case=variants.named(note.case, variant)) for note in staged)
+        return {note.case: note for note in notes}
+
+    def _values(self, result: ResultFile, notes: dict[str, Note]) -> dict[str, float | None]:
+        values: dict[str, float | None] = {}
+        for name, row in result.rows.items():
+            entry = self.listing.get(name, {})
+            variant = variants.variant_in(entry, row.variables)
+            if entry and variant is not None and row.columns["version"] == entry["version"]:
+                for params, point in row.points(notes, variant):
+                    case = Case(name, params, variant=variant)
+                    values[case.name] = point.value if point.outcome == "ok" else None
+        return values
 
     def _take_in(self, name: Path, result: ResultFile) -> None:
-        commit, values = result.commit_hash, self._values(self.store, result)
+        commit = result.commit_hash
+        values = self._values(result, self.store.notes(commit))
         self.anywhere.setdefault(commit, {}).update(values)
         ours = self.machine, sysconfig.get_python_version(), self.workspace.project.pins
-        if (name.parent.name, result.python, result.requirements) == ours:
-            self.values[commit], self._files[commit] = values, name
+        is_ours = (name.parent.name, result.python, result.requirements) == ours
+        if is_ours and result.env_vars in self._combinations:
+            self.values.setdefault(commit, {}).update(values)
+            self._files[commit, self._variant(result.env_vars)] = name

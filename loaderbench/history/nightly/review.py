@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from loaderbench.cases import Case
 from loaderbench.gate.bisection import Search, Span
+from loaderbench.history import coverage
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
 from loaderbench.history.nightly.measure import Values
 from loaderbench.history.steps import MEMORY_STEP
 
 CLEARLY_WORSE = 1.2  # than a known alarm
 ATTEMPTS = 2  # for one question
-OPEN = ("inconclusive", "failed")  # asv had numbers, so a failure here may be a passing one
+_DOUBTS = {"fixed": "it failed at its baseline", "failed": "it fails on both commits"}
 ALARMS = {
     "failure": "stopped",
     "output": "output changed",
@@ -53,6 +54,11 @@ def worse(answer: Confirmation) -> list[str]:
     return [kind for kind, found in kinds.items() if found]
 
 
+def _is_open(answer: Confirmation) -> bool:
+    """asv had numbers on both commits, so what kept the gate from them may pass."""
+    return answer.verdict in ("inconclusive", "failed", "skipped") and not answer.is_skipped
+
+
 def _is_below(limit: float, value: float | None) -> bool:
     return value is not None and value <= limit
 
@@ -75,7 +81,12 @@ class Review:
         self.undecided: list[Question] = []  # tried as often as we will
         self.regressions: list[Regression] = []
         self.exact: set[Question] = set()  # those that place a change which needs no clock
-        self.checked: list[str] = []  # the cases whose baseline can move up to the head
+        # A case with no open question ends in one of these four, unless it has stopped working.
+        self.checked: list[str] = []
+        self.skipped: list[str] = []  # by the suite itself
+        self.unchecked: dict[str, str] = {}  # with the reason
+        self.numberless: list[str] = []  # they gave no number at the baseline, and give none now
+        self.settled: list[str] = []  # the cases whose baseline can move up to the head
 
     def check(self, head: str, cases: Sequence[Case], baselines: dict[str, Baseline]) -> None:
         """Find what is worse at `head` than at each case's baseline."""
@@ -90,35 +101,68 @@ class Review:
                 behind = self.position[baseline.commit] <= self.position[head]
             else:  # force-pushed away
                 behind = newest
-            if behind and case.is_scenario:
-                if self._differ(baseline.commit, head):
+            if behind and (case.is_scenario or case.name in self.values.get(head, {})):
+                check = self._check_scenario if case.is_scenario else self._check_benchmark
+                if answer := check(case, baseline, head):
                     question = Question(baseline.commit, head, case.name)
-                    if not (answer := self._ask_with_no_clock(question)):
-                        continue
                     found += [(question, kind) for kind in worse(answer)]
-                    if answer.verdict == "failed" and worse(answer):
-                        continue  # as for a benchmark that fails, below
-                self.checked.append(case.name)
-                continue
-            if not behind or case.name not in self.values.get(head, {}):
-                continue
-            value = self.values[head][case.name]
-            if value is None:  # the baseline stays where it last worked, to judge the repair by
-                if baseline.value is not None:
-                    self._from_stored(baseline, head, "stopped", lambda value: value is not None)
-                continue
-            if case.is_check and baseline.value == 0 and value > 0:
-                self._from_stored(baseline, head, "wrong", lambda value: value == 0)
-            if case.unit == "bytes" and value > (limit := MEMORY_STEP * (baseline.value or value)):
-                self._from_stored(baseline, head, "more memory", partial(_is_below, limit))
-            if case.timed and baseline.value is not None and self._differ(baseline.commit, head):
-                question = Question(baseline.commit, head, case.name)
-                if not (answer := self._ask(question)):
-                    continue
-                found += [(question, kind) for kind in worse(answer)]
-            self.checked.append(case.name)
         for question, kind in found:
             self._narrow(question, kind)
+
+    def _check_scenario(self, case: Case, baseline: Baseline, head: str) -> Confirmation | None:
+        """Give a scenario its state, and return the comparison that it rests on."""
+        if not self._differ(baseline.commit, head):
+            self._settle(case.name)
+            return None
+        answer = self._ask_with_no_clock(Question(baseline.commit, head, case.name))
+        # One that newly fails keeps its baseline, as a benchmark does.
+        if answer and not (answer.verdict == "failed" and worse(answer)):
+            self._settle(case.name, answer)
+        return answer
+
+    def _check_benchmark(self, case: Case, baseline: Baseline, head: str) -> Confirmation | None:
+        """Give a benchmark its state, and return the comparison that it rests on."""
+        before, after = baseline.value, self.values[head][case.name]
+        if after is None:  # the baseline stays where it last worked, to judge the repair by
+            if before is None:
+                self.numberless.append(case.name)
+            else:
+                self._from_stored(baseline, head, "stopped", lambda value: value is not None)
+        elif case.is_check and after > 0 and not before:
+            self._from_stored(baseline, head, "wrong", lambda value: not value)
+            self._settle(case.name)
+        elif before is None:
+            self._settle(case.name, doubt="it gave no number at its baseline")
+        elif case.is_check and after > before:
+            self._settle(case.name, doubt=f"its error rose from {before:.3g} to {after:.3g}")
+        elif coverage.has_grown(case, before, after):
+            is_as_before = partial(_is_below, MEMORY_STEP * before)
+            self._from_stored(baseline, head, "more memory", is_as_before)
+            self._settle(case.name)
+        elif coverage.needs_comparison(case, before, after) and self._differ(baseline.commit, head):
+            question = Question(baseline.commit, head, case.name)
+            if not (case.timed or case.quantity == "time"):
+                self.exact.add(question)
+            if answer := self._ask(question):
+                # Where the suite keeps a size from the gate, its stored values were the check.
+                is_stored = case.unit == "bytes" and answer.is_skipped
+                self._settle(case.name, None if is_stored else answer)
+            return answer
+        else:
+            self._settle(case.name)
+        return None
+
+    def _settle(self, name: str, answer: Confirmation | None = None, doubt: str = "") -> None:
+        """Let a case's baseline move. With no answer or doubt, stored values have checked it."""
+        self.settled.append(name)
+        if answer and not worse(answer):
+            doubt = answer.why_unchecked or _DOUBTS.get(answer.verdict, "")
+        if doubt:
+            self.unchecked[name] = doubt
+        elif answer and answer.is_skipped:
+            self.skipped.append(name)
+        else:
+            self.checked.append(name)
 
     def unsettled(self, head: str | None) -> list[str]:
         """The cases of which it is not known whether they got worse at `head`."""
@@ -168,7 +212,7 @@ class Review:
 
     def _ask(self, question: Question) -> Confirmation | None:
         attempts = self.attempts[question]
-        if attempts and (attempts[-1].verdict not in OPEN or worse(attempts[-1])):
+        if attempts and (not _is_open(attempts[-1]) or worse(attempts[-1])):
             return attempts[-1]
         pending = self.wanted if len(attempts) < ATTEMPTS else self.undecided
         if question not in pending:

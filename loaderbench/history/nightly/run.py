@@ -25,6 +25,7 @@ from loaderbench.history.nightly.measure import Measurer
 from loaderbench.history.nightly.report import Reporter
 from loaderbench.history.nightly.review import ATTEMPTS, Question, Review
 from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.rows import NO_REASON, note_on
 from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import LISTING, RESULT_FILES, Store
 from loaderbench.progress import Progress
@@ -178,16 +179,31 @@ class Night:
         summary.findings = reporter.rows(measured | self.scheduler.asked)
         self._report_steps(reporter.steps, {*asked, *self.scheduler.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
-        summary.checked = len(self.behind.intersection(review.checked))
+        self._report_coverage(review)
         summary.unsettled = review.unsettled(self.head)
         summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
-        summary.compared = len(self.answers) + len(self.scheduler.timed) + self.scheduler.examined
+        answered = sum(not answer.is_skipped for answer in self.answers)
+        summary.compared = answered + len(self.scheduler.timed) + self.scheduler.examined
         left = review.wanted, self.scheduler.unexamined(), self.scheduler.untimed()
         summary.comparisons_left = sum(map(len, left))
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
         tried = self.cases and self.commits and not (review.regressions or summary.errors)
         if tried and all(number is None for number in numbers):
             summary.errors.append("No case has given a number. The dashboard says why.")
+
+    def _report_coverage(self, review: Review) -> None:
+        """Tell what became of each case whose baseline was behind the head."""
+        doubts, skipped = dict(review.unchecked), set(review.skipped)
+        notes = self.store.notes(self.head or "")
+        for name in review.numberless:
+            note = note_on(self.measurer.cases[name], notes)
+            if note and note.outcome == "skipped":
+                skipped.add(name)
+            else:
+                doubts[name] = f"it fails on both commits: {note.reason if note else NO_REASON}"
+        self.summary.checked = len(self.behind.intersection(review.checked))
+        self.summary.skipped = sorted(self.behind & skipped)
+        self.summary.unchecked = {name: why for name, why in doubts.items() if name in self.behind}
 
     def _report_steps(self, found: list[steps.Change], asked: set[Confirmation]) -> None:
         self.summary.history = dict(Counter(step.kind for step in found))
@@ -203,7 +219,7 @@ class Night:
             for f in self.summary.alarms
         )
         self.store.add(Alarm, new)
-        self._advance(self._review().checked)
+        self._advance(self._review().settled)
 
     def _is_current(self, entry: Baseline | Confirmation) -> bool:
         case = self.measurer.cases.get(entry.case)
@@ -242,13 +258,14 @@ class Night:
         telling = (
             answer
             for question, answer in last.items()
-            if question not in review.wanted
+            if not (question in review.wanted or answer.is_skipped)
             # That nothing changed is said by the baseline, in far fewer bytes.
             and (answer.verdict != "same" or answer.worse or self._moved(question))
         )
         self.scheduler.add(telling)
-        found = {regression.case for regression in review.regressions}
-        self._advance([case for case in review.checked if case not in found])
+        # A case that the summary must name keeps its baseline until that is written.
+        found = {*(one.case for one in review.regressions), *review.unchecked, *review.skipped}
+        self._advance([case for case in review.settled if case not in found])
         allowed = review.next_comparison()
         seconds = self._left()
         newest = any(question.head == self.head for question in allowed)

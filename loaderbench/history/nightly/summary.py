@@ -40,6 +40,8 @@ class Summary:
     compared: int = 0
     checked: int = 0  # cases that were followed from an earlier baseline up to head
     started: int = 0  # cases that had no baseline
+    unchecked: dict[str, str] = field(default_factory=dict)  # other cases that had one, and why
+    skipped: list[str] = field(default_factory=list)  # by the suite itself, or kept from the gate
     commits_left: int = 0
     comparisons_left: int = 0
     alarms: list[Regression] = field(default_factory=list)
@@ -65,8 +67,10 @@ class Summary:
         if self.unsettled:
             return f"Not settled: {plural(len(self.unsettled), 'case')} may have got worse"
         first = f"{plural(self.started, 'case')}, with no baseline to compare with"
-        if self.checked:
-            title = f"No new regression in {plural(self.checked, 'case')}"
+        if self.checked or (self.unchecked and (self.measured or self.compared)):
+            parts = [f"No new regression in {plural(self.checked, 'case')}"] * bool(self.checked)
+            parts += [f"{plural(len(self.unchecked), 'case')} not checked"] * bool(self.unchecked)
+            title = ", but ".join(parts)
             return f"{title}, and first results of {first}" if self.started else title
         if self.started and self.measured:
             return f"First results of {first}"
@@ -90,6 +94,11 @@ class Summary:
                 f"Left for the next run: {self.commits_left} of the commits, and "
                 f"{self.comparisons_left} of the comparisons."
             )
+        if self.skipped:
+            parts.append(
+                f"The suite skips {plural(len(self.skipped), 'case')} or leaves them out of "
+                "comparisons. They are named in nightly.json."
+            )
         parts += [tally(self.history)] if self.history else []
         parts += [f"- {code(text)}" for text in (*self.errors, *self.remarks)]
         parts += self._table("New", self.alarms)
@@ -99,6 +108,8 @@ class Summary:
         parts += self._table("Other findings of this run", others)
         undecided = [Regression(*question, "inconclusive") for question in self.undecided]
         parts += self._table("Undecided", undecided)
+        doubts = [(code(name), _reason(why)) for name, why in self.unchecked.items()]
+        parts += _section("Not checked", ("Case", "Why"), doubts)
         return "\n\n".join(parts) + "\n"
 
     def _link(self, commit: str) -> str:
@@ -107,16 +118,24 @@ class Summary:
         return f"[{commit[:8]}]({self.commit_url}{commit})"
 
     def _table(self, heading: str, rows: Sequence[Regression | Row]) -> list[str]:
-        cells = (
+        cells = [
             (code(row.case), _change(row), self._link(row.base), self._link(row.head))
-            for row in rows[:ROWS]
-        )
-        more = [f"{len(rows) - ROWS} more are in nightly.json."] if len(rows) > ROWS else []
-        return [f"### {heading}", table(COLUMNS, cells), *more] if rows else []
+            for row in rows
+        ]
+        return _section(heading, COLUMNS, cells)
+
+
+def _section(heading: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    more = [f"{len(rows) - ROWS} more are in nightly.json."] if len(rows) > ROWS else []
+    return [f"### {heading}", table(columns, rows[:ROWS]), *more] if rows else []
+
+
+def _reason(text: str) -> str:
+    return code(textwrap.shorten(text, LONGEST))
 
 
 def _change(row: Regression | Row) -> str:
     words = row.figure or row.kind
     if row.kind == "open":
         words = f"open, {row.figure}"
-    return f"{words}: {code(textwrap.shorten(row.reason, LONGEST))}" if row.reason else words
+    return f"{words}: {_reason(row.reason)}" if row.reason else words

@@ -110,6 +110,60 @@ def test_a_scenario_that_works_again_is_judged_by_the_last_commit_that_worked(ow
     assert "4 became 5" in (site / f"commits/{head[:8]}.html").read_text()
 
 
+TRACKED = """
+    import os
+    import shapes
+
+    def track_accuracy():
+        return shapes.accuracy() if os.environ["MODE"] == "new" else 1
+
+    def track_wait():
+        return shapes.wait() if os.environ["MODE"] == "old" else 1
+
+    track_wait.unit = "ms"
+
+    if os.environ["MODE"] == "new":
+        def track_noise():
+            return shapes.accuracy() + int.from_bytes(os.urandom(4), "big")
+
+        def track_words():
+            return os.environ["MODE"]
+"""
+
+
+@pytest.mark.slow
+def test_tracked_values_raise_alarms_under_each_of_the_matrixs_variables(own):
+    matrix = '"matrix": {"env": {"MODE": ["old", "new"]}},'
+    own.edit("asv_bench/asv.conf.json", '"version": 1,', f'"version": 1, {matrix}')
+    library = "def accuracy(): return {}\ndef wait(): return {}\n".format
+    own.write({"shapes.py": library(0.99, 10), "asv_bench/benchmarks/b.py": TRACKED})
+    own.commit()
+    assert own.run("nightly").returncode == 0
+    own.write({"shapes.py": library(0.1, 30)})
+    head = own.commit()
+    assert own.run("nightly").returncode == 1
+
+    site = own.top / "asv_bench/.asv/loaderbench/html"
+    summary = json.loads((site / "nightly.json").read_text())
+    assert {alarm["case"]: alarm["kind"] for alarm in summary["alarms"]} == {
+        "b.track_accuracy [MODE=new]": "output changed",
+        "b.track_wait [MODE=old]": "slower",
+    }
+    assert summary["checked"] == 4
+    noise, words = (
+        summary["unchecked"][f"b.track_{name} [MODE=new]"] for name in ("noise", "words")
+    )
+    assert "varies from run to run" in noise
+    assert "it returned 'new'" in words
+    page = (site / f"commits/{head[:8]}.html").read_text()
+    assert "0.99 became 0.1" in page
+    assert "3.0× slower" in page
+    assert "1 case not checked" in page
+    assert 'id="unchecked"' in (site / "overview.html").read_text()
+    [regression] = json.loads((site / "regressions.json").read_text())["regressions"]
+    assert regression[2] == {"env-MODE": "old"}
+
+
 PLAIN = """
 import refanto.interpolators
 

@@ -1,5 +1,7 @@
 """The reasoning, on made-up histories. Commits are letters; a capital changes no code."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -74,6 +76,64 @@ def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
     peak = Case("m.C.track_peak", unit="bytes")
     review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
     assert review.regressions == [Regression("b", "c", peak.name, "more memory")] and not answers
+
+
+TRACKED = Case("m.C.track_accuracy", unit="unit")
+CASES = (
+    *(TIMED, ERROR, TRACKED),
+    *(Case("m.C.track_it", unit=unit) for unit in ("ms", "MB", "bytes", "rows/s")),
+    Case("m.C.peakmem_it", unit="bytes", type="peakmemory"),
+)
+
+
+def answered(case, before, after, **found):
+    """Review one case from a to b, where the gate gives the same answer to every question."""
+    line, answers = [Commit(letter, 0, None, False) for letter in "ab"], []
+    while True:
+        review = Review(line, {"b": {case.name: after}}, answers, bool)
+        review.check("b", [case], {case.name: Baseline(case.name, "a", before, 0)})
+        if not review.wanted:
+            return review, answers
+        answer = Confirmation(*review.wanted[0], None, None, None, "same", False, "m", 0, worse=())
+        answers.append(replace(answer, **found))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name} in {case.unit}")
+@pytest.mark.parametrize(("before", "after"), [(0, 9), (1, 1.1), (1, 9), (None, 9), (None, None)])
+def test_a_case_that_got_worse_is_reported_or_else_not_counted_as_checked(case, before, after):
+    review, _ = answered(case, before, after, worse=("output",))
+    states = review.checked, review.unchecked, review.numberless
+    assert sum(case.name in state for state in states) == 1
+    assert bool(review.regressions) == (case.name in review.checked)
+
+
+def test_a_tracked_value_is_compared_with_no_clock_and_only_if_it_moved():
+    review, answers = answered(TRACKED, 0.99, 0.1, worse=("output",))
+    assert review.regressions == [Regression("a", "b", TRACKED.name, "output changed")]
+    assert review.exact == {("a", "b", TRACKED.name)}
+    review, answers = answered(TRACKED, 0.99, 0.99)
+    assert review.checked == [TRACKED.name]
+    assert not answers
+
+
+@pytest.mark.parametrize("case", [TIMED, TRACKED])
+def test_a_case_that_the_gate_could_not_check_is_not_counted(case):
+    review, _ = answered(case, 1, 2, why_unchecked="it varies")
+    assert (review.checked, review.unchecked) == ([], {case.name: "it varies"})
+    review, _ = answered(case, 1, 2, verdict="skipped")
+    assert (review.checked, review.skipped) == ([], [case.name])
+    review, _ = answered(case, 1, 2, verdict="skipped", why_unchecked="the disk is full")
+    assert (review.settled, review.unsettled("b")) == ([], [case.name])
+
+
+@pytest.mark.parametrize(
+    ("checked", "title"),
+    [(2, "No new regression in 2 cases, but 1 case not checked"), (0, "1 case not checked")],
+)
+def test_the_summary_names_each_unchecked_case_and_why(checked, title):
+    summary = Summary("refanto", "#", "m", measured=["b"], checked=checked, unchecked={"a": "why"})
+    assert summary.title == title
+    assert summary.markdown().splitlines()[-1] == "| `a` | `why` |"
 
 
 def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
