@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module, metadata
 
 from harness.folders import cache_root
@@ -28,6 +28,19 @@ def thread_limits() -> dict[str, str]:
     # numba's default threading layer kills a process that is forked after its first kernel.
     return {f"{pool}_NUM_THREADS": "1" for pool in THREAD_COUNTS} | {
         "NUMBA_THREADING_LAYER": "workqueue"
+    }
+
+
+def with_variables(environment: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Add a suite's own variables. If they set the size of a pool, our limits give way.
+
+    A limit on one pool would otherwise override the suite's choice: OpenBLAS reads its own
+    variable before OMP_NUM_THREADS.
+    """
+    limits = {f"{pool}_NUM_THREADS" for pool in THREAD_COUNTS}
+    dropped = limits if limits & variables.keys() else set()
+    return {name: value for name, value in environment.items() if name not in dropped} | {
+        **variables
     }
 
 
@@ -73,6 +86,11 @@ def end_forks_with_us() -> None:
 def preload(packages: Iterable[str] = THIRD_PARTY) -> None:
     """Import the third-party packages once, for every case that is forked from this process."""
     os.environ.update(thread_limits())
+    import_for_forks(packages)
+
+
+def import_for_forks(packages: Iterable[str]) -> None:
+    """Like `preload`, in a process that was started with the variables that it should have."""
     # On a time-out asv kills only its own child, which would leave the loader's workers behind.
     die_with_parent()
     os.register_at_fork(after_in_child=die_with_parent)

@@ -9,6 +9,29 @@ from harness.errors import UserError
 
 LONGEST_PATTERN = 10_000
 
+Variables = tuple[tuple[str, str], ...]  # environment variables, as sorted names and values
+Quantity = Literal["time", "size"]
+# The units in which a `track_` benchmark reports a measure, each in seconds or in bytes.
+_UNITS: dict[Quantity, dict[str, float]] = {
+    "time": {
+        "ns|nsecs?|nanoseconds?": 1e-9,
+        "[uµμ]s|[uµμ]secs?|microseconds?": 1e-6,
+        "ms|msecs?|milliseconds?": 1e-3,
+        "s|secs?|seconds?": 1,
+        "mins?|minutes?": 60,
+        "h|hours?": 3600,
+    },
+    "size": {
+        "b|bytes?": 1,
+        "kb|kbytes?|kilobytes?": 1e3,
+        "mb|mbytes?|megabytes?": 1e6,
+        "gb|gbytes?|gigabytes?": 1e9,
+        "kib|kibibytes?": 2**10,
+        "mib|mebibytes?": 2**20,
+        "gib|gibibytes?": 2**30,
+    },
+}
+
 
 # A control never calls the library, and shows the machine's drift. A count explains a step, and
 # raises no alarm, since time can go the other way. Any value of a check above 0 is a fault.
@@ -72,6 +95,8 @@ class Case:
     unit: str = ""
     # Or "time", "memory" or "peakmemory", as asv has it, or else "scenario" or "loader".
     type: str = "track"
+    variant: str = ""  # what tells its variables from the other combinations of asv's matrix
+    variables: Variables = field(default=(), compare=False)
     tags: frozenset[Tag] = field(default=frozenset(), compare=False)
     # These say how to open it, and are known only where it was just listed.
     module: str = field(default="", compare=False)
@@ -100,6 +125,17 @@ class Case:
         return self.type in ("time", "loader")
 
     @property
+    def quantity(self) -> Quantity | None:
+        """What a `track_` benchmark measures, if its unit is a time or a size."""
+        found = measured_in(self.unit) if self.type == "track" else None
+        return found[0] if found else None
+
+    @property
+    def is_measure(self) -> bool:
+        """Whether its value is a time or a size, where lower is better, and so is not output."""
+        return self.quantity is not None
+
+    @property
     def is_scenario(self) -> bool:
         """Checks of output that only the gate runs."""
         return self.type == "scenario"
@@ -116,6 +152,11 @@ class Case:
 
     @property
     def name(self) -> str:
+        return f"{self.plain_name} [{self.variant}]" if self.variant else self.plain_name
+
+    @property
+    def plain_name(self) -> str:
+        """The name that asv gives it, which is the same under all variables."""
         return self.benchmark + brackets(self.params)
 
     @property
@@ -155,6 +196,31 @@ class Case:
     def revision(self) -> int:
         """From 2 on, the version starts with it."""
         return int(later[1]) if (later := re.match(r"r(\d+)-", self.version)) else 1
+
+
+def measured_in(unit: str) -> tuple[Quantity, float] | None:
+    """The quantity that a unit stands for, and its size in seconds or bytes.
+
+    "ms/row" is a time. A rate such as "MB/s" is neither, since there more is better.
+    """
+    amount, *others = re.split(r"/|\bper\b", unit.lower())
+    if any(map(measured_in, others)):
+        return None
+    for quantity, units in _UNITS.items():
+        for spellings, size in units.items():
+            if re.fullmatch(spellings, amount.strip()):
+                return quantity, size
+    return None
+
+
+def variant_of(variables: Mapping[str, str], among: Sequence[Mapping[str, str]]) -> str:
+    """Name one combination of variables by those that are not the same in all combinations."""
+    names = sorted({name for other in among for name in other})
+    return ", ".join(
+        f"{name}={variables[name]}" if name in variables else f"{name} unset"
+        for name in names
+        if len({other.get(name) for other in among}) > 1
+    )
 
 
 def brackets(params: Sequence[str]) -> str:

@@ -33,6 +33,7 @@ class Operation:
     without_gc: bool = False  # the garbage collector runs only between calls
     number: int = 1  # times that one call runs the benchmark, whose time is reported for each
     times_itself: bool = False  # a call returns its own seconds
+    timer: Callable[[], float] | None = None  # a clock of the benchmark's own choice
     alone: Callable[[], "Operation | None"] | None = None  # ends this one: the same with no workers
 
     def time(self, calls: int) -> float:
@@ -53,11 +54,12 @@ class Operation:
         pausing, repeats = self.without_gc and gc.isenabled(), itertools.repeat(None, calls)
         if pausing:
             gc.disable()
+        now = self.timer or time.perf_counter
         try:
-            start = time.perf_counter()
+            start = now()
             for _ in repeats:
                 call()
-            return time.perf_counter() - start
+            return now() - start
         finally:
             if pausing:
                 gc.enable()

@@ -9,8 +9,6 @@ from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison
 
 Quote = Callable[[str], str]  # for the library's own words
 
-USEFUL = 1.25  # an interval that reaches beyond this ratio tells nothing of a case's time
-
 _OUTPUT = {"base": "wrong output", "head": "output fixed", None: "output changed"}
 _RESOURCES = {
     "peak": ("more memory", "peak memory rose from {} to {}", size),
@@ -18,6 +16,7 @@ _RESOURCES = {
     "files": ("more open files", "it holds {1} files open, against {0}", "{:,.0f}".format),
     "file_growth": ("leaks files", "open files grow by {1} a call, against {0}", "{:.2g}".format),
     "size": ("larger object", "its object grew from {} to {} bytes", "{:,.0f}".format),
+    "tracked": ("larger size", "the size that it reports rose from {} to {}", size),
 }
 
 
@@ -44,36 +43,59 @@ def details(case: Verdict) -> list[str]:
 
 
 def _worse_resources(case: Verdict) -> dict[str, str]:
+    measures = {**(vars(case.resources) if case.resources else {}), "tracked": case.size}
     return {
         key: _RESOURCES[key][1].format(*map(_RESOURCES[key][2], (measure.base, measure.head)))
-        for key, measure in (vars(case.resources) if case.resources else {}).items()
-        if measure.verdict == "worse"
+        for key, measure in measures.items()
+        if measure and measure.verdict == "worse"
     }
 
 
 def of(result: Comparison, quote: Quote = str) -> str:
-    """Its first words are the decision."""
+    """The answer. Its first words are the decision."""
+    sentences = [_decision(result, quote), _left_out(result)]
+    if result.decision == "do not merge":
+        sentences.append(_how_to_accept(result, quote))
+    return " ".join(filter(None, sentences))
+
+
+def _left_out(result: Comparison) -> str:
+    parts = [plural(result.left_out, "case")] if result.left_out else []
+    if result.files_left_out:
+        parts.append(f"all cases in {plural(result.files_left_out, 'file')} that it did not import")
+    return f"Your --bench left out {', and '.join(parts)}." if parts else ""
+
+
+def _decision(result: Comparison, quote: Quote) -> str:
     if result.decision == "do not merge":
         return _objections(result, quote)
     accepted = _worse(result.cases, lambda case: case.worse)
-    meant = "; ".join(_worst(kind, cases, quote) for kind, cases in accepted.items())
+    phrases = [_worst(kind, cases, quote) for kind, cases in accepted.items()]
+    if excused := [case for case in result.cases if case.state == "accepted" and not case.worse]:
+        phrases.append(f"{quote(excused[0].name)} was not checked{_and_more(excused)}")
+    meant = "; ".join(phrases)
     if result.decision == "safe":
-        if accepted:
+        if meant:
             return f"Safe but for what is accepted: {meant}. {_sentence(checked(result))}"
         return f"Safe: {checked(result)}."
     reached = [case for case in result.cases if case.reached] or result.cases
     if result.is_unchecked and not any(case.checked for case in reached):
-        why = quote(f"{reached[0].name}, {reached[0].verdict}: {reached[0].reason}")
+        first = next((case for case in reached if case.state == "unchecked"), reached[0])
+        why = quote(f"{first.name}, {first.verdict}: {first.reason}")
         return f"Not verified: no case that the change reaches runs on both sides. {why}."
     gaps = result.not_covered
     more = f" (and {len(gaps) - 1:,} more)" if gaps[1:] else ""
     sentences = [
         f"Not verified: nothing {'else ' if accepted else ''}is worse, but {quote(gaps[0])}{more}.",
         *map(_sentence, result.remedies[:1]),
-        f"Accepted: {meant}." if accepted else "",
+        f"Accepted: {meant}." if meant else "",
         _sentence(checked(result)),
     ]
     return " ".join(filter(None, sentences))
+
+
+def _and_more(cases: Sequence[Verdict]) -> str:
+    return f" (and {plural(len(cases) - 1, 'more case')})" if cases[1:] else ""
 
 
 def _worse(
@@ -86,28 +108,34 @@ def _worse(
 def _objections(result: Comparison, quote: Quote) -> str:
     worse = _worse(result.cases, result.objections)
     found = "; ".join(_worst(kind, cases, quote) for kind, cases in worse.items())
+    cause = f" {quote(result.cause)}." if result.cause else ""
+    return f"Do not merge as it is: {found}.{cause}"
+
+
+def _how_to_accept(result: Comparison, quote: Quote) -> str:
+    worse = _worse(result.cases, result.objections)
     options = (
         f"--accept {kind}" if result.of_a_loader else options_for(kind, [c.name for c in cases])
         for kind, cases in worse.items()
     )
-    cause = f" {quote(result.cause)}." if result.cause else ""
-    return (
-        f"Do not merge as it is: {found}.{cause} If that is meant, pass {quote(' '.join(options))}."
-    )
+    return f"If the change is meant, pass {quote(' '.join(options))}."
 
 
 def checked(result: Comparison) -> str:
     """What was shown of the cases that are no worse, and what was not."""
     reached = [case for case in result.cases if case.reached]
     ran = [case for case in reached if case.checked]
-    timed = _time([case for case in result.cases if case.blocks or case.verdict == "inconclusive"])
+    measured = (case for case in result.cases if case.blocks or case.verdict == "inconclusive")
+    timed = _time([case for case in measured if case.owed != "memory"], result.threshold)
     if result.of_a_loader:
         if not ran:
             return _joined(["the change does not reach the loader", *timed])
         return _joined([*_batches(ran[0]), *_memory(ran), *timed])
     if not reached:
+        finished = sum(case.state == "not reached" for case in result.cases)
+        which = "" if finished == len(result.cases) else " that ran"
         return _joined(
-            [f"the change reaches none of the {plural(len(result.cases), 'case')}", *timed]
+            [f"the change reaches none of the {plural(finished, 'case')}{which}", *timed]
         )
     parts = [f"the change reaches {len(reached)} of {plural(len(result.cases), 'case')}"]
     if fixes := sum(case.is_fix for case in reached):
@@ -140,7 +168,8 @@ def _output(cases: Sequence[Verdict]) -> list[str]:
 
 
 def _memory(cases: Sequence[Verdict]) -> list[str]:
-    count = sum(bool(case.resources) and "memory" not in case.worse for case in cases)
+    measured = (case for case in cases if case.resources or case.size and case.state == "checked")
+    count = sum("memory" not in case.worse for case in measured)
     return [f"memory is no higher{f' in {count}' if cases[1:] else ''}"] if count else []
 
 
@@ -163,16 +192,16 @@ def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
         text = f"{quote(case.name)} {what} for {quote(case.first_changed)}"
     else:
         text = f"{quote(cases[0].name)} newly fails ({quote(cases[0].reason)})"
-    return text + (f" (and {plural(len(cases) - 1, 'more case')})" if cases[1:] else "")
+    return text + _and_more(cases)
 
 
-def _time(cases: Sequence[Verdict]) -> list[str]:
+def _time(cases: Sequence[Verdict], threshold: float) -> list[str]:
     """How large a slowdown is ruled out, and in what."""
     cases = [case for case in cases if case.verdict != "slower"]
     hardly = sum(case.reason == HARDLY_REACHED for case in cases)
     if cases and not hardly and not any(case.blocks for case in cases):
         return ["time was not measured"]
-    bounds = {case.name: bound for case in cases if (bound := _ruled_out(case))}
+    bounds = {case.name: bound for case in cases if (bound := _ruled_out(case, threshold))}
     parts = []
     if bounds and (seen := cases[0].time_seen):
         what = "a whole epoch" if seen.how == "whole" else f"{seen} of an epoch"
@@ -194,11 +223,11 @@ def _time(cases: Sequence[Verdict]) -> list[str]:
     return parts
 
 
-def _ruled_out(case: Verdict) -> int | None:
-    """The smallest slowdown that it cannot have, in percent."""
-    by_interval = case.high - 1 if case.high and case.high <= USEFUL else None
-    shares = [share for share in (by_interval, case.ruled_out) if share is not None]
-    return max(1, math.ceil(round(100 * min(shares), 6))) if shares else None
+def _ruled_out(case: Verdict, threshold: float) -> int | None:
+    """The smallest slowdown that it cannot have, in percent, unless that is too large to help."""
+    if case.bound is None or not case.is_bounded(threshold):
+        return None
+    return max(1, math.ceil(round(100 * case.bound, 6)))
 
 
 def _sentence(text: str) -> str:

@@ -102,7 +102,7 @@ class Choice:
                 )
                 if base.glance != head.glance or self._candidates[-1].holds_more:
                     self._unsettled.add(case.name)
-            elif verdict.checked and case.uses_resources:  # its memory is what it is for
+            elif verdict.checked and (case.uses_resources or case.is_measure):  # no outline has it
                 self._unsettled.add(case.name)
         self._functions = _functions_behind(self._change, self._ran_by_any, brief.traces.values())
         if has_a_small_size:

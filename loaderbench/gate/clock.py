@@ -7,7 +7,7 @@ from itertools import count
 
 from harness.timing import paired
 from loaderbench.cases import Case
-from loaderbench.gate.instruments import epochs, profile, timing
+from loaderbench.gate.instruments import epochs, measures, profile, timing
 from loaderbench.gate.instruments.profiler import TimeChange, changes
 from loaderbench.gate.sequential import PairedTest, next_test
 from loaderbench.gate.sides import Side
@@ -78,6 +78,8 @@ class Clock:
             block = self.worker.call(epochs.block, tasks, self.two_epochs, budget)
             if isinstance(block, timing.Block) and block.first_epoch:
                 self.two_epochs = sum(block.first_epoch + block.seconds)
+        elif tasks[0].case.is_measure:
+            block = self.worker.call(measures.block, tasks)
         else:
             block = self.worker.call(timing.block, tasks, self.added)
         # Generating data, on first use, is not what the budget is for.
@@ -123,6 +125,8 @@ class Clock:
         return replace(again, reason=UNCONFIRMED) if again.verdict == "inconclusive" else again
 
     def explained(self, verdict: Verdict) -> Verdict:
+        if self.cases[verdict.name].is_measure:  # only the benchmark knows what it timed
+            return verdict
         self.progress(f"Profiling {verdict.name}")
         functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name))
         before, after = (sum(times.values()) for times in functions)

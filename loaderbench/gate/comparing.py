@@ -12,17 +12,21 @@ from dataclasses import dataclass, replace
 
 from harness.timing import paired
 from loaderbench.cases import Case
-from loaderbench.gate import gaps
 from loaderbench.gate.accepting import objections
 from loaderbench.gate.change import Part
 from loaderbench.gate.choice import Choice
 from loaderbench.gate.clock import Clock
-from loaderbench.gate.evidence import Examination, Examiner
-from loaderbench.gate.gaps import Gap
+from loaderbench.gate.evidence import Examination, Examiner, owed_by
 from loaderbench.gate.instruments import epochs, timing
 from loaderbench.gate.sequential import PairedTest
 from loaderbench.gate.sides import Side
-from loaderbench.gate.verdicts import DECIDED, HARDLY_REACHED, LEFT_TO_OTHERS, Verdict
+from loaderbench.gate.verdicts import (
+    DECIDED,
+    HARDLY_REACHED,
+    LARGEST_DOUBT,
+    LEFT_TO_OTHERS,
+    Verdict,
+)
 from loaderbench.gate.worker.messages import Pair
 
 THRESHOLD = 0.02
@@ -114,24 +118,30 @@ class Comparing:
                 self._add(self._examiner.examine(cases, self._sides))
 
     def _add(self, found: Examination) -> None:
-        """A difference counts at whichever size it shows."""
+        """A difference, or a failure on both sides, counts at whichever size it shows."""
         self.looks.append(found)
         for name, verdict in found.verdicts.items():
             brief = self.verdicts.get(name)
             if brief and brief.checked and not verdict.reached:
-                continue
+                if verdict.verdict == "same" or verdict.skipped_by_suite:
+                    continue
+                verdict = replace(verdict, reached=True)
             self.verdicts[name] = _with_findings_of(brief, verdict) if brief else verdict
 
     def only_head_runs(self) -> set[str]:
         evidence = (item for look in self.looks for item in look.evidence.items())
         return {name for name, (base, head) in evidence if base.failure and not head.failure}
 
-    def gaps(self) -> list[Gap]:
-        evidence = {name: pair for look in self.looks for name, pair in look.evidence.items()}
-        found = [*gaps.of_the_code(self.looks)]
-        for name, verdict in self.verdicts.items():
-            found += gaps.of_a_case(verdict, evidence.get(name))
-        return found
+    def measure_sizes(self) -> None:
+        """Compare the sizes that `track_` benchmarks report. They are memory, and need no clock."""
+        cases = [case for case in self._cases if self.verdicts[case.name].owed == "memory"]
+        if not cases or (self._chooses and self._is_decided):
+            return
+        error = paired.error_rate(len(cases))
+        tests = [PairedTest.of(case, error, self._options.threshold) for case in cases]
+        with self._stopwatch.on("output and memory"):
+            self.clock.run(tests, self._options.budget or self._usual_budget(tests), "Measuring")
+        self.verdicts |= {test.name: test.result(self.verdicts[test.name]) for test in tests}
 
     def time(self) -> None:
         options, timed = self._options, list(filter(self._is_timed, self._cases))
@@ -163,13 +173,17 @@ class Comparing:
     def _is_timed(self, case: Case) -> bool:
         verdict = self.verdicts[case.name]
         asked_for = verdict.verdict == "same" and (self._options.everything or case.is_control)
-        return case.timed and (verdict.checked or asked_for)
+        return verdict.owed == "time" or (asked_for and owed_by(case) == "time")
 
     def _leave(self, cases: Sequence[Case], reason: str) -> None:
+        """Leave cases untimed. Unless an answer cut the run short, their time is then not owed."""
         for case in cases:
             verdict = self.verdicts[case.name]
             self.verdicts[case.name] = replace(
-                verdict, verdict="inconclusive", reason=verdict.reason or reason
+                verdict,
+                verdict="inconclusive",
+                reason=verdict.reason or reason,
+                owed=verdict.owed if reason == DECIDED else "",
             )
 
     def _sought(self, case: Case) -> float | None:
@@ -179,7 +193,8 @@ class Comparing:
         pairs = filter(None, (look.evidence.get(case.name) for look in self.looks))
         has_workers = any(side.outline and side.outline.parallel for pair in pairs for side in pair)
         threshold = self._options.threshold
-        return min(2.5 * threshold, threshold + 0.03) * (WITH_WORKERS if has_workers else 1)
+        sought = min(2.5 * threshold, threshold + 0.03) * (WITH_WORKERS if has_workers else 1)
+        return min(sought, max(LARGEST_DOUBT, threshold))
 
     def _usual_budget(self, tests: Sequence[PairedTest]) -> float:
         if self._chooses:  # most tests then end long before
@@ -210,7 +225,7 @@ class Comparing:
         budget = options.budget or self._usual_budget(tests)
         with self._stopwatch.on("timing"):
             clock.run(tests, budget)
-        exact = dict(self.verdicts)
+        exact = {test.name: replace(self.verdicts[test.name], owed="time") for test in tests}
         results = {test.name: test.result(exact[test.name]) for test in tests}
         suspects = [
             test for test in tests if results[test.name].verdict == "slower" or test.is_suspect

@@ -12,7 +12,7 @@ from harness.errors import UserError
 from harness.process import installed_versions
 from harness.timing import paired
 from loaderbench.cases import Case, check_patterns, matches
-from loaderbench.gate import gaps, package_gaps
+from loaderbench.gate import gaps, listing, package_gaps, states
 from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Checkout
 from loaderbench.gate.clock import Clock
@@ -26,14 +26,14 @@ from loaderbench.gate.comparing import (
     Stopwatch,
 )
 from loaderbench.gate.evidence import Examiner
-from loaderbench.gate.gaps import Gap
 from loaderbench.gate.layout import Layout, Wanted, revision_of
 from loaderbench.gate.sequential import PairedTest
 from loaderbench.gate.sides import Repository, Side, export
+from loaderbench.gate.states import Gap
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker import client, pythons, server
-from loaderbench.gate.worker.messages import Failure, Task
+from loaderbench.gate.worker.messages import Task
 from loaderbench.progress import Progress, silent
 
 
@@ -72,7 +72,7 @@ def opened(
         yield Gate(repository, suite, worker, progress, cache, least_budget)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gate:
     repository: Repository
     suite: Suite
@@ -81,7 +81,7 @@ class Gate:
     cache: EvidenceCache | None = None
     least_budget: float = LEAST_BUDGET
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
-    broken: dict[str, str] = field(default_factory=dict)  # files that no side could import
+    latest: Listing = Listing()  # what the suite gave when it was last asked
 
     @cached_property
     def layout(self) -> Layout:
@@ -116,27 +116,20 @@ class Gate:
     @property
     def unimported(self) -> list[str]:
         """A sentence for each benchmark file whose cases are not known."""
-        return [f"{file} cannot be imported: {reason}" for file, reason in self.broken.items()]
+        broken = self.latest.broken
+        return [f"{file} cannot be imported: {reason}" for file, reason in broken.items()]
 
     def _list(self, revisions: Sequence[Wanted], patterns: Sequence[str] = ()) -> list[Case]:
         with self.sides(*revisions) as sides:
             self.progress("Listing the cases")
-            tasks = [Task(self.suite, side) for side in sides]
-            replies = self.worker.call(server.listings, tasks, patterns)
-        listings = [reply for reply in replies if isinstance(reply, Listing)]
-        for reply in replies:
-            if isinstance(reply, Failure) and (reply.for_user or not listings):
-                raise UserError(reply.for_user or f"the cases cannot be listed: {reply.reason}.")
-        found: dict[str, Case] = {}
-        for listing in reversed(listings):  # head has the say on a benchmark's parameters
-            known = {case.benchmark for case in found.values()}
-            found |= {case.name: case for case in listing.cases if case.benchmark not in known}
-        self.listed.update(found)
-        self.broken.clear()
-        for file, reason in listings[-1].broken.items():
-            if all(file in listing.broken for listing in listings):
-                self.broken[file] = reason
-        return list(found.values())
+
+            def list_sides(blank: Case) -> listing.Replies:
+                tasks = [Task(self.suite, side, blank) for side in sides]
+                return self.worker.call(server.listings, tasks, patterns)
+
+            self.latest = listing.of_all(self.suite.combinations, list_sides)
+        self.listed.update({case.name: case for case in self.latest.cases})
+        return list(self.latest.cases)
 
     def _named(self, names: Sequence[str], revisions: Sequence[Wanted]) -> list[Case]:
         if not self.listed.keys() >= set(names):
@@ -168,21 +161,28 @@ class Gate:
                 if again.only_head_runs() < run.only_head_runs():
                     run = again
                     left.append(gaps.of_new_files(old.withheld))
-            left += run.gaps()
+            left += gaps.of_the_code(run.looks)
             imports = (look.imports(name) for look in run.looks for name in look.evidence)
             left += package_gaps.between(old, new, imports, self.layout)
+            run.measure_sizes()
             run.time()
             self.worker.call(pythons.end_all)
+        verdicts = [replace(run.verdicts[case.name], revision=case.revision) for case in cases]
+        found = states.conclude(verdicts, left, options.accepted, threshold)
+        others = {case.name for case in self.latest.cases if not case.is_control} - {*names}
         return Comparison(
             base=revision_of(base) or "",
             head=revision_of(head),
             threshold=threshold,
             confidence=1 - run.error,
             seconds=run.clock.spent,
-            cases=tuple(replace(run.verdicts[case.name], revision=case.revision) for case in cases),
-            not_covered=tuple(gap.what for gap in left),
+            cases=found.cases,
+            decision=found.decision,
+            left_out=len(others),
+            files_left_out=len(self.latest.passed_over),
+            not_covered=tuple(gap.what for gap in found.gaps),
             accepted=options.accepted,
-            remedies=tuple(dict.fromkeys(gap.remedy for gap in left if gap.remedy)),
+            remedies=tuple(dict.fromkeys(gap.remedy for gap in found.gaps if gap.remedy)),
             of_a_loader=any(case.is_loader for case in cases),
             packages=self.layout.versions_that_differ(old, new),
             spent=dict(stopwatch.seconds),
@@ -203,9 +203,9 @@ class Gate:
 
     def time(self, base: str, head: str, name: str, budget: float, threshold: float) -> Verdict:
         """The clock alone, for a case whose exact evidence is known."""
-        test = PairedTest(name, paired.error_rate(1), threshold)
         with self.sides(base, head) as (old, new):
             [case] = self._named([name], [base, head])
+            test = PairedTest.of(case, paired.error_rate(1), threshold)
             Clock(self.suite, self.worker, self.progress, (old, new), {name: case}).run(
                 [test], budget
             )

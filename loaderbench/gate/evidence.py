@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from harness.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.cases import Case
@@ -72,6 +73,7 @@ class Examiner:
         # What stopped a case on the base may be something that no trace shows, as it is absent.
         wanted = [case for case in cases if case.name in reached or base[case.name].failure]
         head = self.evidence(change.head, wanted, base, briefly, by_line)
+        base |= self._failures_again(change.base, wanted, base, head, briefly, by_line)
         for case in wanted:
             name = case.name
             old, new = base[name].failure, head[name].failure
@@ -83,6 +85,32 @@ class Examiner:
         evidence = {name: (base[name], head[name]) for name in head}
         traces = {name: one.trace for name, one in base.items()}
         return Examination(change, verdicts, evidence, briefly, traces)
+
+    def _failures_again(
+        self,
+        checkout: Checkout,
+        cases: Sequence[Case],
+        base: Mapping[str, Evidence],
+        head: Mapping[str, Evidence],
+        briefly: bool,
+        by_line: frozenset[Part] | None,
+    ) -> dict[str, Evidence]:
+        """Run on the base again what failed there alone. Only a failure that recurs was fixed."""
+        failures = {
+            case.name: failure
+            for case in cases
+            if (failure := base[case.name].failure) and failure.is_the_revisions
+            if not head[case.name].failure
+        }
+        suspects = [case for case in cases if case.name in failures]
+        changed = {}
+        for name, again in self.evidence(checkout, suspects, {}, briefly, by_line).items():
+            if not (again.failure and again.failure.is_the_revisions):
+                reason = f"{failures[name].reason}, in one of two runs"
+                changed[name] = replace(
+                    base[name], failure=Failure("failed", reason, by_chance=True)
+                )
+        return changed
 
     def _task(self, side: Side, case: Case, base: Mapping[str, Evidence], briefly: bool) -> Task:
         reading = base[case.name].reading if base else None
@@ -130,7 +158,9 @@ class Examiner:
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
         self.progress(f"Comparing the output and memory of {name}")
-        case = Verdict(name, "same", checked=True, is_brief=tasks[0].is_brief)
+        case = Verdict(
+            name, "same", checked=True, is_brief=tasks[0].is_brief, owed=owed_by(tasks[0].case)
+        )
         if base.work and head.work:
             case = replace(case, work=_pairs(base.work, head.work))
         if base.usage and head.usage:
@@ -179,6 +209,13 @@ class Examiner:
         return Resources(**{key: measure(key) for key in LIMITS})
 
 
+def owed_by(case: Case) -> Literal["", "time", "memory"]:
+    """What is left to measure in pairs of processes, once the exact evidence is in."""
+    if case.quantity == "size":
+        return "memory"
+    return "time" if case.timed or case.is_measure else ""
+
+
 def _pairs(base: object, head: object) -> dict[str, Pair[float]]:
     return {key: (value, getattr(head, key)) for key, value in vars(base).items()}
 
@@ -210,6 +247,7 @@ def _with_differences(case: Verdict, found: Sequence[Difference]) -> Verdict:
 
 
 def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdict:
+    """The verdict on a case that failed or was skipped, on one side or on both."""
     (was, old_reason), (now, reason) = (
         (side.outcome, side.reason) if side else ("ok", "") for side in (base, head)
     )
@@ -218,6 +256,10 @@ def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdi
         reason = reason if new else f"base fails too. On head: {reason}"
         return Verdict(name, "failed", newly_failed=new, reason=reason)
     if now == "skipped":
-        return Verdict(name, "skipped", reason=reason if was == now else f"on head: {reason}")
-    reason = f"on base: {old_reason}"
-    return Verdict(name, "fixed" if was == "failed" else "skipped", reason=reason)
+        by_the_suite = all(side and side.by_the_suite for side in (base, head))
+        if base and base.outcome == "skipped" and head and head.by_the_suite and not by_the_suite:
+            return Verdict(name, "skipped", reason=f"on base: {old_reason}")
+        reason = reason if was == now else f"on head: {reason}"
+        return Verdict(name, "skipped", reason=reason, skipped_by_suite=by_the_suite)
+    is_fix = base is not None and base.is_the_revisions
+    return Verdict(name, "fixed" if is_fix else "skipped", reason=f"on base: {old_reason}")

@@ -1,27 +1,17 @@
-"""What a comparison could not check, and what would cover it."""
+"""The changed code that no case covers."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from harness.output.outputs import PRIVATE, VARIES
 from loaderbench.gate.evidence import Examination
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.sides import declarations
+from loaderbench.gate.states import Gap
 from loaderbench.gate.uncovered import uncovered
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.messages import Pair
 
 RUN_IT = "A scenario or a benchmark that runs that code and returns its result would cover it"
 RUN_IT_IN_THE_LOADER = "A loader whose settings lead to that code would cover it"
-_FOR_OUTPUT = {
-    VARIES: "Seeding its random numbers from the global generators would make it comparable",
-    PRIVATE: "Returning plain values or arrays would make it comparable",
-}
-
-
-class Gap(NamedTuple):
-    what: str
-    remedy: str
 
 
 def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
@@ -46,19 +36,6 @@ def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
         for place, deed in left_by(compared).items():
             if place not in by_any:
                 yield Gap(f"{place}: no case whose output was compared {deed}", remedy)
-
-
-def of_a_case(verdict: Verdict, evidence: Pair[Evidence] | None) -> Iterator[Gap]:
-    name, is_alike = verdict.name, not evidence or evidence[0].failure == evidence[1].failure
-    if verdict.reached and not verdict.settled and not is_alike:
-        yield Gap(f"{name}: {verdict.verdict}, {verdict.reason}", "It must run on both sides")
-    if verdict.not_comparable:
-        why = verdict.why_not_comparable
-        what = f"{name}: its output for {verdict.not_comparable[0]} is not comparable, as {why}"
-        yield Gap(what, _FOR_OUTPUT.get(why, ""))
-    if (seen := verdict.output_seen) and seen.how == "first":
-        remedy = "A larger --budget, or a loader over less data, would cover whole epochs"
-        yield Gap(f"{name}: only {seen} of each epoch were compared", remedy)
 
 
 def of_new_files(names: Sequence[str]) -> Gap:

@@ -122,7 +122,7 @@ def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
 
 
 def _method(result: Comparison, quote: answer.Quote = str) -> str:
-    if not any(case.blocks for case in result.cases):
+    if not any(case.blocks and not case.size for case in result.cases):
         return ""
     head = result.head[:8] if result.head else "the working tree"
     text = (
@@ -144,14 +144,14 @@ def _counts(shown: Sequence[Verdict], rest: Sequence[Verdict]) -> str:
 
 def _verdict(case: Verdict) -> str:
     found = answer.findings(case)
+    if case.state in ("unchecked", "accepted") and not found:
+        return case.state
     if found or case.verdict in ("faster", "skipped"):
         return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
-    if case.verdict == "failed":
-        return "failing on both sides"
     checked = "checked briefly" if case.is_brief else "checked"
     if case.verdict == "inconclusive" and not case.blocks:
-        return "never got a turn" if "turn" in case.reason else f"{checked} but not timed"
-    if case.checked and not case.blocks:
+        return f"{checked} but not timed"
+    if case.checked and (case.size or not case.blocks):
         return checked
     if case.verdict == "inconclusive" and case.ruled_out:
         return f"not {100 * case.ruled_out:g} % slower"
@@ -168,12 +168,16 @@ def _table(cases: Sequence[Verdict]) -> tuple[list[str], list[list[str]]]:
             _interval(case),
             " → ".join(map(duration, case.seconds or ())),
             " → ".join(f"{count:,.0f}" for count in case.faults or ()),
-            " → ".join(f"{nbytes / 1e6:,.0f}" for nbytes in case.memory or ()),
+            " → ".join(f"{nbytes / 1e6:,.0f}" for nbytes in _memory(case)),
         ]
         for case in cases
     ]
     kept = [index for index in range(len(_COLUMNS)) if any(row[index] for row in rows)]
     return [_COLUMNS[index] for index in kept], [[row[index] for index in kept] for row in rows]
+
+
+def _memory(case: Verdict) -> Sequence[float]:
+    return (case.size.base, case.size.head) if case.size else case.memory or ()
 
 
 def _interval(case: Verdict) -> str:

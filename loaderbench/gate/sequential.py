@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 
 from harness.timing import paired
-from loaderbench.gate.evidence import not_measured
+from loaderbench.cases import Case
+from loaderbench.gate.evidence import LIMITS, not_measured
 from loaderbench.gate.instruments.timing import Block
-from loaderbench.gate.verdicts import Verdict
+from loaderbench.gate.verdicts import Measure, Verdict
 from loaderbench.gate.worker.messages import Failure, Pair
 
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
@@ -39,6 +40,14 @@ class PairedTest:
     first_epoch: "PairedTest | None" = None  # of a user's loader
     sought: float | None = None  # a slowdown, as a share. With none, it seeks the threshold
     stops_at_a_suspicion: bool = False  # as a second test will follow, or a first has gone before
+    of_a_size: bool = False  # its blocks hold bytes in place of seconds
+
+    @classmethod
+    def of(cls, case: Case, error: float, threshold: float) -> "PairedTest":
+        """A size is held to the limit for an object's size, and not to the threshold for time."""
+        if case.quantity == "size":
+            return cls(case.name, error, LIMITS["size"][0], of_a_size=True)
+        return cls(case.name, error, threshold)
 
     def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
         self.costs.append(cost)
@@ -141,11 +150,21 @@ class PairedTest:
         if self.failures:
             failed = not_measured(self.name, *self.failures)
             new = failed.newly_failed or case.newly_failed
-            return replace(case, verdict=failed.verdict, reason=failed.reason, newly_failed=new)
+            # The base has run this case before, so a failure now is nothing that the head fixed.
+            status = "skipped" if failed.verdict == "fixed" else failed.verdict
+            return replace(case, verdict=status, reason=failed.reason, newly_failed=new)
         if not self.blocks:
             return replace(case, verdict="inconclusive", reason=case.reason or self._remedy())
-        if (start := self._slower_start) and (found := start.result(case)).verdict == "slower":
-            return replace(found, reason="in its first epoch")
+        later = self._measured(case)
+        if start := self._slower_start:
+            first = start.result(case)
+            if first.verdict == "slower":
+                return replace(first, reason="in its first epoch")
+            if later.is_bounded(self.threshold) and not first.is_bounded(self.threshold):
+                return replace(first, reason=f"in its first epoch, {first.reason}")
+        return _as_a_size(later) if self.of_a_size else later
+
+    def _measured(self, case: Verdict) -> Verdict:
         estimate = self.estimate
         if self.open:  # so the budget ended it, and not what it showed
             estimate = paired.estimate(self._logs, LAST * self.error, once=True)
@@ -176,6 +195,14 @@ class PairedTest:
             f"its times vary too much for this budget. Compare it alone with --budget {seconds}, "
             "raise --threshold, or stop other programs"
         )
+
+
+def _as_a_size(case: Verdict) -> Verdict:
+    """Turn the verdict on a ratio of bytes into one on memory."""
+    assert case.seconds
+    size = Measure(*case.seconds, "worse" if case.verdict == "slower" else "same")
+    status = "same" if case.verdict in ("slower", "faster") else case.verdict
+    return replace(case, verdict=status, size=size, seconds=None)
 
 
 def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:

@@ -1,7 +1,7 @@
 """What a comparison and a bisection found. Pairs are (base, head)."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
@@ -17,6 +17,9 @@ DECIDED = "it was not timed, as the answer was known. To go on, pass --thorough"
 HARDLY_REACHED = "the changed code takes under 1 % of its time, and its work is the same"
 LEFT_TO_OTHERS = "other cases were timed in its place. To time it too, pass --thorough"
 
+LARGEST_DOUBT = 0.25  # a share. A timed case is checked only once such a slowdown is ruled out
+
+State = Literal["checked", "not reached", "skipped", "accepted", "unchecked"]
 Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
 Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
 Decision = Literal["do not merge", "not verified", "safe"]
@@ -72,10 +75,16 @@ class Verdict:
     time_seen: Seen | None = None  # of a loader's epoch, in each turn
     is_brief: bool = False  # it had only a brief look, at the suite's smallest size
     ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
+    skipped_by_suite: bool = False  # on both sides
+    owed: Literal["", "time", "memory"] = ""  # what pairs of processes must bound, for it to count
+    size: Measure | None = None  # the bytes that a `track_` benchmark reports
+    state: State = "unchecked"  # in which it ended. `states.conclude` gives it
+    why_unchecked: str = ""
     worse: tuple[str, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        measures = vars(self.resources).values() if self.resources else ()
+        measures = [*(vars(self.resources).values() if self.resources else ())]
+        measures += [self.size] if self.size else []
         found = (
             self.newly_failed,
             self.output_changed and self.right != "head",
@@ -94,6 +103,16 @@ class Verdict:
         """Its time may still be open."""
         return self.checked or bool(self.worse) or self.verdict in ("same", "faster", "fixed")
 
+    @property
+    def bound(self) -> float | None:
+        """The smallest rise of its time or size that is ruled out, as a share."""
+        shares = [self.ruled_out, None if self.high is None else self.high - 1]
+        return min((share for share in shares if share is not None), default=None)
+
+    def is_bounded(self, threshold: float) -> bool:
+        """Whether a large rise is ruled out. One below the user's threshold is not large."""
+        return self.bound is not None and self.bound <= max(LARGEST_DOUBT, threshold)
+
     def work_moved(self) -> dict[str, Pair[float]]:
         """The counts that differ by more than they do from run to run."""
         return {
@@ -101,6 +120,11 @@ class Verdict:
             for key, (old, new) in (self.work or {}).items()
             if abs(new - old) > max(0.01 * old, 0 if key == "calls" else 4096)
         }
+
+
+def nothing_was_checked(cases: Sequence[Verdict]) -> bool:
+    """Whether no case that the change reaches, or no case at all, gave any evidence."""
+    return not any(case.settled for case in [case for case in cases if case.reached] or cases)
 
 
 @dataclass(frozen=True)
@@ -120,13 +144,9 @@ class Comparison:
     packages: dict[str, Pair[str | None]] = field(default_factory=dict)  # versions that differ
     cause: str = ""  # which of several differences between the sides gives the first objection
     spent: dict[str, float] = field(default_factory=dict)  # the run's seconds, by what they went to
-    decision: Decision = field(init=False)
-
-    def __post_init__(self) -> None:
-        decision = "not verified" if self.not_covered or self.is_unchecked else "safe"
-        if any(map(self.objections, self.cases)):
-            decision = "do not merge"
-        object.__setattr__(self, "decision", decision)
+    decision: Decision = "not verified"  # as `states.conclude` derives it from the cases
+    left_out: int = 0  # cases that were not selected
+    files_left_out: int = 0  # benchmark files that were not imported, as no case in them could be
 
     def objections(self, case: Verdict) -> list[str]:
         return objections(self.accepted, case.worse, case.name)
@@ -137,12 +157,12 @@ class Comparison:
         reached = [case for case in self.cases if case.reached]
         if self.of_a_loader and any(not (c.output_compared or c.newly_failed) for c in reached):
             return True
-        return not any(case.settled for case in reached or self.cases)
+        return nothing_was_checked(self.cases)
 
     def exit_code(self, strict: bool = False) -> int:
         if self.decision == "do not merge":
             return 1
-        return 2 if self.is_unchecked or (strict and self.decision == "not verified") else 0
+        return 2 if self.decision == "not verified" and (strict or self.is_unchecked) else 0
 
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=2)

@@ -77,16 +77,21 @@ def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[in
     return found
 
 
+def _module_of(task: Task) -> tuple[str, str]:
+    """A module is imported anew for each combination of variables, which it may read."""
+    return task.case.module, task.case.variant
+
+
 class _Modules(ExitStack):
     """For brief looks at one side: a fork for each module, which imports it for all its cases."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__()
-        self._cases = Counter(task.case.module for task in tasks if task.is_brief)
-        self._loaded: dict[str, tuple[Fork | None, ExitStack]] = {}
+        self._cases = Counter(_module_of(task) for task in tasks if task.is_brief)
+        self._loaded: dict[tuple[str, str], tuple[Fork | None, ExitStack]] = {}
 
     def parent_of(self, task: Task) -> Fork | None:
-        module = task.case.module
+        module = _module_of(task)
         if self._cases[module] < 2:
             return None
         if module not in self._loaded:
@@ -100,5 +105,5 @@ class _Modules(ExitStack):
         return None if parent and parent.failure else parent
 
     def keep_for(self, tasks: Sequence[Task]) -> None:
-        for module in self._loaded.keys() - {task.case.module for task in tasks}:
+        for module in self._loaded.keys() - set(map(_module_of, tasks)):
             self._loaded.pop(module)[1].close()

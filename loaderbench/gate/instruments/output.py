@@ -29,7 +29,7 @@ from loaderbench.gate.worker.processes import Stopped, reap
 REPEATS = 8  # of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it
 ENOUGH = 4  # changed outputs, and as many new errors. More tell a reviewer nothing new
-_OF_THE_CLOCK = re.compile(r"sec|(^|/)[mµun]?s$")  # units
+_OF_THE_CLOCK = re.compile(r"sec|/[mµun]?s$")  # units of a rate, which varies with the machine
 
 
 def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
@@ -53,6 +53,8 @@ def _or_error(case: OpenCase, check: Callable[[], object]) -> Output:
     except Skip as skip:
         return Output(skipped=explain(skip))
     except Exception as error:
+        if case.is_the_machines(error):
+            raise
         types = tuple(kind.__name__ for kind in type(error).__mro__)
         return Output(error=case.describe(error), error_types=types)
 

@@ -27,6 +27,7 @@ LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly mat
 SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
 SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
 LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
+LEAST_TIME = 1e-12  # seconds. A benchmark's own timer may be so coarse that it gives 0
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 
@@ -53,7 +54,7 @@ class Turn(NamedTuple):
 
 def turn(case: OpenCase, calls: int) -> Turn:
     operation, began = case.operation, time.perf_counter()
-    wall, undisturbed, waited = 0.0, 0.0, operation.times_itself
+    wall, undisturbed, waited = 0.0, 0.0, operation.times_itself or bool(operation.timer)
     for count in [1] * calls if operation.prepare else [calls]:
         if operation.prepare:
             operation.prepare()
@@ -220,4 +221,4 @@ def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float
     # total, which makes little of the queue at either end.
     weights = [(index + 1) * (count - index) if parallel else 1 for index in range(count)]
     base, head = map(float, np.average(samples, axis=0, weights=weights))
-    return head / base, (base, head)
+    return max(head, LEAST_TIME) / max(base, LEAST_TIME), (base, head)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from harness.workloads.operation import Operation
-from loaderbench.cases import Case
+from loaderbench.cases import Case, Variables
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.imports import Imports
 
@@ -15,6 +15,7 @@ from loaderbench.gate.sides.imports import Imports
 class Listing:
     cases: tuple[Case, ...] = ()
     broken: dict[str, str] = field(default_factory=dict)  # why each such file cannot be imported
+    passed_over: tuple[str, ...] = ()  # the files in which no case can match the patterns
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Suite(Protocol):
     @property
     def preloaded(self) -> tuple[str, ...]:
         """Packages that the worker imports once for all forks, where they are installed."""
+
+    @property
+    def combinations(self) -> tuple[Variables, ...]:
+        """The sets of environment variables under each of which its cases run. At least one."""
 
     @property
     def oracle(self) -> dict[str, str]:

@@ -5,19 +5,21 @@ import itertools
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from harness.errors import Skip, explain
+from harness.folders import SUITE
 from harness.workloads.operation import Operation
-from loaderbench.cases import Case, Extras, may_match
-from loaderbench.gate.sides.imports import prove_for_new_processes
+from loaderbench.cases import Case, Extras, Variables, may_match
+from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Listing, Place, scenarios, setup_cache
-from loaderbench.gate.suites.last_value import last_value
+from loaderbench.gate.suites.calling import operation_of, owner_of
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
 PATIENCE = 3  # times a case's time-out, since a tracer slows it
@@ -32,6 +34,10 @@ class AsvSuite:
     library: tuple[str, ...] = ()  # modules of the side that the cases import only as they start
     data: Any = None  # in place of the suite's own, for classes that have `operation_for`
     generated: Path | None = None  # a folder into which cases put data on first use
+    combinations: tuple[Variables, ...] = ((),)  # of the variables in asv's matrix
+    project: str = "project"  # this and the rest are as in asv.conf.json
+    conf_dir: Path = SUITE
+    subfolder: Path = Path()
 
     @property
     def oracle(self) -> dict[str, str]:
@@ -60,23 +66,30 @@ class AsvSuite:
         folder = self._importable(place)
         cases: dict[str, Case] = {}
         broken: dict[str, str] = {}
-        for module, file in _modules_for(folder, patterns):
+        every, wanted = dict(_modules(folder, folder.name)), dict(_modules_for(folder, patterns))
+        for module, file in wanted.items():
             try:
                 for benchmark in _benchmarks_of(module):
-                    if getattr(_owner(benchmark), "compared", True):
+                    if getattr(owner_of(benchmark), "compared", True):
                         cases |= {case.name: case for case in self._cases(benchmark, module)}
                 cases |= {case.name: case for case in scenarios.cases_of(module)}
             except (Exception, SystemExit) as error:
                 broken[str(file.relative_to(folder.parent))] = explain(error)
         place.imports.prove()
-        return Listing(tuple(cases.values()), broken)
+        passed_over = (str(every[module].relative_to(folder)) for module in every.keys() - wanted)
+        return Listing(tuple(cases.values()), broken, tuple(sorted(passed_over)))
 
     def _cases(self, benchmark: Any, module: str) -> Iterator[Case]:
+        from asv_runner.benchmarks.track import TrackBenchmark
+
+        entry = vars(benchmark)
+        if isinstance(benchmark, TrackBenchmark):  # it may give itself any type, for asv's pages
+            entry = entry | {"type": "track"}
         timeouts = [one for one in (benchmark.timeout, benchmark.setup_cache_timeout) if one]
         combinations = [*itertools.product(*benchmark.params)]
         for index, params in enumerate(combinations):
             yield replace(
-                Case.listed(vars(benchmark), params, self.extras),
+                Case.listed(entry, params, self.extras),
                 module=module,
                 position=(index, len(combinations)),
                 timeout=max(timeouts, default=None),
@@ -97,22 +110,38 @@ class AsvSuite:
                 raise Skip(OWN_DATA)
             return scenarios.opened(case, place)
         benchmark = _benchmark_for(case)
-        owner = _owner(benchmark)
+        owner = owner_of(benchmark)
         if hasattr(owner, "operation_for"):
             return owner.operation_for(benchmark._current_params, self.data, place.is_brief)
         if self.data is not None:
             raise Skip(OWN_DATA)
         if benchmark.setup_cache_key is not None:
             small = place.is_brief and bool(self.small)
-            benchmark.set_cache(setup_cache.loaded(benchmark, place, small))
-        _set_up(benchmark)
-        place.imports.prove()
-        return _operation(benchmark, case, place)
+            benchmark.set_cache(setup_cache.loaded(benchmark, place, small, case.variables))
+        return operation_of(benchmark, case, place)
+
+    def variables_of_asv(self, side: Side) -> dict[str, str]:
+        """The variables that asv gives every benchmark, with this Python as the environment."""
+        programs, path = os.path.dirname(sys.executable), os.get_exec_path()
+        return {
+            "ASV": "true",
+            "ASV_PROJECT": self.project,
+            "ASV_CONF_DIR": str(self.conf_dir),
+            "ASV_ENV_NAME": f"existing-py{sys.executable.replace(os.sep, '_')}",
+            "ASV_ENV_DIR": sys.prefix,
+            "ASV_ENV_TYPE": "existing",
+            "ASV_COMMIT": getattr(side, "commit", ""),
+            "ASV_BUILD_DIR": str(side.folder / self.subfolder),
+            "ASV_BUILD_CACHE_DIR": str(side.root),
+            "PIP_USER": "false",
+            "PATH": os.pathsep.join(path if path[0] == programs else [programs, *path]),
+        }
 
     def _importable(self, place: Place) -> Path:
         from asv_runner._aux import update_sys_path
 
         folder = place.side.folder / self.folder
+        os.environ.update(self.variables_of_asv(place.side))
         update_sys_path(str(folder))
         os.chdir(place.scratch)
         return folder
@@ -153,12 +182,6 @@ def _benchmarks_of(name: str) -> list[Any]:
     return found
 
 
-def _owner(benchmark: Any) -> Any:
-    """The instance of its class, or None for a function."""
-    _, *instance, _ = benchmark._attr_sources
-    return instance[0] if instance else None
-
-
 def _benchmark_for(case: Case) -> Any:
     """asv's object, set to the case's parameters."""
     benchmark = next(
@@ -174,78 +197,3 @@ def _benchmark_for(case: Case) -> Any:
         raise Skip("this revision has no such parameters")
     benchmark.set_param_idx(index)
     return benchmark
-
-
-def _set_up(benchmark: Any) -> None:
-    """asv's `do_setup` only says that it skips. This keeps the reason."""
-    reasons = []
-
-    def noting(setup: Callable[..., object], *params: object) -> None:
-        try:
-            setup(*params)
-        except NotImplementedError as error:
-            reasons.append(str(error))
-            raise
-
-    setups = benchmark._setups
-    benchmark._setups = [partial(noting, setup) for setup in setups]
-    skipped = benchmark.do_setup()
-    benchmark._setups = setups
-    if skipped:
-        raise Skip(next(filter(None, reasons), "the benchmark skips it"))
-
-
-def _operation(benchmark: Any, case: Case, place: Place) -> Operation:
-    from asv_runner.benchmarks.mark import SkipNotImplemented
-    from asv_runner.benchmarks.timeraw import TimerawBenchmark
-
-    params = benchmark._build_params()
-    prepare = benchmark.redo_setup if benchmark._setups else None
-
-    # After each setup, asv makes so many calls. All but the first find what the first has cached.
-    number = max(1, benchmark.number) if prepare and case.timed else 1
-
-    def several_calls() -> None:
-        function = benchmark.func
-        for _ in range(number):
-            function(*params)
-
-    def output() -> object:
-        if prepare:
-            prepare()
-        try:
-            first = last_value(benchmark.func, params)
-            return first if number == 1 else [first, last_value(benchmark.func, params)]
-        except SkipNotImplemented as error:
-            raise Skip(str(error) or "the benchmark skips it") from None
-        finally:
-            place.imports.prove()
-
-    def more_checks() -> dict[str, Callable[[], object]]:
-        declared = getattr(_owner(benchmark), "output_checks", None)
-        if declared and prepare:
-            prepare()
-        return declared(*params) if declared else {}
-
-    operation = Operation(
-        partial(benchmark.func, *params) if number == 1 else several_calls,
-        prepare=prepare,
-        number=number,
-        first_checks=lambda: {"the measured call": output},
-        last_checks=more_checks,
-        close=benchmark.do_teardown,
-        without_gc=True,  # as under timeit
-    )
-    if case.type == "memory":
-        return replace(operation, size=partial(benchmark.run, *params))
-    if not isinstance(benchmark, TimerawBenchmark):
-        return operation
-    prove_for_new_processes(place.side)
-    timer, runs = benchmark._get_timer(*params), max(1, benchmark.number)
-    return replace(
-        operation,
-        call=lambda: timer.timeit(runs),
-        number=runs,
-        times_itself=True,
-        first_checks=dict,
-    )

@@ -1,10 +1,12 @@
 """Finding a project's asv.conf.json, and reading from it what a comparison needs.
 
-Its Python versions, environments and build commands are not used: all runs in the user's Python.
+Its Python versions, requirements and build commands are not used: all runs in the user's Python.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +19,8 @@ from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, t
 from loaderbench.gate.suites.asv import AsvSuite
 
 NAMES = "asv.conf.json", "asv.conf.jsonc"
+MOST_ENVIRONMENTS = 10_000  # in asv's matrix. More would take asv itself days
+MOST_COMBINATIONS = 32  # of its variables. Each needs a Python of its own, with its imports
 _OUR_PLUGINS = {".loaderbench.plugin", ".harness.history.plugin"}
 
 
@@ -64,6 +68,52 @@ class Configuration:
             f"{self.file} names no git repository here. Run this in the project's clone."
         )
 
+    @property
+    def variables(self) -> list[dict[str, str]]:
+        """Each combination of the matrix's environment variables. There is at least one."""
+        found = {
+            tuple(sorted((name, value) for (_, name), value in tagged.items()))
+            for tagged in self.tagged_variables
+        }
+        return [dict(combination) for combination in sorted(found)]
+
+    @property
+    def tagged_variables(self) -> list[dict[tuple[str, str], str]]:
+        """The combinations as asv expands them, with "env" or "env_nobuild" before each name."""
+        from asv import environment, util
+        from asv.config import Config
+
+        conf = Config()
+        keys = "matrix", "exclude", "include", "pythons", "environment_type"
+        vars(conf).update({key: self.settings[key] for key in keys if self.settings.get(key)})
+        try:
+            rows = environment.iter_matrix(
+                conf.environment_type or "virtualenv", conf.pythons, conf
+            )
+            every = list(islice(rows, MOST_ENVIRONMENTS + 1))
+        except (util.UserError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise UserError(
+                f"asv cannot expand the matrix in {self.file} ({error!s:.200}). Correct its "
+                "matrix, include, exclude and pythons."
+            ) from None
+        found = {
+            tuple(sorted((key, str(row[key])) for key in row if key[0] in ("env", "env_nobuild")))
+            for row in every
+        }
+        if len(every) > MOST_ENVIRONMENTS or len(found) > MOST_COMBINATIONS:
+            raise UserError(
+                f"the matrix in {self.file} has over {MOST_COMBINATIONS} combinations of "
+                f"variables, or over {MOST_ENVIRONMENTS:,} environments. Name a configuration "
+                "with fewer, with --suite."
+            )
+        for (_, name), value in (item for combination in found for item in combination):
+            if not name or "=" in name or "\0" in name + value:
+                raise UserError(
+                    f"the matrix in {self.file} sets {name!r:.60} to {value!r:.60}, which no "
+                    "environment variable can be. Correct it there."
+                )
+        return [dict(combination) for combination in sorted(found)] or [{}]
+
     def repository(self, writable: Sequence[Path] = ()) -> BenchmarkedRepository:
         clone, benchmarks = self.clone, self.benchmark_dir
         subfolder = Path(str(self.settings.get("repo_subdir") or ""))
@@ -86,7 +136,15 @@ class Configuration:
             raise UserError(
                 f"{self.file}: default_benchmark_timeout is {timeout!r:.60}. Write seconds."
             ) from None
-        return AsvSuite(folder, extras.read(benchmarks), seconds)
+        return AsvSuite(
+            folder,
+            extras.read(benchmarks),
+            seconds,
+            combinations=tuple(tuple(each.items()) for each in self.variables),
+            project=str(self.settings.get("project") or "project"),
+            conf_dir=self.file.parent,
+            subfolder=Path(str(self.settings.get("repo_subdir") or "")),
+        )
 
 
 def find(named: Path | None) -> Configuration | None:

@@ -43,6 +43,7 @@ class LoaderSuite:
     cwd: Path | None  # None outside it
 
     preloaded = process.THIRD_PARTY
+    combinations = ((),)
     computed_in = ""
 
     @property

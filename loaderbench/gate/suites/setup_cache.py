@@ -11,13 +11,15 @@ from filelock import FileLock
 
 from harness.errors import Skip, explain
 from harness.folders import digest
+from loaderbench.cases import Variables
 from loaderbench.gate import tracer
 from loaderbench.gate.suites import Place
 
 
-def loaded(benchmark: Any, place: Place, small: bool) -> Any:
+def loaded(benchmark: Any, place: Place, small: bool, variables: Variables) -> Any:
     """Its value. The current folder becomes the one in which it ran and wrote its files."""
-    home = place.side.root / ".loaderbench-setup" / digest(benchmark.setup_cache_key, small)
+    key = digest(benchmark.setup_cache_key, small, variables)
+    home = place.side.root / ".loaderbench-setup" / key
     home.parent.mkdir(exist_ok=True)
     outcome, cwd = home / "outcome.pickle", home / "cwd"
     with FileLock(f"{home}.lock"):

@@ -1,13 +1,15 @@
 """One case on one side, as the fork that runs it sees it."""
 
+import errno
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from harness.errors import explain, frames_of
+from harness.errors import Skip, cause_of, explain, frames_of
 from harness.loaders.generators import seed_globally
 from harness.output.entropy import Entropy
 from harness.workloads.operation import Checks, Operation
@@ -16,6 +18,12 @@ from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import Listing, Place
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.messages import Failure, Task, failure_of
+
+# What a machine says when it runs out of something. torch's workers pass on only the text.
+_SHORTAGES = (
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)),
+    MemoryError.__name__,
+)
 
 
 class OpenCase:
@@ -110,10 +118,18 @@ class OpenCase:
         file, line, function = frames[-1]
         return f"{explain(error)} (at {file.removeprefix(top)}:{line}, in {function})"
 
+    def is_the_machines(self, error: BaseException) -> bool:
+        """Whether a write was refused or a resource ran out. Such an error is no output."""
+        is_a_shortage = any(words in cause_of(error) for words in _SHORTAGES)
+        return is_a_shortage or self._confinement.refusal(error) is not None
+
     def failure_of(self, error: BaseException) -> Failure:
         """A refused write is no fault of the revision, and shows nothing about it."""
         if refusal := self._confinement.refusal(error):
             return Failure("skipped", refusal)
         if self.side.error:
             return Failure("failed", self.side.error)
-        return failure_of(error, self.describe)
+        failure = failure_of(error, self.describe)
+        if self.side.working_tree and not isinstance(error, Skip):
+            return replace(failure, by_the_suite=False)  # only ours skips a package that is broken
+        return failure

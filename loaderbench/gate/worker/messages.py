@@ -37,6 +37,13 @@ class Failure:
     reason: str
     for_user: str = ""  # the whole message of a UserError
     hung: bool = False
+    by_chance: bool = False  # it was killed from outside, as when memory runs out, or did not recur
+    by_the_suite: bool = False  # a skip that the suite asked for, and not one that befell it
+
+    @property
+    def is_the_revisions(self) -> bool:
+        """Whether the code is to blame. A time-out may be the doing of a busy machine."""
+        return self.outcome == "failed" and not (self.hung or self.by_chance)
 
 
 class Note(str):
@@ -72,7 +79,7 @@ class Task:
 
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:
     if skip := as_skip(error):
-        return Failure("skipped", explain(skip))
+        return Failure("skipped", explain(skip), by_the_suite=True)
     return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
 
 

@@ -70,12 +70,13 @@ class Process:
                 self.parent.ask(_end_of, self.pid) if self.parent else _end_of(None, self.pid)
             )
         except Stopped:
-            return Failure("failed", "its process was killed")
+            return Failure("failed", "its process was killed", by_chance=True)
         if kind == os.CLD_EXITED:
             return Failure("failed", f"its process exited with status {status}")
         if status == signal.SIGALRM:
             return self._hung
-        return Failure("failed", f"its process crashed: {signal.strsignal(status)}")
+        reason = f"its process crashed: {signal.strsignal(status)}"
+        return Failure("failed", reason, by_chance=status == signal.SIGKILL)
 
 
 def _end_of(_: object, child: int) -> tuple[int, int]:

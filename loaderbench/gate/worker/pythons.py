@@ -1,7 +1,7 @@
 """The Pythons from which cases are forked: the worker itself, or a new one that it starts.
 
-A side with packages of its own needs a new one. So does a measurement that must not share the
-worker's memory layout.
+A side with packages of its own needs a new one. So does a case with variables of its own, since
+many are read only at the start, and a measurement that must not share the worker's memory layout.
 """
 
 import contextlib
@@ -16,16 +16,28 @@ from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import process
 from harness.errors import UserError
+from loaderbench.cases import Variables
 from loaderbench.gate.sides import Package
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Task
 from loaderbench.gate.worker.processes import Process, Stopped, reap
 
 START_SECONDS = 600
-_running: dict[tuple[int, tuple[Package, ...]], "_Python"] = {}  # by `Task.python` and packages
+
+
+class _Needs(NamedTuple):
+    """What a task asks of its Python. The worker itself serves one that asks for nothing."""
+
+    number: int
+    packages: tuple[Package, ...]
+    variables: Variables
+
+
+_running: dict[_Needs, "_Python"] = {}
 
 
 def command(module: str, connection: Connection, python: str = sys.executable) -> list[str]:
@@ -49,7 +61,7 @@ def _prove(_: None, packages: Sequence[Package]) -> None:
 
 def preload(_: None, packages: tuple[str, ...]) -> None:
     """Import what every fork needs."""
-    process.preload(packages)
+    process.import_for_forks(packages)
     if numba := sys.modules.get("numba"):  # or every fork compiles the same kernels for seconds
         vars(numba).update(njit=partial(numba.njit, cache=True))
     if "torchvision" in sys.modules:  # what every fork would otherwise spend its time on
@@ -65,14 +77,16 @@ def _preload_the_worker(packages: tuple[str, ...]) -> None:
 
 
 class _Python(Process):
-    def __init__(self, packages: Sequence[Package]) -> None:
-        self.packages, self.has_preloaded = packages, False
-        paths = [*(str(package.folder) for package in packages), os.environ.get("PYTHONPATH")]
+    def __init__(self, needs: _Needs) -> None:
+        self.packages, self.has_preloaded = needs.packages, False
+        environment = process.with_variables(os.environ, dict(needs.variables))
+        paths = [*(str(package.folder) for package in self.packages), os.environ.get("PYTHONPATH")]
+        paths.append(dict(needs.variables).get("ASV_PYTHONPATH"))
         connection, theirs = Pipe()
         with theirs:
             self._popen = subprocess.Popen(
                 command(__name__, theirs),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -85,10 +99,10 @@ class _Python(Process):
 
 def parents_of(tasks: Sequence[Task], preloading: bool = True) -> list[Process | None]:
     """For each task, a Python that has done the slow imports. None stands for the worker."""
-    keys = [(task.python, task.side.upgrades) for task in tasks]
+    keys = [_Needs(task.python, task.side.upgrades, task.case.variables) for task in tasks]
     if new := {key for key in keys if any(key)} - _running.keys():
-        _end([key for key in _running if key[0] != tasks[0].python])
-        _running.update({key: _Python(key[1]) for key in new})
+        _end([key for key in _running if key.number != tasks[0].python])
+        _running.update({key: _Python(key) for key in new})
         for python in (_running[key] for key in new):
             with _starting(python):
                 python.ask(_prove, python.packages)
@@ -124,7 +138,7 @@ def _starting(python: _Python) -> Iterator[None]:
         ) from None
 
 
-def _end(keys: Sequence[tuple[int, tuple[Package, ...]]]) -> None:
+def _end(keys: Sequence[_Needs]) -> None:
     reap()
     for key in keys:
         _running.pop(key).kill()

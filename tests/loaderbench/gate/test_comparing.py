@@ -16,6 +16,7 @@ from harness.errors import UserError
 from loaderbench.gate.instruments import timing
 from loaderbench.gate.instruments.timing import Turn
 from loaderbench.gate.render import markdown
+from loaderbench.gate.states import conclude
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker.messages import Task
 from loaderbench.project.library import choose
@@ -94,26 +95,27 @@ def test_changed_output_is_bad_news_unless_allowed(gate, clone):
     plant(clone, "out = ~out")
     result = gate.compare("HEAD", None, [INTERVAL], threshold=100)
     assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
-    assert (result.exit_code(), replace(result, accepted=["output"]).exit_code()) == (1, 0)
+    assert result.exit_code() == 1
+    assert conclude(result.cases, (), ["output"], result.threshold).decision == "safe"
     assert "wrong output" in markdown(result)
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "words", "undone"),
     [
-        ("raise ValueError('planted')", "ValueError: planted"),
-        ("os.kill(os.getpid(), signal.SIGKILL)", "crashed"),
-        ("os._exit(3)", "status 3"),
+        ("raise ValueError('planted')", "ValueError: planted", "fixed"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "crashed", "skipped"),  # as for want of memory
+        ("os._exit(3)", "status 3", "fixed"),
     ],
 )
-def test_failed_fixed_and_failed_before(gate, clone, commit, line, words):
+def test_failed_fixed_and_failed_before(gate, clone, commit, line, words, undone):
     plant(clone, line)
     commit(clone)
     plant(clone, "pass")
     pairs = ("HEAD~", "HEAD"), ("HEAD", "HEAD~"), ("HEAD", None)
     results = [gate.compare(*pair, [INTERVAL]) for pair in pairs]
-    assert [result.cases[0].verdict for result in results] == ["failed", "fixed", "failed"]
-    assert [result.exit_code() for result in results] == [1, 0, 2]
+    assert [result.cases[0].verdict for result in results] == ["failed", undone, "failed"]
+    assert [result.exit_code() for result in results] == [1, 0 if undone == "fixed" else 2, 2]
     assert all(words in result.cases[0].reason for result in results)
 
 
@@ -132,16 +134,18 @@ def test_a_hang_fails_ends_the_checks_and_leaves_no_process(gate, clone):
     result = gate.compare("HEAD", None, names)
     case, *_, last = result.cases
     assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
-    assert "never got a turn" in last.reason and last.name in result.not_covered[-1]
+    assert "never got a turn" in last.reason
+    assert f"{last.name}: {last.reason}" in result.not_covered
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
-def test_a_case_that_never_got_a_turn_says_so_and_is_settled_all_the_same(gate, clone):
+def test_a_case_that_never_got_a_turn_at_the_clock_is_unchecked(gate, clone):
     plant(clone, "pass")
     result = gate.compare("HEAD", None, [INTERVAL], budget=0.001)
     [case] = result.cases
     assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
     assert "never got a turn" in case.reason and "--budget" in case.reason
+    assert (result.decision, case.state) == ("not verified", "unchecked")
     assert "time was not measured" in markdown(result)
 
 
@@ -228,9 +232,8 @@ def test_bad_input_is_refused(home, loaderbench, arguments, words):
 def test_the_librarys_words_stay_text_in_markdown():
     case = Verdict("a|b", "failed", reason="`@someone`\n# <b>")
     text = markdown(Comparison("0" * 40, None, 0.02, 0.995, 1, (case,)))
-    assert (
-        "| `a\\|b` | failing on both sides |" in text and "- `` failed: `@someone` # <b> ``" in text
-    )
+    assert "| `a\\|b` | unchecked |" in text
+    assert "- `` failed: `@someone` # <b> ``" in text
 
 
 def test_the_working_tree_is_exported_as_git_would_add_it(clone):

@@ -178,7 +178,7 @@ def test_output_that_varies_on_the_base_is_not_called_changed(gate, edit, clone,
     commit(clone)
     edit("interpolators", "", "UNUSED = 1")
     result = gate.compare("HEAD", None, [INTERVAL], timing=False)
-    assert result.exit_code() == 0 and "varies from run to run" in result.not_covered[-1]
+    assert result.exit_code() == 0 and "varies from run to run" in result.not_covered[0]
 
 
 def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(gate, edit, clone):

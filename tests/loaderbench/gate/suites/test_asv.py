@@ -177,7 +177,7 @@ def test_a_slowdown_in_a_new_process_is_measured(shapes):
     assert cases["timeraw_import"]["seconds"][1] >= 0.01
 
 
-def test_the_calls_after_the_first_count_where_a_benchmark_sets_its_number(own):
+def test_the_calls_after_the_first_count_where_asv_makes_several_in_a_row(own):
     library = """
         import time
         def area(known):
@@ -190,8 +190,9 @@ def test_the_calls_after_the_first_count_where_a_benchmark_sets_its_number(own):
         import shapes
         class Warm:
             number = 4
-            def setup(self):
-                self.known = []
+            known = []
+            def teardown(self):
+                self.known.clear()
             def time_it(self):
                 shapes.area(self.known)
     """
