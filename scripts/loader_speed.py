@@ -1,11 +1,11 @@
 """Race our two loaders against torch's DataLoader, torchdata.nodes, SPDL and Grain.
 
-    python scripts/loader_speed.py [clips] [chunks] [jpeg] [tiny] [rows] [python]
+    python scripts/loader_speed.py [clips] [short] [arrays] [chunks] [jpeg] [tiny] [rows] [python]
 
 All settings of all contenders take turns, and each contender is shown at its best median. Ours
 have default arguments but for the workers.
 Exits with 1 if a target is missed. `chunks` uses experanto where it can be imported.
-The extra `frameworks` has the contenders.
+The extra `frameworks` has the contenders. `--against-torch` leaves out all but two.
 """
 
 import argparse
@@ -48,7 +48,7 @@ LEVEL = 0.95  # of another's rate
 PROCESSES = f"torch, {WORKERS} processes"
 TORCH = "torch, no workers", PROCESSES
 REUSING, THREADED, THREADS = OURS = "harness.DataLoader", "ThreadedDataLoader", "... thread_safe"
-Setting = Callable[[Any, int], Iterable[Any]]  # of a dataset and a batch size
+Setting = Callable[[Any, "Work"], Iterable[Any]]  # of a dataset
 
 
 class Clips:
@@ -63,6 +63,27 @@ class Clips:
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return self.video[index : index + 60].float()
+
+
+class ArrayClips(Clips):
+    """The same clips as NumPy arrays, which `np.stack` keeps as arrays."""
+
+    def __getitem__(self, index: int) -> Any:
+        return self.video.numpy()[index : index + 60].astype(np.float32)
+
+
+class FewClips:
+    """16 x 3 x 224 x 224 float32. An epoch has 24 batches of 8, so the workers' start counts."""
+
+    def __init__(self) -> None:
+        frames = np.random.default_rng(0).integers(256, size=(208, 3, 224, 224), dtype=np.uint8)
+        self.video = torch.from_numpy(frames)
+
+    def __len__(self) -> int:
+        return len(self.video) - 16
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.video[index : index + 16].float()
 
 
 class Tiny:
@@ -124,10 +145,13 @@ class Work:
     batch_size: int
     seconds: float
     target: float  # the rate of harness.DataLoader over torch's best
+    collate: Callable[[Any], Any] = default_collate
 
 
 WORK = {
     "clips": Work(Clips, 16, 4.0, 3),
+    "short": Work(FewClips, 8, 3.0, 3),
+    "arrays": Work(ArrayClips, 16, 4.0, 1.5, np.stack),
     "chunks": Work(chunks, 16, 5.0, 1.5),
     "jpeg": Work(photographs, 64, 4.0, 1.1),
     "tiny": Work(Tiny, 64, 1.0, LEVEL),
@@ -136,57 +160,62 @@ WORK = {
 }
 
 
-def load(dataset: Any, indices: list[int]) -> Any:
-    return default_collate([dataset[index] for index in indices])
+def load(dataset: Any, work: Work, indices: list[int]) -> Any:
+    return work.collate([dataset[index] for index in indices])
 
 
 def shuffled_batches(dataset: Any, size: int) -> BatchSampler:
     return BatchSampler(RandomSampler(dataset), size, drop_last=True)
 
 
-def torch_like(kind: Any, dataset: Any, size: int, **settings: Any) -> Iterable[Any]:
-    return kind(dataset, size, shuffle=True, drop_last=True, **settings)
+def torch_like(kind: Any, dataset: Any, work: Work, **settings: Any) -> Iterable[Any]:
+    return kind(
+        dataset, work.batch_size, shuffle=True, collate_fn=work.collate, drop_last=True, **settings
+    )
 
 
-def nodes(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
+def nodes(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
     import torchdata.nodes as tn
 
+    size = work.batch_size
     if by == "batch":
         node = tn.SamplerWrapper(shuffled_batches(dataset, size))
-        return tn.Loader(tn.ParallelMapper(node, partial(load, dataset), threads))
+        return tn.Loader(tn.ParallelMapper(node, partial(load, dataset, work), threads))
     node = tn.ParallelMapper(
         tn.SamplerWrapper(RandomSampler(dataset)), dataset.__getitem__, threads
     )
-    return tn.Loader(tn.Prefetcher(tn.Mapper(tn.Batcher(node, size), default_collate), 2))
+    return tn.Loader(tn.Prefetcher(tn.Mapper(tn.Batcher(node, size), work.collate), 2))
 
 
-def spdl(dataset: Any, size: int, *, by: str, threads: int) -> Iterator[Any]:
+def spdl(dataset: Any, work: Work, *, by: str, threads: int) -> Iterator[Any]:
     from spdl.pipeline import PipelineBuilder
 
+    size = work.batch_size
     if by == "batch":
         builder = PipelineBuilder().add_source(shuffled_batches(dataset, size))
-        builder.pipe(partial(load, dataset), concurrency=threads)
+        builder.pipe(partial(load, dataset, work), concurrency=threads)
     else:
         builder = PipelineBuilder().add_source(RandomSampler(dataset))
         builder.pipe(dataset.__getitem__, concurrency=threads)
-        builder.aggregate(size, drop_last=True).pipe(default_collate)
+        builder.aggregate(size, drop_last=True).pipe(work.collate)
     pipeline = builder.add_sink(2).build(num_threads=threads + (by == "item"))
     with pipeline.auto_stop():
         yield from pipeline
 
 
-def grain(dataset: Any, size: int, *, by: str, threads: int) -> Iterable[Any]:
+def grain(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
     import grain
 
+    size = work.batch_size
     items, options = grain.MapDataset.source(dataset).shuffle(seed=0), grain.ReadOptions
-    batching = {"drop_remainder": True, "batch_fn": default_collate}
+    batching = {"drop_remainder": True, "batch_fn": work.collate}
     if by == "item":
         return items.to_iter_dataset(options(threads, 2 * size)).batch(size, **batching)
     batches = items.batch(size, **batching)
     return batches.to_iter_dataset(options(threads, threads))
 
 
-def contenders() -> dict[str, dict[str, Setting]]:
+def contenders(against_torch: bool) -> dict[str, dict[str, Setting]]:
     found: dict[str, dict[str, Setting]] = {
         TORCH[0]: {"": partial(torch_like, DataLoader)},
         PROCESSES: {
@@ -194,6 +223,11 @@ def contenders() -> dict[str, dict[str, Setting]]:
             for n in (1, 2)
         },
     }
+    found[REUSING] = {
+        f"workers {n}": partial(torch_like, harness.DataLoader, num_workers=n) for n in (0, WORKERS)
+    }
+    if against_torch:
+        return found
     for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl), ("grain", grain):
         if not find_spec(package := name.partition(".")[0]):
             print(f"{package} is not installed, and is left out.")
@@ -205,9 +239,6 @@ def contenders() -> dict[str, dict[str, Setting]]:
         }
     if "grain" in found:
         found["grain"]["no threads"] = partial(grain, by="batch", threads=0)
-    found[REUSING] = {
-        f"workers {n}": partial(torch_like, harness.DataLoader, num_workers=n) for n in (0, WORKERS)
-    }
     found[THREADED] = {"": partial(torch_like, harness.ThreadedDataLoader)}
     found[THREADS] = {"": partial(torch_like, harness.ThreadedDataLoader, thread_safe=True)}
     return found
@@ -217,7 +248,7 @@ def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
     torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads race to do so
     start, items, seconds = time.perf_counter(), 0, 0.0
     while seconds < work.seconds:
-        for _batch in setting(dataset, work.batch_size):
+        for _batch in setting(dataset, work):
             items += work.batch_size
             seconds = time.perf_counter() - start
             if seconds >= work.seconds:
@@ -284,12 +315,15 @@ def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> boo
         print(f"  {who:20} {line}  {best[who]}")
     torchs = max(medians[who] for who in TORCH)
     others = max(rate for who, rate in medians.items() if who not in OURS)
-    better = max(OURS, key=medians.__getitem__)
+    better = max(medians.keys() & OURS, key=medians.__getitem__)
     checks = {f"{REUSING} over torch's best": (medians[REUSING] / torchs, work.target)}
-    if name == "clips":
+    if name == "clips" and THREADED in medians:
         checks[f"{THREADED} over torch's best"] = medians[THREADED] / torchs, work.target
     checks["our best over the best of all others"] = medians[better] / others, LEVEL
-    checks["the memory of torch's workers over its"] = memory[PROCESSES] / memory[better], LEVEL
+    checks[f"the memory of torch's workers over {REUSING}'s"] = (
+        memory[PROCESSES] / max(memory[REUSING], 1),
+        1,
+    )
     for what, (ratio, target) in checks.items():
         print(f"  {what}: {ratio:.2f}; target {target}, {'met' if ratio >= target else 'MISSED'}")
     return all(ratio >= target for ratio, target in checks.values())
@@ -301,11 +335,12 @@ def main() -> None:
     )
     parser.add_argument("work", nargs="*", default=list(WORK))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against-torch", action="store_true")
     arguments = parser.parse_args()
     if set(arguments.work) - set(WORK) or arguments.rounds < 1:
         parser.error(f"choose work from {', '.join(WORK)}, and at least one round")
     torch.set_num_threads(1)
-    entrants = contenders()
+    entrants = contenders(arguments.against_torch)
     met = [race(name, entrants, arguments.rounds) for name in arguments.work]
     sys.exit(0 if all(met) else 1)
 

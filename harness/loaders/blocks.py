@@ -4,15 +4,12 @@ A block is a memfd, so it takes no room in /dev/shm. Both processes map it once.
 says who has it, so ending a lease takes no message.
 """
 
-import ctypes
 import mmap
 import os
-import sys
 import threading
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -20,13 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.loaders import memfd
+
 HEADER = mmap.PAGESIZE
 FREE, SENT, HELD, RETIRED = range(4)  # the values of a block's first byte
 # Batches. A worker lets go of a block that it has not used for so long, as when the consumer keeps
 # it. Its memory goes with the last process that has it.
 OLDEST = 8
 LARGE = 32_768  # bytes. Less is quicker through the pipe than in a block
-_MFD_CLOEXEC = 1  # from <linux/memfd.h>
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,13 @@ class Lease:
 class _Block:
     """A block, as its worker sees it."""
 
-    def __init__(self, number: int, capacity: int) -> None:
+    def __init__(self, number: int, capacity: int, nbytes: int) -> None:
         self.number, self.capacity = number, capacity
         # Open until the consumer has it. Pages that are never written take no memory.
-        self.file = os.fdopen(_memfd(), "r+b", buffering=0)
+        self.file = os.fdopen(memfd.create(), "r+b", buffering=0)
         self.file.truncate(HEADER + capacity)
-        self.memory = _mapped(self.file.fileno(), HEADER + capacity)
+        self.memory = memfd.mapped(self.file.fileno(), HEADER + capacity)
+        memfd.use_huge_pages(self.memory[: HEADER + nbytes])
 
     def __del__(self) -> None:
         if hasattr(self, "file"):
@@ -73,7 +72,6 @@ class BlockPool:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._lock, self._numbers = threading.Lock(), count()
-        self._batch_capacity = 0  # of the blocks that this batch has taken
         self._free: dict[int, list[_Block]] = defaultdict(list)  # by capacity
         self._taken: dict[int, _Block] = {}  # by number
 
@@ -84,9 +82,8 @@ class BlockPool:
             block = self._free_block(capacity)
             if block is None:
                 self._collect()
-                block = self._free_block(capacity) or _Block(next(self._numbers), capacity)
+                block = self._free_block(capacity) or _Block(next(self._numbers), capacity, nbytes)
             self._taken[block.number] = block
-            self._batch_capacity += block.capacity
             return block.start_use(nbytes)
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
@@ -117,14 +114,10 @@ class BlockPool:
                 if block.in_use() is None and (block.is_retired or block.age > OLDEST):
                     del self._taken[block.number]
                     gone.append(block.number)
-            # Enough stays free for another such batch. More would raise the peak above torch's.
-            spare = sum(block.capacity for block in free)
-            for block in sorted(free, key=lambda block: block.age, reverse=True):
-                if block.age > OLDEST or spare - block.capacity >= self._batch_capacity > 0:
-                    spare -= block.capacity
+            for block in free:
+                if block.age > OLDEST:
                     self._free[block.capacity].remove(block)
                     gone.append(block.number)
-            self._batch_capacity = 0
         return gone
 
     def _free_block(self, capacity: int) -> _Block | None:
@@ -151,7 +144,7 @@ class MappedBlocks:
         """Return the block as a storage. The lease ends when its last view is dropped."""
         if lease.descriptor is not None:
             with os.fdopen(lease.descriptor.detach(), "r+b", buffering=0) as file:
-                self.by_number[lease.number] = _mapped(file.fileno(), HEADER + lease.capacity)
+                self.by_number[lease.number] = memfd.mapped(file.fileno(), HEADER + lease.capacity)
         memory = self.by_number[lease.number]
         memory[0] = HELD
         content = memory[HEADER : HEADER + lease.nbytes]
@@ -173,46 +166,6 @@ def storage_over(content: Any) -> torch.UntypedStorage:
     # `share_memory_` moves a storage elsewhere, while NumPy's views of it still point here.
     vars(storage)["_content"] = content
     return storage
-
-
-def has_memfd() -> bool:
-    return sys.platform == "linux" and hasattr(_libc(), "memfd_create")
-
-
-def _memfd() -> int:
-    """Ask the C library, since conda's Pythons are built without `os.memfd_create`."""
-    descriptor = _libc().memfd_create(b"batch", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise _os_error("cannot create shared memory for a batch")
-    return descriptor
-
-
-def _mapped(descriptor: int, size: int) -> np.ndarray:
-    """Python's mmap would keep a file open for each block, and so limit the batches kept."""
-    libc = _libc()
-    address = libc.mmap(
-        None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
-    )
-    if address == ctypes.c_void_p(-1).value:
-        raise _os_error(f"cannot map {size:,} bytes for a batch")
-    memory = (ctypes.c_uint8 * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, address, size).atexit = False
-    return np.frombuffer(memoryview(memory), np.uint8)
-
-
-def _os_error(what: str) -> OSError:
-    number = ctypes.get_errno()
-    return OSError(number, f"{what}: {os.strerror(number)}")
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = pointer, size, integer, integer, integer, ctypes.c_long
-    libc.mmap.restype = pointer
-    libc.munmap.argtypes = pointer, size
-    return libc
 
 
 _forks = 0

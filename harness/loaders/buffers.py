@@ -16,7 +16,8 @@ import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from harness.batches import map_leaves
-from harness.loaders.rows import contiguous_strides, is_plain_tensor
+from harness.loaders.rows import contiguous_strides
+from harness.loaders.stacking import is_plain_tensor
 
 _LARGE = 16_384  # elements; stacking anything smaller is cheaper than placing it
 _ALIGNMENT = 64  # bytes, as torch's own allocator gives

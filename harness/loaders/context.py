@@ -25,8 +25,8 @@ from harness.loaders.messages import (
     received_storages,
     unpack,
 )
-from harness.loaders.rows import gather_rows, stacks_as_torch_does
-from harness.loaders.stacking import BlockStacker
+from harness.loaders.rows import collates_single_items, gather_rows, stacks_as_torch_does
+from harness.loaders.stacking import BlockStacker, StackingReader
 
 _SENDING = "while sending a batch from its worker"
 _pool: BlockPool | None = None  # in a worker
@@ -105,13 +105,16 @@ def _work(loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Run a worker's loop. What is changed here is this worker's copy, and ends with it."""
     global _pool
     _pool = BlockPool()
+    stacker = BlockStacker(_pool)
     if stacks_as_torch_does():  # torch documents this table as the way to change default_collate
-        default_collate_fn_map[torch.Tensor] = BlockStacker(_pool)
+        default_collate_fn_map[torch.Tensor] = stacker
     create = _DatasetKind.create_fetcher
 
     def create_fetcher(*arguments: Any) -> Any:
-        fetcher = create(*arguments)
-        gather_rows(fetcher)
+        fetcher: Any = create(*arguments)
+        if not gather_rows(fetcher) and collates_single_items(fetcher):
+            fetcher.dataset = reader = StackingReader(fetcher.dataset, stacker)
+            fetcher.fetch = partial(reader.fetch, fetcher.fetch)
         return fetcher
 
     _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]

@@ -12,7 +12,6 @@ import ctypes
 import io
 import mmap
 import pickle
-import sys
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ import numpy as np
 import torch
 
 from harness.loaders.blocks import LARGE, BlockPool, Lease, MappedBlocks, storage_over
+from harness.loaders.ownership import is_sole_owner
 
 Storages = Mapping[int, torch.UntypedStorage]  # by `_cdata`, which a fork does not change
 
@@ -67,22 +67,10 @@ class PickledBatch:
         """Call this once the batch is dropped: only then does it show what the worker keeps."""
         pool, memories = self._pool, []
         for position in range(len(self._storages)):
-            is_kept = _has_other_owners(self._storages, position)
+            is_kept = not is_sole_owner(self._storages, position)
             memories.append(_memory(self._storages[position], is_kept, pool, inherited))
         self._storages.clear()
         return WorkerMessage(pool.pid, self._pickled, memories, pool.end_batch())
-
-
-def _has_other_owners(storages: list[torch.UntypedStorage], position: int) -> bool:
-    """Whether a storage has more references, in C++ or in Python, than a new one in a list."""
-    if not hasattr(torch._C, "_storage_Use_Count"):  # older CPU builds cannot tell
-        return True
-    return _references(storages, position) != _references([torch.UntypedStorage()], 0)
-
-
-def _references(storages: list[torch.UntypedStorage], position: int) -> tuple[int, int]:
-    in_torch = torch._C._storage_Use_Count(storages[position]._cdata)
-    return in_torch, sys.getrefcount(storages[position])
 
 
 def _memory(
@@ -94,7 +82,6 @@ def _memory(
         return Inherited(storage._cdata)
     if is_kept or storage.is_shared():
         return SharedByTorch(bytes(ForkingPickler.dumps(storage)))
-    # Nothing else can reach this storage, so a copy cannot be told from it.
     if storage.nbytes() < LARGE:
         return ctypes.string_at(storage.data_ptr(), storage.nbytes())
     copy = pool.take(storage.nbytes())

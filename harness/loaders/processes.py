@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from harness.loaders.blocks import has_memfd
+from harness.loaders import memfd
 from harness.loaders.context import ReusingContext, is_standard
 from harness.loaders.rows import gather_rows
 
@@ -22,7 +22,7 @@ def knows_this_torch() -> bool:
 
 
 def can_reuse_memory() -> bool:
-    return knows_this_torch() and has_memfd()
+    return knows_this_torch() and memfd.is_available()
 
 
 class DataLoader(data.DataLoader[Item]):

@@ -17,19 +17,11 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torch.utils.data._utils import collate
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from harness.loaders.stacking import BlockStacker
+from harness.loaders.stacking import BlockStacker, is_plain_tensor
 
 _LARGE_ROW = 65_536  # bytes. For a larger one, the cost of asking for it alone does not count
 _INDICES = list, tuple, range, np.ndarray, torch.Tensor
 _READING = "__getitem__", "__getitems__", "__getattr__"  # the methods by which a batch is read
-
-
-def is_plain_tensor(value: Any) -> bool:
-    """Whether it is nothing but its values, dtype, shape and strides, in main memory."""
-    if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-        return False
-    special = value.requires_grad or value.is_nested or value.is_quantized
-    return not (special or value.is_conj() or value.is_neg())
 
 
 def _is_plain_array(value: Any) -> bool:
@@ -81,6 +73,15 @@ def _is_default_collate(function: Any) -> bool:
 
 def collates_by_default(loader: Any) -> bool:
     return loader.batch_sampler is not None and _is_default_collate(loader.collate_fn)
+
+
+def collates_single_items(fetcher: Any) -> bool:
+    """Whether one of torch's fetchers just gives `dataset[index]` for each index to torch."""
+    dataset = fetcher.dataset
+    while type(dataset) is Subset and _is_unpatched(dataset):  # which only passes the indices on
+        dataset = dataset.dataset
+    one_by_one = isinstance(fetcher, _MapDatasetFetcher) and not hasattr(dataset, "__getitems__")
+    return one_by_one and fetcher.auto_collation and _is_default_collate(fetcher.collate_fn)
 
 
 def can_gather(dataset: Any, collate_fn: Any) -> bool:

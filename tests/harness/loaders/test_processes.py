@@ -65,6 +65,7 @@ class Cached:
 
 ITEMS = {
     "cached": Cached(),
+    "arrays": lambda i: (np.random.rand(*LARGE), [np.random.rand(*LARGE).astype("f4", order="F")]),
     "channels last": lambda i: noise(64, 64, 3).permute(2, 0, 1),
     "number": lambda i: i + np.random.rand(),
     "small": lambda i: (noise(3), i),
