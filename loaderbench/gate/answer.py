@@ -85,8 +85,9 @@ def _decision(result: Comparison, quote: Quote) -> str:
         return f"Not verified: no case that the change reaches runs on both sides. {why}."
     gaps = result.not_covered
     more = f" (and {len(gaps) - 1:,} more)" if gaps[1:] else ""
+    nothing = "nothing else" if accepted else "nothing"
     sentences = [
-        f"Not verified: nothing {'else ' if accepted else ''}is worse, but {quote(gaps[0])}{more}.",
+        f"Not verified: {nothing} was found to be worse, but {quote(gaps[0])}{more}.",
         *map(_sentence, result.remedies[:1]),
         f"Accepted: {meant}." if meant else "",
         _sentence(checked(result)),

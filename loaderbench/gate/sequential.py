@@ -188,7 +188,9 @@ class PairedTest:
     def _remedy(self) -> str:
         if len(self.blocks) < paired.LEAST_BLOCKS:
             what = "the budget ran out first" if self.blocks else "it never got a turn"
-            return f"{what}. Raise --budget, or choose fewer cases with --bench"
+            is_a_loader = any(block.seen for block in self.blocks)
+            fewer = "" if is_a_loader else ", or choose fewer cases with --bench"
+            return f"{what}. Raise --budget{fewer}"
         needed = paired.blocks_needed(self._logs, self.error, self.threshold)
         seconds = 10 * math.ceil(needed * self.cost / 10)
         return (

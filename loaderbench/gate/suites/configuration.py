@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from harness.errors import UserError
 from harness.folders import expanded
-from loaderbench import extras
+from loaderbench import extras, schema
 from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, top_of
 from loaderbench.gate.suites.asv import AsvSuite
 
@@ -34,14 +34,16 @@ class Configuration:
         from asv import util
         from asv.config import Config
 
-        try:
-            settings = util.load_json(str(file), Config.api_version, js_comments=True)
-        except (util.UserError, ValueError, TypeError, RecursionError) as error:
-            raise UserError(
-                f"asv cannot read {file} ({error!s:.200}). Save it as JSON in UTF-8, with the "
-                'number 1, not "1", as its version.'
-            ) from None
-        return cls(file, settings | {"version": Config.api_version})
+        def parse(_: bytes) -> Any:
+            try:
+                return util.load_json(str(file), Config.api_version, js_comments=True)
+            except (util.UserError, ValueError, TypeError) as error:
+                raise UserError(
+                    f"asv cannot read {file} ({error!s:.200}). Save it as JSON in UTF-8, with the "
+                    'number 1, not "1", as its version.'
+                ) from None
+
+        return cls(file, schema.load(file, parse) | {"version": Config.api_version})
 
     @property
     def is_ours(self) -> bool:

@@ -62,7 +62,7 @@ def test_code_that_did_not_run_is_not_verified(shapes, old, new, gap):
     shapes.edit(PACKAGE, old, new)
     status, result, _ = shapes.compare("--no-timing", "--strict")
     assert (status, result["decision"]) == (2, "not verified")
-    assert result["answer"].startswith("Not verified: nothing is worse, but")
+    assert result["answer"].startswith("Not verified: nothing was found to be worse, but")
     assert gap in result["answer"]
     assert "would cover it" in result["answer"]
 
