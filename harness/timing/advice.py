@@ -1,34 +1,30 @@
 """A diagnosis in plain words, with what to try."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from harness.timing import remedies
 from harness.timing.attribution import OTHERS, STARVED, Profile, Stage, outwards
 from harness.timing.observer import LoaderSettings
+from harness.timing.remedies import Remedy
 from harness.units import duration, plural
 
-_ADVICE = {
-    "sampler": "The sampler runs in the loop's own process, whatever the workers. Work out what it "
-    "needs, such as each item's length, once and ahead of training.",
-    "fetch": "Make the items cheaper, or prepare them once, ahead of training.",
-    "read": "Read less for each item, memory-map or cache the data, or move it to a local disk.",
-    "decode": "Store the data smaller or already decoded, or use a faster decoder.",
-    "transform": "Do fixed transforms once, ahead of training, and the rest on the whole batch, "
-    "on the GPU if there is one.",
-    "batchify": "Keep items in a small dtype until they are on the device, and simplify "
-    "collate_fn. With workers, harness.DataLoader collates into memory that it uses again.",
-    "handover": "Return a few large tensors, not NumPy arrays or many small objects, or use "
-    "harness.DataLoader, which hands them over in memory that it uses again.",
-    "pin": "Send fewer bytes, or try pin_memory=False.",
-    "transfer": "Pin the batches and send a small dtype, to convert on the device.",
-    "release": "Batches are so large that freeing them is slow: keep them in a smaller dtype, or "
-    "use harness.DataLoader with workers, which reuses their memory.",
-    "unexplained": 'It is in code with no timer: put harness.stage("name") around the suspects.',
-    "wrapper": "Move it into the dataset or the collate_fn, where workers do it beside the step.",
+_BY_STAGE: dict[str, list[Remedy]] = {
+    "sampler": [remedies.PREPARE_SAMPLER],
+    "fetch": [remedies.PREPARE_ITEMS],
+    "read": [remedies.READ_LESS],
+    "decode": [remedies.STORE_DECODED, remedies.DECODE_LESS],
+    "transform": [remedies.PREPARE_TRANSFORMS, remedies.TRANSFORM_BATCHES],
+    "batchify": [remedies.SMALL_DTYPE, remedies.REUSE_MEMORY],
+    "handover": [remedies.FEW_TENSORS, remedies.REUSE_MEMORY],
+    "pin": [remedies.SMALL_DTYPE, remedies.DO_NOT_PIN],
+    "transfer": [remedies.PIN, remedies.SMALL_DTYPE],
+    "release": [remedies.SMALL_DTYPE, remedies.REUSE_MEMORY],
+    "unexplained": [remedies.ADD_TIMERS],
+    "wrapper": [remedies.MOVE_TO_WORKERS],
 }
 _ROW_BY_ROW = (
     "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
-    "workers do not cure. Fetch a whole batch at once: give a BatchSampler as `sampler`, with "
-    "batch_size=None."
+    "workers do not cure."
 )
 
 
@@ -106,6 +102,7 @@ def _cost(stages: dict[str, Stage], name: str) -> str:
         "unexplained": "time that no stage explains",
         "sampler": "the sampler",
         "wrapper": "the code around the DataLoader",
+        "release": "freeing large batches",
         "start": "the start of an epoch",
         "end": "the end of an epoch",
     }
@@ -113,57 +110,53 @@ def _cost(stages: dict[str, Stage], name: str) -> str:
     return f"{what.get(name, name)}{outside}, at {duration(stages[name].own)} a batch"
 
 
+def _restarts_workers(facts: Facts) -> bool:
+    return any(one.num_workers and not one.persistent_workers for one in facts.loaders)
+
+
 def _end(facts: Facts) -> str:
     words = f"Every epoch takes {duration(facts.end)} to end"
-    if not any(one.num_workers and not one.persistent_workers for one in facts.loaders):
-        return f"{words}. Do less after the last item, in __iter__ and in the sampler."
+    if not _restarts_workers(facts):
+        return f"{words}. {remedies.PREPARE_EPOCHS}"
     if facts.end < 4:
-        return f"{words}, while torch stops the workers. With persistent_workers=True they stay."
+        return f"{words}, while torch stops the workers. {remedies.KEEP_WORKERS}"
     return (
         f"{words}, while torch stops the workers. It waits 5 s for each that cannot exit, as with "
-        "a thread that is no daemon. End such threads, or set persistent_workers=True."
+        f"a thread that is no daemon. {remedies.END_THREADS} {remedies.KEEP_WORKERS}"
     )
 
 
 def _start(facts: Facts) -> str:
     if facts.once:
         return f"Starting took {duration(facts.start)}. {facts.once}"
-    remedy = "Do less in __iter__ and in the sampler, or make the epochs longer."
-    if any(one.num_workers and not one.persistent_workers for one in facts.loaders):
-        remedy = (
-            "Set persistent_workers=True, unless you change the dataset between epochs: workers "
-            "that stay would not see that."
-        )
+    remedy = remedies.KEEP_WORKERS if _restarts_workers(facts) else remedies.PREPARE_EPOCHS
     return f"Every epoch takes {duration(facts.start)} to start. {remedy}"
 
 
 def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
     around = outwards({name: stage.parent for name, stage in facts.stages.items()}, name)
     if name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
-        return [_ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))]
-    known = next((name for name in around if name in _ADVICE), "fetch")
+        evidence = _ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))
+        return [evidence, str(remedies.FETCH_BATCHES)]
+    known = next((name for name in around if name in _BY_STAGE), "fetch")
     sleeps = profile is not None and (profile.waiting_on_storage or 0) > 0.5
     if known == "fetch" and name not in ("fetch", "prefetch"):
-        words = [f"Make {name} cheaper, or cache it."]
+        words = [str(replace(remedies.PREPARE_ITEMS, action=f"Cache the result of {name}"))]
     elif known == "unexplained" and profile:
         words = ["That time is spent outside the dataset's items. The lines show where."]
     else:
-        words = [_ADVICE["read" if known == "fetch" and sleeps else known]]
+        words = list(map(str, _BY_STAGE["read" if known == "fetch" and sleeps else known]))
     if not facts.loaders or "prefetch" not in around:
         return words
     workers = sum(one.num_workers for one in facts.loaders)
     if facts.together:
         words.append(f"The workers finish together, so one wait in every {workers} is long.")
-    have = f"{plural(workers, 'worker')} on {plural(facts.cores, 'core')}"
+    have = f"It has {plural(workers, 'worker')} on {plural(facts.cores, 'core')}"
     if workers >= facts.cores and not sleeps:
-        return [*words, f"With {have}, more will help only if they wait on storage."]
-    if any(one.stream for one in facts.loaders):
-        return [
-            *words,
-            f"With {have}, more may help, but only if __iter__ shards the stream by "
-            "get_worker_info(): otherwise each worker repeats all of it.",
-        ]
-    return [*words, f"Try more workers{', as they mostly wait' if sleeps else ''}: it has {have}."]
+        return [*words, f"{have}, so more help only where they wait on storage."]
+    streams = any(one.stream for one in facts.loaders)
+    more = remedies.MORE_STREAM_WORKERS if streams else remedies.MORE_WORKERS
+    return [*words, f"{have}{', and loading mostly waits' if sleeps else ''}.", str(more)]
 
 
 def _rows_from_memory(facts: Facts) -> int:

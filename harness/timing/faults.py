@@ -8,7 +8,7 @@ from statistics import fmean, median
 from typing import Any
 
 from harness import system
-from harness.timing import guard
+from harness.timing import guard, remedies
 from harness.timing.attribution import STARVED
 from harness.timing.evidence import Drawn, Fetched, Streamed, Vitals
 from harness.timing.load import Machine
@@ -64,7 +64,8 @@ class Evidence:
         more = f" and {len(slow) - 5} more" if slow[5:] else ""
         return (
             f"Some items are slow: index {named}{more}, where the usual one takes "
-            f"{duration(usual / 1e9)}. Look at what sets them apart, and prepare them ahead."
+            f"{duration(usual / 1e9)}. Look for the work that sets them apart. "
+            f"{remedies.PREPARE_ITEMS}"
         )
 
     def repeated_items(self) -> str | None:
@@ -78,8 +79,7 @@ class Evidence:
                 return (
                     f"The workers give the same items: {same} of the first {fewest} of worker "
                     f"{one} came from worker {other} too, so an epoch holds duplicates and the "
-                    "rates count them. In __iter__, keep each worker's own part, by "
-                    "torch.utils.data.get_worker_info()."
+                    f"rates count them. {remedies.SHARD_STREAM}"
                 )
         return None
 
@@ -93,8 +93,7 @@ class Evidence:
             if len(workers) > 1:
                 return (
                     f"The workers draw the same random numbers: a {kind} begins in the same state "
-                    f"in {len(workers)} of them. Seed it in each worker, from "
-                    "torch.utils.data.get_worker_info().seed."
+                    f"in {len(workers)} of them. {remedies.SEED_WORKERS}"
                 )
         return None
 
@@ -112,8 +111,7 @@ class Evidence:
         return (
             f"The workers' memory grows: one gained {size(total)} of its own in "
             f"{plural(batches, 'batch')}. {outlook(rate, free_memory())} A worker copies a Python "
-            "list or dict as it reads it, and keeps whatever it caches. Hold such data in a NumPy "
-            "array or a tensor."
+            f"list or dict as it reads it, and keeps whatever it caches. {remedies.HOLD_IN_ARRAYS}"
         )
 
     def too_few_cores(self, workers: int, machine: Machine) -> str | None:
@@ -126,12 +124,10 @@ class Evidence:
             return None
         if math.ceil(cores) >= min(workers, machine.cores) or wanted < 0.5 * cores:
             return None
-        cause, remedy = "their CPU affinity", "Widen it (taskset, srun --cpus-per-task)"
-        if quota < allowed:
-            cause, remedy = "the container's CPU quota", "Raise it (docker run --cpus)"
+        cause = "the container's CPU quota" if quota < allowed else "their CPU affinity"
         return (
             f"The {workers} workers have fewer cores than it seems: {cause} leaves them "
-            f"{number(cores)} of the machine's {machine.cores}. {remedy}."
+            f"{number(cores)} of the machine's {machine.cores}. {remedies.MORE_CORES}"
         )
 
     def too_many_threads(self, workers: int, machine: Machine) -> str | None:
@@ -140,8 +136,7 @@ class Evidence:
             return None
         return (
             f"The workers start more threads than there are cores: {workers} × {most}, on "
-            f"{number(machine.usable_cores)}. Limit each to one, with OMP_NUM_THREADS=1 or the "
-            "library's own setting (NUMBA_NUM_THREADS, cv2.setNumThreads, torch.set_num_threads)."
+            f"{number(machine.usable_cores)}. {remedies.ONE_THREAD}"
         )
 
     def busy_machine(self, workers: int, machine: Machine) -> str | None:
@@ -153,7 +148,7 @@ class Evidence:
         return (
             f"The machine is busy: other processes took {min(machine.other_work or 0, cores):.1f} "
             f"of its {plural(cores, 'usable core')}, and loading or training waited for a "
-            f"core {queued:.0%} of the time. Give the job cores of its own."
+            f"core {queued:.0%} of the time. {remedies.MORE_CORES}"
         )
 
     def _latest(self, workers: int) -> list[Vitals]:

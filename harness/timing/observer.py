@@ -179,4 +179,9 @@ if hasattr(os, "register_at_fork"):
 def current() -> Observer | None:
     if not _observers and on_demand:
         on_demand()
+    return begun()
+
+
+def begun() -> Observer | None:
+    """The current one, without starting one on demand."""
     return _observers[-1] if _observers else None

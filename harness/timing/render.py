@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from harness.stages import Row, Span
+from harness.timing import remedies
 from harness.timing.result import VERSION
 from harness.units import duration, number, plural, size
 from harness.units import milliseconds as _ms
@@ -27,8 +28,12 @@ def timing_text(timing: "Timing") -> str:
 
 def report_text(report: "Report") -> str:
     remarks = [*_remarks(report), *(f"Warning: {text}" for text in report.warnings)]
-    parts = wrapped([report.verdict]), profile_text(report), stages_text(report), wrapped(remarks)
+    parts = advice_text(report.verdict), profile_text(report), stages_text(report), wrapped(remarks)
     return "\n\n".join(filter(None, parts))
+
+
+def advice_text(advice: str) -> str:
+    return "\n\n".join(wrapped([part]) for part in remedies.paragraphs(printable(advice)))
 
 
 def stages_text(report: "Report") -> str:

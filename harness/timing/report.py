@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from harness.stages import Span, SpanLog
-from harness.timing import advice, render
+from harness.timing import advice, remedies, render
 from harness.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
 from harness.timing.benchmark import Timing, Waits
 from harness.timing.evidence import Fetched
@@ -205,5 +205,5 @@ class Diagnosis:
 def _recurring(period: int, seconds: float) -> str:
     return (
         f"A stall of {duration(seconds)} recurs every {period} batches. Look for what the loader "
-        "does that often, such as opening a shard or refilling a buffer, and do it ahead of time."
+        f"does that often, such as opening a shard or refilling a buffer. {remedies.PREPARE_ITEMS}"
     )

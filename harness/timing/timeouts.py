@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from harness.errors import UserError
 from harness.system import available_memory, available_shm
+from harness.timing import remedies
 from harness.units import size
 
 Result = TypeVar("Result")
@@ -86,26 +87,25 @@ def dead_worker(error: BaseException | None) -> WorkerDied | None:
     out_of_shm = any(sign in text for sign in _SHM_SIGNS)
     if "DataLoader worker (pid" not in text and not (out_of_shm and "DataLoader worker" in text):
         return None
-    memory = (
-        f"it ran out of memory ({size(available_memory())} is free now). Use fewer workers, "
-        "a smaller batch or prefetch_factor, or cache less in the dataset"
-    )
+    memory = f"it ran out of memory ({size(available_memory())} is free now)"
     shm = (
-        f"/dev/shm, which holds batches on their way, is full ({size(available_shm())} is "
-        "free now). Enlarge it (docker run --shm-size=8g), or lower prefetch_factor or num_workers"
+        f"/dev/shm, which holds batches on their way, is full ({size(available_shm())} is free now)"
     )
+    make_room = f"{remedies.MORE_MEMORY} {remedies.OTHER_PREFETCH} {remedies.FEWER_WORKERS}"
     if out_of_shm:
-        cause = f"Most likely {shm}."
+        cause = f"Most likely {shm}. {make_room}"
     elif "signal: Killed" in text:
-        cause = f"Most likely {memory}. Batches in /dev/shm count as memory too."
+        cause = f"Most likely {memory}. Caches and batches in /dev/shm count too. {make_room}"
     elif "killed by signal" in text or "exit code" in text:
         cause = (
             "It crashed or exited, which points to the dataset's code rather than to memory or "
-            "/dev/shm. Run with num_workers=0 to see where, or with "
-            "multiprocessing_context='spawn' if a library does not survive fork."
+            f"/dev/shm. One run with num_workers=0 shows where. {remedies.SPAWN}"
         )
     else:
-        cause = f"Perhaps {memory}. Or {shm}. With num_workers=0, a crash shows its own error."
+        cause = (
+            f"Perhaps {memory}. Or {shm}. If it crashed, one run with num_workers=0 shows the "
+            f"error. {make_room}"
+        )
     said = str(error).strip().splitlines()[-1]
     return WorkerDied(f"a loader worker died. {cause}\ntorch said: {said}")
 

@@ -128,7 +128,8 @@ class Activities:
 
     loop: Collection[Function]  # that hold the step, or else the loop over a loader
     passing: dict[Function, int]  # that pass batches on, with the number of their loader
-    validating: Collection[int]  # loaders whose batches are not trained on
+    untrained: Collection[int]  # loaders whose batches no step was seen to follow
+    validating: Collection[int]  # those of them that are known to be for validation
     sources: Collection[str] = ()
     uses_gpu: bool = False
     _known: dict[Frame, str | None] = field(default_factory=dict)

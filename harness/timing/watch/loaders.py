@@ -8,6 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from harness.stages import SpanLog
+from harness.timing import remedies
 from harness.timing.attribution import OTHERS, Profile
 from harness.timing.load import Machine
 from harness.timing.observer import LoaderSettings, Pass
@@ -21,7 +22,7 @@ WINDOW = 1000  # batches of each loader that are kept one by one
 _TOGETHER = 16  # batches that are added at once, as each step empties the processor's caches
 _SAME_ORDER = (
     "All {} epochs came in the same order, since the sampler shuffles by an epoch that it was "
-    "never told. Call its set_epoch(epoch) before each."
+    f"never told. {remedies.SET_EPOCH}"
 )
 
 
@@ -59,11 +60,14 @@ class LoaderLog:
         self._steps = self._turns = self._single_passes = 0
         self._stepping = self._ending = 0  # ns in all
         self._order: list[str] = []
+        self._holds_its_iterator = False
         self._same_orders = self._other_orders = 0  # epochs, by the one before
 
     def add(self, source: Pass, wait: Wait, log: SpanLog, waited: Waited) -> None:
         if not self.batches:
             self.first_wait = wait.seconds
+            held = getattr(source.loader(), "__dict__", {}).values()
+            self._holds_its_iterator = any(one is source.iterator() for one in held)
         elif wait.restart:
             self.restarts.add(wait.seconds)
         self.pending = Pending(source, wait, log, waited)
@@ -166,7 +170,15 @@ class LoaderLog:
         twin._done = deque((wait, copy.copy(log)) for wait, log in self._done)
         return twin
 
+    @property
+    def _starts_once(self) -> bool:
+        """Whether all of its epochs come from one iterator, as in a MultiEpochsDataLoader."""
+        goes_on = not (self.ended or self.restarts.count or self.settings.persistent_workers)
+        return goes_on and self._holds_its_iterator
+
     def _once(self, starts: int, batches: int) -> str:
+        if self._starts_once:
+            return "The loader keeps its iterator, and was not seen to start again."
         if starts == 1 and not self.ended and batches != self.settings.batches:
             return "The run ended within its first epoch, so this weighs less in a whole one."
         later = self.restarts.mean if starts > 1 else 0
@@ -180,7 +192,8 @@ class LoaderLog:
         if self.restarts.count:
             return min(self.first_wait, self.restarts.mean)
         is_whole = self.ended or self.batches == self.settings.batches
-        return self.first_wait if is_whole and not self.settings.persistent_workers else 0
+        is_once = self.settings.persistent_workers or self._starts_once
+        return self.first_wait if is_whole and not is_once else 0
 
 
 def _without_step(log: SpanLog) -> dict[tuple[str, ...], int]:

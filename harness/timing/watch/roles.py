@@ -29,11 +29,15 @@ def roles(
     """`sampled` has the time of each of `seen`. The sets have the functions that were on the stack
     at a step, and at a request for a batch."""
     training = {log.number for log in logs if log.trained > log.batches / 2}
-    validating = {
+    untrained = {
         log.number
         for log in logs
         if around_steps and log.number not in training and (training or not log.trained)
     }
+    # Where no loader is trained on, batches that meet no model may feed a step that Python cannot
+    # see, such as one in a CUDA graph.
+    evaluated = {one.loader for one in seen if runs_a_model(one.stack)}
+    validating = untrained if training else untrained & evaluated
     around_models = functions_in(one.stack for one in seen if runs_a_model(one.stack))
     passing: dict[Function, int] = {}
     for log in logs:
@@ -48,7 +52,7 @@ def roles(
             if passes:
                 passing.setdefault(function, log.number)
     loop = around_steps or around_loaders - passing.keys() or _around_sources(seen, sources)
-    return Activities(loop, passing, validating, sources, uses_gpu)
+    return Activities(loop, passing, untrained, validating, sources, uses_gpu)
 
 
 def _share(function: Function, seen: Sequence[Seen], sampled: dict[int, float]) -> float:

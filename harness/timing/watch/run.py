@@ -225,7 +225,7 @@ class Run(Observer):
             return False
         if not self.batches:
             self._stop_at_the_limit(self.steps)
-        guard.attempt(guard.GPU, self._gpu.follow, loss)
+        guard.attempt(guard.GPU, self._gpu.follow_backward, loss)
         self._is_in_backward = True
         return True
 
@@ -244,6 +244,18 @@ class Run(Observer):
             self._count_step()
             if not self.batches:
                 self._stop_at_the_limit(self.steps)
+
+    def on_stream(self, stream: Any) -> None:
+        """The loop is about to queue work on this CUDA stream."""
+        if self._is_trainer():
+            guard.attempt(guard.GPU, self._gpu.follow_stream, stream)
+
+    def after_replay(self, holds_a_step: bool) -> None:
+        """A CUDA graph was replayed. Python sees nothing of a step that is captured in it."""
+        if self._is_trainer():
+            guard.attempt(guard.GPU, self._gpu.follow_replay)
+        if holds_a_step and self.before_backward():
+            self.after_backward()
 
     def _is_a_step(self, event: str) -> bool:
         if self.tracer.thread.open[-1][1][:1] == ("wait",):
@@ -347,7 +359,7 @@ class Run(Observer):
             reports = []
             for log in logs:
                 wrapper, profile = account.wrapper(log.number)
-                validates = log.number in known.validating
+                validates = log.number in known.untrained
                 reports.append(
                     log.report(machine, wrapper / max(1, log.batches), profile, validates)
                 )
@@ -355,7 +367,7 @@ class Run(Observer):
             loop = account.loop(
                 has_steps=bool(self.steps),
                 recurring_start=trained_on[0].recurring_start if trained_on else 0,
-                idle_share=None if guard.GPU in guard.failures else self._gpu.share,
+                idle_share=guard.attempt(guard.GPU, self._gpu.share),
                 updates=self._update_waits.count,
                 update_waits=list(self._update_waits.recent),
             )

@@ -24,7 +24,7 @@ def verdict_text(runs: Sequence["Diagnoses"]) -> str:
     parts = [
         render.wrapped([found.text]),
         render.lines_text(found.lines),
-        render.wrapped([found.remedy]),
+        render.advice_text(found.remedy),
         render.wrapped(warnings),
     ]
     return "\n\n".join(filter(None, parts))

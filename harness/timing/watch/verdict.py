@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from harness.timing import remedies
 from harness.timing.advice import gain, loading_by_cost
 from harness.timing.attribution import STARVED, Line
 from harness.timing.faults import Evidence, outlook
@@ -36,14 +37,15 @@ _IN_WORDS = {
     RANKS: "waiting for other ranks",
 }
 _SOURCE = "If it loads data, name its function with --source."
+_SLOWER_DEVICE = "Its device may be a slower one."
 _REMEDIES = {
-    STEP: "Give each rank batches of the same cost, and check that its device is not a slower one.",
-    DATA: "Move this work into a DataLoader with workers, so that it goes on beside the step.",
-    LOGGING: "Log less often, or from another thread.",
-    CHECKPOINTS: "Save less often, or to a faster disk, or from another thread.",
-    VALIDATION: "Validate less often, or on less data.",
-    RANKS: "Exchange less, or less often, as with gradient accumulation under no_sync().",
-    GPU: "Check that its device is not a slower one.",
+    STEP: f"{_SLOWER_DEVICE} {remedies.BALANCE_RANKS}",
+    DATA: str(remedies.MOVE_TO_WORKERS),
+    LOGGING: str(remedies.LOG_LESS),
+    CHECKPOINTS: str(remedies.SAVE_LESS),
+    VALIDATION: str(remedies.VALIDATE_LESS),
+    RANKS: str(remedies.EXCHANGE_LESS),
+    GPU: _SLOWER_DEVICE,
     OTHER: f"No forward, backward or optimizer call was seen in it. {_SOURCE}",
 }
 _BUSY = "Other work held the cores too."
@@ -143,7 +145,7 @@ def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
     words = [f"The loop waits for data {loop.share(DATA):.0%} of the time."]
     if loop.hidden is not None and loop.share(DATA) - loop.lost >= 0.01:
         words.append(
-            f"The GPU works through part of these waits, and is idle {loop.lost:.0%} of the time."
+            f"The GPU works during these waits, so at most {loop.lost:.0%} of the time is lost."
         )
     outside = LOGGING, CHECKPOINTS, VALIDATION, RANKS, OTHER
     largest = max(outside, key=loop.share)
@@ -172,16 +174,15 @@ def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
 
 
 def _gain(loop: Loop) -> str:
-    """A device may work while the loop waits, so the gain is only known where that was seen."""
+    """Work of a GPU that was not seen counts as lost, so with a GPU the gain is only a bound."""
     if loop.lost > 0.99:
         return ""
     figure = gain(1, loop.lost)
-    is_timed = loop.hidden is not None and loop.in_loaders / loop.seconds > loop.share(DATA) - 0.05
-    if loop.saw_step and (is_timed or not loop.uses_gpu):
+    if loop.saw_step and not loop.uses_gpu:
         return f"With free loading, it would be about {figure}."
     return (
         f"With free loading, it would be at most {figure}: an upper "
-        "bound, since a GPU may have been working meanwhile."
+        "bound, since a GPU may have done work meanwhile that was not seen."
     )
 
 
@@ -235,7 +236,7 @@ def warnings_on(runs: Sequence["Diagnoses"]) -> list[str]:
             found[run.process.host, one.pid] = (
                 f"The memory of {whose} grows: it gained {size(one.gained)} in "
                 f"{long_duration(one.seconds)}. {outlook(one.gained / one.seconds, one.free)} "
-                "Look for a list or a cache that is never emptied, such as losses kept as tensors."
+                f"{remedies.LET_GO}"
             )
     return list(found.values())
 

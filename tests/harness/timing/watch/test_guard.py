@@ -32,7 +32,7 @@ HOOKS = [
     "watch.loaders.LoaderLog.end_step",
     "watch.device.IdleTime.begin_wait",
     "watch.device.IdleTime.end_wait",
-    "watch.device.IdleTime.follow",
+    "watch.device.IdleTime.follow_backward",
     "watch.memory.Memory.read",
 ]
 IN_WORKERS = ["workers._Worker.__init__", "evidence.fetched", "evidence.VitalsCheck.read"]

@@ -149,3 +149,19 @@ def test_memory_is_bounded(monkeypatch):
     finally:
         tracemalloc.stop()
     assert late - early < 50_000 and run.loaders[0].batches == 2600
+
+
+def test_a_loader_whose_workers_start_once_is_not_told_to_keep_them():
+    class MultiEpochs(DataLoader):
+        def __init__(self):
+            super().__init__(range(8), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
+            self.iterator = super().__iter__()
+
+        def __iter__(self):
+            for _ in range(8):
+                yield next(self.iterator)
+
+    with harness.watch() as run:
+        list(MultiEpochs())
+    assert "keeps its iterator" in run.loaders[0].remedy
+    assert "persistent_workers" not in str(run)
