@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -78,7 +78,9 @@ class Library:
             raise Skip(f"this commit's interpolators have no option {next(iter(options))}")
         return create(str(folder), **options)
 
-    def experiment(self, folder: Path, devices: Mapping[str, Any], cache_data: bool = False) -> Any:
+    def experiment(
+        self, folder: Path | str, devices: Mapping[str, Any], cache_data: bool = False
+    ) -> Any:
         experiment = self.feature("experiment", "Experiment")
         caching = self._caching(cache_data)
         if len(inspect.signature(experiment).parameters) == 1:
@@ -103,7 +105,7 @@ class Library:
         self._caching(config["dataset"].get("cache_data", False))
         return chunk_dataset(str(folder), **config["dataset"])
 
-    def loader(self, kind: str, folders: list[Path], config: Any) -> Any:
+    def loader(self, kind: str, folders: Sequence[Path | str], config: Any) -> Any:
         """A "multi_epoch" loader of the first session, or a "multisession" or "concat" loader."""
         self._caching(config["dataset"].get("cache_data", False))
         paths = [str(folder) for folder in folders]
@@ -148,7 +150,7 @@ def tensors(batch: Any) -> Any:
     return batch[1] if isinstance(batch, tuple | list) else batch
 
 
-def session_key(folder: Path, number: int) -> str:
+def session_key(folder: Path | str, number: int) -> str:
     """The key that the "multisession" loader gives the session at this place in its list."""
     named = re.search(r"dynamic(.*?)(?:-Video|dynamic|$)", str(folder))
     return named[1] if named else f"session_{number}"

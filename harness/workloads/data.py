@@ -1,7 +1,7 @@
 """What a workload runs on. It takes a `Data`, so that `--data` can pass a lab's own sessions."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,8 @@ class Data:
     def config(self, **settings: Any) -> dict[str, Any]:
         return configs.training(**settings)
 
-    def sessions(self, count: int, config: sizing.Config) -> list[Path]:
-        """Views of up to so many sessions, once it is clear that loading them so would fit."""
+    def sessions(self, count: int, config: sizing.Config) -> Sequence[Path | str]:
+        """Up to so many sessions for the library, once it is clear that loading them would fit."""
         specs = synthetic.Session(self.size).devices()
         require_room(*sizing.need([{k: _sized(v) for k, v in specs.items()}] * count, config))
         return [scratch_view(folder) for folder in synthetic.sessions(count, self.size)]

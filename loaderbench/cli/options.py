@@ -37,7 +37,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Data = Annotated[
     list[Path] | None,
     typer.Option(
-        metavar="SESSION...", help="Use your own sessions, or a folder of them. They are only read."
+        metavar="SESSION...",
+        help="Read your own sessions, or a folder of them. Spell the paths as in training.",
     ),
 ]
 Config = Annotated[
@@ -129,7 +130,7 @@ def lab_data(
         return
     from loaderbench.recordings.prepare import prepared, protect
 
-    with ExitStack() as views:
-        labs = [views.enter_context(prepared(data, config)) for config in configs]
+    with ExitStack() as stack:
+        labs = [stack.enter_context(prepared(data, config)) for config in configs]
         protect(labs[0], file, folder)  # last, or the checks would take them for read-only
         yield labs

@@ -17,6 +17,7 @@ from harness.timing.timeouts import Stuck, within
 from harness.workloads.sizing import Config, Device, setting
 from loaderbench import schema
 from loaderbench.recordings.session import LABELS, Session, conditions
+from loaderbench.recordings.spelling import Spellings
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
@@ -102,11 +103,11 @@ class _Condition(Section):
     valid_trial: Flag | None = None
 
 
-def read(file: Path, notes: list[str]) -> dict[str, Any]:
-    """The sections `dataset` and `dataloader`, as far as the file has them."""
+def read(file: Path, notes: list[str]) -> tuple[dict[str, Any], Spellings]:
+    """The sections `dataset` and `dataloader`, as far as the file has them, and its paths."""
     whole = schema.load(file, schema.parse_yaml)
     try:
-        sections = within(PATIENCE, lambda: _sections(whole, file, notes))
+        sections, texts = within(PATIENCE, lambda: _contents(whole, file, notes))
     except (Stuck, RecursionError):
         raise UserError(f"{file} has references that never end. Write their values out.") from None
     config = schema.check_with_notes(_Config, sections, file, notes, _SIZES)
@@ -121,7 +122,7 @@ def read(file: Path, notes: list[str]) -> dict[str, Any]:
                     notes.append(
                         f"{file}: unknown key valid_condition.{key}. Did you mean {known}?"
                     )
-    return config
+    return config, Spellings(list(_texts(config["dataset"], config["dataset"])), texts)
 
 
 def _without_a_value(config: Config, file: Path) -> Iterator[str]:
@@ -136,11 +137,28 @@ def _without_a_value(config: Config, file: Path) -> Iterator[str]:
             )
 
 
-def _sections(whole: dict[str, Any], file: Path, notes: list[str]) -> dict[str, Any]:
+def _contents(whole: dict[str, Any], file: Path, notes: list[str]) -> tuple[Any, list[str]]:
+    """Our two sections, and every text in the file."""
     root = OmegaConf.create(flags={"allow_objects": True})
     for key, value in whole.items():
         with suppress(OmegaConfBaseException):  # another program's section may hold anything
             root[key] = map_leaves(_escaped_if_invalid, value)
+    return _sections(whole, root, file, notes), list(_texts(whole, root))
+
+
+def _texts(written: Any, node: Any) -> Iterator[str]:
+    """The keys and the texts in what is `written`, with each reference as `node` resolves it."""
+    for key in written if isinstance(written, dict) else range(len(written)):
+        if isinstance(key, str):
+            yield key
+        with suppress(OmegaConfBaseException):  # the library may never read it
+            if isinstance(written[key], dict | list):
+                yield from _texts(written[key], node[key])
+            elif isinstance(written[key], str) and isinstance(text := node[key], str):
+                yield text
+
+
+def _sections(whole: dict[str, Any], root: Any, file: Path, notes: list[str]) -> dict[str, Any]:
     everywhere = dict(_mappings(whole, ()))
     candidates = {
         "dataset": [at for at, one in everywhere.items() if "modality_config" in one],

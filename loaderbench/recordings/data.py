@@ -1,6 +1,9 @@
 """A lab's checked sessions and configuration, as the data of a workload."""
 
+import os
 import sys
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from harness.errors import Skip
+from harness.library import session_key
 from harness.workloads import configs
-from harness.workloads.data import Data, require_room, scratch_view
+from harness.workloads.data import Data, require_room
 from harness.workloads.sizing import Config, setting
+from loaderbench.recordings import overlay
 from loaderbench.recordings.session import Session, items, need, stretches, too_short
 
 _NO_SCREEN = "it needs a screen in the usual format, with a trial that holds a chunk"
@@ -19,13 +24,28 @@ _NO_SCREEN = "it needs a screen in the usual format, with a trial that holds a c
 @dataclass(frozen=True)
 class Lab(Data):
     surveyed: list[Session]
-    views: list[Path]  # of each session: the library is given only these
+    scratch: Path  # a temporary folder, which lasts as long as the command
+    cwd: Path  # the command's folder, from which relative paths lead
     settings: dict[str, Any]  # the sections dataset and dataloader
     notes: list[str]
     code: list[Path]  # folders that may hold the lab's own interpolators and filters
 
     def make_importable(self) -> None:
         sys.path += [str(folder) for folder in self.code if str(folder) not in sys.path]
+
+    def paths(self, additions: Path | None = None) -> list[str]:
+        """Each session's path for the library, which may be given them only in this process.
+
+        From now on, what it adds to a session goes into a new folder within `additions`, or else
+        within this process's temporary one.
+        """
+        paths = [session.path for session in self.surveyed]
+        if not all(map(os.path.isabs, paths)):
+            os.chdir(self.cwd)  # a case starts in a folder of its own
+        if not overlay.is_installed():
+            folders = [one for session in self.surveyed for one in session.folders()]
+            overlay.install(folders, Path(tempfile.mkdtemp(dir=additions)))
+        return paths
 
     @property
     def frame(self) -> tuple[int, ...]:
@@ -43,16 +63,19 @@ class Lab(Data):
         config["dataset"] |= own | {"modality_config": devices | {"screen": screen}}
         return config
 
-    def sessions(self, count: int, config: Config) -> list[Path]:
+    def sessions(self, count: int, config: Config) -> Sequence[Path | str]:
         for session in self.surveyed[:count]:
             if too_short(session, config, items(session, config)):
                 raise Skip(f"{session.folder.name} is shorter than one of this case's batches")
         require_room(*need(self.surveyed[:count], config))
-        return [scratch_view(folder) for folder in self.views[:count]]
+        paths = self.paths()[:count]
+        if len({session_key(path, number) for number, path in enumerate(paths)}) < len(paths):
+            raise Skip("experanto gives these sessions the same key, and would load only one")
+        return paths
 
     def require_sessions(self, count: int) -> None:
-        if len(self.views) < count:
-            raise Skip(f"it needs {count} sessions, and you gave {len(self.views)}")
+        if len(self.surveyed) < count:
+            raise Skip(f"it needs {count} sessions, and you gave {len(self.surveyed)}")
 
     def device(self, kind: str, memmap: bool | None = None, start: float = 0) -> tuple[Path, int]:
         """The first session's largest device of a kind, and its bytes."""
@@ -66,7 +89,7 @@ class Lab(Data):
             stored = {True: " in data.mem", False: " in data.npy", None: ""}[mapped]
             raise Skip(f"your first session has no {kind} device{stored}")
         name = max(fitting, key=fitting.__getitem__)
-        return self.views[0] / name, fitting[name]
+        return self.surveyed[0].folder / name, fitting[name]
 
     def queries(self) -> list[np.ndarray]:
         """The screen's times for 16 of the first session's chunks."""

@@ -1,4 +1,4 @@
-"""From the paths that a user typed to sessions in views, ready to be measured."""
+"""From the paths that a user typed to checked sessions, which the library cannot change."""
 
 import os
 import tempfile
@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError
-from harness.folders import cache_root, expanded, scratch_folder, view
+from harness.folders import cache_root, expanded, home, scratch_folder
 from harness.units import plural
 from harness.workloads.sizing import Device
 from loaderbench.gate.sides import read_only
 from loaderbench.recordings import config as configuration
+from loaderbench.recordings import overlay
 from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import Session, items, too_short, unknown_tier
+from loaderbench.recordings.spelling import Spellings
 from loaderbench.recordings.survey import device_folders, survey
 from loaderbench.schema import nearest
 
@@ -26,42 +28,39 @@ MOST_NOTES = 10
 
 @contextmanager
 def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator[Lab]:
-    """While this lasts, the views exist. An error names the user's paths, with what we noticed."""
+    """The sessions and the configuration. An error within comes with what we noticed in them."""
     sessions, config, notes = checked(paths, config_file)
     with scratch_folder() as scratch:
-        # Old commits take a session's key from a name of this form, and fail without one.
-        views = [Path(scratch, f"dynamic{number}-Video") for number in range(len(sessions))]
-        for session, folder in zip(sessions, views, strict=True):
-            view(session.folder, folder)
-        code = [Path.cwd(), *([expanded(config_file).parent] if config_file else [])]
+        code = [Path.cwd(), *([expanded(config_file).absolute().parent] if config_file else [])]
         try:
-            yield Lab(sessions, views, config, notes, code)
+            yield Lab(sessions, scratch, Path.cwd(), config, notes, code)
         except UserError as error:
             text = str(error)
-            for session, folder in zip(sessions, views, strict=True):
-                text = text.replace(str(folder), str(session.folder))
             raise UserError("\nNote: ".join([text, *(n for n in notes if n not in text)])) from None
+        finally:
+            overlay.remove()
 
 
 def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> None:
     """Have the kernel refuse every write to the recordings, by this process and its children.
 
-    The library gets a view, which takes the files that it adds. This covers those that are there.
     The command is going to write `file` and `folder`.
     """
-    entries = (entry for session in lab.surveyed for entry in session.folder.iterdir())
-    own = {entry.resolve() for entry in entries if _is_recorded(entry)}
+    ours = file, folder, lab.scratch, cache_root(), home()
+    written = [path.resolve() for path in ours if path]
+    own = {path for session in lab.surveyed for path in _to_protect(session, written)}
+    own = {path for path in own if own.isdisjoint(path.parents)}
     if read_only.mount_read_only(sorted(own)):
         return
     if not read_only.can_lock(own):
         lab.notes.append(
-            "The kernel cannot keep the library from writing into your recordings' files here. "
-            "That takes user namespaces, or Landlock and recordings outside /dev/shm. What the "
-            "library adds still goes to a temporary folder."
+            "The kernel cannot keep the library from writing into your recordings here. That takes "
+            "user namespaces, or Landlock and recordings outside /dev/shm. What the library adds "
+            "through Python's file functions still goes to a temporary folder."
         )
         return
     # Any of these may lie in a folder above a recording, where nothing can be made afterwards.
-    temporary = lab.views[0].with_name("t")
+    temporary = lab.scratch / "t"
     for needed in filter(None, [temporary, cache_root(), folder]):
         needed.mkdir(parents=True, exist_ok=True)
     if file:
@@ -70,8 +69,14 @@ def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> N
     read_only.lock(own)
 
 
+def _to_protect(session: Session, written: Sequence[Path]) -> list[Path]:
+    """Its folders, or only what was recorded in one where this command has to write."""
+    recorded = [entry.resolve() for entry in session.folder.iterdir() if _is_recorded(entry)]
+    free = (one for one in session.folders() if not any(p.is_relative_to(one) for p in written))
+    return [*recorded, *free]
+
+
 def _is_recorded(entry: Path) -> bool:
-    """A session's folder may also hold the user's code, and what this command is to write."""
     return entry.name == "meta.json" or os.path.exists(entry / "meta.yml")
 
 
@@ -91,9 +96,15 @@ def checked(
 ) -> tuple[list[Session], dict[str, Any], list[str]]:
     """The sessions, the whole configuration, and what the user should know about them."""
     notes: list[str] = []
-    config = configuration.read(expanded(config_file), notes) if config_file else {}
+    config, spellings = (
+        configuration.read(expanded(config_file), notes) if config_file else ({}, Spellings())
+    )
     devices = config.get("dataset", {}).get("modality_config") or None
-    sessions = [_surveyed(folder, devices) for folder in session_folders(paths)]
+    sessions = []
+    for typed in session_folders(paths):
+        sessions.append(_surveyed(_absolute(typed), devices))
+        sessions[-1].path = spellings.of(typed)
+    notes += filter(None, [spellings.unmatched([session.path for session in sessions])])
     config = configuration.completed(config, sessions)
     used = config["dataset"]["modality_config"].keys()
     if not devices and (unused := {name for one in sessions for name in one.devices} - used):
@@ -111,18 +122,19 @@ def checked(
 
 
 def session_folders(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a session, or a folder of sessions."""
+    """Each path is a session, or a folder of sessions. They keep the user's spelling."""
     found: dict[Path, Path] = {}
     for path in paths:
-        folder = Path(os.path.abspath(expanded(path)))
+        typed = expanded(path)
+        folder = _absolute(typed)
         if not folder.is_dir():
             raise UserError(
                 f"there is no folder {folder}. All that follows --data, up to the next option, "
                 "must be sessions."
             )
-        members = [folder]
+        members = [typed]
         if not device_folders(folder):
-            inside = (one for one in sorted(folder.iterdir()) if not one.name.startswith("."))
+            inside = (one for one in sorted(typed.iterdir()) if not one.name.startswith("."))
             readable = (one for one in inside if one.is_dir() and os.access(one, os.R_OK))
             members = [one for one in readable if device_folders(one)]
         if not members:
@@ -134,6 +146,11 @@ def session_folders(paths: Sequence[Path]) -> list[Path]:
         if len(found) > MOST_SESSIONS:
             raise UserError(f"these are more than {MOST_SESSIONS:,} sessions. Name fewer.")
     return list(found.values())
+
+
+def _absolute(path: Path) -> Path:
+    """After a link, `..` leads above the link's target, so only then are links resolved."""
+    return path.resolve() if ".." in path.parts else path.absolute()
 
 
 def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:

@@ -1,6 +1,7 @@
 """A lab's session, and what a configuration makes of it: how many chunks, and how much memory."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,6 +11,7 @@ from typing import Any
 from harness import units
 from harness.errors import UserError
 from harness.system import Need
+from harness.timing import remedies
 from harness.workloads import sizing
 from harness.workloads.sizing import Config, Device, setting
 
@@ -19,12 +21,21 @@ LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select 
 @dataclass
 class Session:
     folder: Path
+    path: str = ""  # of that folder, spelled as training gives it to the library
     devices: dict[str, Device] = field(default_factory=dict)
     # What the library would not take as it is meant: the file, the key, and what to write.
     misread: list[tuple[Path, str, str]] = field(default_factory=list)
     damaged: set[str] = field(default_factory=set)  # devices of a known kind that we cannot size
     notes: list[str] = field(default_factory=list)
     encoded: Path | None = None  # one of its trials that is no .npy file
+
+    def folders(self) -> list[Path]:
+        """Its own, and those that links in it and in its devices lead to."""
+        devices = [one for one in self.folder.iterdir() if os.path.exists(one / "meta.yml")]
+        inside = [one for device in devices for one in device.iterdir() if os.path.isdir(one)]
+        own = self.folder.resolve()
+        found = (one.resolve() for one in (*devices, *inside))
+        return [own, *(one for one in found if not one.is_relative_to(own))]
 
     def missing_statistics(self, device: str) -> Path | None:
         """The file that normalizing this device would fail on."""
@@ -135,9 +146,8 @@ def require_fit(
     if shortfall := Need(*(loaders * part for part in need(sessions, config))).shortfall(limit):
         twice = ", on both sides," if loaders > 1 else ""
         raise UserError(
-            f"{_what(sessions, config)}{twice} would need {shortfall}. Lower num_workers, "
-            "prefetch_factor or batch_size, turn cache_data off, raise the limit (in docker "
-            "--memory, --shm-size), or let --tune find settings that fit."
+            f"{_what(sessions, config)}{twice} would need {shortfall}. Let --tune find settings "
+            f"that fit. {remedies.MORE_MEMORY} {remedies.FEWER_WORKERS}"
         )
 
 

@@ -17,6 +17,7 @@ from harness.process import end_forks_with_us
 from harness.timing.compare import compare
 from harness.timing.diagnose import diagnose
 from harness.timing.report import Report
+from loaderbench.recordings import overlay
 from loaderbench.recordings.data import Lab
 from loaderbench.target import find, find_loader, find_two, users_code
 
@@ -107,7 +108,10 @@ def _diagnosed(loader: Any, step: Any, request: Request) -> object:
             warnings.filterwarnings("ignore", module=__name__)  # the report shows them
             report = diagnose(shard, step, request.batches, request.warmup, timeout=request.timeout)
         if (trace := request.trace) and report.stages:
-            report.save_trace(trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}"))
+            with overlay.lifted():
+                report.save_trace(
+                    trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}")
+                )
         return report
 
     if not under_torchrun():

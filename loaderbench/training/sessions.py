@@ -16,10 +16,11 @@ from harness.errors import Skip, UserError
 from harness.library import Library, session_key
 from harness.loaders.introspection import overwrite
 from harness.system import Need
+from harness.timing.remedies import Effect, Remedy
 from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import estimate_in_words, need, too_short
 from loaderbench.target import users_code
-from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings
+from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings, changes_between
 
 _OUR_LOADER = """\
 Build the loader like this, where `sessions` maps each session's key to its path:
@@ -32,6 +33,12 @@ loader = LongCycler({{
     key: {name}(ChunkDataset(path, **cfg["dataset"]), **cfg["dataloader"])
     for key, path in sessions.items()
 }})"""
+
+# The library's loader draws the next epoch's order as early as it prefetches, so any change to it
+# moves that draw among the others from torch's generator.
+_OTHER_SHUFFLE = Remedy(
+    action="Change the library's loader", only_if=None, effect=Effect.RANDOM_NUMBERS
+)
 
 
 class LabLoader:
@@ -49,13 +56,14 @@ class LabLoader:
         )
         self.loaders = len(lab.surveyed)
         self.notes = [estimate_in_words(lab.surveyed, lab.settings), *lab.notes]
-        self._keys = [session_key(s.folder, number) for number, s in enumerate(lab.surveyed)]
+        self._keys = [session_key(s.path, number) for number, s in enumerate(lab.surveyed)]
         if len(set(self._keys)) < self.loaders:
             self.notes.append(
                 "experanto gives several of these paths the same key (the text between 'dynamic' "
                 "and '-Video'), and would train on only one of them. All were measured."
             )
             self._keys = [f"session_{number}" for number in range(self.loaders)]
+        self._paths = lab.paths(lab.scratch)
         self._datasets: dict[bool | None, list[Any]] = {}
         self._timed_opening = False
         with users_code(f"importing {library.package}"):
@@ -145,12 +153,12 @@ class LabLoader:
         return self._datasets[settings.cache_data]
 
     def _open(self, number: int, config: dict[str, Any]) -> Any:
-        session, view = self.lab.surveyed[number], self.lab.views[number]
+        session, path = self.lab.surveyed[number], self._paths[number]
         try:
             with warnings.catch_warnings():
                 # experanto says these of every session.
                 warnings.filterwarnings("ignore", "Falling back|The transform `ToTensor")
-                dataset = self.library.dataset(view, self.library.config(config))
+                dataset = self.library.dataset(path, self.library.config(config))
         except Exception as error:
             cause = re.sub(r"\s+", " ", str(error))
             raise UserError(
@@ -179,6 +187,12 @@ class LabLoader:
         if _our_class(settings):
             parts.append(_OUR_LOADER.format(package=self.library.package, name=settings.class_name))
         return "\n\n".join(parts)
+
+    def remedies(self, settings: Settings) -> list[Remedy]:
+        same_class = replace(settings, reuses_memory=False)
+        parts = changes_between(self.present, same_class, self.streams)
+        is_same_loader = replace(settings, cache_data=self.present.cache_data) == self.present
+        return parts if is_same_loader else [*parts, _OTHER_SHUFFLE]
 
 
 def _our_class(settings: Settings) -> Any:

@@ -14,6 +14,8 @@ from harness.errors import UserError
 from harness.loaders.introspection import arguments_of
 from harness.loaders.threaded import ThreadedDataLoader, objection_to_threads
 from harness.system import Need, usable_cores
+from harness.timing import remedies
+from harness.timing.remedies import Remedy
 from harness.timing.result import Result
 from harness.units import plural
 
@@ -79,6 +81,25 @@ class Tunable(Protocol):
 
     def lines(self, settings: Settings) -> str:
         """What the user has to change."""
+
+    def remedies(self, settings: Settings) -> list[Remedy]:
+        """Each part of that change, with its condition and its effect."""
+
+
+def changes_between(old: Settings, new: Settings, streams: bool) -> list[Remedy]:
+    """The remedies that lead from one DataLoader's settings to another's."""
+    parts = []
+    if new.threads:
+        parts.append(remedies.USE_THREADS)
+    if (new.num_workers, new.threads) != (old.num_workers, old.threads):
+        parts.append(remedies.MORE_STREAM_WORKERS if streams else remedies.MORE_WORKERS)
+    if new.num_workers and new.prefetch_factor != old.prefetch_factor:
+        parts.append(remedies.OTHER_PREFETCH)
+    if new.cache_data != old.cache_data:
+        parts.append(remedies.CACHE_DATA)
+    if new.reuses_memory != old.reuses_memory:
+        parts.append(remedies.REUSE_MEMORY)
+    return parts
 
 
 class PlainLoader:
@@ -173,6 +194,9 @@ class PlainLoader:
         changed = [f"    {key}={value}," for key, value in new.items() if value != old.get(key)]
         removed = [f"    # remove {key}" for key in unusable if _was_given(loader, key)]
         return "\n".join([f"{name}(", "    ...,", *changed, *removed, ")"])
+
+    def remedies(self, settings: Settings) -> list[Remedy]:
+        return changes_between(self.present, settings, self.streams)
 
 
 def _loops_as(kind: type, known: type) -> bool:

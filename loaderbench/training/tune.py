@@ -14,6 +14,8 @@ from harness.system import tree_pss, usable_cores
 from harness.timing import paired
 from harness.timing.compare import compare
 from harness.timing.epochs import Epochs, Step
+from harness.timing.remedies import combined
+from harness.timing.render import wrapped
 from harness.timing.result import Result
 from harness.timing.timeouts import Stuck, within
 from harness.units import size
@@ -47,6 +49,7 @@ class Tuning(Result):
     verdict: str
     lines: str
     notes: list[str]
+    remedy: str = ""  # what else the `lines` need, and what they change
 
     def __repr__(self) -> str:
         width = max(len(str(one.settings)) for one in self.trials)
@@ -55,7 +58,8 @@ class Tuning(Result):
             remarks = filter(None, ["present" if one is self.trials[0] else "", one.rejected])
             table.append(f"{one.settings!s:{width}} {one.columns()}  {'; '.join(remarks)}".rstrip())
         notes = "\n".join(f"Note: {note}" for note in self.notes)
-        return "\n\n".join(filter(None, ["\n".join(table), notes, self.verdict, self.lines]))
+        parts = "\n".join(table), notes, self.verdict, wrapped([self.remedy]), self.lines
+        return "\n\n".join(filter(None, parts))
 
 
 def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step = None) -> Tuning:
@@ -229,8 +233,11 @@ class _Tuner:
             if not recommend:
                 more = ", or raise --budget" if outcome == "inconclusive" else ""
                 verdict += f" That is no confirmed gain. Keep the present settings{more}."
-        lines = self.subject.lines(winner) if recommend else ""
-        return Tuning(trials, winner if recommend else None, speedup, verdict, lines, notes)
+        if not recommend:
+            return Tuning(trials, None, speedup, verdict, "", notes)
+        remedy = combined("Make this change", *self.subject.remedies(winner))
+        lines = self.subject.lines(winner)
+        return Tuning(trials, winner, speedup, verdict, lines, notes, str(remedy))
 
     def _confirm(self, winner: Settings) -> paired.Estimate:
         """Present over winner, timed anew: the search's luck is not used again."""

@@ -108,8 +108,5 @@ class _Tuner:
         )
         if tuning.lines:
             change = f"Change {use.place}, which is\n    {printable(use.code)}\nto\n{tuning.lines}"
-            notes = list(tuning.notes)
-            if tuning.recommended and tuning.recommended.num_workers != subject.present.num_workers:
-                notes.append("With other workers, random augmentation draws other numbers.")
-            tuning = replace(tuning, lines=change, notes=notes)
+            tuning = replace(tuning, lines=change)
         return f"{wrapped([head])}\n\n{tuning}"

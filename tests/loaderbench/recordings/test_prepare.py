@@ -34,7 +34,7 @@ def contents(folder):
 
 def first_item(path, config=None):
     with prepared([path], config) as lab:
-        dataset = REFERENCE.dataset(lab.views[0], lab.settings)
+        dataset = REFERENCE.dataset(lab.paths(lab.scratch)[0], lab.settings)
         return len(dataset), digest(dataset[0])
 
 
@@ -73,9 +73,9 @@ def test_damage_is_reported_with_the_file_and_the_cause(session, message):
 def test_the_librarys_error_names_the_users_folder_and_comes_with_the_notes(session):
     (session / "screen/data/00003.npy").unlink()
     with pytest.raises(UserError) as caught, prepared([session]) as lab, users_code("it"):
-        list(REFERENCE.dataset(lab.views[0], lab.settings))
+        list(REFERENCE.dataset(lab.paths(lab.scratch)[0], lab.settings))
     assert str(caught.value).count(f"{session}/screen/data/00003.npy") == 2
-    assert "dynamic0" not in str(caught.value)
+    assert str(lab.scratch) not in str(caught.value)
 
 
 def test_a_timestamp_that_closes_the_last_frame_is_no_fault(session):
@@ -238,7 +238,8 @@ def test_accents_that_are_spelt_another_way_are_named(session, config_file):
     assert "spells the accents another way" in checked([session], file)[2][0]
     with prepared([session]) as lab:
         assert (
-            unicodedata.normalize("NFD", "vélo") in REFERENCE.dataset(lab.views[0], lab.settings)[0]
+            unicodedata.normalize("NFD", "vélo")
+            in REFERENCE.dataset(lab.paths(lab.scratch)[0], lab.settings)[0]
         )
 
 

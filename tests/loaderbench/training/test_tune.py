@@ -12,8 +12,9 @@ from harness.batches import digest
 from harness.errors import UserError
 from harness.system import Need
 from harness.timing import paired
+from harness.timing.remedies import Effect, combined
 from loaderbench.training.sameness import CHANGES_DATA, Sameness
-from loaderbench.training.tunable import PlainLoader, Settings
+from loaderbench.training.tunable import PlainLoader, Settings, changes_between
 from loaderbench.training.tune import tune
 
 
@@ -42,6 +43,9 @@ class Scripted:
 
     def lines(self, settings):
         return f"use {settings}"
+
+    def remedies(self, settings):
+        return changes_between(self.present, settings, self.streams)
 
 
 @pytest.fixture
@@ -178,6 +182,21 @@ def test_a_dataset_that_changes_its_items_in_place_keeps_its_workers():
 
     sameness = Sameness(PlainLoader(DataLoader(Scaled(), 4, num_workers=1)), Settings(1), 4, 60)
     assert sameness.objection(Settings(0)) == CHANGES_DATA
+
+
+@pytest.mark.parametrize(
+    "dataset, settings, effect",
+    [
+        (range(8), Settings(1, reuses_memory=True), Effect.NONE),
+        (range(8), Settings(1, prefetch_factor=4), Effect.NONE),
+        (range(8), Settings(2), Effect.RANDOM_NUMBERS),
+        (range(8), Settings(1, threads=True), Effect.RANDOM_NUMBERS),
+        (Stream(True, 40), Settings(2), Effect.ORDER),
+    ],
+)
+def test_new_settings_say_what_they_change(dataset, settings, effect):
+    subject = PlainLoader(DataLoader(dataset, 4, num_workers=1))
+    assert combined("Change it", *subject.remedies(settings)).effect == effect
 
 
 def test_a_wrapper_is_refused():
