@@ -15,6 +15,7 @@ from torch.utils.data._utils.collate import collate_tensor_fn
 
 from harness.loaders.blocks import LARGE, BlockPool, storage_over
 from harness.loaders.ownership import is_sole_owner
+from harness.stages import stage
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -91,9 +92,10 @@ class StackingReader:
             holder[key] = tuple(children) if kind is tuple else children
         elif _is_large(holder[key]) and is_sole_owner(holder, key):
             tensor = torch.from_numpy(holder[key]) if kind is np.ndarray else holder[key]
-            if (row := self._row_for(tensor, path)) is not None:
-                row.copy_(tensor)
-                holder[key] = row.numpy() if kind is np.ndarray else row
+            with stage("batchify"):
+                if (row := self._row_for(tensor, path)) is not None:
+                    row.copy_(tensor)
+                    holder[key] = row.numpy() if kind is np.ndarray else row
 
     def _row_for(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor | None:
         begun = self._stacker.begun
