@@ -13,7 +13,13 @@ from pathlib import Path
 from harness.folders import HARNESS, expanded
 
 _PARTS = "benchmarks/__init__.py", "harness/workloads/__init__.py", "loaderbench/__main__.py"
-_START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from loaderbench.cli import main; main()"
+# The current folder leaves the path, since a module in it could hide an installed one.
+_START = """
+import sys
+sys.path[:] = sys.argv.pop(1), *filter(None, sys.path)
+from loaderbench.cli import main
+main()
+"""
 
 
 def other_checkout(arguments: Sequence[str]) -> Path | None:

@@ -71,6 +71,11 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
             refill(html, build)
         except util.UserError as error:
             raise UserError(f"{error}\nRestore or remove that file, and publish again.") from None
+        except RecursionError:  # asv names any other file that it cannot read
+            damaged = ", ".join(map(str, store.damaged())) or "a file"
+            raise UserError(
+                f"{damaged} in {results} is nested too deeply. Restore or remove it."
+            ) from None
 
 
 def _commits(project: Project | None, store: Store) -> list[Commit]:

@@ -60,7 +60,7 @@ def test_a_bad_argument_is_refused(loaderbench, home, arguments, message):
 
 def test_json_that_is_nested_too_deep_is_refused(loaderbench, home):
     (home / FILE).write_text("[" * 100_000)
-    assert "nested too deeply" in loaderbench("use").stderr
+    assert "nested over 50 levels" in loaderbench("use").stderr
 
 
 def test_the_current_folder_can_be_filled_and_keeps_what_a_host_needs(loaderbench, home):

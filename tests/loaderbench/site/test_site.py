@@ -188,10 +188,11 @@ def test_a_folder_with_other_files_is_refused(results, home, earlier_site, name)
     assert (site / name).read_text() == "mine"
 
 
-def test_a_failed_publish_leaves_the_earlier_site(results, home):
+@pytest.mark.parametrize("text", ["{", "[" * 2000], ids=["cut short", "nested"])
+def test_a_failed_publish_leaves_the_earlier_site(results, home, text):
     results.add(CASE, [1])
     publish(None, results.folder, home / "site")
-    (results.folder / "benchmarks.json").write_text("{")
+    (results.folder / "benchmarks.json").write_text(text)
     with pytest.raises(UserError, match="benchmarks.json"):
         publish(None, results.folder, home / "site")
     assert len(rows(home / "site")) == 1
