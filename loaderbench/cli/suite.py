@@ -88,7 +88,7 @@ def use(
         present = chosen()
         project = choose(present.path, (*present.added, *(extras or ())))
     if declared and project.path:
-        from loaderbench.gate.sides.dependencies import unpinned
+        from loaderbench.gate.sides.unpinned import unpinned
 
         project = choose(project.path, (*project.added, *unpinned(project.path, project.pins)))
     if path or bundled or extras or declared:

@@ -1,5 +1,6 @@
 """Sides with packages of their own: which each gets, and which of them made a case worse."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -7,9 +8,9 @@ from functools import cache
 from harness.errors import UserError
 from loaderbench.gate.change import Change, Checkout
 from loaderbench.gate.engine import Gate
-from loaderbench.gate.layout import Upgraded, Wanted, revision_of, upgraded
-from loaderbench.gate.sides import revisions, upgrades
-from loaderbench.gate.sides.upgrades import CannotInstall
+from loaderbench.gate.layout import Wanted, packages_of, revision_of, upgraded
+from loaderbench.gate.sides import Package, indexes, revisions, selections, upgrades
+from loaderbench.gate.sides.installer import CannotInstall
 from loaderbench.gate.verdicts import Comparison
 from loaderbench.git import resolve
 
@@ -18,26 +19,36 @@ def with_packages(
     gate: Gate, base: str, head: str | None, named: Sequence[str], declared: bool
 ) -> tuple[Wanted, Wanted, list[str]]:
     """The two sides, and remarks on them. `named` are the upgrades for head."""
-    old, new = gate.layout.declared(base, head) if declared else ([], [])
-    exact = [gate.layout.installer.newest(upgrades.parsed(text)) for text in named]
+    layout = gate.layout
+    if named:
+        _require_a_known_index(gate, head)
+    provision = layout.provide(base, head) if declared else None
+    old, new = provision.packages if provision else ({}, {})
     remarks = []
-    try:
-        gate.layout.installer.packages_for(old)
-    except CannotInstall as error:  # which may be what the change mends
-        remarks.append(f"The base keeps the installed packages, as {error}")
-        old = []
-    new = _replaced(new, exact)
-    try:
-        packages = gate.layout.installer.packages_for(new)
-    except CannotInstall as error:
-        more = " To keep the installed packages on both sides, pass --keep-packages."
-        raise UserError(f"{error}{more if len(new) > len(exact) else ''}") from None
-    for name in map(_name, exact):
-        if not any(package.name == name for package in packages):
-            remarks.append(
-                f"{name} {gate.layout.installed.get(name)} is the installed release already."
-            )
+    if named:
+        exact = [upgrades.newest(layout.installer, upgrades.parsed(text)) for text in named]
+        gate.progress(f"Installing {', '.join(exact)}")
+        added = upgrades.packages_for(layout.installer.on_top_of([*new.values()]), exact)
+        new = new | {package.name: package for package in added}
+        for name in (upgrades.parsed(text).name for text in exact):
+            if name not in new:
+                version = layout.installed.get(name)
+                remarks.append(f"{name} {version} is the installed release already.")
     return upgraded(base, old), upgraded(head, new), remarks
+
+
+def _require_a_known_index(gate: Gate, revision: str | None) -> None:
+    """A name alone does not say whether the package is a private one."""
+    if os.getenv("PIP_INDEX_URL"):
+        return
+    with gate.sides(revision) as [side]:
+        private = indexes.private_in(side)
+    if private:
+        raise UserError(
+            f"{private} names a source of packages other than PyPI, so --upgrade could fetch a "
+            "stranger's package of the same name. Set PIP_INDEX_URL to the index that has it, "
+            "such as https://pypi.org/simple."
+        )
 
 
 def line_to_search(
@@ -53,27 +64,23 @@ def line_to_search(
 
 def as_declared(gate: Gate, first: str, last: str) -> Callable[[str], Wanted]:
     """For the commits between these: each gets what it declares of the packages that change."""
-    if not any(gate.layout.declared(first, last)):
-        return str
 
     @cache
+    def provided(base: str, head: str) -> tuple[dict[str, Package], dict[str, Package]]:
+        provision = gate.layout.provide(base, head) if base != head else None
+        for unmet in provision.unmet if provision else ():
+            if unmet.failed:
+                raise CannotInstall(
+                    f"{unmet.file}: {unmet.cause}. To keep the installed packages on all "
+                    "commits, pass --keep-packages."
+                )
+        return provision.packages if provision else ({}, {})
+
     def side_of(commit: str) -> Wanted:
-        still, already = (
-            gate.layout.declared(commit, last)[0],
-            gate.layout.declared(first, commit)[1],
-        )
-        return upgraded(commit, _replaced(still, already))
+        still, already = provided(commit, last)[0], provided(first, commit)[1]
+        return upgraded(commit, still | already)
 
-    return side_of
-
-
-def _name(requirement: str) -> str:
-    return upgrades.parsed(requirement).name
-
-
-def _replaced(requirements: Sequence[str], by: Sequence[str]) -> list[str]:
-    names = set(map(_name, by))
-    return [*(one for one in requirements if _name(one) not in names), *by]
+    return side_of if any(provided(first, last)) else str
 
 
 def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
@@ -82,7 +89,7 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
     if not (case and result.packages):
         return ""
     kind, revision = result.objections(case)[0], revision_of(base)
-    own = base.requirements if isinstance(base, Upgraded) else ()
+    old, new = packages_of(base), packages_of(head)
 
     def shows(other: Wanted) -> bool:
         with suppress(UserError):  # these releases may not go together
@@ -93,8 +100,16 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
         return False
 
     def with_only(names: Sequence[str]) -> Wanted:
-        exact = [f"{name}=={version}" for name in names if (version := result.packages[name][1])]
-        return Upgraded(revision, (*(one for one in own if _name(one) not in names), *exact))
+        """Give the base the head's releases of these, and of what they cannot run without."""
+        taken = list(names)
+        for package in filter(None, map(new.get, taken)):
+            for need in selections.holding(package.requires):
+                if need.name in result.packages and need.name not in taken:
+                    has = result.packages[need.name][0]
+                    if not (has and need.specifier.contains(has, prereleases=True)):
+                        taken.append(need.name)
+        kept = {name: package for name, package in old.items() if name not in taken}
+        return upgraded(revision, kept | {name: new[name] for name in taken if name in new})
 
     suspects = list(result.packages)
     with gate.sides(base, head) as sides:
@@ -115,17 +130,24 @@ def over_releases(
 ) -> tuple[list[str], Callable[[str], Wanted]]:
     """The labels from the installed release to the one that `text` names, and each one's side."""
     requirement = upgrades.parsed(text)
-    name, last = requirement.name, gate.layout.installer.newest(requirement).partition("==")[2]
+    _require_a_known_index(gate, revision)
+    installer, name = gate.layout.installer, requirement.name
+    last = upgrades.newest(installer, requirement).partition("==")[2]
     if name not in gate.layout.installed:
         raise UserError(f"{name} is not installed, so there is no release to start from.")
     versions = upgrades.releases_between(
-        gate.layout.installer.releases(name), gate.layout.installed[name], last
+        upgrades.releases(installer, name), gate.layout.installed[name], last
     )
     if not versions[1:]:
         raise UserError(f"{name} {last} is the installed release already. Name another.")
     labels = [f"{name} {version}" for version in versions]
 
+    @cache
     def side_of(label: str) -> Wanted:
-        return upgraded(revision, [] if label == labels[0] else [label.replace(" ", "==")])
+        exact = [] if label == labels[0] else [label.replace(" ", "==")]
+        gate.progress(f"Installing {label}")
+        return upgraded(
+            revision, {one.name: one for one in upgrades.packages_for(installer, exact)}
+        )
 
     return labels, side_of

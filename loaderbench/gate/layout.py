@@ -1,13 +1,17 @@
 """The sides that a gate has laid out, each with its revision and its packages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
-from loaderbench.gate.sides import Package, Repository, Side, dependencies
-from loaderbench.gate.sides.upgrades import Installer, versions_of
+from loaderbench.gate.sides import Package, Repository, Side, build, declarations, indexes
+from loaderbench.gate.sides.declarations import ChangedDeclaration
+from loaderbench.gate.sides.dependencies import Provision, Unmet
+from loaderbench.gate.sides.installer import Installer
+from loaderbench.gate.sides.selections import DeclaringSide
+from loaderbench.gate.sides.upgrades import versions_of
 from loaderbench.progress import Progress
 
 
@@ -15,7 +19,7 @@ class Upgraded(NamedTuple):
     """A revision with other packages than the installed ones."""
 
     revision: str | None
-    requirements: tuple[str, ...]
+    packages: tuple[Package, ...]
 
 
 Wanted = str | None | Upgraded  # None is the working tree
@@ -25,8 +29,13 @@ def revision_of(wanted: Wanted) -> str | None:
     return wanted.revision if isinstance(wanted, Upgraded) else wanted
 
 
-def upgraded(revision: str | None, requirements: Sequence[str]) -> Wanted:
-    return Upgraded(revision, tuple(requirements)) if requirements else revision
+def packages_of(wanted: Wanted) -> dict[str, Package]:
+    return {one.name: one for one in wanted.packages} if isinstance(wanted, Upgraded) else {}
+
+
+def upgraded(revision: str | None, packages: Mapping[str, Package]) -> Wanted:
+    in_order = tuple(packages[name] for name in sorted(packages))
+    return Upgraded(revision, in_order) if packages else revision
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Layout:
     read_installed: Callable[[], dict[str, str]]
     progress: Progress
     _open: dict[Wanted, Side] = field(default_factory=dict)
+    _unmet: dict[tuple[ChangedDeclaration, ...], list[Unmet]] = field(default_factory=dict)
 
     @cached_property
     def installed(self) -> dict[str, str]:
@@ -61,19 +71,44 @@ class Layout:
     @contextmanager
     def side(self, wanted: Wanted, new_files: bool) -> Iterator[Side]:
         revision = revision_of(wanted)
-        packages: tuple[Package, ...] = ()
-        if isinstance(wanted, Upgraded):
-            self.progress(f"Installing {', '.join(wanted.requirements)}")
-            packages = self.installer.packages_for(wanted.requirements)
         self.progress(f"Preparing {revision[:8] if revision else 'the working tree'}")
         with self.repository.side(revision, new_files) as side:
-            yield replace(side, upgrades=packages)
+            yield replace(side, upgrades=tuple(packages_of(wanted).values()))
 
-    def declared(self, base: str, head: str | None) -> tuple[list[str], list[str]]:
-        """What each side lacks of the dependencies that they declare differently."""
+    def provide(self, base: str, head: str | None) -> Provision | None:
+        """Install what the revisions declare differently. None means that they declare the same."""
         with self.sides(base, head) as (old, new):
-            differences = dependencies.between(old.folder, new.folder)
-        return differences.requirements(self.installed) if differences.dependencies else ([], [])
+            if not (changes := declarations.between(old, new)):
+                return None
+            self.progress(f"Installing for {', '.join(change.file for change in changes)}")
+            provision = self._follow(changes, (old, new), (base, head), self.installer)
+        self._unmet[changes] = provision.unmet
+        return provision
+
+    def unmet(self, base: Side, head: Side) -> list[Unmet]:
+        """Return the changes to declarations that these sides' packages do not reflect."""
+        changes = declarations.between(base, head)
+        if changes and changes not in self._unmet:
+            return self._follow(changes, (base, head), (None, None), None).unmet
+        return self._unmet.get(changes, [])
+
+    def _follow(
+        self,
+        changes: tuple[ChangedDeclaration, ...],
+        sides: tuple[Side, Side],
+        revisions: tuple[str | None, str | None],
+        installer: Installer | None,
+    ) -> Provision:
+        private = indexes.private_in(sides[1]) or indexes.private_in(sides[0])
+        with ExitStack() as closing:
+
+            def declaring(at: int) -> DeclaringSide:
+                version = partial(build.version_of, self.repository.clone, revisions[at])
+                return DeclaringSide(sides[at], version, installer, bool(private), closing)
+
+            provision = Provision((declaring(0), declaring(1)), self.installed, private)
+            provision.follow(changes)
+        return provision
 
     def versions_that_differ(
         self, base: Side, head: Side

@@ -1,6 +1,5 @@
 """A library's pinned packages, installed once into the cache for every commit and command."""
 
-import re
 import subprocess
 import sys
 import sysconfig
@@ -69,7 +68,8 @@ def installed(pins: Mapping[str, str]) -> Path:
         if below:
             (folder / site / "below.pth").write_text(link)
         # With all the pins, so that a new package cannot replace one.
-        _run([str(folder / "bin/python"), "-I", "-m", "pip", "install", *wanted])
+        options = "--disable-pip-version-check", "--quiet" if below else "--progress-bar=off"
+        _run([str(folder / "bin/python"), "-I", "-m", "pip", "install", *options, *wanted])
 
     return build_once(_folder(pins), install)
 
@@ -92,19 +92,13 @@ def _beneath(pins: Mapping[str, str], added: list[str]) -> Mapping[str, str]:
 
 
 def _run(command: list[str]) -> None:
-    """Show each download as it begins."""
+    """Show what the command says as it goes, since the downloads can take minutes."""
     said: deque[str] = deque(maxlen=6)
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, errors="replace", **output) as process:  # type: ignore[call-overload]
-        for line in map(str.strip, process.stdout):
-            if download := re.match(
-                r"(?:Downloading|Using cached) \S*?([^/\s]+\.whl \(.*\))", line
-            ):
-                print(f"  {download[1]}", file=sys.stderr, flush=True)
-            elif line.startswith("Installing collected"):
-                print("  Unpacking them", file=sys.stderr, flush=True)
-            elif line and not line.startswith(("Requirement already", "[notice]")):
-                said.append(line)
+        for line in filter(None, map(str.strip, process.stdout)):
+            print(f"  {line}", file=sys.stderr, flush=True)
+            said.append(line)
     if process.returncode:
         cause = "\n".join(said)
         raise UserError(

@@ -17,6 +17,7 @@ class Package:
     version: str
     folder: Path
     modules: tuple[str, ...]  # that it offers
+    requires: tuple[str, ...] = ()  # as its metadata lists them
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -34,6 +35,7 @@ class Side:
     working_tree: Path | None = None
     protection: Protection = Protection()
     environment: Mapping[str, str] = field(default_factory=dict)
+    subfolder: Path = Path()  # of the checkout, that holds the project
     error: str = ""  # why nothing can run on it, such as a failed build
     withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given
     absent: Mapping[str, str] = field(default_factory=dict)  # unfetched submodules' commits

@@ -64,7 +64,7 @@ def wheel(
     home.mkdir(parents=True, exist_ok=True)
     # Always in one place, since its path gets into the binaries. Those that the change leaves
     # alone then have the same bytes on both sides.
-    work, version = home.resolve() / "work", _version(clone, revision)
+    work, version = home.resolve() / "work", version_of(clone, revision)
     with FileLock(home / "lock"):
         shutil.rmtree(work, ignore_errors=True)
         try:
@@ -102,7 +102,12 @@ def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]
     return names
 
 
-def _version(clone: Path, revision: str | None) -> str:
+def pretending(version: str) -> dict[str, str]:
+    """Return the variables that give a build backend this version."""
+    return dict.fromkeys(_VERSIONS, version)
+
+
+def version_of(clone: Path, revision: str | None) -> str:
     """That of the latest tag. With the commit's hash in it, every change would reach every case."""
     tag = git(clone, "describe", "--tags", "--abbrev=0", revision or "HEAD", check=False)
     number = re.search(r"\d+(\.\d+)+", tag)
@@ -123,7 +128,7 @@ def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
 def _build(project: Path, work: Path, version: str, side: Side) -> None:
     """With the user's packages if they are enough, and else with those that the project names."""
     (work / "tmp").mkdir()
-    environment = clean_environment() | dict.fromkeys(_VERSIONS, version)
+    environment = clean_environment() | pretending(version)
     environment |= {"TMPDIR": str(work / "tmp"), "SOURCE_DATE_EPOCH": "315532800"}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.getenv('PATH', '')}"
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", str(work / "wheel")]

@@ -1,211 +1,233 @@
-"""What a project declares that it needs, and how that differs between two revisions."""
+"""Giving two sides the packages that they declare differently.
 
-import configparser
-import json
-import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+Each side's own files go to an installer. The sides then get the releases in which its two answers
+differ, and what those need. For all else, both keep what is installed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from packaging.markers import Marker
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
+from packaging.requirements import Requirement
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from loaderbench.gate.sides import Package
+from loaderbench.gate.sides.declarations import ChangedDeclaration, Unreadable
+from loaderbench.gate.sides.installer import CannotInstall, Release
+from loaderbench.gate.sides.selections import DeclaringSide, Selection, holding, name_of
 
-# Where two of these name one package, the earlier has the say.
-FILES = (
-    *("*.lock", "pylock*.toml", "requirements.txt", "pyproject.toml", "setup.cfg"),
-    *("requirements*.txt", "requirements/*.txt", "setup.py", "environment.y*ml"),
+OWN_TESTS = "The project's own tests, with the new packages, would cover that"
+LET_IT_INSTALL = "Mending that cause, so that the file installs here, would cover it"
+LOCK_IT = (
+    "A lock file of uv, Poetry or PDM would cover it, as would one --index-url that serves all "
+    "packages, with its credentials in ~/.netrc"
 )
+MOST_NAMED = 5  # packages in one sentence
+_LOCKS_OF_A_PROJECT = "uv.lock", "poetry.lock", "pdm.lock"
+
+Releases = Mapping[str, Release]
+
+
+class Unmet(NamedTuple):
+    """A change to a declaration that the sides do not reflect."""
+
+    file: str
+    cause: str
+    remedy: str
+    failed: bool = False  # An installer refused the file.
+    names: tuple[str, ...] = ()  # of the packages that it is about
 
 
 @dataclass
-class _Declared:
-    """In one file."""
+class Provision:
+    """The packages that the base and the head have been given, and what is left unmet."""
 
-    versions: dict[str, SpecifierSet] = field(default_factory=dict)
-    required: set[str] = field(default_factory=set)  # always, and not only for an extra
-    unread: set[str] = field(default_factory=set)  # such as an address, or all of a setup.py
-    is_malformed: bool = False  # so what it declares is unknown, which is not the same as nothing
-
-    def add(self, lines: Iterable[str], required: bool = False) -> None:
-        for line in filter(None, (line.strip() for line in lines)):
-            try:
-                requirement = Requirement(line)
-            except InvalidRequirement:
-                self.unread.add(line)
-                continue
-            name = canonicalize_name(requirement.name)
-            if requirement.url:
-                self.unread.add(line)
-            elif not requirement.marker or requirement.marker.evaluate():
-                self.versions[name] = (
-                    self.versions.get(name, SpecifierSet()) & requirement.specifier
-                )
-                self.required |= {name} if required else set()
-
-
-@dataclass(frozen=True)
-class Dependency:
-    """One whose declaration differs. None means that a side does not declare it."""
-
-    name: str
-    file: str
-    base: SpecifierSet | None
-    head: SpecifierSet | None
-    is_required: bool  # by head
-
-    def __str__(self) -> str:
-        if self.base is None:
-            return f"{self.file}: it adds {self.name}{self.head}"
-        if self.head is None:
-            return f"{self.file}: it drops {self.name}{self.base}"
-        return f"{self.file}: it turns {self.name}{self.base} into {self.name}{self.head}"
-
-
-@dataclass(frozen=True)
-class Differences:
-    dependencies: list[Dependency]
-    unread: list[str]  # files that differ in a way that we cannot follow
-
-    def requirements(self, installed: Mapping[str, str]) -> tuple[list[str], list[str]]:
-        """What each side lacks. An optional package that is not installed stays out."""
-        wanted = [one for one in self.dependencies if one.name in installed or one.is_required]
-        base, head = (
-            [
-                f"{one.name}{versions}"
-                for one in wanted
-                if (versions := getattr(one, side)) is not None
-                and not is_met(versions, installed.get(one.name))
-            ]
-            for side in ("base", "head")
-        )
-        return base, head
-
-
-def is_met(versions: SpecifierSet, version: str | None) -> bool:
-    return version is not None and versions.contains(version, prereleases=True)
-
-
-def between(base: Path, head: Path) -> Differences:
-    files = dict.fromkeys(
-        name
-        for pattern in FILES
-        for name in sorted(
-            {file.relative_to(top) for top in (base, head) for file in top.glob(pattern)}
-        )
+    sides: tuple[DeclaringSide, DeclaringSide]
+    installed: Mapping[str, str]
+    private: str | None  # the file that names a private index
+    packages: tuple[dict[str, Package], dict[str, Package]] = field(
+        default_factory=lambda: ({}, {})
     )
-    found: dict[str, Dependency] = {}
-    unread, required = [], _required(head)
-    for file in files:
-        if _text(base / file) == _text(head / file):
-            continue
-        old, new = _declared(base / file), _declared(head / file)
-        if old.is_malformed or new.is_malformed:
-            unread.append(str(file))
-            continue
-        for name in sorted((old.versions.keys() | new.versions.keys()) - found.keys()):
-            versions = old.versions.get(name), new.versions.get(name)
-            if (versions[0] is None) != (versions[1] is None) or versions[0] != versions[1]:
-                found[name] = Dependency(name, str(file), *versions, name in required)
-        if old.unread != new.unread:
-            unread.append(str(file))
-    return Differences([*found.values()], unread)
+    unmet: list[Unmet] = field(default_factory=list)
+    _settled: dict[str, str] = field(default_factory=dict)  # by package, the file that had the say
+    _given: set[tuple[int, str, str]] = field(default_factory=set)  # side, name and identity
+    _seen: set[tuple[int, Requirement]] = field(default_factory=set)  # with the number of its side
 
+    def follow(self, changes: Sequence[ChangedDeclaration]) -> None:
+        for change in changes:
+            what = "its packages were not installed"
+            try:
+                if _is_locked(change, changes):
+                    continue
+                old = self.sides[0].selections(change.base)
+                new = self.sides[1].selections(change.head)
+                for label in new | old:
+                    pair = old.get(label, Selection()), new.get(label, Selection())
+                    what = f"the packages of its {label} were not installed" if label else what
+                    self._follow(change.file, pair)
+            except (Unreadable, CannotInstall) as error:
+                self._report(change.file, what, error)
 
-def unpinned(folder: Path, pins: Collection[str]) -> list[str]:
-    """The names of the packages that it always needs, and that `pins` lacks."""
-    return sorted(name for name in _required(folder) - {*pins})
-
-
-def _required(folder: Path) -> set[str]:
-    files = "pyproject.toml", "requirements.txt", "setup.cfg"
-    names = set[str]().union(*(_declared(folder / file).required for file in files))
-    # OpenCV comes under several names, which must not be installed together.
-    return {name for name in names if not name.startswith("opencv-")}
-
-
-def _text(file: Path) -> str:
-    return file.read_text("utf-8-sig", "replace") if file.is_file() else ""
-
-
-def _declared(file: Path) -> _Declared:
-    text, found = _text(file), _Declared()
-    if not text.strip():
-        return found
-    try:
-        if file.suffix == ".txt":
-            found.add(_lines(text), required=file.name == "requirements.txt")
-        elif file.name == "pyproject.toml":
-            _read_project(tomllib.loads(text), found, file.with_name("poetry.lock").exists())
-        elif file.name == "setup.cfg":
-            (settings := configparser.ConfigParser(interpolation=None)).read_string(text)
-            found.add(_lines(settings.get("options", "install_requires", fallback="")), True)
-            for group in dict(settings).get("options.extras_require", dict[str, str]()).values():
-                found.add(_lines(group))
-        elif file.name == "Pipfile.lock":
-            for name, entry in json.loads(text)["default"].items():
-                found.add([f"{name}{entry.get('version') or entry}"])
-        elif file.suffix in (".lock", ".toml"):
-            _read_lock(tomllib.loads(text), found)
+    def _report(self, file: str, what: str, error: Exception) -> None:
+        if isinstance(error, Unreadable):
+            self.unmet.append(Unmet(file, f"{what}, as {error}", error.remedy))
+        elif self.private:
+            cause = f"{what} ({error}). PyPI was not asked, as {self.private} names another source"
+            self.unmet.append(Unmet(file, cause, LOCK_IT, failed=True))
         else:
-            found.unread.add(text)
-    except (ValueError, AttributeError, TypeError, KeyError, configparser.Error):
-        return _Declared(is_malformed=True)
-    return found
+            self.unmet.append(Unmet(file, f"{what} ({error})", LET_IT_INSTALL, failed=True))
 
+    def _follow(self, file: str, pair: tuple[Selection, Selection]) -> None:
+        old, new = pair
+        asked = [one.requirements | one.constraints for one in pair]
+        changed = {(side, one) for side in (0, 1) for one in asked[side] - asked[1 - side]}
+        changed -= self._seen  # as when two files include a third
+        self._seen |= changed
+        if old.options != new.options and old.requirements and new.requirements:
+            cause = "it changes how packages are installed, but installed ones were kept"
+            self.unmet.append(Unmet(file, cause, OWN_TESTS))
+        declared = [_with_extras(one.requirements) for one in pair]
+        if (
+            old.is_locked
+            or new.is_locked
+            or old.other_lines != new.other_lines
+            or not all(self._is_met(side, requirement) for side, requirement in changed)
+        ):
+            releases = self._resolve(file, pair)
+            self._give(file, pair, releases, {name_of(one) for _, one in changed})
+            for side, selection in enumerate(pair):
+                found = releases[side].items()
+                declared[side] |= {n for n, one in found if selection.is_locked or one.is_direct}
+        dropped = declared[0] - declared[1] - new.always
+        if kept := [one for one in dropped if one.partition("[")[0] in self.installed]:
+            self._say_once(file, "it drops {}, but the head had that all the same", kept, OWN_TESTS)
 
-def _lines(text: str) -> Iterator[str]:
-    """Those of a requirements file, without their comments and hashes."""
-    for line in text.replace("\\\n", " ").splitlines():
-        yield f" {line}".expandtabs().partition(" #")[0].partition(" --hash")[0]
+    def _say_once(self, file: str, cause: str, names: Iterable[str], remedy: str) -> None:
+        said = {name for one in self.unmet for name in one.names}
+        if new := sorted(set(names) - said):
+            more = f" and {len(new) - MOST_NAMED} more" if new[MOST_NAMED:] else ""
+            listed = ", ".join(new[:MOST_NAMED]) + more
+            self.unmet.append(Unmet(file, cause.replace("{}", listed), remedy, names=tuple(new)))
 
+    def _version(self, side: int, name: str) -> str | None:
+        package = self.packages[side].get(name)
+        return package.version if package else self.installed.get(name)
 
-def _read_project(content: dict[str, Any], found: _Declared, is_locked: bool) -> None:
-    project = content.get("project", {})
-    found.add(project.get("dependencies", []), required=True)
-    for group in project.get("optional-dependencies", {}).values():
-        found.add(group)
-    poetry = content.get("tool", {}).get("poetry", {}).get("dependencies", {})
-    for name, versions in poetry.items():
-        if name != "python":
-            is_optional = isinstance(versions, dict) and (versions.keys() - {"version", "extras"})
-            found.required |= set() if is_optional else {canonicalize_name(name)}
-            found.unread |= set() if is_locked else {f"{name} {versions}"}  # in Poetry's own syntax
+    def _is_met(self, side: int, requirement: Requirement) -> bool:
+        """Whether the version alone shows that no installer is needed."""
+        version = self._version(side, name_of(requirement))
+        if version is None or requirement.extras or requirement.url:
+            return False
+        return requirement.specifier.contains(version, prereleases=True)
 
+    def _resolve(self, file: str, pair: tuple[Selection, Selection]) -> tuple[Releases, Releases]:
+        def resolve(side: int) -> Releases:
+            return self.sides[side].others(pair[side].resolve([*self.packages[side].values()]))
 
-def _read_lock(content: dict[str, Any], found: _Declared) -> None:
-    """Of uv, Poetry or PDM, or a pylock.toml."""
-    versions = defaultdict(list)
-    for entry in content.get("package") or content["packages"]:
-        source = entry.get("source", {})
-        if source.keys() & {"editable", "virtual"} or "directory" in entry:
-            continue  # the project itself
-        markers = entry.get("resolution-markers") or [entry.get("marker") or entry.get("markers")]
-        if any(isinstance(one, str) for one in markers) and not any(map(_holds, markers)):
-            continue
-        is_elsewhere = {*source, source.get("type"), *entry} & {
-            "git",
-            "vcs",
-            "path",
-            "directory",
-            "archive",
+        new = resolve(1)
+        try:
+            return resolve(0), new
+        except CannotInstall as error:
+            if pair[0].is_locked:
+                raise CannotInstall(f"on the base: {error}") from None
+            # The head still gets its own, as this may be what the change mends.
+            self._report(file, "the base's packages were not installed", error)
+            return {}, new
+
+    def _give(
+        self,
+        file: str,
+        pair: tuple[Selection, Selection],
+        releases: tuple[Releases, Releases],
+        named: set[str],
+    ) -> None:
+        """Install the releases that differ or that changed lines name, and those that they need."""
+        old, new = ({name: one.identity for name, one in side.items()} for side in releases)
+        differing = {name for name in old | new if old.get(name) != new.get(name)}
+        lacking = [self._lacking(side, pair[side], releases) for side in (0, 1)]
+        wanted = (differing | named) & {*lacking[0], *lacking[1]}
+        for name in sorted(wanted & self._settled.keys()):
+            cause = f"it asks for another release of {{}} than {self._settled[name]}"
+            self._say_once(file, cause, [name], OWN_TESTS)
+        wanted -= self._settled.keys()
+        is_required = any(one.is_required for one in pair)
+        optional = wanted - self.installed.keys() - pair[0].always - pair[1].always
+        optional = set() if is_required else optional
+        given = self._install(file, lacking, wanted - optional, with_extras=is_required)
+        cause = "it changes what is optional and not installed here: {}"
+        absent = optional - given[0].keys() - given[1].keys()
+        self._say_once(file, cause, absent, "Installing that would cover it")
+        for side in 0, 1:
+            self.packages[side].update(given[side])
+            self._given |= {(side, name, lacking[side][name].identity) for name in given[side]}
+        for name in {*given[0], *given[1]}:
+            self._settled[name] = file
+
+    def _lacking(
+        self, side: int, selection: Selection, releases: tuple[Releases, Releases]
+    ) -> Releases:
+        """Return the side's releases for which the installed copy cannot stand."""
+
+        def is_installed(release: Release) -> bool:
+            other = releases[1 - side].get(release.name)
+            is_twin = (
+                other and other.version == release.version and other.identity != release.identity
+            )
+            if release.is_direct or is_twin:  # Then the version does not say which is installed.
+                return False
+            return self._is_met(side, Requirement(f"{release.name}=={release.version or 0}"))
+
+        return {
+            name: release
+            for name, release in releases[side].items()
+            if (side, name, release.identity) not in self._given
+            and not (selection.is_locked and is_installed(release))
         }
-        if is_elsewhere or "url" in source and "type" not in source:
-            found.unread.add(f"{entry['name']} {entry.get('version')} {source or entry}")
-        else:
-            versions[entry["name"]].append(entry["version"])
-    for name, each in versions.items():
-        found.add([f"{name}=={' or '.join(each)}"])
+
+    def _install(
+        self, file: str, lacking: Sequence[Releases], wanted: set[str], with_extras: bool
+    ) -> list[dict[str, Package]]:
+        """Among many optional packages, following each one's extras would lead to nearly all."""
+        given: list[dict[str, Package]] = [{}, {}]
+        queue, seen = sorted(wanted), {*wanted, *self._settled}
+        for name in queue:
+            for side in 0, 1:
+                release = lacking[side].get(name)
+                if release and release.folder and name in wanted:
+                    raise Unreadable(f"{name} is a folder, and no release", OWN_TESTS)
+                if release and not release.folder:
+                    package = self.sides[side].installer_in(file).install(release)
+                    given[side][name] = package
+                    needs = (
+                        map(Requirement, package.requires)
+                        if with_extras
+                        else holding(package.requires)
+                    )
+                    needed = set(map(name_of, needs)) - seen
+                    queue += sorted(needed)
+                    seen |= needed
+        return given
 
 
-def _holds(marker: str) -> bool:
-    """One that depends on the extras that were chosen may hold."""
-    return "extra" in marker or "dependency_groups" in marker or Marker(marker).evaluate()
+def _is_locked(change: ChangedDeclaration, changes: Sequence[ChangedDeclaration]) -> bool:
+    """Whether a lock file has changed with this file, and so speaks for it."""
+    file = Path(change.file)
+    if file.name != "pyproject.toml":
+        return False
+    locks = {
+        Path("uv.lock"),
+        *map(file.with_name, _LOCKS_OF_A_PROJECT),
+    }  # The first is a workspace's.
+    if any(Path(other.file) in locks and other.head for other in changes):
+        return True
+    if any("tool.poetry" in str(one.content) for one in (change.base, change.head) if one):
+        raise Unreadable("no poetry.lock changed with it", "Committing a new lock would cover it")
+    return False
+
+
+def _with_extras(requirements: Iterable[Requirement]) -> set[str]:
+    return {
+        f"{one.name}[{extra}]" if extra else one.name
+        for one in requirements
+        for extra in ("", *one.extras)
+    }

@@ -1,31 +1,17 @@
-"""Releases that a side has in place of the installed ones. The user's environment stays as it is.
-
-Each release is installed once, in a folder of its own in the cache.
-"""
+"""The releases that --upgrade names. They come from the index that pip is configured with."""
 
 import json
-import re
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from harness.errors import UserError
-from harness.folders import build_once, cache_root, digest, scratch_folder
-from harness.process import die_with_parent
 from loaderbench.gate.sides import Package, Side
-from loaderbench.gate.sides.read_only import Protection
+from loaderbench.gate.sides.installer import CannotInstall, Indexes, Installer
 
-
-class CannotInstall(UserError):
-    pass
+_CHECK = "Check the name, the version and the network."
 
 
 def parsed(text: str) -> Requirement:
@@ -61,97 +47,32 @@ def versions_of(side: Side, installed: Mapping[str, str]) -> dict[str, str]:
     return {**installed, **{package.name: package.version for package in side.upgrades}}
 
 
-@dataclass(frozen=True)
-class Installer:
-    """For the Python that runs the sides."""
-
-    python: str
-    environment: Mapping[str, str]
-    protection: Protection  # a package's own build code runs too
-    _resolved: dict[tuple[str, ...], tuple[Package, ...]] = field(default_factory=lambda: {(): ()})
-
-    def releases(self, name: str) -> list[Version]:
-        """Those that this Python can have, oldest first, without pre-releases."""
-        listed = self._pip(f"no release of {name} was found", "index", "versions", "--json", name)
-        return sorted(map(Version, json.loads(listed)["versions"]))
-
-    def newest(self, requirement: Requirement) -> str:
-        """The requirement with one exact version."""
-        exact = [one.version for one in requirement.specifier if one.operator == "=="]
-        allowed = [version for version in exact if "*" not in version]
-        if not allowed:
-            allowed = [*map(str, requirement.specifier.filter(self.releases(requirement.name)))]
-        if not allowed:
-            raise UserError(f"no release for this Python matches {requirement}. Name another.")
-        extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-        return f"{requirement.name}{extras}=={allowed[-1]}"
-
-    def packages_for(self, requirements: Sequence[str]) -> tuple[Package, ...]:
-        """What these need, less all that is installed already."""
-        if tuple(requirements) not in self._resolved:
-            self._resolved[tuple(requirements)] = self._resolve(requirements)
-        return self._resolved[tuple(requirements)]
-
-    def _resolve(self, requirements: Sequence[str]) -> tuple[Package, ...]:
-        failure = f"{', '.join(requirements)} cannot be installed"
-        report = self._pip(failure, "install", "--dry-run", "--report", "-", "--", *requirements)
-        found = (entry["metadata"] for entry in json.loads(report)["install"])
-        releases = sorted((canonicalize_name(one["name"]), one["version"]) for one in found)
-        return tuple(self._installed(name, version) for name, version in releases)
-
-    def _installed(self, name: str, version: str) -> Package:
-        def install(folder: Path) -> None:
-            options = "--no-deps", "--no-user", "--target", str(folder)
-            failure = f"{name} {version} cannot be installed"
-            self._pip(failure, "install", *options, f"{name}=={version}", writes=folder)
-
-        home = cache_root() / "releases" / digest(sys.version, sys.base_prefix)
-        folder = build_once(home / f"{name}-{version}", install)
-        files = (
-            file for one in metadata.distributions(path=[str(folder)]) for file in one.files or ()
-        )
-        modules = {
-            file.parts[0].partition(".")[0] for file in files if file.suffix in (".py", ".so")
-        }
-        return Package(name, version, folder, tuple(sorted(filter(str.isidentifier, modules))))
-
-    def _pip(self, failure: str, *arguments: str, writes: Path | None = None) -> str:
-        downloads = cache_root() / "downloads"
-        downloads.mkdir(parents=True, exist_ok=True)
-        options = "--python", self.python, "--disable-pip-version-check", "--no-input"
-        quiet = ["--quiet"] if arguments[0] == "install" else []
-        environment = {
-            name: value for name, value in self.environment.items() if name != "PYTHONSAFEPATH"
-        }
-        with scratch_folder() as scratch:
-            done = subprocess.run(
-                [sys.executable, "-m", "pip", *options, *quiet, *arguments],
-                env=environment | {"TMPDIR": str(scratch), "PIP_CACHE_DIR": str(downloads)},
-                cwd=scratch,
-                preexec_fn=partial(
-                    _confine, self.protection.allowing(scratch, downloads, writes or scratch)
-                ),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
-        if done.returncode:
-            raise CannotInstall(
-                f"{failure}: {_cause(done.stderr)}. Check the name, the version and the network."
-            )
-        return done.stdout
+def releases(installer: Installer, name: str) -> list[Version]:
+    """Return those that this Python can have, oldest first, without pre-releases."""
+    try:
+        listed = installer.pip(["index", "versions", "--json", name], Indexes())
+    except CannotInstall as error:
+        raise CannotInstall(f"no release of {name} was found: {error}. {_CHECK}") from None
+    return sorted(map(Version, json.loads(listed)["versions"]))
 
 
-def _confine(protection: Protection) -> None:
-    die_with_parent()
-    protection.enforce()
+def newest(installer: Installer, requirement: Requirement) -> str:
+    """Return the requirement with one exact version."""
+    exact = [one.version for one in requirement.specifier if one.operator == "=="]
+    allowed = [version for version in exact if "*" not in version]
+    if not allowed:
+        allowed = [*map(str, requirement.specifier.filter(releases(installer, requirement.name)))]
+    if not allowed:
+        raise UserError(f"no release for this Python matches {requirement}. Name another.")
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    return f"{requirement.name}{extras}=={allowed[-1]}"
 
 
-def _cause(said: str) -> str:
-    """pip's last error, without its list of all versions."""
-    lines = [line.strip() for line in said.splitlines() if line.strip()]
-    errors = [line for line in lines if re.match(r"(ERROR|error):", line)]
-    return re.sub(r"^(ERROR|error): ", "", (errors or lines or ["pip failed"])[-1]).rstrip(".")[
-        :300
-    ]
+def packages_for(installer: Installer, requirements: Sequence[str]) -> list[Package]:
+    """Install what these need, less all that is installed already."""
+    try:
+        found = installer.resolve(["--", *requirements], Indexes()) if requirements else {}
+        return [*map(installer.install, found.values())]
+    except CannotInstall as error:
+        names = ", ".join(requirements)
+        raise CannotInstall(f"{names} cannot be installed: {error}. {_CHECK}") from None

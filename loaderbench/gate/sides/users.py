@@ -101,6 +101,7 @@ class BenchmarkedRepository(UsersRepository):
             packages=tuple(sorted(names - {self._suites_name})),
             working_tree=self.clone,
             protection=self.protection,
+            subfolder=self.subfolder,
             absent=absent,
         )
         if not build.is_possible(project):

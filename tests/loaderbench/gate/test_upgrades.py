@@ -102,7 +102,28 @@ def test_each_side_gets_what_it_declares(shapes):
     assert result["cause"] == "The cause is halving 1.3"
     status, result, _ = shapes.compare("--no-timing", "--keep-packages")
     assert (status, result["decision"]) == (0, "not verified")
-    assert "turns halving==1.1 into halving>=1.2, but the sides ran with 1.0" in result["answer"]
+    assert result["not_covered"] == [
+        "requirements.txt: its packages were not installed, as the installed packages were kept"
+    ]
+
+
+@pytest.mark.slow
+def test_bisect_gives_each_commit_what_it_declares(shapes):
+    commits = []
+    for version in "1.1", "1.2", "1.3":
+        shapes.write({"requirements.txt": f"halving=={version}\ndoubling\n"})
+        commits.append(shapes.commit())
+    done = shapes.run("bisect", "HEAD~3", "HEAD", "--bench", "area", "--no-timing", "--json")
+    assert json.loads(done.stdout)["commit"] == commits[1]
+
+
+def test_a_name_is_not_upgraded_from_pypi_where_it_may_be_private(shapes, monkeypatch):
+    monkeypatch.delenv("PIP_INDEX_URL", raising=False)
+    shapes.write({"requirements.txt": "--find-links wheels\nhalving\n"})
+    shapes.commit()
+    done = shapes.run("compare", "HEAD", "--upgrade", "halving")
+    assert done.returncode == 2
+    assert "Set PIP_INDEX_URL" in done.stderr
 
 
 @pytest.mark.slow
