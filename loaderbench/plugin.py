@@ -13,6 +13,7 @@ import sysconfig
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -266,9 +267,11 @@ class OwnEnvironment(Environment):
     def __init__(self, conf: Config, python: str, requirements: dict, env_vars: dict) -> None:
         project = _project()
         assert isinstance(project, own.OwnSuite)
-        conf.project, self._repository = project.name, project.repository
+        conf.project = project.name
         self._requirements = project.pins  # asv needs them before it sets them
         super().__init__(conf, python, project.pins, env_vars)
+        for_builds = {name: self.env_vars.get(name) for name in project.repository.build_variables}
+        self._repository = replace(project.repository, build_variables=for_builds)
         self._notes, self._side = _Notes(conf, self), _held.enter_context(contextlib.ExitStack())
 
     @classmethod

@@ -12,6 +12,7 @@ from loaderbench.gate.sides.dependencies import Provision, Unmet
 from loaderbench.gate.sides.installer import Installer
 from loaderbench.gate.sides.selections import DeclaringSide
 from loaderbench.gate.sides.upgrades import versions_of
+from loaderbench.git import git
 from loaderbench.progress import Progress
 
 
@@ -73,7 +74,9 @@ class Layout:
         revision = revision_of(wanted)
         self.progress(f"Preparing {revision[:8] if revision else 'the working tree'}")
         with self.repository.side(revision, new_files) as side:
-            yield replace(side, upgrades=tuple(packages_of(wanted).values()))
+            commit = git(self.repository.clone, "rev-parse", f"{revision or 'HEAD'}^{{commit}}")
+            commit += "" if revision else "-dirty"
+            yield replace(side, commit=commit, upgrades=tuple(packages_of(wanted).values()))
 
     def provide(self, base: str, head: str | None) -> Provision | None:
         """Install what the revisions declare differently. None means that they declare the same."""

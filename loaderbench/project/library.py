@@ -150,7 +150,8 @@ class ChosenLibrary(Project):
         """The package and what lies beside it, less large files."""
 
         def matters(path: Path, size: float) -> bool:
-            return path.parts[0] == self.package or size <= LARGE
+            is_a_lock = path.suffix in (".lock", ".toml")
+            return path.parts[0] == self.package or size <= LARGE or is_a_lock
 
         with scratch_folder() as folder:
             absent = export.tracked(self.clone, revision, folder, matters)

@@ -36,6 +36,9 @@ class Side:
     protection: Protection = Protection()
     environment: Mapping[str, str] = field(default_factory=dict)
     subfolder: Path = Path()  # of the checkout, that holds the project
+    commit: str = ""  # its hash. The working tree has that of HEAD, and then "-dirty"
+    # If it had to be built: the matrix's build variables as they were then. None means unset.
+    built_with: Mapping[str, str | None] = field(default_factory=dict)
     error: str = ""  # why nothing can run on it, such as a failed build
     withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given
     absent: Mapping[str, str] = field(default_factory=dict)  # unfetched submodules' commits

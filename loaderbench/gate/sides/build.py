@@ -69,7 +69,7 @@ def wheel(
         shutil.rmtree(work, ignore_errors=True)
         try:
             export.tracked(clone, revision, work / "source")
-            key = _key(work / "source", benchmarks, [version, subfolder])
+            key = _key(work / "source", benchmarks, [version, subfolder, side.built_with])
 
             def run(folder: Path) -> None:
                 _build(work / "source" / subfolder, work, version, side)
@@ -128,7 +128,8 @@ def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
 def _build(project: Path, work: Path, version: str, side: Side) -> None:
     """With the user's packages if they are enough, and else with those that the project names."""
     (work / "tmp").mkdir()
-    environment = clean_environment() | pretending(version)
+    variables = {name: value for name, value in side.built_with.items() if value is not None}
+    environment = clean_environment() | pretending(version) | variables
     environment |= {"TMPDIR": str(work / "tmp"), "SOURCE_DATE_EPOCH": "315532800"}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.getenv('PATH', '')}"
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", str(work / "wheel")]

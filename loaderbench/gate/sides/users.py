@@ -5,9 +5,9 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -83,6 +83,7 @@ class BenchmarkedRepository(UsersRepository):
 
     benchmarks: Path | None = None  # from the top of the repository. None if they lie outside it
     subfolder: Path = Path()  # that holds the project
+    build_variables: Mapping[str, str | None] = field(default_factory=dict)  # None means unset
 
     def _laid_out(self, revision: str | None, top: Path, new_files: bool) -> Side:
         absent = export.with_data(
@@ -108,6 +109,7 @@ class BenchmarkedRepository(UsersRepository):
             return side
         if not (build.compiles(project, found) or self._lacks_generated_files(side, found)):
             return side
+        side = replace(side, built_with=self.build_variables)
         try:
             wheel = build.wheel(self.clone, revision, self.subfolder, self.benchmarks, side)
         except build.Failed as failure:

@@ -11,6 +11,10 @@ from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.imports import Imports
 
 
+class CannotRun(Exception):
+    """The gate cannot run a case that asv would. That is no fault of the revision, and no skip."""
+
+
 @dataclass(frozen=True)
 class Listing:
     cases: tuple[Case, ...] = ()

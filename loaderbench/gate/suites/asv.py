@@ -18,7 +18,7 @@ from harness.folders import SUITE
 from harness.workloads.operation import Operation
 from loaderbench.cases import Case, Extras, Variables, may_match
 from loaderbench.gate.sides import Side
-from loaderbench.gate.suites import Listing, Place, scenarios, setup_cache
+from loaderbench.gate.suites import CannotRun, Listing, Place, scenarios, setup_cache
 from loaderbench.gate.suites.calling import operation_of, owner_of
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
@@ -35,9 +35,8 @@ class AsvSuite:
     data: Any = None  # in place of the suite's own, for classes that have `operation_for`
     generated: Path | None = None  # a folder into which cases put data on first use
     combinations: tuple[Variables, ...] = ((),)  # of the variables in asv's matrix
-    project: str = "project"  # this and the rest are as in asv.conf.json
+    project: str = "project"  # as asv.conf.json names it
     conf_dir: Path = SUITE
-    subfolder: Path = Path()
 
     @property
     def oracle(self) -> dict[str, str]:
@@ -104,6 +103,12 @@ class AsvSuite:
                 importlib.import_module(module)
 
     def open(self, case: Case, place: Place) -> Operation:
+        for name, value in place.side.built_with.items():
+            if dict(case.variables).get(name) != value:
+                raise CannotRun(
+                    f"it needs a build with another {name}, and a side is built only once. To "
+                    "check it, name a configuration with only its variables, with --suite"
+                )
         self._importable(place)
         if case.is_scenario:
             if self.data is not None:
@@ -130,8 +135,8 @@ class AsvSuite:
             "ASV_ENV_NAME": f"existing-py{sys.executable.replace(os.sep, '_')}",
             "ASV_ENV_DIR": sys.prefix,
             "ASV_ENV_TYPE": "existing",
-            "ASV_COMMIT": getattr(side, "commit", ""),
-            "ASV_BUILD_DIR": str(side.folder / self.subfolder),
+            "ASV_COMMIT": side.commit,
+            "ASV_BUILD_DIR": str(side.folder / side.subfolder),
             "ASV_BUILD_CACHE_DIR": str(side.root),
             "PIP_USER": "false",
             "PATH": os.pathsep.join(path if path[0] == programs else [programs, *path]),

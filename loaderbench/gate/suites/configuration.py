@@ -6,6 +6,7 @@ Its Python versions, requirements and build commands are not used: all runs in t
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -75,12 +76,18 @@ class Configuration:
         """Each combination of the matrix's environment variables. There is at least one."""
         found = {
             tuple(sorted((name, value) for (_, name), value in tagged.items()))
-            for tagged in self.tagged_variables
+            for tagged in self._tagged_variables
         }
         return [dict(combination) for combination in sorted(found)]
 
     @property
-    def tagged_variables(self) -> list[dict[tuple[str, str], str]]:
+    def build_variables(self) -> dict[str, str | None]:
+        """Each variable that a build may read, with its value in the first combination."""
+        names = {name for one in self._tagged_variables for kind, name in one if kind == "env"}
+        return {name: self.variables[0].get(name) for name in sorted(names)}
+
+    @cached_property
+    def _tagged_variables(self) -> list[dict[tuple[str, str], str]]:
         """The combinations as asv expands them, with "env" or "env_nobuild" before each name."""
         from asv import environment, util
         from asv.config import Config
@@ -126,7 +133,13 @@ class Configuration:
             )
         inside = benchmarks.relative_to(clone) if benchmarks.is_relative_to(clone) else None
         protection = protection_of(clone, writable)
-        return BenchmarkedRepository(clone, protection, benchmarks=inside, subfolder=subfolder)
+        return BenchmarkedRepository(
+            clone,
+            protection,
+            benchmarks=inside,
+            subfolder=subfolder,
+            build_variables=self.build_variables,
+        )
 
     def suite(self) -> AsvSuite:
         clone, benchmarks = self.clone, self.benchmark_dir
@@ -145,7 +158,6 @@ class Configuration:
             combinations=tuple(tuple(each.items()) for each in self.variables),
             project=str(self.settings.get("project") or "project"),
             conf_dir=self.file.parent,
-            subfolder=Path(str(self.settings.get("repo_subdir") or "")),
         )
 
 

@@ -15,7 +15,7 @@ from harness.output.entropy import Entropy
 from harness.workloads.operation import Checks, Operation
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
-from loaderbench.gate.suites import Listing, Place
+from loaderbench.gate.suites import CannotRun, Listing, Place
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.messages import Failure, Task, failure_of
 
@@ -127,6 +127,8 @@ class OpenCase:
         """A refused write is no fault of the revision, and shows nothing about it."""
         if refusal := self._confinement.refusal(error):
             return Failure("skipped", refusal)
+        if isinstance(error, CannotRun):
+            return Failure("skipped", str(error))
         if self.side.error:
             return Failure("failed", self.side.error)
         failure = failure_of(error, self.describe)

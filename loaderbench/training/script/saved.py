@@ -25,6 +25,8 @@ def read(file: Path) -> Diagnoses:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"][1:])) or "its content"
         cause = f"{where}: {fault['msg']}"
+    except RecursionError:
+        cause = "it is nested too deeply"
     except ValueError as error:
         cause = f"it is not JSON: {error}"
     raise UserError(f"cannot read {file} ({cause}). Name a file that `run --save` wrote.")

@@ -254,7 +254,7 @@ BACKEND = """
         with open(os.environ["BUILDS"], "a") as log:
             print("built", file=log)
         with zipfile.ZipFile(f"{folder}/shapes-1-py3-none-any.whl", "w") as wheel:
-            wheel.writestr("shapes/_version.py", "VERSION = 1")
+            wheel.writestr("shapes/_version.py", f"VERSION = {os.getenv('FLAVOUR', 1)}")
             wheel.writestr("shapes-1.dist-info/METADATA", "Name: shapes\\nVersion: 1")
             for source in pathlib.Path("src/shapes").glob("*.c"):
                 headers = sysconfig.get_path("include")
@@ -294,6 +294,17 @@ def test_a_generated_version_file_is_built_and_reaches_nothing(own, building):
     status, _, cases, _ = building()
     assert (status, worse(cases)) == (1, {"track_two": ["output"]})
     assert not cases["track_one"]["reached"]
+
+
+def test_a_case_that_needs_another_build_is_unchecked(own, building):
+    library = "from ._version import VERSION\ndef one(): return VERSION + 1"
+    own.write({PACKAGE: library, BENCHMARKS: "import shapes\ndef track_it(): return shapes.one()"})
+    own.edit("asv_bench/asv.conf.json", '"repo"', '"matrix": {"env": {"FLAVOUR": [5, 7]}}, "repo"')
+    own.commit()
+    own.edit(PACKAGE, "+ 1", "+ 2")
+    _, _, cases, _ = building()
+    assert "6 became 7" in cases["track_it [FLAVOUR=5]"]["output_difference"]
+    assert "a build with another FLAVOUR" in cases["track_it [FLAVOUR=7]"]["why_unchecked"]
 
 
 def test_compiled_code_is_built_once_and_reaches_the_cases_that_load_it(own, building, program):

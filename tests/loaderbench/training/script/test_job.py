@@ -71,6 +71,7 @@ def test_saved_files_combine_into_the_same_report(loaderbench, job):
     [
         (lambda text: text, "both hold rank 0"),
         (lambda text: text[:200], "not JSON"),
+        (lambda text: "[" * 100_000 + "]" * 100_000, "nested too deeply"),
         (lambda text: text.replace('"mean": ', '"mean": NaN, "old": '), "NaN"),
         (lambda text: "[1]", "Name a file that `run --save` wrote"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "a later release"),
