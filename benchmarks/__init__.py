@@ -2,8 +2,8 @@
 
 import sys
 
-from harness import process
 from harness.workloads.preload import preload_library
+from loaderbench import process
 
 # The first argument of asv's runner says what it does. Listing the suite needs no heavy imports.
 if sys.argv[1:2] in (["run"], ["run_server"]) and sys.argv[0].endswith("benchmark.py"):

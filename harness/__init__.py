@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.loaders.processes import DataLoader
-    from harness.loaders.split import split_dataloader
-    from harness.loaders.threaded import ThreadedDataLoader
-    from harness.stages import stage
-    from harness.timing.benchmark import benchmark
-    from harness.timing.compare import compare
-    from harness.timing.diagnose import diagnose
-    from harness.timing.watch import watch
+    from loaderbench.loaders.processes import DataLoader
+    from loaderbench.loaders.split import split_dataloader
+    from loaderbench.loaders.threaded import ThreadedDataLoader
+    from loaderbench.stages import stage
+    from loaderbench.timing.benchmark import benchmark
+    from loaderbench.timing.compare import compare
+    from loaderbench.timing.diagnose import diagnose
+    from loaderbench.timing.watch import watch
 
 __all__ = [
     "DataLoader",
@@ -26,14 +26,14 @@ __all__ = [
 
 # Imported on first use, so that `import harness` does not import torch.
 _HOMES = {
-    "DataLoader": "harness.loaders.processes",
-    "ThreadedDataLoader": "harness.loaders.threaded",
-    "benchmark": "harness.timing.benchmark",
-    "compare": "harness.timing.compare",
-    "diagnose": "harness.timing.diagnose",
-    "split_dataloader": "harness.loaders.split",
-    "stage": "harness.stages",
-    "watch": "harness.timing.watch",
+    "DataLoader": "loaderbench.loaders.processes",
+    "ThreadedDataLoader": "loaderbench.loaders.threaded",
+    "benchmark": "loaderbench.timing.benchmark",
+    "compare": "loaderbench.timing.compare",
+    "diagnose": "loaderbench.timing.diagnose",
+    "split_dataloader": "loaderbench.loaders.split",
+    "stage": "loaderbench.stages",
+    "watch": "loaderbench.timing.watch",
 }
 
 

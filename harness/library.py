@@ -4,13 +4,12 @@ Eras are told by probing the code, never by hash, so that forks work. A feature 
 raises Skip; one that it has but breaks raises the library's own error.
 """
 
-import copy
 import inspect
 import os
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,8 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.errors import Skip
-from harness.folders import SUITE
+from loaderbench.errors import Skip
+from loaderbench.folders import SUITE
 
 MODULES = ("interpolators", "experiment", "datasets", "dataloaders", "utils", "configs")
 
@@ -154,52 +153,6 @@ def session_key(folder: Path | str, number: int) -> str:
     """The key that the "multisession" loader gives the session at this place in its list."""
     named = re.search(r"dynamic(.*?)(?:-Video|dynamic|$)", str(folder))
     return named[1] if named else f"session_{number}"
-
-
-def device_methods(dataset: Any) -> Iterator[tuple[Any, str, str]]:
-    """Each device of a ChunkDataset, with a method that is worth timing and its stage."""
-    devices = getattr(vars(dataset).get("_experiment"), "devices", None)
-    for device in devices.values() if isinstance(devices, dict) else ():
-        encoded = any(
-            getattr(trial, "encoded", False) is True or "Encoded" in type(trial).__name__
-            for trial in getattr(device, "trials", ())
-        )
-        yield device, "interpolate", "decode" if encoded else "read"
-        yield device, "rescale_frame", "transform"
-
-
-def is_cycler(loader: Any) -> bool:
-    """It takes turns among its sessions' loaders, and waits for ever on one with no batch."""
-    return isinstance(getattr(loader, "loaders", None), Mapping) and bool(loader.loaders)
-
-
-def session_loaders(loader: Any) -> Mapping[str, Any] | None:
-    """Of a multi-session loader whose sessions each have a loader over a dataset of their own."""
-    if is_cycler(loader):
-        return loader.loaders
-    joined = hasattr(loader, "session_indices")
-    return None if joined else getattr(loader, "session_dataloaders", None)
-
-
-def with_session_loaders(loader: Any, loaders: Mapping[str, Any]) -> Any:
-    if is_cycler(loader):
-        return type(loader)(loaders)
-    replaced = {id(loader.session_dataloaders): loaders, id(loader.dataset): loader.dataset}
-    return copy.deepcopy(loader, replaced)
-
-
-def session_datasets(loader: Any) -> dict[str, Any] | None:
-    """Of a multi-session loader over one dataset that joins the sessions."""
-    if not hasattr(loader, "session_dataloaders"):
-        return None
-    return dict(zip(loader.dataset.session_names, loader.dataset.datasets, strict=True))
-
-
-def with_session_datasets(loader: Any, datasets: Mapping[str, Any]) -> Any:
-    names = "batch_size", "shuffle", "num_workers", "pin_memory", "drop_last", "seed"
-    settings = {name: getattr(loader, name) for name in names}
-    joined = type(loader.dataset)(list(datasets.values()), list(datasets))
-    return type(loader)(joined, **settings, **loader.kwargs)
 
 
 def installed() -> Path | None:

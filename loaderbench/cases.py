@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 
 LONGEST_PATTERN = 10_000
 

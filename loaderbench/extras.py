@@ -9,9 +9,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from harness.errors import UserError
 from loaderbench import schema
 from loaderbench.cases import Extras, check_patterns
+from loaderbench.errors import UserError
 
 FILE = "loaderbench.toml"
 

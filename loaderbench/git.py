@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 
 
 def git(clone: Path, *args: str, check: bool = True) -> str:

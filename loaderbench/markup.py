@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from harness.units import duration, plural, size, times
+from loaderbench.units import duration, plural, size, times
 
 
 def code(text: str) -> str:

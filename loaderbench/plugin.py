@@ -28,17 +28,17 @@ from asv.plugins.virtualenv import Virtualenv
 from asv.results import Results
 from filelock import FileLock, Timeout
 
-from harness.errors import UserError, without_paths
-from harness.folders import digest, importable
-from harness.process import clean_environment, thread_limits
 from loaderbench import git
 from loaderbench.cases import Case
+from loaderbench.errors import UserError, without_paths
+from loaderbench.folders import digest, importable
 from loaderbench.gate.sides.imports import import_environment, prove_for_new_processes
 from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.history import jsonl, machine
 from loaderbench.history.entries import Note, Origin
 from loaderbench.history.store import Store
 from loaderbench.history.workspace import as_asv_errors
+from loaderbench.process import clean_environment, thread_limits
 from loaderbench.project import Project, library, own, packages
 from loaderbench.site.publish import Overview  # noqa: F401 (asv finds it as a subclass)
 

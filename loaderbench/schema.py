@@ -14,7 +14,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
 from pydantic_core import PydanticCustomError
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 
 if sys.version_info >= (3, 11):
     import tomllib

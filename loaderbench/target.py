@@ -12,10 +12,10 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from harness.errors import UserError, cause_of, frames_of
-from harness.loaders.generators import seed_globally
-from harness.loaders.introspection import is_users
+from loaderbench.errors import UserError, cause_of, frames_of
 from loaderbench.importing import once_imported
+from loaderbench.loaders.generators import seed_globally
+from loaderbench.loaders.introspection import is_users
 
 _USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 

@@ -38,10 +38,10 @@ from torch.utils.data import (
 
 import harness
 from harness import synthetic
-from harness.folders import build_once, cache_root
 from harness.library import measured
 from harness.workloads import configs
 from harness.workloads.data import scratch_view
+from loaderbench.folders import build_once, cache_root
 
 WORKERS = 2
 LEVEL = 0.95  # of another's rate

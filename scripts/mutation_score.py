@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.folders import scratch_folder
+from loaderbench.folders import scratch_folder
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.suites.asv import AsvSuite
 from loaderbench.git import git

@@ -28,11 +28,12 @@ import numpy as np
 import torch
 
 import harness
-from harness import process, synthetic
-from harness.errors import Skip
+from harness import synthetic
 from harness.library import measured
 from harness.synthetic import store
 from harness.workloads import cases, scale, training
+from loaderbench import process
+from loaderbench.errors import Skip
 
 EXACT_UNITS = "error", "errors"  # the other tracked values are measurements
 

@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.folders import SUITE
+from loaderbench.folders import SUITE
 from loaderbench.history import entries
 from loaderbench.history.store import Store
 

@@ -14,8 +14,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from harness.folders import SUITE
-from harness.process import thread_limits
+from loaderbench.folders import SUITE
+from loaderbench.process import thread_limits
 from loaderbench.project.library import ChosenLibrary
 
 RECORDED = SUITE / "benchmarks/revisions.json"

@@ -24,8 +24,8 @@ import psutil
 import torch
 
 import harness
-from harness.timing import paired
-from harness.timing.watch.verdict import verdict_on, warnings_on
+from loaderbench.timing import paired
+from loaderbench.timing.watch.verdict import verdict_on, warnings_on
 from loaderbench.training.script.saved import read
 from scripts.training_loops import COMMON, LOOPS
 

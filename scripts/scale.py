@@ -18,8 +18,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from harness import synthetic
-from harness.folders import view
 from harness.workloads.scale import MANY_TRIALS
+from loaderbench.folders import view
 from loaderbench.recordings import prepare
 from loaderbench.recordings.session import need
 

@@ -24,7 +24,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness import diagnose, split_dataloader, stage
-from harness.stages import tracing
+from loaderbench.stages import tracing
 
 PLANTED, STEP = 0.040, 0.008  # seconds a batch
 IN_WORKERS = "read", "decode", "transform", "mine", "fetch", "batchify", "handover"

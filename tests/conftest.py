@@ -2,10 +2,12 @@ import gc
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 from hypothesis import settings
+
+from tests.support.clock import fake_clock  # noqa: F401
+from tests.support.forkserver import ForkServer, run_anew
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -31,19 +33,37 @@ def program():
     return find
 
 
-@pytest.fixture(scope="session")
-def loaderbench():
-    """Runs the command as a user does, and holds it to never showing a traceback."""
+# What the fork servers import once. None of it may read a variable or a file that a test sets.
+THE_COMMAND = (
+    *("loaderbench.cli", "loaderbench.gate.engine", "loaderbench.project.own"),
+    *("asv.config", "asv.environment", "pydantic", "rich.console", "rich.table"),
+)
+TORCH = "torch", "torch._dynamo"  # an optimizer imports the second, which takes as long again
 
-    def run(*args, cwd=None, env=None, timeout=600):
-        done = subprocess.run(
-            [sys.executable, "-m", "loaderbench", *map(str, args)],
-            cwd=cwd,
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs a Python command line in a process of its own, and returns it finished.
+
+    The process is a fork of one that has imported the command, and with `torch=True` torch too.
+    With `anew=True` it is a new Python, for a test of how it starts or of what it imports.
+    """
+    servers = {False: ForkServer(THE_COMMAND), True: ForkServer([*THE_COMMAND, *TORCH])}
+
+    def run(*args, cwd=None, env=None, timeout=600, torch=False, anew=False):
+        return (run_anew if anew else servers[torch].run)(args, cwd, env, timeout)
+
+    yield run
+    for server in servers.values():
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def loaderbench(python):
+    """Runs the command as `python` does, and holds it to never showing a traceback."""
+
+    def run(*args, **options):
+        done = python("-m", "loaderbench", *args, **options)
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
         return done
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from harness.folders import SUITE
 from loaderbench.cli import COMMANDS
+from loaderbench.folders import SUITE
 
 
 def run(*command, cwd=None, env=None, check=True):
@@ -62,7 +62,7 @@ def test_the_base_install_checks_recordings(base, tmp_path):
 
 
 def test_the_wheel_holds_the_recorded_results(base):
-    code = "from harness.folders import SUITE; print(len([*SUITE.glob('results/*/*.json')]))"
+    code = "from loaderbench.folders import SUITE; print(len([*SUITE.glob('results/*/*.json')]))"
     recorded = len([*SUITE.glob("results/*/*.json")])
     assert run(base / "python", "-c", code, cwd=base).stdout == f"{recorded}\n"
 

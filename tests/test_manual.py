@@ -6,8 +6,8 @@ import pytest
 import typer
 
 import harness
-from harness.folders import SUITE
 from loaderbench.cli import app
+from loaderbench.folders import SUITE
 
 PAGES = [SUITE / "README.md", SUITE / "CHANGELOG.md", *sorted(SUITE.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands

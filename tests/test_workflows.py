@@ -11,7 +11,7 @@ import yaml
 
 from loaderbench.git import git
 from loaderbench.project import packages
-from loaderbench.project.library import FILE, chosen
+from loaderbench.project.library import CHOICE, chosen
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {
@@ -75,7 +75,7 @@ def test_the_key_of_the_packages_follows_the_pins_and_what_is_added_to_them():
     steps = {each.get("name"): each for each in SETUP["steps"]}
     key = steps["Restore the packages"]["with"]["key"]
     assert Path(packages.__file__).relative_to(ROOT).as_posix() in key
-    assert FILE in key
+    assert CHOICE in key
     assert [*steps].index("Add packages") < [*steps].index("Restore the packages")
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from harness.errors import Skip
 from harness.library import REFERENCE, measured
-from harness.output.outputs import Promises
-from harness.workloads.operation import Checks
+from loaderbench.errors import Skip
+from loaderbench.operation import Checks
+from loaderbench.output.outputs import Promises
 
 Options = dict[str, Any]
 PLAIN = bool, int, float, str, type(None)

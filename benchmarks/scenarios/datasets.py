@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.scenarios import common
 from benchmarks.scenarios.common import errors, feature, member, members
 from benchmarks.scenarios.recordings import Session, aligned_session, session, written
-from harness.errors import Skip
 from harness.library import measured
-from harness.workloads.operation import Checks
+from loaderbench.errors import Skip
+from loaderbench.operation import Checks
 
 SESSION = session()
 STATISTICS = {"means": [[1.5, -2, 30, 0.1]], "stds": [[0.5, 3, 700, 0.02]]}

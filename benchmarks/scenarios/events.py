@@ -9,7 +9,7 @@ from benchmarks.scenarios import common
 from benchmarks.scenarios.common import answers, errors, interpolator, members
 from benchmarks.scenarios.recordings import Intervals, Spikes, spoil, written
 from harness.library import measured
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 QUERIES = {
     "a chunk": 11.07 + np.arange(70) / 7.3,

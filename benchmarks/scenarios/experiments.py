@@ -10,7 +10,7 @@ from benchmarks.scenarios import common
 from benchmarks.scenarios.common import answers, errors, feature, interpolator, member, members
 from benchmarks.scenarios.recordings import Intervals, Sequence, Session, session, written
 from harness.library import measured
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 SESSION = session().changed("responses", dtype="float64")  # which caching makes float32
 SESSION = Session({**SESSION.devices, "labels": Intervals()})

@@ -11,10 +11,10 @@ from unittest.mock import patch
 from benchmarks.scenarios import common
 from benchmarks.scenarios.datasets import devices
 from benchmarks.scenarios.recordings import Intervals, Spikes, session, written
-from harness.batches import leaves
 from harness.library import measured
-from harness.output.outputs import Promises
-from harness.workloads.operation import Checks
+from loaderbench.batches import leaves
+from loaderbench.operation import Checks
+from loaderbench.output.outputs import Promises
 
 MODULES = (
     *("interpolators", "intervals", "experiment", "datasets", "dataloaders", "utils"),

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.scenarios.common import feature, interpolator, member
 from benchmarks.scenarios.recordings import Sequence, written
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 LISTS: dict[str, list[tuple[float, float]]] = {
     "none": [],

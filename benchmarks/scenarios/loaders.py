@@ -10,7 +10,7 @@ from benchmarks.scenarios.common import errors, feature, member
 from benchmarks.scenarios.datasets import devices
 from benchmarks.scenarios.recordings import session, written
 from harness.library import measured
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 NAMES = "dynamic29-4-Video-abc", "datasets/monkey_gaze_2", "plain"
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from harness.folders import digest
+from loaderbench.folders import digest
 
 
 class Recording(Protocol):

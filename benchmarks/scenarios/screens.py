@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.scenarios import common
 from benchmarks.scenarios.common import answers, errors, interpolator, member, members
 from benchmarks.scenarios.recordings import TRIALS, Screen, Trial, spoil, written
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 SCREEN = Screen()
 ONSETS = np.concatenate([*SCREEN.onsets()])

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.scenarios import common
 from benchmarks.scenarios.common import answers, errors, interpolator, member, members
 from benchmarks.scenarios.recordings import Sequence, spoil, written
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
 
 PLAIN = Sequence(nans=(20, 21, 40, 47))
 SHIFTED = replace(PLAIN, shifts=(-0.03, 0.11))

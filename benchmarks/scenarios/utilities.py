@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.scenarios import common
 from benchmarks.scenarios.common import errors, member
-from harness.output.outputs import Promises
-from harness.workloads.operation import Checks
+from loaderbench.operation import Checks
+from loaderbench.output.outputs import Promises
 
 SIZES = {"b": 7, "session a": 12, "c": 1, "d": 4}
 MOST = 200  # batches, so that a loop with no end has one

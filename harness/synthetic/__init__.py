@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
 from harness.synthetic.screens import Clip as Clip
 from harness.synthetic.screens import Screen
 from harness.synthetic.signals import Intervals, Sequence, Spikes
 from harness.synthetic.store import Spec, cached
 from harness.synthetic.store import write as write
+from loaderbench.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import numpy as np
 import yaml
 from filelock import FileLock
 
-from harness import units
-from harness.errors import UserError
-from harness.folders import (
+from loaderbench import units
+from loaderbench.errors import UserError
+from loaderbench.folders import (
     build_once,
     cache_root,
     digest,

@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
-from harness.batches import arrays
-from harness.errors import Skip
 from harness.library import REFERENCE, Library, measured
-from harness.output import differences
 from harness.workloads import dataloaders, interpolators
 from harness.workloads.cases import LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECONDS
-from harness.workloads.operation import Operation
+from loaderbench.batches import arrays
+from loaderbench.errors import Skip
+from loaderbench.operation import Operation
+from loaderbench.output import differences
 
 
 def _operation(name: str, library: Library, start: float = 0.0) -> Operation:

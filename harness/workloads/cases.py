@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from harness import synthetic
-from harness.errors import Skip, as_skip, explain
-from harness.folders import digest
 from harness.library import measured
-from harness.system import UndisturbedClock
-from harness.workloads import checks, counts
+from harness.workloads import checks
 from harness.workloads.data import OWN_DATA, Data, as_default
-from harness.workloads.operation import Operation
 from harness.workloads.preload import case_timeout
+from loaderbench import counts
+from loaderbench.errors import Skip, as_skip, explain
+from loaderbench.folders import digest
+from loaderbench.operation import Operation
+from loaderbench.system import UndisturbedClock
 
 SAMPLE_SECONDS = 0.01  # asv's default
 # Of a case, over all rounds. It has fewer than the most only if those would take longer than this.

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from harness import synthetic
-from harness.batches import digest
-from harness.errors import Skip
 from harness.workloads import configs
 from harness.workloads.data import Data, scratch_view
-from harness.workloads.operation import Checks, Operation
+from loaderbench.batches import digest
+from loaderbench.errors import Skip
+from loaderbench.operation import Checks, Operation
 
 SIZE = synthetic.Size("edges", neurons=24, height=16, width=32, videos=2, frames=90, intervals=20)
 START = 10.41  # 0 would hide a forgotten `start_time`. The end falls exactly past the last row

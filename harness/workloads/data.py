@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from harness import synthetic
-from harness.errors import Skip
-from harness.folders import view
-from harness.system import Need
 from harness.workloads import configs, sizing
+from loaderbench.errors import Skip
+from loaderbench.folders import view
+from loaderbench.system import Need
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 import harness
-from harness import process
 from harness.library import Library, measured, tensors
-from harness.system import tree_pss
 from harness.workloads import configs
 from harness.workloads.data import SYNTHETIC, Data
-from harness.workloads.operation import Operation, over
+from loaderbench import process
+from loaderbench.operation import Operation, over
+from loaderbench.system import tree_pss
 
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
 

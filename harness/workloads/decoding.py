@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from harness import synthetic
-from harness.errors import Skip
 from harness.workloads import configs, interpolators
 from harness.workloads.data import SYNTHETIC, Data
-from harness.workloads.operation import Operation, over
+from loaderbench.errors import Skip
+from loaderbench.operation import Operation, over
 
 Reader = Callable[[int, int], Any]  # (first frame, count) to (count, height, width) uint8
 

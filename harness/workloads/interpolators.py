@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.library import Library, measured, values
 from harness.workloads.data import SYNTHETIC, Data, default, require_room, scratch_view
-from harness.workloads.operation import Operation, over
+from loaderbench.operation import Operation, over
 
 MODES = {"nearest": "nearest_neighbor", "linear": "linear"}
 

@@ -8,10 +8,10 @@ import numpy as np
 import psutil
 
 from harness import synthetic
-from harness.errors import Skip
 from harness.workloads import configs
 from harness.workloads.decoding import clip
-from harness.workloads.operation import Operation, over
+from loaderbench.errors import Skip
+from loaderbench.operation import Operation, over
 
 
 def evict(file: Path) -> None:

@@ -6,7 +6,7 @@ import gc
 import numpy as np
 
 from harness import library, synthetic
-from harness.timing.timeouts import within
+from loaderbench.timing.timeouts import within
 
 
 def case_timeout(seconds: int) -> int:

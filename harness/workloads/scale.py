@@ -4,7 +4,7 @@ from harness import synthetic
 from harness.library import measured
 from harness.workloads import configs, dataloaders
 from harness.workloads.data import Data, scratch_view
-from harness.workloads.operation import Operation
+from loaderbench.operation import Operation
 
 # A video comes with a blank and an image. Small frames keep it to 250 MB.
 MANY_TRIALS = synthetic.Size("trials", 64, 18, 32, videos=3334, frames=90, intervals=20)

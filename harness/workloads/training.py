@@ -7,10 +7,10 @@ from typing import Any
 
 import harness
 from harness import synthetic
-from harness.errors import Skip
 from harness.library import tensors
-from harness.timing.report import Report
 from harness.workloads import configs, dataloaders
+from loaderbench.errors import Skip
+from loaderbench.timing.report import Report
 
 # asv runs each stage's case in a process of its own. Those forked from one server share this file,
 # so that all stages come from the same batches.

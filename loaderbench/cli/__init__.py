@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from harness.errors import UserError
 from loaderbench.cli.checkout import hand_over
 from loaderbench.cli.loader import loader
 from loaderbench.cli.options import tidied
@@ -17,6 +16,7 @@ from loaderbench.cli.printing import echo
 from loaderbench.cli.revisions import bisect, calibrate, compare, profile
 from loaderbench.cli.script import report, run
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
+from loaderbench.errors import UserError
 
 COMMANDS = (
     *(report, demo, use, data, loader, publish, profile),

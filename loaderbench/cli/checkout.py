@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.folders import HARNESS, expanded
+from loaderbench.folders import PACKAGE, expanded
 
 _PARTS = "benchmarks/__init__.py", "harness/workloads/__init__.py", "loaderbench/__main__.py"
 # The current folder leaves the path, since a module in it could hide an installed one.
@@ -26,7 +26,7 @@ def other_checkout(arguments: Sequence[str]) -> Path | None:
     """The checkout that is meant, unless it is the one whose code is running."""
     for folder in _candidates(arguments):
         if all(os.path.isfile(folder / part) for part in _PARTS):
-            return None if (folder / "harness").resolve() == HARNESS else folder.resolve()
+            return None if (folder / "loaderbench").resolve() == PACKAGE else folder.resolve()
     return None
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.errors import UserError
 from loaderbench.cli.options import Config, Data, Json, lab_data, size_in_bytes
 from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
 
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
@@ -130,7 +130,6 @@ def loader(
 
 def _on_users_code(request: "Request") -> str | None:
     """In this Python, unless the code imports the chosen library or one of its packages."""
-    from loaderbench.project.library import chosen
     from loaderbench.training.command import run
 
     try:
@@ -138,6 +137,8 @@ def _on_users_code(request: "Request") -> str | None:
     except UserError as error:
         if not isinstance(missing := error.__cause__, ModuleNotFoundError):
             raise
+        from loaderbench.project.library import chosen
+
         project, name = chosen(), (missing.name or "").partition(".")[0]
         if name != project.package and not (project.path and project.supplies(name)):
             raise

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.errors import UserError
 from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
 
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab

@@ -11,9 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from harness.errors import UserError
-from harness.folders import expanded
-from harness.units import duration, plural
 from loaderbench.cli.options import (
     Bench,
     Budget,
@@ -28,7 +25,10 @@ from loaderbench.cli.options import (
 )
 from loaderbench.cli.packages import KeepPackages, Releases, Upgrade
 from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
+from loaderbench.folders import expanded
 from loaderbench.progress import Progress, silent, status
+from loaderbench.units import duration, plural
 
 if TYPE_CHECKING:
     from loaderbench.gate.engine import Gate
@@ -48,12 +48,11 @@ Loader = Annotated[
 
 def _project(suite: Path | None, writable: list[Path] | None, data: object) -> "Project":
     """Recordings are for the bundled suite, wherever we are."""
-    from loaderbench.project.library import chosen
-    from loaderbench.project.own import project_to_compare
+    from loaderbench.project.own import chosen_library, project_to_compare
 
     if data and (suite or writable):
         raise UserError("--data is for the bundled suite. Leave out --suite and --writable.")
-    project = chosen() if data else project_to_compare(suite, writable or ())
+    project = chosen_library() if data else project_to_compare(suite, writable or ())
     echo(f"Library: {project.description}", err=True)
     return project
 
@@ -66,18 +65,14 @@ def _gate_of(
     config: Path | None,
     out: Path | None = None,
 ) -> "Iterator[Gate]":
-    from loaderbench.project.library import ChosenLibrary
+    from loaderbench.project.own import chosen_library
 
     with lab_data(data, [config], folder=out) as labs:
         lab = labs[0] if labs else None
         if lab:
             names = ", ".join(session.folder.name for session in lab.surveyed)
             echo("\nNote: ".join([f"Data: {names}", *lab.notes]), err=True)
-        if isinstance(project, ChosenLibrary):
-            opening = project.gate(progress, lab)
-        else:
-            opening = project.gate(progress)
-        with opening as gate:
+        with chosen_library().gate(progress, lab) if lab else project.gate(progress) as gate:
             yield gate
 
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from harness.errors import UserError
-from harness.folders import expanded
 from loaderbench.cli.options import Json
 from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
+from loaderbench.folders import expanded
 
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one page, for sharing.")
@@ -127,7 +127,7 @@ def report(
       loaderbench report run.json
       loaderbench report node*/run*.json --html job.html
     """
-    from harness.timing.watch import text, verdict
+    from loaderbench.timing.watch import text, verdict
     from loaderbench.training.script.saved import read_job
 
     if missing := next((file for file in files if not file.is_file()), None):

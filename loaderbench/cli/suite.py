@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from harness.errors import UserError
-from harness.folders import SUITE, expanded, home
-from harness.units import plural
 from loaderbench.cli.options import Bench, Results, Suite, Writable
 from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
+from loaderbench.folders import SUITE, expanded, home
+from loaderbench.units import plural
 
 Range = Annotated[
     str,

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Collection, Iterable
 
-from harness.errors import UserError
 from loaderbench.cases import check_patterns
+from loaderbench.errors import UserError
 
 KINDS = "failure", "output", "memory", "time"  # of getting worse
 MOST_NAMED = 3  # in an option that we suggest

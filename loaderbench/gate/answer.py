@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from harness.units import plural, size
 from loaderbench.gate.accepting import KINDS, options_for
 from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison, Verdict
+from loaderbench.units import plural, size
 
 Quote = Callable[[str], str]  # for the library's own words
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from harness.folders import cache_root, write_atomically
+from loaderbench.folders import cache_root, write_atomically
 from loaderbench.gate.change import Checkout
 from loaderbench.gate.instruments import inputs
 from loaderbench.gate.instruments.exact import Evidence

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.change import Change, Checkout
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.layout import Wanted, packages_of, revision_of, upgraded

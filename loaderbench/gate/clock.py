@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from harness.timing import paired
 from loaderbench.cases import Case
 from loaderbench.gate.instruments import epochs, measures, profile, timing
 from loaderbench.gate.instruments.profiler import TimeChange, changes
@@ -17,6 +16,7 @@ from loaderbench.gate.worker import pythons
 from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.progress import Progress
+from loaderbench.timing import paired
 
 CONFIRMING = 90  # seconds at least, for a suspicion
 UNCONFIRMED = "it was slower at first, but not in new processes"

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from harness.timing import paired
 from loaderbench.cases import Case
 from loaderbench.gate.accepting import objections
 from loaderbench.gate.change import Part
@@ -28,6 +27,7 @@ from loaderbench.gate.verdicts import (
     Verdict,
 )
 from loaderbench.gate.worker.messages import Pair
+from loaderbench.timing import paired
 
 THRESHOLD = 0.02
 SECONDS_A_CASE = 6

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from harness.errors import UserError
-from harness.process import installed_versions
-from harness.timing import paired
 from loaderbench.cases import Case, check_patterns, matches
+from loaderbench.errors import UserError
 from loaderbench.gate import gaps, listing, package_gaps, states
 from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Checkout
@@ -34,7 +32,9 @@ from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker import client, pythons, server
 from loaderbench.gate.worker.messages import Task
+from loaderbench.process import installed_versions
 from loaderbench.progress import Progress, silent
+from loaderbench.timing import paired
 
 
 def check(

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from harness.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.cases import Case
 from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Change, Checkout, Part
@@ -18,6 +17,7 @@ from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import Measure, Resources, Verdict
 from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Failure, Pair, Task
+from loaderbench.output.outputs import NOTHING, PRIVATE, Difference
 from loaderbench.progress import Progress
 
 # A measure is worse if it rises by this share of the case's own on the base, and by this amount.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from harness.errors import UserError
 from loaderbench.cases import Case, Variables, variant_of
+from loaderbench.errors import UserError
 from loaderbench.gate.suites import Listing
 from loaderbench.gate.worker.messages import Failure
 

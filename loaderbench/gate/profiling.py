@@ -14,16 +14,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from harness.errors import UserError
-from harness.folders import (
+from loaderbench import git, markup
+from loaderbench.cases import Case
+from loaderbench.errors import UserError
+from loaderbench.folders import (
     cache_root,
     digest,
     require_replaceable,
     scratch_folder,
     write_atomically,
 )
-from loaderbench import git, markup
-from loaderbench.cases import Case
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.instruments.profile import of_one
 from loaderbench.gate.instruments.profiler import Profile, TimeChange, changes

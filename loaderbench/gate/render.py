@@ -7,13 +7,13 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from harness.units import duration, number, size
 from loaderbench.gate import answer
 from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.verdicts import DECIDED, LEFT_TO_OTHERS, Bisection, Comparison, Verdict, short
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 from loaderbench.terminal import printable
+from loaderbench.units import duration, number, size
 
 _COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
 _WORK = {"allocated": size, "read": size, "calls": "{:,.0f}".format}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 
-from harness.timing import paired
 from loaderbench.cases import Case
 from loaderbench.gate.evidence import LIMITS, not_measured
 from loaderbench.gate.instruments.timing import Block
 from loaderbench.gate.verdicts import Measure, Verdict
 from loaderbench.gate.worker.messages import Failure, Pair
+from loaderbench.timing import paired
 
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75

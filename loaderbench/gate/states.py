@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from harness.output.outputs import PRIVATE, VARIES
 from loaderbench.gate.accepting import objections
 from loaderbench.gate.verdicts import Decision, Verdict, nothing_was_checked
+from loaderbench.output.outputs import PRIVATE, VARIES
 
 _FOR_OUTPUT = {
     VARIES: "Seeding its random numbers from the global generators would make it comparable",

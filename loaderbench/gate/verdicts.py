@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from harness.output.outputs import Which
-from harness.timing.epochs import Seen
 from loaderbench.gate.accepting import KINDS, objections
 from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.worker.messages import Pair
+from loaderbench.output.outputs import Which
+from loaderbench.timing.epochs import Seen
 
 VERSION = 1
 # Why a case that the change reaches was not timed.

@@ -16,8 +16,8 @@ from statistics import fmean, median
 
 from scipy.stats import binomtest
 
-from harness.errors import UserError
 from loaderbench import markup
+from loaderbench.errors import UserError
 from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.engine import check
 from loaderbench.git import resolve

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import matches
+from loaderbench.errors import UserError
 from loaderbench.gate import engine
 from loaderbench.history import coverage, steps
 from loaderbench.history.commits import commits_of
@@ -17,6 +16,7 @@ from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import RESULT_FILES, Store
 from loaderbench.progress import Progress
 from loaderbench.project import Project
+from loaderbench.units import plural
 
 
 def settle(

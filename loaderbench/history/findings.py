@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal
 
-from harness.units import duration, times
 from loaderbench.cases import Case, matches
 from loaderbench.history import steps
 from loaderbench.history.entries import Confirmation, ExactEvidence
 from loaderbench.history.rows import Point
 from loaderbench.history.series import History, Series, numbers
 from loaderbench.history.steps import Change
+from loaderbench.units import duration, times
 
 # Each kind with its heading, the gravest first.
 KINDS = {

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import TypeAdapter
 
-from harness.errors import UserError
-from harness.folders import write_atomically
+from loaderbench.errors import UserError
+from loaderbench.folders import write_atomically
 
 
 @dataclass(frozen=True)

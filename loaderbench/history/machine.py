@@ -6,9 +6,9 @@ import re
 
 from asv import util
 
-from harness import system
-from harness.errors import UserError
-from harness.folders import digest
+from loaderbench import system
+from loaderbench.errors import UserError
+from loaderbench.folders import digest
 from loaderbench.history.store import HARDWARE, Store
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
 from loaderbench.cases import brackets
+from loaderbench.errors import UserError
 from loaderbench.history.entries import (
     Alarm,
     Baseline,

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
-from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
@@ -25,6 +24,7 @@ from loaderbench.history.series import History
 from loaderbench.history.store import Store
 from loaderbench.progress import Progress
 from loaderbench.project import Project
+from loaderbench.units import plural
 
 BUDGETS = 45, 180  # seconds for a step at most, and for those that are still open then
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from harness.units import plural
 from loaderbench.cases import Case, Extras, variant_of
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
 from loaderbench.history.rows import Point, Row, Setup
 from loaderbench.history.store import LISTING, Store
 from loaderbench.history.variants import variant_in
+from loaderbench.units import plural
 
 Series = dict[int, Point]  # by place in the list of commits, oldest first
 

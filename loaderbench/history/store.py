@@ -14,9 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from harness.errors import UserError
-from harness.folders import SUITE, home, write_atomically
 from loaderbench.cases import Case, Extras
+from loaderbench.errors import UserError
+from loaderbench.folders import SUITE, home, write_atomically
 from loaderbench.history import jsonl, variants
 from loaderbench.history.entries import (
     Alarm,

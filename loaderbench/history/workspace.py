@@ -15,11 +15,18 @@ from typing import IO, Any
 
 from asv import util
 
-from harness.errors import UserError
-from harness.folders import SUITE, cache_root, home, importable, scratch_folder, write_atomically
-from harness.process import die_with_parent
+from loaderbench.errors import UserError
+from loaderbench.folders import (
+    SUITE,
+    cache_root,
+    home,
+    importable,
+    scratch_folder,
+    write_atomically,
+)
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.process import die_with_parent
 from loaderbench.project import Project
 
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")

@@ -14,6 +14,8 @@ from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.suites import scenarios
 from loaderbench.progress import Progress, silent
 
+CHOICE = "loaderbench.local.json"  # the file in which `loaderbench use` saves its choice
+
 
 class Project(ABC):
     @property

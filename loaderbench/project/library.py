@@ -16,9 +16,13 @@ from typing import Any
 
 from pydantic import Field
 
-from harness import process, synthetic
-from harness.errors import UserError
-from harness.folders import (
+from harness import synthetic
+from harness.library import MODULES
+from harness.workloads.data import Data
+from harness.workloads.preload import case_timeout
+from loaderbench import git, process, schema
+from loaderbench.errors import UserError
+from loaderbench.folders import (
     SUITE,
     build_once,
     cache_root,
@@ -28,18 +32,13 @@ from harness.folders import (
     scratch_folder,
     write_atomically,
 )
-from harness.library import MODULES
-from harness.workloads.data import Data
-from harness.workloads.preload import case_timeout
-from loaderbench import git, schema
 from loaderbench.gate import engine
 from loaderbench.gate.sides import Side, export
 from loaderbench.gate.suites.asv import PATIENCE, AsvSuite
 from loaderbench.progress import Progress, silent
-from loaderbench.project import Project, packages
+from loaderbench.project import CHOICE, Project, packages
 from loaderbench.project.packages import PINS
 
-FILE = "loaderbench.local.json"
 VERSION = 1
 EXPERANTO_COMMITS = "https://github.com/sensorium-competition/experanto/commit/"
 RECORDED = "experanto", "standard"  # the origin of the folder results/
@@ -192,7 +191,7 @@ class ChosenLibrary(Project):
 
     def save(self, folder: Path) -> None:
         content = {"version": VERSION, "path": self.path and str(self.path), "with": self.added}
-        write_atomically(folder / FILE, json.dumps(content, indent=2) + "\n")
+        write_atomically(folder / CHOICE, json.dumps(content, indent=2) + "\n")
 
 
 @cache
@@ -233,7 +232,7 @@ def choose(path: Path | None, added: tuple[str, ...] = ()) -> ChosenLibrary:
 
 def chosen(folder: Path | None = None) -> ChosenLibrary:
     """What `loaderbench use` saved, or else the bundled library."""
-    file = (folder or home()) / FILE
+    file = (folder or home()) / CHOICE
     if not file.exists():
         return ChosenLibrary()
     try:

@@ -8,18 +8,21 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.errors import UserError
-from harness.folders import digest, home, write_atomically
-from harness.process import installed_packages
+from loaderbench.errors import UserError
+from loaderbench.folders import digest, home, write_atomically
 from loaderbench.gate import engine
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.users import BenchmarkedRepository, top_of
 from loaderbench.gate.suites import configuration
 from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.process import installed_packages
 from loaderbench.progress import Progress, silent
-from loaderbench.project import Project, library
+from loaderbench.project import CHOICE, Project
+
+if TYPE_CHECKING:
+    from loaderbench.project.library import ChosenLibrary
 
 LEAST_BUDGET = 30  # seconds. Most suites' cases start sooner, and vary less, than a loader
 SETTING = "loaderbench_suite"  # in the configuration that we write for asv: the project's own
@@ -115,7 +118,7 @@ def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Pr
 def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
     """In another repository, a verdict on the bundled example would be taken for one on that."""
     found, top = _configuration(suite), top_of(Path.cwd().resolve())
-    if top and not found and not (home() / library.FILE).exists():
+    if top and not found and not (home() / CHOICE).exists():
         raise UserError(
             f"{top} has no asv.conf.json at its top or one folder down. Name one with --suite, or "
             "choose a library: loaderbench use CLONE, or loaderbench use --bundled."
@@ -125,7 +128,7 @@ def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
 
 def _configuration(suite: Path | None) -> Configuration | None:
     """A folder in which `loaderbench use` has saved a choice keeps to that."""
-    return configuration.find(suite) if suite or not Path(library.FILE).exists() else None
+    return configuration.find(suite) if suite or not Path(CHOICE).exists() else None
 
 
 def _project_of(found: Configuration | None, writable: Sequence[Path]) -> Project:
@@ -133,4 +136,14 @@ def _project_of(found: Configuration | None, writable: Sequence[Path]) -> Projec
         return OwnSuite(found, tuple(writable))
     if writable:
         raise UserError("--writable is for your own loader or asv suite. Leave it out here.")
-    return library.chosen()
+    return chosen_library()
+
+
+def chosen_library() -> "ChosenLibrary":
+    """The library that `loaderbench use` chose.
+
+    Its module imports `harness`, which may be the name of a module in a project with its own suite.
+    """
+    from loaderbench.project.library import chosen
+
+    return chosen()

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import build_once, cache_root, digest
+from loaderbench.errors import UserError
+from loaderbench.folders import build_once, cache_root, digest
 
 _SHARED_PINS = {
     "asv-runner": "0.3.2",

@@ -11,14 +11,14 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field
 
-from harness.batches import map_leaves
-from harness.errors import UserError
-from harness.timing.timeouts import Stuck, within
 from harness.workloads.sizing import Config, Device, setting
 from loaderbench import schema
+from loaderbench.batches import map_leaves
+from loaderbench.errors import UserError
 from loaderbench.recordings.session import LABELS, Session, conditions
 from loaderbench.recordings.spelling import Spellings
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
+from loaderbench.timing.timeouts import Stuck, within
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
 PATIENCE = 5  # seconds for resolving references

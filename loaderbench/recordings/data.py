@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from harness.errors import Skip
 from harness.library import session_key
 from harness.workloads import configs
 from harness.workloads.data import Data, require_room
 from harness.workloads.sizing import Config, setting
+from loaderbench.errors import Skip
 from loaderbench.recordings import overlay
 from loaderbench.recordings.session import Session, items, need, stretches, too_short
 

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
-from harness.folders import cache_root, expanded, home, scratch_folder
-from harness.units import plural
 from harness.workloads.sizing import Device
+from loaderbench.errors import UserError
+from loaderbench.folders import cache_root, expanded, home, scratch_folder
 from loaderbench.gate.sides import read_only
 from loaderbench.recordings import config as configuration
 from loaderbench.recordings import overlay
@@ -21,6 +20,7 @@ from loaderbench.recordings.session import Session, items, too_short, unknown_ti
 from loaderbench.recordings.spelling import Spellings
 from loaderbench.recordings.survey import device_folders, survey
 from loaderbench.schema import nearest
+from loaderbench.units import plural
 
 MOST_SESSIONS = 1000
 MOST_NOTES = 10

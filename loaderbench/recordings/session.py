@@ -8,12 +8,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from harness import units
-from harness.errors import UserError
-from harness.system import Need
-from harness.timing import remedies
 from harness.workloads import sizing
 from harness.workloads.sizing import Config, Device, setting
+from loaderbench import units
+from loaderbench.errors import UserError
+from loaderbench.system import Need
+from loaderbench.timing import remedies
 
 LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select trials by
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 
 
 class Spellings:

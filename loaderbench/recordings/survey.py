@@ -16,9 +16,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from harness.errors import UserError
 from harness.workloads.sizing import Device
 from loaderbench import schema
+from loaderbench.errors import UserError
 from loaderbench.recordings.session import LABELS, Session
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Text, Whole, check, require
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from harness.units import times
 from loaderbench.cases import Case
 from loaderbench.history.findings import amount
 from loaderbench.site.views import Site, View
+from loaderbench.units import times
 
 BATCH = 4  # items, unless a case says otherwise
 CLOSE = 1.25  # stored times of two cases that differ by less show no winner

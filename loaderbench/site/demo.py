@@ -5,10 +5,10 @@ one verdict and one diagnosis.
 import time
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import require_replaceable
 from harness.workloads import training
 from loaderbench import git
+from loaderbench.errors import UserError
+from loaderbench.folders import require_replaceable
 from loaderbench.gate import answer
 from loaderbench.gate.sides.imports import import_environment
 from loaderbench.gate.worker import client

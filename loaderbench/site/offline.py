@@ -6,8 +6,8 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import build_once, cache_root, digest
+from loaderbench.errors import UserError
+from loaderbench.folders import build_once, cache_root, digest
 
 # The file name in asv's link: the npm package, and the file in it that stands in.
 FILES = {

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from harness.units import times
 from loaderbench.cases import Case
 from loaderbench.history.findings import amount
 from loaderbench.history.steps import Change
 from loaderbench.site.views import Site, View, runs
+from loaderbench.units import times
 
 GREY, LINE = "#7b8696", "#2f72c9"  # they read on a light page and on a dark one
 COLOURS = {"slower": "#d64545", "faster": "#1f9d61", "undone": GREY, "open": "#c98a00"}

@@ -12,9 +12,9 @@ from asv.publishing import OutputPublisher
 from asv.repo import Repo
 from filelock import FileLock
 
-from harness.errors import UserError
-from harness.folders import SUITE, cache_root, digest, home, refill, require_replaceable
 from loaderbench import extras, git
+from loaderbench.errors import UserError
+from loaderbench.folders import SUITE, cache_root, digest, home, refill, require_replaceable
 from loaderbench.gate import profiling
 from loaderbench.history import series
 from loaderbench.history.commits import commits_of

@@ -11,9 +11,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from harness.folders import digest
 from loaderbench import markup
 from loaderbench.cases import Case
+from loaderbench.folders import digest
 from loaderbench.history import coverage, findings, steps
 from loaderbench.history.findings import Finding, amount
 from loaderbench.history.rows import Setup

@@ -9,17 +9,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.errors import UserError
-from harness.library import measured
-from harness.process import end_forks_with_us
-from harness.timing.compare import compare
-from harness.timing.diagnose import diagnose
-from harness.timing.report import Report
+from loaderbench.errors import UserError
+from loaderbench.process import end_forks_with_us
 from loaderbench.recordings import overlay
-from loaderbench.recordings.data import Lab
 from loaderbench.target import find, find_loader, find_two, users_code
+from loaderbench.timing.compare import compare
+from loaderbench.timing.diagnose import diagnose
+from loaderbench.timing.report import Report
+
+if TYPE_CHECKING:  # it imports `harness`, which may be the name of a module of the user's
+    from loaderbench.recordings.data import Lab
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
-def run(request: Request, labs: Sequence[Lab] = (), library: str = "") -> str | None:
+def run(request: Request, labs: Sequence["Lab"] = (), library: str = "") -> str | None:
     """What to print, or None on a rank other than 0. The modules that need torch load late.
 
     With two `labs`, the second is compared with the first.
@@ -71,7 +72,8 @@ def run(request: Request, labs: Sequence[Lab] = (), library: str = "") -> str | 
     return "\n".join([*about_data, "", str(result)])
 
 
-def _sessions(lab: Lab, thread_safe: bool) -> Any:
+def _sessions(lab: "Lab", thread_safe: bool) -> Any:
+    from harness.library import measured
     from loaderbench.training.sessions import LabLoader
 
     return LabLoader(lab, measured(), thread_safe)

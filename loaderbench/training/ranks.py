@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
-from harness.batches import digest
-from harness.loaders import LoaderError
-from harness.loaders.introspection import inner_loaders, is_sharded, sampling_of
-from harness.loaders.split import split_dataloader
-from harness.timing.report import Report
-from harness.timing.result import VERSION
-from harness.units import duration
+from loaderbench.batches import digest
+from loaderbench.loaders import LoaderError
+from loaderbench.loaders.introspection import inner_loaders, is_sharded, sampling_of
+from loaderbench.loaders.split import split_dataloader
+from loaderbench.timing.report import Report
+from loaderbench.timing.result import VERSION
+from loaderbench.units import duration
 
 
 class Ranks:

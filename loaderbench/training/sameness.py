@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from itertools import islice
 
-from harness.batches import leaf_digests, leaves
-from harness.loaders.generators import seed_globally
-from harness.timing.diagnose import diagnose
+from loaderbench.batches import leaf_digests, leaves
+from loaderbench.loaders.generators import seed_globally
+from loaderbench.timing.diagnose import diagnose
 from loaderbench.training.tunable import Settings, Tunable
 
 CHANGES_DATA = "it changes the data"

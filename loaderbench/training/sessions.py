@@ -12,14 +12,14 @@ import numpy as np
 import yaml
 
 import harness
-from harness.errors import Skip, UserError
 from harness.library import Library, session_key
-from harness.loaders.introspection import overwrite
-from harness.system import Need
-from harness.timing.remedies import Effect, Remedy
+from loaderbench.errors import Skip, UserError
+from loaderbench.loaders.introspection import overwrite
 from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import estimate_in_words, need, too_short
+from loaderbench.system import Need
 from loaderbench.target import users_code
+from loaderbench.timing.remedies import Effect, Remedy
 from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings, changes_between
 
 _OUR_LOADER = """\

@@ -8,16 +8,16 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
-import harness
-from harness.batches import size_of
-from harness.errors import UserError
-from harness.loaders.introspection import arguments_of
-from harness.loaders.threaded import ThreadedDataLoader, objection_to_threads
-from harness.system import Need, usable_cores
-from harness.timing import remedies
-from harness.timing.remedies import Remedy
-from harness.timing.result import Result
-from harness.units import plural
+from loaderbench.batches import size_of
+from loaderbench.errors import UserError
+from loaderbench.loaders import processes
+from loaderbench.loaders.introspection import arguments_of
+from loaderbench.loaders.threaded import ThreadedDataLoader, objection_to_threads
+from loaderbench.system import Need, usable_cores
+from loaderbench.timing import remedies
+from loaderbench.timing.remedies import Remedy
+from loaderbench.timing.result import Result
+from loaderbench.units import plural
 
 _PROCESS_OPTIONS = ["persistent_workers", "multiprocessing_context"]
 NEED_WORKERS = [*_PROCESS_OPTIONS, "timeout"]  # torch refuses these without workers
@@ -107,9 +107,9 @@ class PlainLoader:
 
     def __init__(self, loader: Any, thread_safe: bool = False) -> None:
         """`thread_safe` is the user's word for the dataset and its collate_fn."""
-        if not any(_loops_as(type(loader), kind) for kind in (DataLoader, harness.DataLoader)) and (
-            type(loader) is not ThreadedDataLoader
-        ):
+        if not any(
+            _loops_as(type(loader), kind) for kind in (DataLoader, processes.DataLoader)
+        ) and (type(loader) is not ThreadedDataLoader):
             raise UserError(
                 f"a {type(loader).__name__} cannot be rebuilt with other settings. Give --tune a "
                 "plain DataLoader of torch's or of ours, or experanto's sessions with --data."
@@ -126,12 +126,12 @@ class PlainLoader:
             loader.num_workers,
             loader.prefetch_factor or 2,
             threads=getattr(loader, "uses_threads", False),
-            reuses_memory=isinstance(loader, harness.DataLoader),
+            reuses_memory=isinstance(loader, processes.DataLoader),
         )
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
         loader, more = self._loader, []
-        make: Any = harness.DataLoader if settings.reuses_memory else DataLoader
+        make: Any = processes.DataLoader if settings.reuses_memory else DataLoader
         if settings.threads or self._pads:
             make, more = ThreadedDataLoader, ["pad_last", "dataset_factory"]
         if settings.num_workers and not settings.threads:

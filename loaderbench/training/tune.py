@@ -9,19 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from harness.errors import UserError
-from harness.system import tree_pss, usable_cores
-from harness.timing import paired
-from harness.timing.compare import compare
-from harness.timing.epochs import Epochs, Step
-from harness.timing.remedies import combined
-from harness.timing.render import wrapped
-from harness.timing.result import Result
-from harness.timing.timeouts import Stuck, within
-from harness.units import size
+from loaderbench.errors import UserError
 from loaderbench.progress import Progress, status
+from loaderbench.system import tree_pss, usable_cores
+from loaderbench.timing import paired
+from loaderbench.timing.compare import compare
+from loaderbench.timing.epochs import Epochs, Step
+from loaderbench.timing.remedies import combined
+from loaderbench.timing.render import wrapped
+from loaderbench.timing.result import Result
+from loaderbench.timing.timeouts import Stuck, within
 from loaderbench.training.sameness import Sameness
 from loaderbench.training.tunable import Settings, Tunable
+from loaderbench.units import size
 
 GAIN = 0.05  # less than this is not worth a change
 SEARCH_SHARE = 0.5  # of the budget; the rest is for the confirmation

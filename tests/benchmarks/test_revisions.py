@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness.folders import SUITE
+from loaderbench.folders import SUITE
 
 VERSIONS = """
 from benchmarks import decoding, interpolators
@@ -73,7 +73,11 @@ def test_cosmetic_and_unrelated_edits_keep_the_history(source):
     [
         (("harness/workloads/data.py", "default_rng(0)", "default_rng(1)"), [SCREEN], "output"),
         (("harness/synthetic/screens.py", "travel = 48", "travel = 32"), [CHUNK, SCREEN], "data"),
-        (("harness/process.py", '_THREADS": "1"', '_THREADS": "2"'), [CHUNK, SCREEN], "conditions"),
+        (
+            ("loaderbench/process.py", '_THREADS": "1"', '_THREADS": "2"'),
+            [CHUNK, SCREEN],
+            "conditions",
+        ),
         (("harness/library.py", "if value and (name", "if (name"), [SCREEN], "calls"),
     ],
 )

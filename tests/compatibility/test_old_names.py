@@ -12,8 +12,8 @@ import typer
 
 import harness
 from harness import synthetic
-from harness.folders import SUITE
 from loaderbench.cli import app
+from loaderbench.folders import SUITE
 
 OLD = Path(__file__).with_name("version-1")
 ARGUMENTS = {
@@ -30,10 +30,10 @@ def smoothed_spikes(sigma: float) -> Operation:
     return query("spikes", smoothing_sigma=sigma)
 """
 BENCHMARK = '''
-from harness.errors import Skip
+from loaderbench.errors import Skip
 from harness.workloads import interpolators
 from harness.workloads.cases import Timed, Tracked
-from harness.workloads.operation import Operation
+from loaderbench.operation import Operation
 
 
 class SmoothedSpikes(Timed):

@@ -92,8 +92,14 @@ def test_the_calibration_gives_the_same_table(loaderbench):
 
 def test_the_choice_the_configuration_and_the_profiles_open(tmp_path):
     assert (chosen(OLD).path, chosen(OLD).added) == (None, ("einops==0.8.1",))
-    assert Configuration.read(OLD / "asv.conf.json").is_ours
-    assert profiling.copy(OLD, tmp_path, "refanto") == old("profiles.json")["call_graphs"] != {}
+    upgraded = (OLD / "asv.conf.json").read_text().replace(".harness.history.", ".loaderbench.")
+    (tmp_path / "asv.conf.json").write_text(upgraded)  # by the step in the changelog
+    assert Configuration.read(tmp_path / "asv.conf.json").is_ours
+    assert (
+        profiling.copy(OLD, tmp_path / "site", "refanto")
+        == old("profiles.json")["call_graphs"]
+        != {}
+    )
 
 
 def test_verdicts_and_summaries_keep_their_fields():

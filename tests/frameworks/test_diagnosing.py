@@ -16,7 +16,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 from torchvision import transforms
 
 from harness import diagnose
-from harness.folders import SUITE
+from loaderbench.folders import SUITE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from harness.errors import Skip, explain
 from harness.library import Library, values
+from loaderbench.errors import Skip, explain
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from harness.folders import SUITE
+from loaderbench.folders import SUITE
 from loaderbench.git import git
 from loaderbench.history.store import Store
 from loaderbench.project.library import ChosenLibrary

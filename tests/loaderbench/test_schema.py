@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from harness.errors import UserError
-from harness.folders import SUITE
 from loaderbench import extras, schema
+from loaderbench.errors import UserError
+from loaderbench.folders import SUITE
 from loaderbench.gate.suites.configuration import Configuration
-from loaderbench.project.library import FILE, chosen
+from loaderbench.project.library import CHOICE, chosen
 
 SAVED = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
@@ -65,12 +65,12 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, data, cause):
 
 
 def test_the_choice_of_library_may_be_edited(home):
-    (home / FILE).write_text('\ufeff{"version": "1", "path": null,\n"with": ["einops"]}')
+    (home / CHOICE).write_text('\ufeff{"version": "1", "path": null,\n"with": ["einops"]}')
     assert chosen().added == ("einops",)
-    (home / FILE).write_text('{"version": 1, "path": null, "With": ["einops"]}')
+    (home / CHOICE).write_text('{"version": 1, "path": null, "With": ["einops"]}')
     with pytest.raises(UserError, match="Did you mean with"):
         chosen()
-    (home / FILE).write_text('{"version": 1, // mine\n"path": null}')
+    (home / CHOICE).write_text('{"version": 1, // mine\n"path": null}')
     with pytest.raises(UserError, match="line 1.*no comments"):
         chosen()
 

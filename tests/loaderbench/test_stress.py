@@ -11,10 +11,10 @@ import pytest
 from torch.utils.data import DataLoader
 
 from harness import synthetic
-from harness.errors import as_skip, explain
-from harness.folders import SUITE
+from loaderbench.errors import as_skip, explain
+from loaderbench.folders import SUITE
 from loaderbench.project import packages
-from loaderbench.project.library import FILE, choose
+from loaderbench.project.library import CHOICE, choose
 
 ANCHORS = "a0: &a0 [1, 1]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(12)
@@ -59,7 +59,7 @@ def test_a_bad_argument_is_refused(loaderbench, home, arguments, message):
 
 
 def test_json_that_is_nested_too_deep_is_refused(loaderbench, home):
-    (home / FILE).write_text("[" * 100_000)
+    (home / CHOICE).write_text("[" * 100_000)
     assert "nested over 50 levels" in loaderbench("use").stderr
 
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Generator
 from dataclasses import replace
 
-from harness.output.outputs import Difference
-from harness.timing import outputs
-from harness.timing.outputs import Piece, Reading, Stream
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import forked, together
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.output.outputs import Difference
+from loaderbench.timing import outputs
+from loaderbench.timing.outputs import Piece, Reading, Stream
 
 _pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
 

@@ -1,9 +1,9 @@
 """Counts: the bytes that a call allocates and reads, and the functions that it calls."""
 
-from harness.workloads import counts
-from harness.workloads.counts import Work
-from harness.workloads.operation import Operation
+from loaderbench import counts
+from loaderbench.counts import Work
 from loaderbench.gate.worker.case import OpenCase
+from loaderbench.operation import Operation
 
 
 def measure(case: OpenCase, operation: Operation) -> Work | None:

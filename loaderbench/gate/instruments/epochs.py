@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import psutil
 
-from harness import system
-from harness.timing.epochs import Epochs, Turn, share_that_fits
+from loaderbench import system
 from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, Block
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.timing.epochs import Epochs, Turn, share_that_fits
 
 LEAST_BLOCKS = 5  # that fit into the budget, if need be by sampling each epoch
 _epochs: Epochs  # in a fork

@@ -9,9 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from harness.errors import Skip
-from harness.timing.outputs import Reading
-from harness.workloads.counts import Work, is_alone
+from loaderbench.counts import Work, is_alone
+from loaderbench.errors import Skip
 from loaderbench.gate import tracer
 from loaderbench.gate.instruments import batches, counts, inputs, memory, outline, output, reach
 from loaderbench.gate.instruments.inputs import Input
@@ -20,6 +19,7 @@ from loaderbench.gate.instruments.outline import Outline
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Failure, Reply
+from loaderbench.timing.outputs import Reading
 
 
 @dataclass(frozen=True)

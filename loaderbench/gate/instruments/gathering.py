@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
-from harness import system
+from loaderbench import system
 from loaderbench.gate.instruments import exact, reach
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.worker import messages

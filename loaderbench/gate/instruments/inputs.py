@@ -13,7 +13,7 @@ from functools import wraps
 from types import FrameType
 from typing import Any
 
-from harness.folders import PACKAGES, cache_root
+from loaderbench.folders import PACKAGES, cache_root
 from loaderbench.gate.worker.case import OpenCase
 
 Input = tuple[str, str]  # "variable", "file" or "folder" (that was listed), and its name

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import psutil
 
-from harness.workloads.counts import is_alone
-from harness.workloads.operation import Operation
+from loaderbench.counts import is_alone
 from loaderbench.gate.instruments import reach
 from loaderbench.gate.worker.case import OpenCase
+from loaderbench.operation import Operation
 
 WINDOWS = 3  # growth counts only if it goes on in each
 WINDOW_SECONDS, WINDOW_CALLS = 0.1, 100

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from harness.workloads.counts import bytes_read, is_alone
+from loaderbench.counts import bytes_read, is_alone
 from loaderbench.gate import tracer
 from loaderbench.gate.instruments import memory
 from loaderbench.gate.worker.case import OpenCase

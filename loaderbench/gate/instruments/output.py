@@ -7,10 +7,14 @@ from itertools import count
 
 import numpy as np
 
-from harness.errors import Skip, explain
-from harness.output import spread, values
-from harness.output.differences import difference
-from harness.output.outputs import (
+from loaderbench.errors import Skip, explain
+from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.forks import Fork, answers, forked, together
+from loaderbench.gate.worker.messages import Pair, Task
+from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.output import spread, values
+from loaderbench.output.differences import difference
+from loaderbench.output.outputs import (
     PRIVATE,
     RAISES,
     VARIES,
@@ -20,11 +24,7 @@ from harness.output.outputs import (
     between,
     hides_a_difference,
 )
-from harness.output.spread import Summary
-from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Fork, answers, forked, together
-from loaderbench.gate.worker.messages import Pair, Task
-from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.output.spread import Summary
 
 REPEATS = 8  # of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it

@@ -4,13 +4,13 @@ import contextlib
 import random
 from collections.abc import Sequence
 
-import harness
-from harness.errors import Skip
+from loaderbench.errors import Skip
 from loaderbench.gate.instruments.profiler import Profile, Profiler
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import forked
 from loaderbench.gate.worker.messages import Failure, Task
 from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.timing.diagnose import diagnose
 
 Times = dict[str, float]  # seconds by name
 
@@ -32,7 +32,7 @@ def stages(case: OpenCase) -> Times:
     """Seconds a batch in each stage itself, for a case that has a loader."""
     if not case.operation.loader:
         return {}
-    report = harness.diagnose(case.operation.loader(), n_batches=16, n_warmup=4)
+    report = diagnose(case.operation.loader(), n_batches=16, n_warmup=4)
     # Waiting for a worker is the effect of its stages.
     return {name: stage.own for name, stage in report.stages.items() if name != "wait"}
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from harness import system
-from harness.system import tree_faults
-from harness.timing.epochs import Seen
+from loaderbench import system
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
+from loaderbench.system import tree_faults
+from loaderbench.timing.epochs import Seen
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters

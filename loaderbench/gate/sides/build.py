@@ -18,10 +18,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from harness.folders import build_once, cache_root, digest
-from harness.process import clean_environment, die_with_parent, installed_packages
+from loaderbench.folders import build_once, cache_root, digest
 from loaderbench.gate.sides import Side, export
 from loaderbench.git import git, place_in
+from loaderbench.process import clean_environment, die_with_parent, installed_packages
 
 COMPILED_SOURCES = {
     *(".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".rs"),

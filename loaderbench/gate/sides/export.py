@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import LARGEST_COPY
+from loaderbench.errors import UserError
+from loaderbench.folders import LARGEST_COPY
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.tracked import new_files, stored_in_lfs, trees, working_trees
 from loaderbench.git import listed, place_in, write_blobs

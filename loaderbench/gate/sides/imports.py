@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.sides import Side
 
 _WHERE = """

@@ -19,11 +19,11 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
-from harness.errors import UserError
-from harness.folders import build_once, cache_root, digest, scratch_folder
-from harness.process import die_with_parent
+from loaderbench.errors import UserError
+from loaderbench.folders import build_once, cache_root, digest, scratch_folder
 from loaderbench.gate.sides import Package
 from loaderbench.gate.sides.read_only import Protection
+from loaderbench.process import die_with_parent
 
 LONGEST_CAUSE = 300  # characters of an installer's error, which has to fit into a sentence
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.units import plural
+from loaderbench.errors import UserError
 from loaderbench.git import first_parents, git, resolve
+from loaderbench.units import plural
 
 
 def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tuple[str, ...]]:

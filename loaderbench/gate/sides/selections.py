@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from harness.folders import scratch_folder
+from loaderbench.folders import scratch_folder
 from loaderbench.gate.sides import Package, Side, build, declarations, locks
 from loaderbench.gate.sides.declarations import Declaration, Unreadable, read_toml
 from loaderbench.gate.sides.installer import Indexes, Installer, Release

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.git import find, git, is_bare, listed, resolve
 
 _SUBMODULE = "160000"

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import LARGEST_COPY, scratch_folder
-from harness.process import clean_environment
 from loaderbench import git
+from loaderbench.errors import UserError
+from loaderbench.folders import LARGEST_COPY, scratch_folder
 from loaderbench.gate.sides import Side, build, export, indexes
 from loaderbench.gate.sides.declarations import Unreadable
 from loaderbench.gate.sides.installer import CannotInstall, Installer
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.selections import DeclaringSide
+from loaderbench.process import clean_environment
 
 
 def unpinned(folder: Path, pins: Collection[str]) -> list[str]:

@@ -7,7 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.sides import Package, Side
 from loaderbench.gate.sides.installer import CannotInstall, Indexes, Installer
 

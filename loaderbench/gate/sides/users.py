@@ -12,16 +12,16 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from harness.errors import UserError
-from harness.folders import expanded, importable, scratch_folder
-from harness.process import clean_environment
+from loaderbench.errors import UserError
+from loaderbench.folders import expanded, importable, scratch_folder
 from loaderbench.gate.sides import Side, build, export, read_only
 from loaderbench.gate.sides.imports import import_environment
+from loaderbench.process import clean_environment
 
 _SOURCE_FOLDERS = "src", ".", "lib", "python", "source"
 _NO_LIBRARY = {
     *("test", "tests", "testing", "doc", "docs", "example", "examples", "tools", "scripts"),
-    *("build", "dist", "setup", "conftest", "noxfile", "versioneer", "harness", "loaderbench"),
+    *("build", "dist", "setup", "conftest", "noxfile", "versioneer", "loaderbench"),
 }
 # It exits with 3 if a package lacks a file of its own, or its metadata.
 _TRY_IMPORTS = """

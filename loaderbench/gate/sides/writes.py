@@ -11,8 +11,8 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from harness.errors import cause_of
-from harness.folders import LARGEST_COPY
+from loaderbench.errors import cause_of
+from loaderbench.folders import LARGEST_COPY
 from loaderbench.gate.sides import Side
 
 # What the C library, torch and SQLite say of a write that the kernel refused.

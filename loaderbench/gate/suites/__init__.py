@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from harness.workloads.operation import Operation
 from loaderbench.cases import Case, Variables
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.imports import Imports
+from loaderbench.operation import Operation
 
 
 class CannotRun(Exception):

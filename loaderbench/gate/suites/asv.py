@@ -13,13 +13,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness.errors import Skip, explain
-from harness.folders import SUITE
-from harness.workloads.operation import Operation
 from loaderbench.cases import Case, Extras, Variables, may_match
+from loaderbench.errors import Skip, explain
+from loaderbench.folders import SUITE
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import CannotRun, Listing, Place, scenarios, setup_cache
 from loaderbench.gate.suites.calling import operation_of, owner_of
+from loaderbench.operation import Operation
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
 PATIENCE = 3  # times a case's time-out, since a tracer slows it

@@ -13,12 +13,12 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from harness.errors import Skip
-from harness.workloads.operation import Operation
 from loaderbench.cases import Case, measured_in
+from loaderbench.errors import Skip
 from loaderbench.gate.sides.imports import prove_for_new_processes
 from loaderbench.gate.suites import Place
 from loaderbench.gate.suites.last_value import last_value
+from loaderbench.operation import Operation
 
 THE_CALL = "the measured call"  # the name of a plain benchmark's one check of output
 

@@ -13,16 +13,16 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from harness.errors import UserError
-from harness.folders import expanded
 from loaderbench import extras, schema
+from loaderbench.errors import UserError
+from loaderbench.folders import expanded
 from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, top_of
 from loaderbench.gate.suites.asv import AsvSuite
 
 NAMES = "asv.conf.json", "asv.conf.jsonc"
 MOST_ENVIRONMENTS = 10_000  # in asv's matrix. More would take asv itself days
 MOST_COMBINATIONS = 32  # of its variables. Each needs a Python of its own, with its imports
-_OUR_PLUGINS = {".loaderbench.plugin", ".harness.history.plugin"}
+_OUR_PLUGIN = ".loaderbench.plugin"
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Configuration:
     @property
     def is_ours(self) -> bool:
         """Whether it is the configuration of the bundled suite."""
-        return bool(_OUR_PLUGINS.intersection(map(str, self.settings.get("plugins") or ())))
+        return _OUR_PLUGIN in map(str, self.settings.get("plugins") or ())
 
     @property
     def benchmark_dir(self) -> Path:

@@ -13,9 +13,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from harness import process
-from harness.loaders import LoaderError
-from harness.loaders.introspection import (
+from loaderbench import process
+from loaderbench.cases import Case
+from loaderbench.counts import is_alone
+from loaderbench.gate.suites import Listing, Place
+from loaderbench.loaders import LoaderError
+from loaderbench.loaders.introspection import (
     burst_of,
     inner_loaders,
     is_one_shot,
@@ -23,13 +26,10 @@ from harness.loaders.introspection import (
     overwrite,
     repeats_sessions,
 )
-from harness.timing.epochs import Epochs
-from harness.timing.timer import InTurn
-from harness.workloads.counts import is_alone
-from harness.workloads.operation import Operation
-from loaderbench.cases import Case
-from loaderbench.gate.suites import Listing, Place
+from loaderbench.operation import Operation
 from loaderbench.target import find_loader
+from loaderbench.timing.epochs import Epochs
+from loaderbench.timing.timer import InTurn
 
 TIMEOUT = 600  # seconds. A user's loader may open much data
 

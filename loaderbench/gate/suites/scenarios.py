@@ -9,11 +9,11 @@ import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from harness.errors import Skip
-from harness.workloads.operation import Operation
 from loaderbench.cases import Case
+from loaderbench.errors import Skip
 from loaderbench.gate import source
 from loaderbench.gate.suites import Place
+from loaderbench.operation import Operation
 
 PREFIX = "scenario_"
 

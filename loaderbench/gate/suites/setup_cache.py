@@ -9,9 +9,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from harness.errors import Skip, explain
-from harness.folders import digest
 from loaderbench.cases import Variables
+from loaderbench.errors import Skip, explain
+from loaderbench.folders import digest
 from loaderbench.gate import tracer
 from loaderbench.gate.suites import Place
 

@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from harness.errors import Skip, cause_of, explain, frames_of
-from harness.loaders.generators import seed_globally
-from harness.output.entropy import Entropy
-from harness.workloads.operation import Checks, Operation
+from loaderbench.errors import Skip, cause_of, explain, frames_of
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import CannotRun, Listing, Place
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.messages import Failure, Task, failure_of
+from loaderbench.loaders.generators import seed_globally
+from loaderbench.operation import Checks, Operation
+from loaderbench.output.entropy import Entropy
 
 # What a machine says when it runs out of something. torch's workers pass on only the text.
 _SHORTAGES = (

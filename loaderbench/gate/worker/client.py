@@ -8,11 +8,11 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import ParamSpec
 
-from harness.errors import UserError
-from harness.folders import scratch_folder
-from harness.process import thread_limits
+from loaderbench.errors import UserError
+from loaderbench.folders import scratch_folder
 from loaderbench.gate.worker import pythons, server
 from loaderbench.gate.worker.messages import Call, Failure, Note, Reply
+from loaderbench.process import thread_limits
 from loaderbench.progress import Progress, silent
 
 Arguments = ParamSpec("Arguments")

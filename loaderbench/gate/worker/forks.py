@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
-from harness import process
+from loaderbench import process
 from loaderbench.gate.worker import messages, pythons
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Reply, Task

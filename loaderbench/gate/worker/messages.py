@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
-from harness.errors import UserError, as_skip, explain
-from harness.timing.outputs import PATIENCE, Extent
 from loaderbench.cases import Case
+from loaderbench.errors import UserError, as_skip, explain
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
+from loaderbench.timing.outputs import PATIENCE, Extent
 
 Reply = TypeVar("Reply")
 Pair = tuple[Reply, Reply]  # base and head

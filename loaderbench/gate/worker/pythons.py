@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import process
-from harness.errors import UserError
+from loaderbench import process
 from loaderbench.cases import Variables
+from loaderbench.errors import UserError
 from loaderbench.gate.sides import Package
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Task

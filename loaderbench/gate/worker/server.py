@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from harness import process
+from loaderbench import process
 from loaderbench.gate.suites import Listing
 from loaderbench.gate.worker import pythons
 from loaderbench.gate.worker.case import OpenCase

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
 from loaderbench import git
 from loaderbench.cases import Case, variant_of
+from loaderbench.errors import UserError
 from loaderbench.history import machine, variants
 from loaderbench.history.entries import Note
 from loaderbench.history.rows import ResultFile, note_on

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from harness.errors import UserError
-from harness.folders import digest, write_atomically
-from harness.units import plural
 from loaderbench import git
 from loaderbench.cases import Case, matches
+from loaderbench.errors import UserError
+from loaderbench.folders import digest, write_atomically
 from loaderbench.gate import engine
 from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
@@ -30,6 +29,7 @@ from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import LISTING, RESULT_FILES, Store
 from loaderbench.progress import Progress
 from loaderbench.project import Project
+from loaderbench.units import plural
 
 THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
 LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come

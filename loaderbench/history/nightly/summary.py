@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
-from harness.units import plural
 from loaderbench.history.entries import Confirmation
 from loaderbench.history.nightly.review import Question, Regression
 from loaderbench.history.steps import tally
 from loaderbench.markup import code, table
+from loaderbench.units import plural
 
 VERSION = 1
 COLUMNS = "Case", "Change", "After", "By"

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from harness.timing import guard
+from loaderbench.timing import guard
 from loaderbench.training.script import process
 from loaderbench.training.script.execution import INTERRUPTED, Script
 from loaderbench.training.script.job import PATIENCE, Job, siblings, wait_until
 from loaderbench.training.script.options import Options, inherited
 
 if TYPE_CHECKING:
-    from harness.timing.watch.result import Diagnoses
+    from loaderbench.timing.watch.result import Diagnoses
 
 _NOTHING = (
     "no torch DataLoader gave a batch, and there was no backward pass or optimizer step, so "
@@ -155,7 +155,7 @@ class _Root:
         return runs
 
     def _show(self, runs: "list[Diagnoses]", is_final: bool) -> None:
-        from harness.timing.watch.text import job_text, verdict_text
+        from loaderbench.timing.watch.text import job_text, verdict_text
 
         if is_final:
             with suppress(OSError, ValueError, RuntimeError):

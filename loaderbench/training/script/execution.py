@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 
 INTERRUPTED = 128 + signal.SIGINT
 

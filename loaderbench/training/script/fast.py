@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-import harness
-from harness.loaders.context import ReusingContext, is_standard, reuses_memory
-from harness.loaders.processes import can_reuse_memory, knows_this_torch
-from harness.loaders.rows import can_gather, gather_rows
-from harness.system import usable_cores
-from harness.timing import guard
-from harness.timing.attribution import STARVED
-from harness.timing.render import wrapped
-from harness.units import plural
+from loaderbench.loaders import processes
+from loaderbench.loaders.context import ReusingContext, is_standard, reuses_memory
+from loaderbench.loaders.processes import can_reuse_memory, knows_this_torch
+from loaderbench.loaders.rows import can_gather, gather_rows
+from loaderbench.system import usable_cores
+from loaderbench.timing import guard
+from loaderbench.timing.attribution import STARVED
+from loaderbench.timing.render import wrapped
 from loaderbench.training.script.uses import Use, Uses
+from loaderbench.units import plural
 
 SPEEDING = "--fast"
 _REUSES = "its workers hand their batches over in memory that is used again"
@@ -127,7 +127,7 @@ class _Speeder:
 
 
 def _why_not(loader: Any) -> str:
-    if isinstance(loader, harness.DataLoader):
+    if isinstance(loader, processes.DataLoader):
         return "it is one of harness's already"
     if not knows_this_torch():
         return f"harness.DataLoader has not been checked against torch {torch.__version__}"

@@ -9,14 +9,14 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
-from harness.folders import write_named_file
-from harness.timing import render
-from harness.timing.advice import loading_by_cost
-from harness.timing.watch import text, verdict
-from harness.timing.watch.account import Loop
-from harness.timing.watch.activities import ACTIVITIES, DATA, START
-from harness.timing.watch.result import Diagnoses
 from loaderbench import markup
+from loaderbench.folders import write_named_file
+from loaderbench.timing import render
+from loaderbench.timing.advice import loading_by_cost
+from loaderbench.timing.watch import text, verdict
+from loaderbench.timing.watch.account import Loop
+from loaderbench.timing.watch.activities import ACTIVITIES, DATA, START
+from loaderbench.timing.watch.result import Diagnoses
 
 _HUES = "#0072b2 #d55e00 #e69f00 #cc79a7 #009e73 #8e6bbf #56b4e9 #7b8696 #b8bfc9"
 COLOURS = dict(zip((*ACTIVITIES, START), _HUES.split(), strict=True))

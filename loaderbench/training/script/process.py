@@ -17,13 +17,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.timing import guard
 from loaderbench.importing import once_imported
+from loaderbench.timing import guard
 from loaderbench.training.script import endings
 from loaderbench.training.script.options import Options, inherited
 
 if TYPE_CHECKING:
-    from harness.timing.watch.run import Run
+    from loaderbench.timing.watch.run import Run
     from loaderbench.training.script.job import Job
 
 WATCHING, REPORTING = "watching the training", "reporting"
@@ -61,7 +61,7 @@ class Process:
 
     def begin(self) -> None:
         """Start to watch, at this process's first batch or step."""
-        from harness.timing.watch.run import Run
+        from loaderbench.timing.watch.run import Run
 
         with self._lock:
             if self.run or self.is_finished or _is_a_loaders_worker():
@@ -119,7 +119,7 @@ class Process:
 
     def publish(self) -> None:
         """Hand the result so far to the job, and save it."""
-        from harness.folders import write_atomically, write_named_file
+        from loaderbench.folders import write_atomically, write_named_file
 
         with self._lock:
             if self.run is None:
@@ -214,8 +214,8 @@ def _install() -> None:
 
         _hooks.enter_context(fast.speeding_up(_at_exit, _current.options.root))
     if _current.options.watches:
-        from harness.timing import helpers, observer
-        from harness.timing.watch.hooks import hooked
+        from loaderbench.timing import helpers, observer
+        from loaderbench.timing.watch.hooks import hooked
 
         _hooks.enter_context(hooked())
         observer.on_demand, helpers.folder = _begin, _current.job.folder
@@ -256,7 +256,7 @@ def _offer_stack() -> None:
         assert process
         time.sleep(_POLL)  # by then, a DataLoader's worker shows as one
         if not _is_a_loaders_worker():
-            from harness.timing import helpers
+            from loaderbench.timing import helpers
 
             helpers.folder = Path(process.options.folder)
             with suppress(OSError):  # the job is over

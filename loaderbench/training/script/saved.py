@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from harness.errors import UserError
-from harness.timing.result import VERSION
-from harness.timing.watch.result import Diagnoses
+from loaderbench.errors import UserError
+from loaderbench.timing.result import VERSION
+from loaderbench.timing.watch.result import Diagnoses
 
 
 def read(file: Path) -> Diagnoses:

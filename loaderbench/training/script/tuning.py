@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from harness.errors import UserError
-from harness.units import duration, plural
+from loaderbench.errors import UserError
 from loaderbench.importing import once_imported
 from loaderbench.training.script.execution import Script
+from loaderbench.units import duration, plural
 
 if TYPE_CHECKING:
     from loaderbench.training.script.uses import Use, Uses
@@ -89,7 +89,7 @@ class _Tuner:
         if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
             raise UserError("--tune works in one process. Run the script with one rank.")
 
-        from harness.timing.render import printable, wrapped
+        from loaderbench.timing.render import printable, wrapped
         from loaderbench.training.tunable import PlainLoader
         from loaderbench.training.tune import tune
 

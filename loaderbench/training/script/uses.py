@@ -19,10 +19,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, dataloader
 
-from harness.loaders.introspection import is_users
-from harness.loaders.rows import Rows
-from harness.timing import guard
-from harness.timing.render import short
+from loaderbench.loaders.introspection import is_users
+from loaderbench.loaders.rows import Rows
+from loaderbench.timing import guard
+from loaderbench.timing.render import short
 
 NOTING = "noting the DataLoaders"
 _MOST_SITES = 500

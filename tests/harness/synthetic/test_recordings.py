@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from harness import synthetic
-from harness.errors import UserError
 from harness.library import REFERENCE
+from loaderbench.errors import UserError
 
 SMOKE = synthetic.SIZES["smoke"]
 
@@ -93,7 +93,7 @@ def test_the_cache_writes_once_and_keeps_unlike_specs_apart(tmp_path, monkeypatc
 BUILD = """
 import os, sys, time
 from pathlib import Path
-from harness.folders import build_once
+from loaderbench.folders import build_once
 
 def build(folder):
     (folder / str(os.getpid())).touch()

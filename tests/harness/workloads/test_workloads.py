@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from harness import synthetic
-from harness.errors import Skip
 from harness.workloads import (
     against_reference,
     dataloaders,
@@ -13,7 +12,8 @@ from harness.workloads import (
     numpy_loading,
 )
 from harness.workloads.data import scratch_view
-from harness.workloads.operation import Operation
+from loaderbench.errors import Skip
+from loaderbench.operation import Operation
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +51,7 @@ def test_a_cold_read_is_skipped_where_the_cache_cannot_be_emptied(monkeypatch):
 def test_a_case_that_does_not_fit_is_skipped_with_the_numbers(monkeypatch):
     with pytest.raises(Skip, match=r"[\d,.]+ GB of memory"):
         dataloaders.batch_size(10**9)
-    monkeypatch.setattr("harness.system.available_shm", lambda: 10**6)
+    monkeypatch.setattr("loaderbench.system.available_shm", lambda: 10**6)
     with pytest.raises(Skip, match="MB of /dev/shm, and 1 MB are free"):
         dataloaders.steady("multisession", workers=2)
 

@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 import pytest
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.instruments import timing
 from loaderbench.gate.instruments.timing import Turn
 from loaderbench.gate.render import markdown

@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from harness.timing import paired
-from harness.timing.paired import Estimate
 from loaderbench.gate.instruments.timing import Block, summarize
 from loaderbench.gate.sequential import PairedTest, next_test
+from loaderbench.timing import paired
+from loaderbench.timing.paired import Estimate
 
 # The mean size of a burst. The first makes a block's ratio vary by 2 %, as it does by the CPU clock
 # of a shared machine. The second is so wild that the mean of the turns has no variance.

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from harness.folders import cache_root
+from loaderbench.folders import cache_root
 
 HALF = "def half(x):\n    return x / 2\n"
 FLOOR = "def half(x):\n    return x // 2\n"

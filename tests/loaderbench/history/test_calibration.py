@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.history import calibration
 
 ABOUT = "refanto 0", "smoke", "6 s a case", "2 cores"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.git import git
 from loaderbench.history import entries
 from loaderbench.history.commits import commits_of

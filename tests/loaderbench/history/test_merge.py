@@ -8,7 +8,7 @@ from asv import util
 from asv.results import Results
 from asv.runner import BenchmarkResult
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.history import entries
 from loaderbench.history import merge as merging
 from loaderbench.history.rows import Row

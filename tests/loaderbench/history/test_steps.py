@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from harness.folders import SUITE
 from loaderbench import extras
+from loaderbench.folders import SUITE
 from loaderbench.history import series as history
 from loaderbench.history import steps
 from loaderbench.history.entries import Commit

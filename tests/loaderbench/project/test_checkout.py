@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from harness.folders import SUITE
 from loaderbench.cli.checkout import other_checkout
+from loaderbench.folders import SUITE
 
 BENCHMARK = """
 from harness.workloads import interpolators

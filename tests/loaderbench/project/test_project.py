@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from loaderbench import git
-from loaderbench.project.library import FILE, ChosenLibrary, chosen
+from loaderbench.project.library import CHOICE, ChosenLibrary, chosen
 
 
 def test_use_chooses_a_clone_adds_packages_and_goes_back(loaderbench, home, clone):
@@ -42,7 +42,7 @@ def test_a_bad_choice_is_explained_and_the_old_one_kept(loaderbench, home, clone
 
 
 def test_a_damaged_choice_names_the_remedy(loaderbench, home):
-    (home / FILE).write_text('{"version": 1, "pa')
+    (home / CHOICE).write_text('{"version": 1, "pa')
     assert "loaderbench use PATH" in loaderbench("use").stderr
     assert loaderbench("use", "--bundled").returncode == 0
 

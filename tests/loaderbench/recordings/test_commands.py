@@ -5,8 +5,8 @@ import shutil
 import pytest
 import yaml
 
-from harness.batches import digest
 from harness.library import REFERENCE
+from loaderbench.batches import digest
 from loaderbench.gate.sides import read_only
 from loaderbench.project.library import choose
 from loaderbench.recordings.prepare import prepared

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import yaml
 
-from harness.errors import Skip, UserError
+from loaderbench.errors import Skip, UserError
 from loaderbench.project.library import choose
 from loaderbench.recordings import overlay
 from loaderbench.recordings.prepare import checked, prepared

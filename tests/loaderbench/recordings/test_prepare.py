@@ -12,11 +12,11 @@ import pytest
 import yaml
 
 from benchmarks.numpy_loading import ControlRead
-from harness.batches import digest
-from harness.errors import Skip, UserError
 from harness.library import REFERENCE
 from harness.workloads import dataloaders, interpolators
 from harness.workloads.sizing import batch_bytes
+from loaderbench.batches import digest
+from loaderbench.errors import Skip, UserError
 from loaderbench.recordings.prepare import checked, prepared
 from loaderbench.recordings.session import items, need, require_fit
 from loaderbench.target import users_code
@@ -273,7 +273,7 @@ def test_trials_with_six_digits_load_from_their_index(session):
 
 
 def test_the_count_of_chunks_and_the_size_of_a_batch_are_the_librarys(session, config_file):
-    from harness.batches import size_of
+    from loaderbench.batches import size_of
 
     edit(file := config_file(num_workers=0), "include_blanks: true", "include_blanks: false")
     with prepared([session], file) as lab:

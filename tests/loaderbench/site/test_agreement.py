@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 import pytest
 import typer
 
-from harness.folders import SUITE
 from loaderbench.cases import matches
 from loaderbench.cli import app
+from loaderbench.folders import SUITE
 from loaderbench.history.store import Store
 from loaderbench.site.publish import publish
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.git import git
 from loaderbench.history import entries
 from loaderbench.history.commits import commits_of

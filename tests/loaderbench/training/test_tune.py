@@ -8,11 +8,11 @@ from scipy.special import stdtrit
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import harness
-from harness.batches import digest
-from harness.errors import UserError
-from harness.system import Need
-from harness.timing import paired
-from harness.timing.remedies import Effect, combined
+from loaderbench.batches import digest
+from loaderbench.errors import UserError
+from loaderbench.system import Need
+from loaderbench.timing import paired
+from loaderbench.timing.remedies import Effect, combined
 from loaderbench.training.sameness import CHANGES_DATA, Sameness
 from loaderbench.training.tunable import PlainLoader, Settings, changes_between
 from loaderbench.training.tune import tune
@@ -54,8 +54,8 @@ def scripted(monkeypatch):
     subject = Scripted()
     clock = SimpleNamespace(monotonic=lambda: subject.now, perf_counter=lambda: subject.now)
     monkeypatch.setattr("loaderbench.training.tune.time", clock)
-    monkeypatch.setattr("harness.timing.compare.time", clock)
-    monkeypatch.setattr("harness.timing.epochs.time", clock)
+    monkeypatch.setattr("loaderbench.timing.compare.time", clock)
+    monkeypatch.setattr("loaderbench.timing.epochs.time", clock)
     return subject
 
 

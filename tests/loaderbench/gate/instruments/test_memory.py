@@ -5,7 +5,7 @@ import pytest
 
 # In a process of its own, since the heap's books are read only where there is one thread.
 GROWTH = """
-from harness.workloads.operation import Operation
+from loaderbench.operation import Operation
 from loaderbench.gate.instruments import memory
 
 kept, things = [], [type("Thing", (), {{}})() for _ in range(2000)]
@@ -30,8 +30,8 @@ def test_names_that_python_caches_are_no_leak(leaked):
 
 TEMPORARIES = """
 import numpy as np
-from harness.workloads import counts
-from harness.workloads.operation import Operation
+from loaderbench import counts
+from loaderbench.operation import Operation
 
 x = np.ones(10**5)
 def call():

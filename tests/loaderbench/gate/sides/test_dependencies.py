@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.layout import Layout
 from loaderbench.gate.sides import Side, declarations, locks
 from loaderbench.gate.sides.read_only import Protection

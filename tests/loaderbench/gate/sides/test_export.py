@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness.errors import UserError
+from loaderbench.errors import UserError
 from loaderbench.gate.sides import export, revisions
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.users import UsersRepository

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.folders import LARGEST_COPY
+from loaderbench.folders import LARGEST_COPY
 from loaderbench.gate.sides import read_only
 from loaderbench.gate.sides.export import DATA_FOLDER, with_data
 from loaderbench.git import git

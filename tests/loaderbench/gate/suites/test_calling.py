@@ -9,10 +9,10 @@ from collections import defaultdict
 
 import pytest
 
-from harness.errors import UserError
-from harness.process import thread_limits
 from loaderbench.cases import Case, measured_in
+from loaderbench.errors import UserError
 from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.process import thread_limits
 
 BENCHMARKS, CONFIGURATION = "asv_bench/benchmarks/bench.py", "asv_bench/asv.conf.json"
 # Each process notes its variables, and then a letter for each hook and call.

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from harness.folders import SUITE
+from loaderbench.folders import SUITE
 from loaderbench.git import git
 
 LIBRARY = "import time\ndef area(size):\n    return size * size\n"

@@ -1,0 +1,116 @@
+"""The work of one call, counted without the clock."""
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+import time
+import tracemalloc
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from loaderbench.operation import Operation
+
+LONGEST_CALL = 3  # seconds, for one to be counted. That makes pure Python many times as slow
+MOST_INSTRUCTIONS = 50_000  # of one function, between which temporaries are looked for
+SMALL = 2048  # bytes. A smaller rise between two instructions may be of our own making
+
+
+@dataclass(frozen=True)
+class Work:
+    allocated: float  # bytes, by Python and NumPy
+    read: float  # bytes, not counting mapped files
+    calls: float
+
+
+def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Work | None:
+    """The mean of one burst of calls, unless workers or threads take part.
+
+    Allocation is the sum of the rises of the peak, which is read at each call and return in the
+    checkout's code, and `by_instruction` after each of its operators too. Of a program that it
+    runs, only the bytes read are counted.
+    """
+    forks, began = list[bool](), time.process_time()
+    os.register_at_fork(before=lambda: forks.append(True))
+    if is_alone():
+        operation.time(operation.burst)  # the first calls do more
+    if forks or not is_alone() or time.process_time() - began > LONGEST_CALL * operation.burst:
+        return None
+    counter, read, tracing = _Counter(checkout), 0, sys.gettrace()
+    gc.disable()
+    for _ in range(operation.burst):
+        if operation.prepare:
+            operation.prepare()
+        before, counter.level = bytes_read(), 0
+        tracemalloc.start()
+        sys.settrace(counter.on_frame if by_instruction else tracing)
+        sys.setprofile(counter.on_call)
+        try:
+            operation.call()
+        finally:
+            sys.setprofile(None)
+            sys.settrace(tracing)
+            counter.add_rise()
+            tracemalloc.stop()
+        read += bytes_read(less_this_read=True) - before
+    gc.enable()
+    return Work(*(total / operation.burst for total in (counter.allocated, read, counter.calls)))
+
+
+class _Counter:
+    def __init__(self, checkout: str) -> None:
+        self._checkout = checkout
+        self.allocated = self.calls = self.level = 0
+        self._instructions: Counter[int] = Counter()  # by the id of their function's code
+
+    def add_rise(self, least: int = 0) -> None:
+        """What was freed since the last reading still shows in the peak."""
+        now, peak = tracemalloc.get_traced_memory()
+        if least == 0 or peak - self.level >= least:
+            self.allocated += max(0, peak - self.level)
+            self.level = now
+            tracemalloc.reset_peak()
+        elif self.level - now >= least:  # what takes its place will count
+            self.level = now
+            tracemalloc.reset_peak()
+
+    def on_call(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" or event == "c_call":
+            self.calls += 1
+        if frame.f_code.co_filename.startswith(self._checkout):
+            self.add_rise()
+
+    def on_frame(self, frame: FrameType, *_: object) -> Any:
+        code = frame.f_code
+        if not code.co_filename.startswith(self._checkout):
+            return None
+        key = id(code)
+        if self._instructions[key] > MOST_INSTRUCTIONS:
+            return None
+
+        def on_instruction(frame: FrameType, *_: object) -> Any:
+            self.add_rise(SMALL)
+            self._instructions[key] += 1
+            if self._instructions[key] > MOST_INSTRUCTIONS:
+                frame.f_trace_opcodes = False
+            return on_instruction
+
+        frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        return on_instruction
+
+
+def bytes_read(less_this_read: bool = False) -> int:
+    with contextlib.suppress(OSError):  # some sandboxes have no I/O counters
+        text = Path("/proc/self/io").read_bytes()  # with the children that have ended
+        return int(text.split()[1]) + (0 if less_this_read else len(text))
+    return 0
+
+
+def is_alone() -> bool:
+    return threading.active_count() == 1 and not psutil.Process().children()

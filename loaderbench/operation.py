@@ -1,0 +1,80 @@
+"""What a workload hands to those who time, compare or profile it."""
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loaderbench.timing.epochs import Epochs
+
+Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
+
+
+@dataclass(frozen=True)
+class Operation:
+    call: Callable[[], object]  # what is timed
+    output: Callable[[], object] | None = None  # the same values whenever it is called
+    prepare: Callable[[], object] | None = None  # untimed, before every call
+    burst: int = 1  # calls that belong together: a sample is a whole number of bursts
+    loader: Callable[[], Any] | None = None  # a new loader like the one timed, for diagnosis
+    queries: Sequence[Any] = ()  # what successive calls ask for
+    answer: Callable[[Any], object] | None = None  # to one of the queries
+    epoch: Callable[..., Any] | None = None  # a new loader of all the data. It takes `shuffle`
+    # What a comparison checks: before any call, and after the work and memory are measured.
+    first_checks: Callable[[], Checks] = dict
+    last_checks: Callable[[], Checks] = dict
+    # In place of costly checks: a value that may differ harmlessly, so those must then decide.
+    glance: Callable[[], object] | None = None
+    epochs: Callable[[], Epochs] | None = None  # of a user's loader: compared and timed whole
+    size: Callable[[], int] | None = None  # bytes of the object that a `mem_` benchmark makes
+    close: Callable[[], object] | None = None
+    without_gc: bool = False  # the garbage collector runs only between calls
+    number: int = 1  # times that one call runs the benchmark, whose time is reported for each
+    times_itself: bool = False  # a call returns its own seconds
+    timer: Callable[[], float] | None = None  # a clock of the benchmark's own choice
+    alone: Callable[[], "Operation | None"] | None = None  # ends this one: the same with no workers
+
+    def time(self, calls: int) -> float:
+        """The mean seconds of so many calls."""
+        if not self.prepare:
+            return self.run(calls) / calls
+        total = 0.0
+        for _ in range(calls):
+            self.prepare()
+            total += self.run(1)
+        return total / calls
+
+    def run(self, calls: int) -> float:
+        """The seconds of so many calls in a row, with nothing prepared."""
+        call: Any = self.call
+        if self.times_itself:
+            return sum(call() for _ in range(calls))
+        pausing, repeats = self.without_gc and gc.isenabled(), itertools.repeat(None, calls)
+        if pausing:
+            gc.disable()
+        now = self.timer or time.perf_counter
+        try:
+            start = now()
+            for _ in repeats:
+                call()
+            return now() - start
+        finally:
+            if pausing:
+                gc.enable()
+
+    def warm_up(self, seconds: float) -> int:
+        """Run until warm, and return the number of calls that takes about `seconds`."""
+        deadline = time.perf_counter() + 0.03
+        best = self.time(self.burst)
+        while time.perf_counter() < deadline:
+            best = min(best, self.time(self.burst))
+        return self.burst * max(1, round(seconds / best / self.burst))
+
+
+def over(queries: Sequence[Any], answer: Callable[[Any], object], burst: int = 1) -> Operation:
+    """Answer the queries in rotation, so that no cache is flattered by one repeated query."""
+    rotation = itertools.cycle(queries)
+    call, output = lambda: answer(next(rotation)), lambda: answer(queries[0])
+    return Operation(call, output, burst=burst, queries=queries, answer=answer)

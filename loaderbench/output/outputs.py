@@ -1,0 +1,96 @@
+"""What a call gave, in a form that another process can compare."""
+
+import hashlib
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from loaderbench.output import values
+from loaderbench.output.differences import difference, type_of
+
+Which = Literal["base", "head"]
+
+NOTHING = "nothing"  # the digest of a call that gives no value
+RAISES = "raises:"  # starts the digest of an error
+VARIES = "it varies from run to run"
+PRIVATE = "only private state differs, or cannot be read"
+
+
+class Promises(dict[str, Any]):
+    """An output to which a later revision may add entries, such as a library's signatures."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a call returned, or the error that it raised, or why it was skipped."""
+
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    private: str = ""  # a hash of what the arrays leave out
+    may_grow: bool = False
+    error: str = ""
+    error_types: tuple[str, ...] = ()  # its class, and then those that it derives from
+    skipped: str = ""
+
+    @classmethod
+    def of(cls, value: Any, folders: Collection[str] = (), name: str = "output") -> "Output":
+        """`folders` are taken out of any text, as they differ between two sides."""
+        if isinstance(value, Promises):
+            return cls({place: np.array(held) for place, held in value.items()}, may_grow=True)
+        return cls(*values.as_arrays(value, folders, name))
+
+    @cached_property
+    def digest(self) -> str:
+        """That of the arrays, and after a space that of the private state."""
+        if self.error:
+            return RAISES + "".join(self.error_types[:1])
+        if not self.arrays:
+            return "skipped" if self.skipped else NOTHING
+        sums = [
+            (place, type_of(array), array.shape, zlib.crc32(array.tobytes()))
+            for place, array in sorted(self.arrays.items())
+        ]
+        return f"{hashlib.sha1(repr(sums).encode()).hexdigest()} {self.private}".strip()
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In the output of one check, or in one part of a loader's batches."""
+
+    check: str
+    how: str
+    right: Which | None = None  # by the oracle
+    raises: bool = False  # on head alone
+    comparable: bool = True
+    is_new: bool = False  # the base raises, and no oracle says what head should give
+
+    @property
+    def is_worse(self) -> bool:
+        return self.comparable and self.right != "head"
+
+
+def between(base: Output, head: Output, computed_in: str = "") -> str:
+    """How they differ, or the empty string. An error may be reworded, or get a narrower class."""
+    if base.error and head.error:
+        is_caught_alike = set(base.error_types[:1]) <= set(head.error_types)
+        return "" if is_caught_alike else f"it raises {head.error}, and the base {base.error}"
+    if base.error:
+        return f"it returns, where the base raises {base.error}"
+    ignored = values.in_other_attributes(base.arrays, head.arrays)
+    ignored |= values.in_other_attributes(head.arrays, base.arrays)
+    if base.may_grow:
+        ignored |= head.arrays.keys() - base.arrays.keys()
+    old, new = (
+        {place: array for place, array in side.arrays.items() if place not in ignored}
+        for side in (base, head)
+    )
+    return head.error or difference(old, new, computed_in)
+
+
+def hides_a_difference(base: Output, head: Output) -> bool:
+    """For two that show none."""
+    other_attributes = base.arrays.keys() != head.arrays.keys() and not base.may_grow
+    return other_attributes or base.private != head.private or base.private == values.UNKNOWN

@@ -1,0 +1,174 @@
+"""A diagnosis in plain words, with what to try."""
+
+from dataclasses import dataclass, replace
+
+from loaderbench.timing import remedies
+from loaderbench.timing.attribution import OTHERS, STARVED, Profile, Stage, outwards
+from loaderbench.timing.observer import LoaderSettings
+from loaderbench.timing.remedies import Remedy
+from loaderbench.units import duration, plural
+
+_BY_STAGE: dict[str, list[Remedy]] = {
+    "sampler": [remedies.PREPARE_SAMPLER],
+    "fetch": [remedies.PREPARE_ITEMS],
+    "read": [remedies.READ_LESS],
+    "decode": [remedies.STORE_DECODED, remedies.DECODE_LESS],
+    "transform": [remedies.PREPARE_TRANSFORMS, remedies.TRANSFORM_BATCHES],
+    "batchify": [remedies.SMALL_DTYPE, remedies.REUSE_MEMORY],
+    "handover": [remedies.FEW_TENSORS, remedies.REUSE_MEMORY],
+    "pin": [remedies.SMALL_DTYPE, remedies.DO_NOT_PIN],
+    "transfer": [remedies.PIN, remedies.SMALL_DTYPE],
+    "release": [remedies.SMALL_DTYPE, remedies.REUSE_MEMORY],
+    "unexplained": [remedies.ADD_TIMERS],
+    "wrapper": [remedies.MOVE_TO_WORKERS],
+}
+_ROW_BY_ROW = (
+    "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
+    "workers do not cure."
+)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a verdict rests on. Times are seconds a batch, unless they are of an epoch's start."""
+
+    stages: dict[str, Stage]
+    loaders: list[LoaderSettings]
+    wait: float  # with the start of epochs
+    loop: float
+    start: float  # of one epoch, beyond making its first batch
+    end: float  # of one epoch, after its last batch
+    once: str  # words for a start that does not come again
+    item: float | None  # the usual time of one
+    cores: int
+    busy: bool  # other programs hold the cores
+    together: bool  # the workers deliver at the same time
+    knows_the_step: bool  # or else "step" is whatever lies between two batches
+
+
+def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
+    """The stages outside the step, the costliest first."""
+    parents = {name: stage.parent for name, stage in stages.items()}
+    loading = [n for n in stages if n == "wrapper" or "step" not in outwards(parents, n)]
+    return sorted(loading, key=lambda name: (-stages[name].cost, -stages[name].own))
+
+
+def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
+    stages, wait, loop = facts.stages, facts.wait, facts.loop
+    others = stages[OTHERS].mean if OTHERS in stages else 0
+    if not facts.knows_the_step:
+        more = f", and {others / loop:.0%} for other loaders" if others > 0.01 * loop else ""
+        words = [f"While it is read, the loop waits for it {wait / loop:.0%} of the time{more}."]
+        return " ".join([*words, remedy(facts, profile)] if wait >= STARVED * loop else words)
+
+    words = [f"The largest cost is {_cost(stages, worst)}."]
+    if "step" in stages:
+        words.insert(0, f"The step waits for data {wait / loop:.0%} of the time.")
+        words.append(f"With free loading, the loop would at best be {gain(loop, wait)}.")
+    else:
+        words.insert(0, "With no step, all of the time is spent waiting for data.")
+        words.append(f"Without it, loading would at best be {gain(loop, stages[worst].cost)}.")
+    if wait < STARVED * loop:
+        return " ".join([*words, "The loader keeps up: look at the step."])
+    if (loading := loading_by_cost(stages)[0]) != worst:
+        words.append(
+            f"Look at the step first. The largest cost of loading is {_cost(stages, loading)}."
+        )
+    return " ".join([*words, *_remedies(facts, profile)])
+
+
+def remedy(facts: Facts, profile: Profile | None) -> str:
+    """The costliest stage of loading, and what to do about it."""
+    cost = _cost(facts.stages, loading_by_cost(facts.stages)[0])
+    return " ".join([f"The largest cost of loading is {cost}.", *_remedies(facts, profile)])
+
+
+def _remedies(facts: Facts, profile: Profile | None) -> list[str]:
+    stages, loading = facts.stages, loading_by_cost(facts.stages)[0]
+    words = []
+    for name, seconds, advise in ("end", facts.end, _end), ("start", facts.start, _start):
+        is_slow = name in stages and seconds > 0.2 and stages[name].mean > STARVED * facts.loop
+        if loading == name or is_slow:
+            words.append(advise(facts))
+    if loading not in ("start", "end"):
+        words += _remedy(facts, loading, profile)
+    if facts.busy:
+        words.append("Other work held the cores too, so part of the wait may be due to that.")
+    return words
+
+
+def _cost(stages: dict[str, Stage], name: str) -> str:
+    what = {
+        "unexplained": "time that no stage explains",
+        "sampler": "the sampler",
+        "wrapper": "the code around the DataLoader",
+        "release": "freeing large batches",
+        "start": "the start of an epoch",
+        "end": "the end of an epoch",
+    }
+    outside = " (outside the stages in it)" if stages[name].own < 0.99 * stages[name].mean else ""
+    return f"{what.get(name, name)}{outside}, at {duration(stages[name].own)} a batch"
+
+
+def _restarts_workers(facts: Facts) -> bool:
+    return any(one.num_workers and not one.persistent_workers for one in facts.loaders)
+
+
+def _end(facts: Facts) -> str:
+    words = f"Every epoch takes {duration(facts.end)} to end"
+    if not _restarts_workers(facts):
+        return f"{words}. {remedies.PREPARE_EPOCHS}"
+    if facts.end < 4:
+        return f"{words}, while torch stops the workers. {remedies.KEEP_WORKERS}"
+    return (
+        f"{words}, while torch stops the workers. It waits 5 s for each that cannot exit, as with "
+        f"a thread that is no daemon. {remedies.END_THREADS} {remedies.KEEP_WORKERS}"
+    )
+
+
+def _start(facts: Facts) -> str:
+    if facts.once:
+        return f"Starting took {duration(facts.start)}. {facts.once}"
+    remedy = remedies.KEEP_WORKERS if _restarts_workers(facts) else remedies.PREPARE_EPOCHS
+    return f"Every epoch takes {duration(facts.start)} to start. {remedy}"
+
+
+def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
+    around = outwards({name: stage.parent for name, stage in facts.stages.items()}, name)
+    if name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
+        evidence = _ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))
+        return [evidence, str(remedies.FETCH_BATCHES)]
+    known = next((name for name in around if name in _BY_STAGE), "fetch")
+    sleeps = profile is not None and (profile.waiting_on_storage or 0) > 0.5
+    if known == "fetch" and name not in ("fetch", "prefetch"):
+        words = [str(replace(remedies.PREPARE_ITEMS, action=f"Cache the result of {name}"))]
+    elif known == "unexplained" and profile:
+        words = ["That time is spent outside the dataset's items. The lines show where."]
+    else:
+        words = list(map(str, _BY_STAGE["read" if known == "fetch" and sleeps else known]))
+    if not facts.loaders or "prefetch" not in around:
+        return words
+    workers = sum(one.num_workers for one in facts.loaders)
+    if facts.together:
+        words.append(f"The workers finish together, so one wait in every {workers} is long.")
+    have = f"It has {plural(workers, 'worker')} on {plural(facts.cores, 'core')}"
+    if workers >= facts.cores and not sleeps:
+        return [*words, f"{have}, so more help only where they wait on storage."]
+    streams = any(one.stream for one in facts.loaders)
+    more = remedies.MORE_STREAM_WORKERS if streams else remedies.MORE_WORKERS
+    return [*words, f"{have}{', and loading mostly waits' if sleeps else ''}.", str(more)]
+
+
+def _rows_from_memory(facts: Facts) -> int:
+    """The batch size, where items cost little more than the indexing."""
+    if len(facts.loaders) != 1 or facts.item is None:
+        return 0
+    rows, limit = facts.loaders[0].batch_size or 0, 2e-4 if facts.loaders[0].in_memory else 0
+    return rows if rows >= 16 and facts.item < limit else 0
+
+
+def gain(loop: float, saved: float) -> str:
+    if saved > 0.99 * loop:
+        return "100 times as fast or more"
+    gain = loop / (loop - saved)
+    return f"{gain:.{2 if gain < 2 else 1 if gain < 20 else 0}f} times as fast"

@@ -1,0 +1,180 @@
+"""Timers that are put around the known parts of a dataset and of a step, and taken off again."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import wraps
+from operator import getitem
+from typing import Any
+
+from loaderbench.loaders.introspection import datasets_in
+from loaderbench.loaders.multisession import device_methods
+from loaderbench.stages import stage
+from loaderbench.timing.timer import cuda_devices, finish_cuda
+
+MEMBER = "· "  # begins the name of a stage that is one member of a Compose
+_TRANSFORMS = "transform", "transforms", "target_transform"
+_ABSENT = object()
+
+
+class _Probe:
+    """Stands in for a callable, and passes for it in isinstance, attributes and pickles."""
+
+    _inner: Any
+    _stage: stage
+
+    def __init__(self, name: str, inner: Callable[..., Any]) -> None:
+        vars(self).update(_stage=stage(name), _inner=inner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._stage:
+            return self._inner(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._inner, name, value)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return getitem, ((self._inner,), 0)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self._inner == other)
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
+
+    __class__ = property(lambda self: type(self._inner))
+
+
+class _SequenceProbe(_Probe):
+    """For a transform such as nn.Sequential, which a dataset may also index or loop over."""
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._inner[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._inner)
+
+
+class Probes:
+    """Times the reading, decoding and transforms of a dataset and of the datasets that it wraps.
+
+    They are in place only within `with`, so between batches the dataset is as its owner left it.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._swaps: list[tuple[Any, Any, Any, _Probe]] = []  # holder, key, original, probe
+        self._depth = 0
+        for part in datasets_in(dataset):
+            for name in _TRANSFORMS:
+                held = vars(part).get(name)
+                if isinstance(held, dict | list):
+                    for key in list(held) if isinstance(held, dict) else range(len(held)):
+                        self._add(held, key, "transform")
+                else:
+                    self.add(part, name, "transform")
+            if "samples" in vars(part):  # a folder of files, whose `loader` opens and decodes one
+                self.add(part, "loader", "decode")
+            for device, method, name in device_methods(part):
+                self.add(device, method, name)
+
+    def add(self, owner: Any, attribute: str, name: str) -> None:
+        own = getattr(owner, "__dict__", {})
+        if attribute in own:
+            self._add(own, attribute, name)
+        elif callable(getattr(type(owner), attribute, None)):  # a method: shadow it on the instance
+            self._swaps.append((own, attribute, _ABSENT, _Probe(name, getattr(owner, attribute))))
+
+    def _add(self, holder: Any, key: Any, name: str) -> None:
+        original = holder[key]
+        if not callable(original) or issubclass(type(original), _Probe):
+            return
+        kind = _SequenceProbe if hasattr(type(original), "__len__") else _Probe
+        self._swaps.append((holder, key, original, kind(name, original)))
+        members = getattr(original, "__dict__", {}).get("transforms")
+        if name == "transform" and type(members) is list:
+            for number, member in enumerate(members):
+                called = getattr(member, "__name__", type(member).__name__)
+                self._add(members, number, f"{MEMBER}{number + 1} {called}")
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            for holder, key, original, probe in self._swaps:
+                _exchange(holder, key, original, probe)
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            for holder, key, original, probe in self._swaps:
+                _exchange(holder, key, probe, original)
+
+
+def _exchange(holder: Any, key: Any, old: Any, new: Any) -> None:
+    """Unless the dataset has put something else there."""
+    try:
+        present = holder[key]
+    except LookupError:
+        present = _ABSENT
+    if present is old:
+        if new is _ABSENT:
+            del holder[key]
+        else:
+            holder[key] = new
+
+
+def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any], None]:
+    """The step under its timers, with the forward and backward passes of torch apart."""
+    # The step's thread, while it is in the step and in neither pass. Modules that run inside
+    # another, or as a dataset's transform, are thus left alone.
+    watched: list[int] = []
+    devices: set[Any] = set()  # on which a batch, or the input of a pass, has been
+
+    def watch(owner: Any, attribute: str, name: str) -> None:
+        original = getattr(owner, attribute)
+        compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+        @wraps(original)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if compiling() or not watched or watched[0] != threading.get_ident():
+                return original(*args, **kwargs)
+            thread = watched.pop()
+            try:
+                inputs = args[1:] if name == "forward" else args
+                devices.update(cuda_devices((inputs, kwargs)))
+                finish_cuda(devices)
+                with stage(name):
+                    result = original(*args, **kwargs)
+                    finish_cuda(devices)
+                return result
+            finally:
+                watched.append(thread)
+
+        setattr(owner, attribute, timed)
+        undo.callback(setattr, owner, attribute, original)
+
+    if torch := sys.modules.get("torch"):
+        # Global module hooks would put every inner module on torch's slow path.
+        watch(torch.nn.Module, "__call__", "forward")
+        watch(torch.autograd, "backward", "backward")
+
+    def run(batch: Any) -> None:
+        watched.append(threading.get_ident())
+        devices.update(cuda_devices(batch))
+        try:
+            with stage("step"):
+                step(batch)
+                finish_cuda(devices)
+        finally:
+            watched.clear()
+
+    return run

@@ -1,0 +1,128 @@
+"""Turning a stuck loader and a dead worker into errors that say what to do."""
+
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from loaderbench.errors import UserError
+from loaderbench.system import available_memory, available_shm
+from loaderbench.timing import remedies
+from loaderbench.units import size
+
+Result = TypeVar("Result")
+
+_SHM_SIGNS = "Bus error", "shared memory", "</torch_"
+
+
+class WorkerDied(UserError, RuntimeError):
+    """A RuntimeError, as torch's own report is."""
+
+
+class Stuck(UserError, TimeoutError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(
+            f"the loader gave no batch for {seconds:g} s. If it is only slow, raise the timeout. "
+            "Otherwise look for a lock, a stalled read, or drop_last on a dataset shorter than "
+            "one batch."
+        )
+
+
+class _Alarm(BaseException):
+    """Not an Exception, which a dataset that retries would swallow."""
+
+
+def within(seconds: float | None, work: Callable[[], Result]) -> Result:
+    """Do `work`, or raise Stuck when it takes longer than `seconds`."""
+    if seconds is None:
+        return work()
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGALRM"):
+        return _on_a_thread(seconds, work)
+
+    def ring(*_: object) -> None:
+        raise _Alarm
+
+    handler = signal.signal(signal.SIGALRM, ring)
+    started, theirs, interval = time.monotonic(), *signal.getitimer(signal.ITIMER_REAL)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            return work()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except _Alarm as alarm:
+        traceback.clear_frames(alarm.__traceback__)  # they would keep the workers alive
+        raise Stuck(seconds) from alarm  # whose traceback shows where it was stuck
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+        if theirs:
+            left = max(theirs - (time.monotonic() - started), 1e-6)
+            signal.setitimer(signal.ITIMER_REAL, left, interval)
+
+
+def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
+    """Only the main thread gets signals. Elsewhere the stuck call has to be left behind."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="timed loader", daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise Stuck(seconds)
+    return outcome.result()
+
+
+def dead_worker(error: BaseException | None) -> WorkerDied | None:
+    """The likely cause and the remedy, if `error` is torch's report of a lost worker."""
+    if isinstance(error, OSError | EOFError):
+        error = _death_during_a_handover(error) or error
+    text = f"{error} {error.__cause__}" if isinstance(error, RuntimeError) else ""
+    out_of_shm = any(sign in text for sign in _SHM_SIGNS)
+    if "DataLoader worker (pid" not in text and not (out_of_shm and "DataLoader worker" in text):
+        return None
+    memory = f"it ran out of memory ({size(available_memory())} is free now)"
+    shm = (
+        f"/dev/shm, which holds batches on their way, is full ({size(available_shm())} is free now)"
+    )
+    make_room = f"{remedies.MORE_MEMORY} {remedies.OTHER_PREFETCH} {remedies.FEWER_WORKERS}"
+    if out_of_shm:
+        cause = f"Most likely {shm}. {make_room}"
+    elif "signal: Killed" in text:
+        cause = f"Most likely {memory}. Caches and batches in /dev/shm count too. {make_room}"
+    elif "killed by signal" in text or "exit code" in text:
+        cause = (
+            "It crashed or exited, which points to the dataset's code rather than to memory or "
+            f"/dev/shm. One run with num_workers=0 shows where. {remedies.SPAWN}"
+        )
+    else:
+        cause = (
+            f"Perhaps {memory}. Or {shm}. If it crashed, one run with num_workers=0 shows the "
+            f"error. {make_room}"
+        )
+    said = str(error).strip().splitlines()[-1]
+    return WorkerDied(f"a loader worker died. {cause}\ntorch said: {said}")
+
+
+def _death_during_a_handover(error: BaseException) -> RuntimeError | None:
+    """Such a worker breaks the connection before torch hears why."""
+    frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if "rebuild_storage_fd" not in frames:
+        return None
+    try:
+        time.sleep(2)
+    except RuntimeError as from_signal_handler:
+        return from_signal_handler
+    # The handler's error is lost if it comes while a finalizer runs.
+    iterator = frames["_try_get_data"].f_locals["self"] if "_try_get_data" in frames else None
+    for worker in getattr(iterator, "_workers", ()):
+        if worker.exitcode and worker.exitcode < 0:
+            name = signal.strsignal(-worker.exitcode)
+            return RuntimeError(f"DataLoader worker (pid {worker.pid}) is killed by signal: {name}")
+    return None

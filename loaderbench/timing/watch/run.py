@@ -1,0 +1,417 @@
+"""A watched run: it hears of batches, steps and samples, and keeps their times."""
+
+import _thread
+import math
+import os
+import platform
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from loaderbench.batches import size_of
+from loaderbench.stages import SpanLog, for_batch, now, stage
+from loaderbench.timing import guard
+from loaderbench.timing.helpers import helper_of
+from loaderbench.timing.lines import ThreadFiles
+from loaderbench.timing.load import Machine
+from loaderbench.timing.observer import Observer, Pass
+from loaderbench.timing.report import Report
+from loaderbench.timing.series import Series
+from loaderbench.timing.stacks import Frame, Stack, stack_of
+from loaderbench.timing.timer import Wait
+from loaderbench.timing.watch import activities
+from loaderbench.timing.watch.account import Account
+from loaderbench.timing.watch.activities import DATA, Function, function_of
+from loaderbench.timing.watch.device import IdleTime, uses_gpu
+from loaderbench.timing.watch.loaders import WINDOW, LoaderLog, Waited
+from loaderbench.timing.watch.memory import Memory
+from loaderbench.timing.watch.result import Diagnoses, Process
+from loaderbench.timing.watch.roles import roles
+from loaderbench.timing.watch.timeline import Period, Seen, Timeline, joined
+
+_THREAD = (
+    "Another thread read this loader ahead of the training loop, so its waits and steps are that "
+    "thread's."
+)
+_NO_BATCH = object()
+
+
+class Enough(SystemExit):
+    """The run has had the batches that were asked for."""
+
+
+class _Request(NamedTuple):
+    """A request for a batch. Times are in ns."""
+
+    source: Pass
+    log: LoaderLog
+    is_trainers: bool  # made by the training loop's own thread
+    starting: int  # what `iter(loader)` took, before an epoch's first
+    time: int
+
+
+class Run(Observer):
+    """The reports on a watched run. They may be read while it goes on."""
+
+    def __init__(
+        self, limit: float = math.inf, sources: Iterable[str] = (), job: int | None = None
+    ) -> None:
+        """The run is ended after `limit` batches. `job` is the process that started all ranks."""
+        super().__init__(job)
+        self.sources, self.was_cut = set(sources), False
+        self.batches = self.steps = 0
+        self._limit = limit
+        self._lock = threading.RLock()
+        self._logs: dict[int, LoaderLog] = {}
+        self._timeline, self._memory, self._gpu = Timeline(), Memory(), IdleTime()
+        self._process = Process(host=platform.node(), pid=os.getpid())
+        self._machine: Machine | None = None  # once the run is over
+        self._was_interrupted = False
+        self._ended = 0
+        self.on_tick = self._sample
+
+        # The training loop's thread, and where it is.
+        self._trainer: threading.Thread = threading.current_thread()
+        self._files: ThreadFiles | None = None
+        self._request: _Request | None = None
+        self._waited = Waited()
+        self._latest: LoaderLog | None = None  # whose batch came last
+        self._untrained: set[LoaderLog] = set()  # that gave a batch since the last step
+        self._is_in_backward = self._was_in_source = False
+
+        # Its steps.
+        self._step_event = ""  # "backward" or "update", whichever came first
+        self._step_functions: set[Function] = set()
+        self._loader_functions: set[Function] = set()
+        self._passing: set[Function] = set()  # that may pass batches on
+        self._passing_samples = 0
+        self._update_waits, self._waited_at_update = Series(WINDOW), 0
+
+    @contextmanager
+    def watching(self, trainer: threading.Thread | None = None) -> Iterator["Run"]:
+        """The `trainer` is taken to be the loop's thread, until a step shows which that is."""
+        self._trainer = trainer or self._trainer
+        path = ("step",) if self._is_trainer() else None
+        with self.observing(), for_batch(None, path):
+            try:
+                yield self
+            except KeyboardInterrupt:
+                self.interrupted()
+                raise
+            finally:
+                if os.getpid() == self._process.pid:  # a fork may hold our lock for good
+                    guard.attempt(guard.BATCHES, self._finish)
+
+    def interrupted(self) -> None:
+        """The loop did not end by itself, so the time since its last batch or step is its own."""
+        self._was_interrupted = not self.was_cut
+
+    def _finish(self) -> None:
+        with self._lock:
+            self._ended = now()
+            for log in list(self._logs.values()):
+                self._end_step(log, self._ended, None)
+            self._machine = self.load.machine()
+            if self._files:
+                self._files.close()
+
+    def _is_trainer(self) -> bool:
+        return threading.get_ident() == self._trainer.ident
+
+    def _stop_at_the_limit(self, count: int) -> None:
+        if count >= self._limit:
+            self.was_cut = True
+            if threading.current_thread() is not threading.main_thread():
+                _thread.interrupt_main()
+            raise Enough
+
+    # Batches
+
+    def next(self, one: Pass, advance: Callable[[], Any]) -> Any:
+        if not (request := guard.attempt(guard.BATCHES, self._ask, one)):
+            return advance()
+        batch, has_ended = _NO_BATCH, False
+        try:
+            with for_batch(request.log, ()), stage("wait"):
+                batch = advance()
+            return batch
+        except StopIteration:
+            has_ended = True
+            raise
+        finally:
+            guard.attempt(guard.BATCHES, self._receive, request, batch, has_ended)
+            if request.is_trainers:
+                self._request = None
+
+    def _ask(self, one: Pass) -> _Request | None:
+        called = now()
+        # A loader inside another's dataset is a part of that one's fetch.
+        if self.tracer.thread.open[-1][1][:1] in (("wait",), ("fetch",)):
+            return None
+        with self._lock:
+            if (number := self.number_of(one)) is None:
+                return None
+            if number not in self._logs:
+                self._logs[number] = LoaderLog(number, one.settings)
+            log, is_trainers = self._logs[number], self._is_trainer()
+            starting = 0 if one.position else one.started - one.began
+            self._end_step(log, called - starting, one)
+            if is_trainers and self._untrained and not self._step_event:
+                self._timeline.end_turn(called)
+            self._stop_at_the_limit(self.batches)
+            if not one.position:
+                log.notes.update(filter(None, [one.unseen, "" if is_trainers else _THREAD]))
+                self._note_process()
+            if is_trainers and one.position < 2 and len(log.callers) < 100:
+                log.callers.update(activities.callers_of_loader(sys._getframe()))
+                self._passing |= {one.function for one in log.callers} - self._step_functions
+                self._loader_functions |= activities.functions_in([stack_of(threading.get_ident())])
+            if not is_trainers:
+                if not self._timeline.has_begun:
+                    self._timeline.event(called)
+                return _Request(one, log, False, starting, now())
+            # Later starts of an epoch are sampled, as is all outside `next`.
+            self._timeline.event(called, 0 if self._timeline.has_begun else starting)
+            guard.attempt(guard.GPU, self._gpu.begin_wait)
+            self._request = _Request(one, log, True, starting, now())
+            self._timeline.leave_out(self._request.time - called)
+            return self._request
+
+    def _receive(self, request: _Request, batch: Any, has_ended: bool) -> None:
+        end, log = now(), request.log
+        with self._lock:
+            spans = self.tracer.take(log)
+            waited = max(0, end - request.time - spans.overhead)
+            if request.is_trainers:
+                guard.attempt(guard.GPU, self._gpu.end_wait, waited / 1e9)
+                self._timeline.leave_out(spans.overhead)
+                self._timeline.event(end, waited)
+                total = self._waited.ns + waited + request.starting
+                self._waited = Waited(total, self._waited.times + 1)
+            if has_ended:
+                log.end_epoch(waited + request.starting)
+                self._untrained.discard(log)
+            if batch is not _NO_BATCH:
+                self._add(request, batch, spans, end - waited - request.starting, end)
+            if request.is_trainers:
+                self._timeline.leave_out(now() - end)
+
+    def _add(self, request: _Request, batch: Any, spans: SpanLog, start: int, end: int) -> None:
+        source, log = request.source, request.log
+        wait = Wait(log.batches, source.position, start, end, restart=not source.position)
+        with suppress(Exception):  # a strange batch has no size
+            settings = log.settings
+            wait.items, wait.bytes = size_of(batch, settings.batch_size, settings.default_collate)
+        log.add(source, wait, spans, self._waited if request.is_trainers else Waited())
+        self._latest = log
+        self._untrained.add(log)
+        source.position += 1
+        self.batches += 1
+
+    def _end_step(self, log: LoaderLog, end: int, following: Pass | None) -> None:
+        stepped = self.tracer.take()  # the user's own stages
+        if self._latest and self._latest.pending:
+            self._latest.pending.log.merge(stepped)
+        log.end_step(end, following, Waited() if _THREAD in log.notes else self._waited)
+
+    # Steps
+
+    def before_backward(self, loss: Any = None) -> bool:
+        """Whether this is a backward pass of the loop's, and not one within another."""
+        if self._is_in_backward or not self._is_a_step("backward"):
+            return False
+        if not self.batches:
+            self._stop_at_the_limit(self.steps)
+        guard.attempt(guard.GPU, self._gpu.follow_backward, loss)
+        self._is_in_backward = True
+        return True
+
+    def after_backward(self) -> None:
+        self._is_in_backward = False
+        if self._step_event == "backward":
+            self._count_step()
+
+    def after_update(self) -> None:
+        if not self._is_a_step("update"):
+            return
+        with self._lock:
+            self._update_waits.add((self._waited.ns - self._waited_at_update) / 1e9)
+            self._waited_at_update = self._waited.ns
+        if self._step_event == "update":
+            self._count_step()
+            if not self.batches:
+                self._stop_at_the_limit(self.steps)
+
+    def on_stream(self, stream: Any) -> None:
+        """The loop is about to queue work on this CUDA stream."""
+        if self._is_trainer():
+            guard.attempt(guard.GPU, self._gpu.follow_stream, stream)
+
+    def after_replay(self, holds_a_step: bool) -> None:
+        """A CUDA graph was replayed. Python sees nothing of a step that is captured in it."""
+        if self._is_trainer():
+            guard.attempt(guard.GPU, self._gpu.follow_replay)
+        if holds_a_step and self.before_backward():
+            self.after_backward()
+
+    def _is_a_step(self, event: str) -> bool:
+        if self.tracer.thread.open[-1][1][:1] == ("wait",):
+            return False  # a dataset's own
+        if not self._step_event:
+            with self._lock:
+                self._step_event, self._trainer = event, threading.current_thread()
+                self._timeline.start_again()
+        return self._is_trainer()
+
+    def _count_step(self) -> None:
+        with self._lock:
+            self._timeline.end_turn(now())
+            for log in self._untrained:
+                log.trained += 1
+            self._untrained.clear()
+            if self.steps < 8 or not self.steps % 31:
+                self._step_functions |= activities.functions_in([stack_of(threading.get_ident())])
+                self._passing -= self._step_functions
+                self._note_process()
+            self.steps += 1
+
+    def _note_process(self) -> None:
+        if self._process.is_joined:
+            return
+        group: Any = sys.modules.get("torch.distributed")
+        if group and group.is_available() and group.is_initialized():
+            rank, ranks = group.get_rank(), group.get_world_size()
+            self._process = replace(self._process, rank=rank, ranks=ranks, is_joined=True)
+
+    def suppose_rank(self, rank: int | None, ranks: int) -> None:
+        """As its launcher says. A process group knows better."""
+        self._process = replace(self._process, rank=rank, ranks=ranks)
+
+    # Samples
+
+    def _sample(self, ns: float) -> None:
+        """In the sampler's thread."""
+        if self._request is None and not self._ended:
+            waited = self._waited
+            stack = stack_of(self._trainer.ident or 0)
+            latest = (
+                self._latest.number if self._latest and self._latest in self._untrained else None
+            )
+            is_between_waits = self._request is None and self._waited is waited
+            if is_between_waits and not any(map(_is_bookkeeping, stack)):
+                waits = self._waits_for_ranks(stack)
+                if helper := helper_of(stack):
+                    stack += helper.stack
+                with self._lock:
+                    self._note_source(stack)
+                    self._passing_samples += not self._passing.isdisjoint(map(function_of, stack))
+                    self._timeline.sample(Seen(stack, latest, waits), ns)
+        if self._memory.is_due() and self._timeline.has_begun:
+            self._set_the_pace()
+            guard.attempt(guard.MEMORY, self._memory.read, self.load.workers())
+
+    def _set_the_pace(self) -> None:
+        """A sample costs the loop 0.3 ms. Many are needed only where they, and no timer, measure
+        the wait for data."""
+        is_timed = self._waited.times and self._passing_samples < 0.05 * self.sampler.ticks
+        turn = self._timeline.usual_turn
+        self.sampler.least_pause = min(0.06, 1.2 * turn) if is_timed else min(0.02, 0.3 * turn)
+
+    def _waits_for_ranks(self, stack: Stack) -> bool:
+        """On the CPU, a backward pass and DDP sleep only while the ranks exchange data."""
+        if not self._process.is_joined or self._process.ranks < 2 or uses_gpu():
+            return False
+        if not (stack and stack[-1].module.startswith(("torch.autograd", "torch.nn.parallel"))):
+            return False
+        self._files = self._files or ThreadFiles(self._trainer.native_id or 0)
+        return bool(self._files.read()[0])
+
+    def _note_source(self, stack: Stack) -> None:
+        """With no step and no loader in sight, a turn ends where a declared source is entered."""
+        if self.sources and not (self._step_event or self._waited.times):
+            is_in_source = any(activities.is_source(frame, self.sources) for frame in stack)
+            if is_in_source and not self._was_in_source and self._timeline.has_begun:
+                self._timeline.end_turn(now())
+            elif is_in_source:
+                self._timeline.event(now())
+            self._was_in_source = is_in_source
+
+    # Results
+
+    def result(self) -> Diagnoses:
+        machine = self._machine or self.load.machine()
+        with self._lock:
+            logs, seen = list(self._logs.values()), self._timeline.seen
+            start, periods = self._timeline.split(self._unfinished())
+            known = roles(
+                logs,
+                seen,
+                sampled=joined(periods).samples,
+                around_steps=self._step_functions,
+                around_loaders=self._loader_functions,
+                sources=self.sources,
+                uses_gpu=uses_gpu(),
+            )
+            account = Account(seen, known, start, periods)
+            reports = []
+            for log in logs:
+                wrapper, profile = account.wrapper(log.number)
+                validates = log.number in known.untrained
+                reports.append(
+                    log.report(machine, wrapper / max(1, log.batches), profile, validates)
+                )
+            trained_on = [log for log in logs if log.batches and log.number not in known.validating]
+            loop = account.loop(
+                has_steps=bool(self.steps),
+                recurring_start=trained_on[0].recurring_start if trained_on else 0,
+                idle_share=guard.attempt(guard.GPU, self._gpu.share),
+                updates=self._update_waits.count,
+                update_waits=list(self._update_waits.recent),
+            )
+            notes = sorted(self.notes | set(guard.notes()))
+            return Diagnoses(
+                loaders=[report for report in reports if report.stages],
+                stall=loop.share(DATA) if loop else math.nan,
+                machine=machine,
+                notes=notes + self._unseen_sources(),
+                loop=loop,
+                process=self._process,
+                growth=guard.attempt(guard.MEMORY, self._memory.growth) or [],
+                is_whole=not any(guard.SAMPLES in note for note in notes),
+            )
+
+    def _unfinished(self) -> Period | None:
+        """The time since the loop's latest event, if it is still going, or stuck."""
+        if self._ended and not self._was_interrupted:
+            return None
+        length = self._timeline.since_event(self._ended or now())
+        return Period(length=length, waited=length if self._request else 0)
+
+    def _unseen_sources(self) -> list[str]:
+        frames = {frame for seen in self._timeline.seen for frame in seen.stack}
+        return [
+            f"The loop was never seen in a function named {name}. "
+            "Either it takes very little time, or its name is misspelt."
+            for name in sorted(self.sources)
+            if not any(activities.is_source(frame, [name]) for frame in frames)
+        ]
+
+    @property
+    def loaders(self) -> list[Report]:
+        return self.result().loaders
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.result().to_dict()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.result().save(path)
+
+    def __repr__(self) -> str:
+        return repr(self.result())
+
+
+def _is_bookkeeping(frame: Frame) -> bool:
+    return frame.module == __name__ and frame.function.endswith(("_ask", "_receive"))

@@ -1,0 +1,264 @@
+"""Stage timers where a torch DataLoader makes its batches: in a worker, or else in its consumer.
+
+A batch travels in a TimedBatch, which carries the worker's spans to the consumer's process and
+times its own way there. The iterator unwraps it, so no code of the user's ever sees one.
+"""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from operator import length_hint
+from typing import Any
+
+import torch.utils.data
+from torch.utils.data import IterableDataset, _utils
+
+from loaderbench import stages, system
+from loaderbench.loaders.introspection import reads_in_bulk
+from loaderbench.stages import Row, SpanLog, now, stage
+from loaderbench.timing import evidence, guard, observer
+from loaderbench.timing.lines import Sampler
+from loaderbench.timing.probes import Probes
+
+# `since`: when this thread was last ready to receive a batch. One that lies in the queue
+# until then is not being handed over.
+ready = threading.local()
+
+
+@dataclass
+class Collate:
+    """Stands in for an iterator's collate_fn, which is how we get into its workers."""
+
+    inner: Callable[[Any], Any]
+    ticks: int  # of the consumer's sampler, whose pace the workers take up
+    packages: set[str]
+    compare: bool  # whether the workers' first items and draws are wanted
+    has_init: bool
+    started: Callable[[], None] | None = None  # with no workers: called once there is a fetcher
+    pid: int = field(default_factory=os.getpid)
+
+    def __call__(self, items: Any) -> Any:
+        return self.inner(items)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned worker has none of the consumer's patches."""
+        vars(self).update(state)
+        kind: Any = torch.utils.data.dataloader._DatasetKind
+        kind.create_fetcher = staticmethod(timed_creation(kind.create_fetcher))
+
+
+def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's `create_fetcher`, which a worker calls after worker_init_fn and at every epoch."""
+
+    def create_fetcher(kind: Any, dataset: Any, batched: Any, collate: Any, *more: Any) -> Any:
+        if type(collate) is not Collate:
+            return create(kind, dataset, batched, collate, *more)
+        in_worker = collate.pid != os.getpid()
+        if in_worker:
+            guard.be_quiet()
+        worker = guard.attempt(guard.STAGES, _this_worker, collate) if in_worker else None
+        probes = guard.attempt(guard.STAGES, Probes, dataset)
+        with _in_place(probes):  # a stream may take hold of its transform now
+            fetcher = create(kind, dataset, batched, collate.inner, *more)
+        guard.attempt(guard.BATCHES, time_fetcher, fetcher, probes, worker)
+        if collate.started:
+            collate.started()
+        return fetcher
+
+    return create_fetcher
+
+
+def _in_place(probes: Probes | None) -> ExitStack:
+    undo = ExitStack()
+    if probes:
+        guard.attempt(guard.STAGES, undo.enter_context, probes)
+    return undo
+
+
+class _Worker:
+    """Nothing here is undone: it ends with its process."""
+
+    def __init__(self, collate: Collate) -> None:
+        info: Any = torch.utils.data.get_worker_info()
+        self.tracer, self.vitals = stages.Tracer(f"worker {info.id}"), evidence.VitalsCheck()
+        self.repeats = None
+        if collate.compare and info.num_workers > 1:
+            with suppress(Exception):  # a strange dataset must not end the training
+                self.repeats = evidence.RepeatCheck(info, collate.inner, collate.has_init)
+        self._threads = torch.get_num_threads()
+        stages.activate(self.tracer)
+        self.sampler = Sampler(self.tracer, collate.ticks, self._note_vitals, in_worker=True)
+        self.sampler.packages = collate.packages
+
+    def _note_vitals(self, _: float) -> None:
+        for vitals in guard.attempt(guard.MEMORY, self.vitals.read) or ():
+            with self.tracer.lock:
+                threads = max(vitals.threads, self._threads)
+                self.tracer.log(None).facts.append(vitals._replace(threads=threads))
+
+
+_workers: dict[int, _Worker] = {}
+
+
+def _this_worker(collate: Collate) -> _Worker:
+    if os.getpid() not in _workers:
+        _workers[os.getpid()] = _Worker(collate)
+    return _workers[os.getpid()]
+
+
+def time_fetcher(fetcher: Any, probes: Probes | None, worker: _Worker | None = None) -> None:
+    fetcher._probes, fetcher._worker, fetcher._warm = probes, worker, False
+    fetcher.__class__ = _timed(fetcher.__class__)
+    if worker:
+        _in_place(probes)  # for good, as nobody else looks at this copy of the dataset
+
+
+@cache
+def _timed(kind: Any) -> type:
+    class Fetcher(kind):
+        def fetch(self, indices: Any) -> Any:
+            began = now()
+            if stages.active and (timer := guard.attempt(guard.STAGES, _Fetch, self, indices)):
+                batch = timer.run(super().fetch)
+                if timed := guard.attempt(guard.STAGES, timer.finish, batch):
+                    timed.log.overhead = 0 if self._worker else now() - began - timer.working
+                    return timed
+            else:
+                batch = super().fetch(indices)
+            return TimedBatch(batch, SpanLog(), []) if guard.failures else batch
+
+    return Fetcher
+
+
+class _Stamped(list[Any]):
+    """Indices that note the time whenever the next is asked for."""
+
+    stamps: list[int]
+
+    def __iter__(self) -> Iterator[Any]:
+        note = self.stamps.append
+        for index in super().__iter__():
+            note(now())
+            yield index
+        note(now())
+
+
+class _Fetch:
+    """The timing of one of torch's fetches, with fetching and collating taken apart."""
+
+    def __init__(self, fetcher: Any, indices: Any) -> None:
+        self._fetcher, self._worker, self._indices = fetcher, fetcher._worker, indices
+        self._batched = fetcher.auto_collation
+        self._streams = isinstance(fetcher.dataset, IterableDataset)
+        self._collate = fetcher.collate_fn
+        self._stamps: list[int] = []
+        self._facts: list[Any] = []
+        self._count: int | None = None
+        if self._worker:
+            self._worker.sampler.wake()
+        self._collections = gc.get_stats()[1:]  # of the older generations
+        _, self._queued = system.scheduled(threading.get_native_id())
+        self._asked = indices
+        is_one_by_one = not (self._streams or reads_in_bulk(fetcher.dataset))
+        if self._batched and type(indices) is list and is_one_by_one:
+            self._asked = _Stamped(indices)
+            self._asked.stamps = self._stamps
+
+    def run(self, fetch: Callable[[Any], Any]) -> Any:
+        """The user's code, whose errors are the user's to see."""
+        self._fetcher.collate_fn = lambda items: items
+        try:
+            with _in_place(self._fetcher._probes), stage("prefetch"), stage("fetch"):
+                self._start = now()
+                items = fetch(self._asked)
+                self._end = now()
+        finally:
+            self._fetcher.collate_fn = self._collate
+        guard.attempt(guard.STAGES, self._look_at, items)
+        with stage("prefetch"), stage("batchify"):
+            collating = now()
+            batch = self._collate(items)
+            del items
+            self.working = self._end - self._start + now() - collating  # ns
+        return batch
+
+    def _look_at(self, items: Any) -> None:
+        if self._batched or type(self._indices) is list:
+            self._count = length_hint(items if self._streams else self._indices)
+        if self._worker and self._worker.repeats and self._streams:
+            self._facts += self._worker.repeats.of_items(items if self._batched else [items])
+
+    def finish(self, batch: Any) -> "TimedBatch":
+        fetcher, worker, facts = self._fetcher, self._worker, self._facts
+        indices, stamps = self._indices, self._stamps
+        if not (self._batched or self._streams):
+            indices, stamps = [indices], [self._start, self._end]
+        # The first item may open files, and any may have to wait for the garbage collector.
+        disturbed = not fetcher._warm or self._collections != gc.get_stats()[1:]
+        facts.append(evidence.fetched(indices, self._count, stamps, disturbed, self._queued))
+        if fetcher._warm and (watcher := worker or observer.current()):
+            watcher.sampler.fetch_seconds = (self._end - self._start) / 1e9
+        fetcher._warm = True
+        if worker is None:
+            return TimedBatch(batch, SpanLog(), facts)
+        worker.vitals.batches += 1
+        facts += worker.repeats.of_draws() if worker.repeats else ()
+        pid, name, _ = worker.tracer.thread.row
+        return TimedBatch(batch, worker.tracer.take(), facts, (pid, name, "sender"))
+
+
+class TimedBatch:
+    def __init__(
+        self, batch: Any, log: SpanLog, facts: list[Any], sender: Row | None = None
+    ) -> None:
+        self.batch, self.log, self._sender = batch, log, sender
+        self.failures = dict(guard.failures)  # of the process that made it
+        log.facts.extend(facts)
+
+    def __reduce__(self) -> Any:
+        # Arguments are pickled and unpickled in order, so the stamps time both for the batch.
+        return _arrive, (_Stamp(), self.batch, self.log, self._sender, self.failures, _Stamp())
+
+    def pin_memory(self, *device: Any) -> "TimedBatch":
+        """torch calls this on what it does not know how to pin."""
+        start = now()
+        self.batch = _utils.pin_memory.pin_memory(self.batch, *device)
+        self.note("pin", start)
+        return self
+
+    def note(self, name: str, start: int) -> None:
+        ready.since = now()
+        if tracer := stages.active:
+            path = (*tracer.thread.open[-1][1], name)
+            self.log.add(path, start, ready.since, tracer.thread.row)
+
+
+class _Stamp:
+    """Unpickles as the times at which it was pickled and unpickled."""
+
+    def __reduce__(self) -> Any:
+        return _stamped, (now(),)
+
+
+def _stamped(pickled: int) -> tuple[int, int]:
+    return pickled, now()
+
+
+def _arrive(
+    before: tuple[int, int],
+    batch: Any,
+    log: SpanLog,
+    sender: Row | None,
+    failures: dict[str, str],
+    after: tuple[int, int],
+) -> TimedBatch:
+    timed, sent = TimedBatch(batch, log, []), after[0]
+    timed.failures = failures
+    if sender:
+        log.add(("handover",), before[0], sent, sender)
+        timed.note("handover", max(sent, getattr(ready, "since", 0)))
+    return timed
