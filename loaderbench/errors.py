@@ -13,14 +13,6 @@ class Skip(Exception):
     """A case that cannot run on this commit or machine. The message is the reason."""
 
 
-def as_skip(error: BaseException) -> Skip | None:
-    """The error as a reason to skip. A package that cannot work here is no fault of the commit."""
-    if "Could not load libtorchcodec" in str(error):
-        remedy = "Install them, with `apt install ffmpeg` or `conda install ffmpeg`"
-        return Skip(f"torchcodec needs FFmpeg's shared libraries. {remedy}")
-    return error if isinstance(error, Skip) else None
-
-
 class Frame(NamedTuple):
     file: str
     line: int

@@ -71,10 +71,3 @@ class Operation:
         while time.perf_counter() < deadline:
             best = min(best, self.time(self.burst))
         return self.burst * max(1, round(seconds / best / self.burst))
-
-
-def over(queries: Sequence[Any], answer: Callable[[Any], object], burst: int = 1) -> Operation:
-    """Answer the queries in rotation, so that no cache is flattered by one repeated query."""
-    rotation = itertools.cycle(queries)
-    call, output = lambda: answer(next(rotation)), lambda: answer(queries[0])
-    return Operation(call, output, burst=burst, queries=queries, answer=answer)

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from harness import synthetic
+from harness.errors import as_skip
 from harness.library import measured
 from harness.workloads import checks
 from harness.workloads.data import OWN_DATA, Data, as_default
 from harness.workloads.preload import case_timeout
 from loaderbench import counts
-from loaderbench.errors import Skip, as_skip, explain
+from loaderbench.errors import Skip, explain
 from loaderbench.folders import digest
 from loaderbench.operation import Operation
 from loaderbench.system import UndisturbedClock

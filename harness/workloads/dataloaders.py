@@ -14,8 +14,9 @@ import harness
 from harness.library import Library, measured, tensors
 from harness.workloads import configs
 from harness.workloads.data import SYNTHETIC, Data
+from harness.workloads.operation import over
 from loaderbench import process
-from loaderbench.operation import Operation, over
+from loaderbench.operation import Operation
 from loaderbench.system import tree_pss
 
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch

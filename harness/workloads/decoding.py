@@ -10,8 +10,9 @@ import numpy as np
 from harness import synthetic
 from harness.workloads import configs, interpolators
 from harness.workloads.data import SYNTHETIC, Data
+from harness.workloads.operation import over
 from loaderbench.errors import Skip
-from loaderbench.operation import Operation, over
+from loaderbench.operation import Operation
 
 Reader = Callable[[int, int], Any]  # (first frame, count) to (count, height, width) uint8
 

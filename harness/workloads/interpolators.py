@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.library import Library, measured, values
 from harness.workloads.data import SYNTHETIC, Data, default, require_room, scratch_view
-from loaderbench.operation import Operation, over
+from harness.workloads.operation import over
+from loaderbench.operation import Operation
 
 MODES = {"nearest": "nearest_neighbor", "linear": "linear"}
 

@@ -10,8 +10,9 @@ import psutil
 from harness import synthetic
 from harness.workloads import configs
 from harness.workloads.decoding import clip
+from harness.workloads.operation import over
 from loaderbench.errors import Skip
-from loaderbench.operation import Operation, over
+from loaderbench.operation import Operation
 
 
 def evict(file: Path) -> None:

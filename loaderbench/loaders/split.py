@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler, Subset, SubsetRandomSampler
 
-from loaderbench.loaders import LoaderError
+from loaderbench.loaders import LoaderError, multisession
 from loaderbench.loaders.introspection import (
     Sampling,
     inner_loaders,

@@ -17,6 +17,7 @@ from typing import Any
 from pydantic import Field
 
 from harness import synthetic
+from harness.errors import as_skip
 from harness.library import MODULES
 from harness.workloads.data import Data
 from harness.workloads.preload import case_timeout
@@ -175,6 +176,7 @@ class ChosenLibrary(Project):
             third_party=(*process.THIRD_PARTY, *_SHARED_BY_CASES),
             library=tuple(f"{self.package}.{name}" for name in MODULES),
             data=data,
+            skips=as_skip,
             generated=cache_root() / "data",
         )
         key = None if data else (synthetic.chosen_size(), self.extras, _suite_digest())

@@ -11,7 +11,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from harness import synthetic
-from loaderbench.errors import as_skip, explain
+from harness.errors import as_skip
+from loaderbench.errors import explain
 from loaderbench.folders import SUITE
 from loaderbench.project import packages
 from loaderbench.project.library import CHOICE, choose

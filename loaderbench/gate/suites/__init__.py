@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from loaderbench.cases import Case, Variables
+from loaderbench.errors import Skip
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.operation import Operation
@@ -57,6 +58,9 @@ class Suite(Protocol):
 
     def timeout(self, case: Case | None) -> float:
         """Seconds for one step of a case, or for listing the cases."""
+
+    def as_skip(self, error: BaseException) -> Skip | None:
+        """The skip that the suite would make of an error under asv, if any."""
 
     def generation(self) -> int:
         """A number that changes when a case generates data that later ones will find ready."""

@@ -6,7 +6,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,6 +34,7 @@ class AsvSuite:
     library: tuple[str, ...] = ()  # modules of the side that the cases import only as they start
     data: Any = None  # in place of the suite's own, for classes that have `operation_for`
     generated: Path | None = None  # a folder into which cases put data on first use
+    skips: Callable[[BaseException], Skip | None] | None = None  # as its base classes do under asv
     combinations: tuple[Variables, ...] = ((),)  # of the variables in asv's matrix
     project: str = "project"  # as asv.conf.json names it
     conf_dir: Path = SUITE
@@ -56,6 +57,9 @@ class AsvSuite:
 
     def timeout(self, case: Case | None) -> float:
         return PATIENCE * ((case and case.timeout) or self.default_timeout)
+
+    def as_skip(self, error: BaseException) -> Skip | None:
+        return self.skips(error) if self.skips else None
 
     def generation(self) -> int:
         folder = self.generated

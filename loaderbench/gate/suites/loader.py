@@ -57,6 +57,9 @@ class LoaderSuite:
     def timeout(self, case: Case | None) -> float:
         return TIMEOUT
 
+    def as_skip(self, error: BaseException) -> None:
+        return None
+
     def generation(self) -> int:
         return 0
 

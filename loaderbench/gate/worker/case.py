@@ -5,11 +5,10 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from loaderbench.errors import Skip, cause_of, explain, frames_of
+from loaderbench.errors import cause_of, explain, frames_of
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import CannotRun, Listing, Place
@@ -131,7 +130,4 @@ class OpenCase:
             return Failure("skipped", str(error))
         if self.side.error:
             return Failure("failed", self.side.error)
-        failure = failure_of(error, self.describe)
-        if self.side.working_tree and not isinstance(error, Skip):
-            return replace(failure, by_the_suite=False)  # only ours skips a package that is broken
-        return failure
+        return failure_of(self.task.suite.as_skip(error) or error, self.describe)

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
 from loaderbench.cases import Case
-from loaderbench.errors import UserError, as_skip, explain
+from loaderbench.errors import Skip, UserError, explain
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
 from loaderbench.timing.outputs import PATIENCE, Extent
@@ -78,8 +78,8 @@ class Task:
 
 
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:
-    if skip := as_skip(error):
-        return Failure("skipped", explain(skip), by_the_suite=True)
+    if isinstance(error, Skip):
+        return Failure("skipped", explain(error), by_the_suite=True)
     return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
 
 
