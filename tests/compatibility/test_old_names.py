@@ -30,10 +30,10 @@ def smoothed_spikes(sigma: float) -> Operation:
     return query("spikes", smoothing_sigma=sigma)
 """
 BENCHMARK = '''
-from loaderbench.errors import Skip
+from harness.errors import Skip
 from harness.workloads import interpolators
 from harness.workloads.cases import Timed, Tracked
-from loaderbench.operation import Operation
+from harness.workloads.operation import Operation
 
 
 class SmoothedSpikes(Timed):
