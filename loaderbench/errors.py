@@ -13,24 +13,25 @@ class Skip(Exception):
     """A case that cannot run on this commit or machine. The message is the reason."""
 
 
-class Frame(NamedTuple):
+class TracebackFrame(NamedTuple):
     file: str
     line: int
     function: str
 
 
-def frames_of(error: BaseException) -> list[Frame]:
+def frames_of(error: BaseException) -> list[TracebackFrame]:
     """Where the error came from, innermost last, and then where its cause did.
 
     torch passes a worker's frames on only as text in the message, so those are read from there.
     """
     frames = [
-        Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_tb(error.__traceback__)
+        TracebackFrame(f.filename, f.lineno or 0, f.name)
+        for f in traceback.extract_tb(error.__traceback__)
     ]
     quoted = re.findall(r'File "([^"]+)", line (\d+), in (\S+)', str(error).replace("\\n", "\n"))
-    frames += [Frame(file, int(line), function) for file, line, function in quoted]
+    frames += [TracebackFrame(file, int(line), function) for file, line, function in quoted]
     if isinstance(error, SyntaxError) and error.filename:
-        frames.append(Frame(error.filename, error.lineno or 0, "<module>"))
+        frames.append(TracebackFrame(error.filename, error.lineno or 0, "<module>"))
     cause = error.__cause__
     return frames + (frames_of(cause) if cause and cause is not error else [])
 

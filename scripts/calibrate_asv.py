@@ -84,8 +84,10 @@ def main() -> None:
                 raise SystemExit("asv did not measure every case on both commits: see above.")
             for slowed in False, True:
                 cases = [judged(case, base[case], head[case], slowed) for case in base]
-                runs.append(calibration.Run(*about, TOOL, load, slowed, None, seconds, cases))
-                jsonl.write(args.file, calibration.Run, runs)
+                runs.append(
+                    calibration.CalibrationRun(*about, TOOL, load, slowed, None, seconds, cases)
+                )
+                jsonl.write(args.file, calibration.CalibrationRun, runs)
             if time.monotonic() + seconds > deadline:
                 break
     print(calibration.table(calibration.read(args.file)))

@@ -15,7 +15,7 @@ from loaderbench.errors import UserError
 
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
-    from loaderbench.training.command import Request
+    from loaderbench.training.command import LoaderRequest
 
 
 def loader(
@@ -85,7 +85,7 @@ def loader(
       loaderbench loader --data ~/sessions --config a.yaml --against b.yaml
       torchrun --nproc-per-node 2 -m loaderbench loader train.py:make_loader
     """
-    from loaderbench.training.command import Request, under_torchrun
+    from loaderbench.training.command import LoaderRequest, under_torchrun
 
     if trace and not trace.parent.is_dir():
         raise UserError(f"there is no folder {trace.parent} for the trace. Create it first.")
@@ -117,7 +117,9 @@ def loader(
         # layer, that would kill every worker forked afterwards.
         os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
     count, tuning = None if epoch else batches, budget if tune else None
-    request = Request(name, whole(step), count, warmup, timeout, trace, tuning, limit, as_json)
+    request = LoaderRequest(
+        name, whole(step), count, warmup, timeout, trace, tuning, limit, as_json
+    )
     request = replace(request, thread_safe=thread_safe)
     if against and data:
         request = replace(request, name=str(config or "our configuration"))
@@ -128,7 +130,7 @@ def loader(
             echo(report)
 
 
-def _on_users_code(request: "Request") -> str | None:
+def _on_users_code(request: "LoaderRequest") -> str | None:
     """In this Python, unless the code imports the chosen library or one of its packages."""
     from loaderbench.training.command import run
 
@@ -146,7 +148,7 @@ def _on_users_code(request: "Request") -> str | None:
     return _with_the_chosen_library(request, [])
 
 
-def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
+def _on_sessions(request: "LoaderRequest", labs: "list[Lab]") -> str | None:
     """With the installed experanto, or else the chosen clone, or else the bundled library."""
     from harness.library import installed
     from loaderbench.project.library import chosen
@@ -166,7 +168,7 @@ def _on_sessions(request: "Request", labs: "list[Lab]") -> str | None:
     return _with_the_chosen_library(request, labs)
 
 
-def _with_the_chosen_library(request: "Request", labs: "list[Lab]") -> str | None:
+def _with_the_chosen_library(request: "LoaderRequest", labs: "list[Lab]") -> str | None:
     from loaderbench.gate.worker import client, server
     from loaderbench.project.library import chosen
     from loaderbench.training.command import run

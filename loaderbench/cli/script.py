@@ -85,7 +85,7 @@ def run(
         )
     from loaderbench.training.script.command import run_script
     from loaderbench.training.script.job import siblings
-    from loaderbench.training.script.options import Options
+    from loaderbench.training.script.options import RunOptions
 
     sources = [name for given in source or [] for name in _function_names(given)]
     reports = save or html or every is not None or sources
@@ -109,7 +109,7 @@ def run(
 
         tune_script(script, module, batches, budget or 180, thread_safe)
     saved, page = (str(_writable(file)) if file else None for file in (save, html))
-    run_script(script, module, Options(batches, saved, page, every, sources, fast))
+    run_script(script, module, RunOptions(batches, saved, page, every, sources, fast))
 
 
 def report(

@@ -212,7 +212,7 @@ def nightly(
     if not part or not 1 <= int(part[1]) <= int(part[2]):
         raise UserError(f"--shard is {shard!r}. Write I/N, with I from 1 to N, such as 2/4.")
     project = project_here(suite, writable or ())
-    request = run.Request(
+    request = run.NightlyRequest(
         project,
         results=expanded(results or project.results()),
         html=html and expanded(html),

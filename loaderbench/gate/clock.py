@@ -76,7 +76,7 @@ class Clock:
         if tasks[0].case.is_loader:
             tasks = replace(tasks[0], seconds=budget), replace(tasks[1], seconds=budget)
             block = self.worker.call(epochs.block, tasks, self.two_epochs, budget)
-            if isinstance(block, timing.Block) and block.first_epoch:
+            if isinstance(block, timing.TimedPair) and block.first_epoch:
                 self.two_epochs = sum(block.first_epoch + block.seconds)
         elif tasks[0].case.is_measure:
             block = self.worker.call(measures.block, tasks)

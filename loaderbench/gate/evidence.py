@@ -9,7 +9,7 @@ from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Change, Checkout, Part
 from loaderbench.gate.instruments import batches, gathering, output
 from loaderbench.gate.instruments.exact import Evidence
-from loaderbench.gate.instruments.memory import Usage
+from loaderbench.gate.instruments.memory import MemoryUsage
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.sides import Side
 from loaderbench.gate.source import TOP
@@ -190,7 +190,7 @@ class Examiner:
             if output.is_partial(digest) and check not in judged
         ]
 
-    def _resources(self, tasks: Pair[Task], base: Usage, head: Usage) -> Resources:
+    def _resources(self, tasks: Pair[Task], base: MemoryUsage, head: MemoryUsage) -> Resources:
         """A measure is worse only if head's best figure is, against the base's worst."""
         runs = [(base, head)]
 

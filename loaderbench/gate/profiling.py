@@ -26,7 +26,7 @@ from loaderbench.folders import (
 )
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.instruments.profile import of_one
-from loaderbench.gate.instruments.profiler import Profile, TimeChange, changes
+from loaderbench.gate.instruments.profiler import CallProfile, TimeChange, changes
 from loaderbench.gate.worker.messages import Task
 
 VERSION = 1
@@ -158,7 +158,7 @@ def _stems(cases: Sequence[Case]) -> dict[Case, str]:
     return stems
 
 
-def _save(profile: Profile, file: Path) -> bool:
+def _save(profile: CallProfile, file: Path) -> bool:
     """Write the .pstats file, and say whether its call graph could be drawn beside it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     profile.save(file)

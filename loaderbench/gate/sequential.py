@@ -7,7 +7,7 @@ from statistics import median, stdev
 
 from loaderbench.cases import Case
 from loaderbench.gate.evidence import LIMITS, not_measured
-from loaderbench.gate.instruments.timing import Block
+from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.verdicts import Measure, Verdict
 from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired
@@ -31,7 +31,7 @@ class PairedTest:
     name: str
     error: float
     threshold: float
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[TimedPair] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
     failures: Pair[Failure | None] | None = None
@@ -49,9 +49,9 @@ class PairedTest:
             return cls(case.name, error, LIMITS["size"][0], of_a_size=True)
         return cls(case.name, error, threshold)
 
-    def add(self, block: Block | Pair[Failure | None], cost: float) -> None:
+    def add(self, block: TimedPair | Pair[Failure | None], cost: float) -> None:
         self.costs.append(cost)
-        if not isinstance(block, Block):
+        if not isinstance(block, TimedPair):
             self.failures = block
         else:
             self.blocks.append(block)

@@ -49,7 +49,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Run(jsonl.Entry):
+class CalibrationRun(jsonl.Entry):
     library: str
     size: str
     budget: str
@@ -70,7 +70,7 @@ def calibrate(
     file: Path | None = None,
     progress: Progress = silent,
     seconds: float = SECONDS_A_CASE,
-) -> list[Run]:
+) -> list[CalibrationRun]:
     """Add runs to those in `file` for about `minutes`, and at least one run of each kind."""
     check(patterns, seconds)
     commit, about = resolve(project.clone, "HEAD"), setting(project, seconds)
@@ -109,9 +109,13 @@ def calibrate(
         if not cases:
             cause = result.cases[0].reason
             raise UserError(f"no case runs on HEAD ({cause}). Choose others with --bench.")
-        runs.append(Run(*about, "compare", load, slowed, result.confidence, result.seconds, cases))
+        runs.append(
+            CalibrationRun(
+                *about, "compare", load, slowed, result.confidence, result.seconds, cases
+            )
+        )
         if file:
-            jsonl.write(file, Run, [*read(file), runs[-1]])
+            jsonl.write(file, CalibrationRun, [*read(file), runs[-1]])
         longest = max(longest, time.monotonic() - began)
 
 
@@ -137,7 +141,7 @@ def setting(project: Project, seconds: float = SECONDS_A_CASE) -> tuple[str, str
     return library, project.origin[1], f"{seconds:g} s a case", cores
 
 
-def resume(file: Path, about: Sequence[str]) -> list[Run]:
+def resume(file: Path, about: Sequence[str]) -> list[CalibrationRun]:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()  # an unwritable place shows now, and not after the first run
     for run in (runs := read(file)):
@@ -149,15 +153,15 @@ def resume(file: Path, about: Sequence[str]) -> list[Run]:
     return runs
 
 
-def read(file: Path) -> list[Run]:
-    if jsonl.is_damaged(file, Run):
+def read(file: Path) -> list[CalibrationRun]:
+    if jsonl.is_damaged(file, CalibrationRun):
         raise UserError(f"{file} is not a calibration, or has a damaged line. Name another file.")
-    return jsonl.read(file, Run)
+    return jsonl.read(file, CalibrationRun)
 
 
-def table(runs: Sequence[Run]) -> str:
+def table(runs: Sequence[CalibrationRun]) -> str:
     """Markdown: the counts for each tool and load, and then what `compare` made of each case."""
-    groups: dict[str, list[Run]] = {}
+    groups: dict[str, list[CalibrationRun]] = {}
     for run in sorted(runs, key=lambda run: (run.tool != "compare", run.load != "idle")):
         groups.setdefault(f"{run.tool}, {run.load}", []).append(run)
     columns = [_counts(group) for group in groups.values()]
@@ -185,7 +189,7 @@ def table(runs: Sequence[Run]) -> str:
     )
 
 
-def _counts(runs: Sequence[Run]) -> dict[str, str]:
+def _counts(runs: Sequence[CalibrationRun]) -> dict[str, str]:
     def flagged(case: Trial) -> bool:
         return case.verdict in ("slower", "faster")
 

@@ -15,7 +15,7 @@ from loaderbench.history import steps
 from loaderbench.history.entries import Confirmation, ExactEvidence
 from loaderbench.history.rows import Point
 from loaderbench.history.series import History, Series, numbers
-from loaderbench.history.steps import Change
+from loaderbench.history.steps import StoredChange
 from loaderbench.units import duration, times
 
 # Each kind with its heading, the gravest first.
@@ -58,7 +58,7 @@ class Finding:
     undone_at: int | None = None
     # Whether it is known to hold at the newest commit. One comparison cannot tell of later ones.
     stands: bool = False
-    step: Change | None = None
+    step: StoredChange | None = None
 
     @property
     def figure(self) -> str:
@@ -74,7 +74,9 @@ class Finding:
         return self.stands and self.kind in ("failure", "wrong", "more memory")
 
 
-def of(history: History, changes: Mapping[Case, Sequence[Change]] | None = None) -> list[Finding]:
+def of(
+    history: History, changes: Mapping[Case, Sequence[StoredChange]] | None = None
+) -> list[Finding]:
     """Newest first, and then gravest and largest first."""
     changes = steps.changes(history) if changes is None else changes
     found, evidence = list(map(_of_a_step, steps.among(changes))), steps.evidence(history)
@@ -116,7 +118,7 @@ def state_of(case: Case, point: Point) -> str:
     return "wrong" if case.is_check and point.value > 0 else point.outcome
 
 
-def _of_a_step(step: Change) -> Finding:
+def _of_a_step(step: StoredChange) -> Finding:
     is_paired = bool(step.paired and step.paired.ratio)
     return Finding(
         kind="open" if step.status == "open" else "slower" if step.ratio > 1 else "faster",
@@ -265,7 +267,7 @@ def _moves(counts: ExactEvidence) -> str:
     )
 
 
-def why(step: Change) -> list[str]:
+def why(step: StoredChange) -> list[str]:
     """Sentences on what is known of a step, and where it was measured."""
     said = []
     if step.counts:
@@ -287,7 +289,7 @@ def why(step: Change) -> list[str]:
     return said
 
 
-def _ends(step: Change) -> list[float]:
+def _ends(step: StoredChange) -> list[float]:
     return [step.low, step.high] if step.low and step.high else []
 
 

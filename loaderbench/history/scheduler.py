@@ -164,7 +164,9 @@ class Scheduler:
         pairs = ((self._pair(*span), wanted[span]) for span in sorted(wanted, reverse=True))
         return {pair: names for pair, names in pairs if pair}
 
-    def untimed(self, seconds: float = BUDGETS[-1]) -> list[tuple[tuple[str, str], steps.Change]]:
+    def untimed(
+        self, seconds: float = BUDGETS[-1]
+    ) -> list[tuple[tuple[str, str], steps.StoredChange]]:
         """The open steps that have not had so long, the likeliest first."""
         wanted = [
             (pair, step)
@@ -200,7 +202,7 @@ class Scheduler:
     def _todays_cases(self) -> set[str]:
         return set(self.gate.cases([], controls=True))
 
-    def _time(self, base: str, head: str, step: steps.Change, seconds: float) -> None:
+    def _time(self, base: str, head: str, step: steps.StoredChange, seconds: float) -> None:
         if step.case.name not in self._todays_cases:
             return
         self.say(f"Timing {base[:8]} and {head[:8]}: {step.case.name}")
@@ -277,7 +279,7 @@ def _went_wrong(case: Case, before: float, after: float) -> bool:
     return case.is_check and before == 0 < after
 
 
-def _priority(step: steps.Change) -> float:
+def _priority(step: steps.StoredChange) -> float:
     """How far the counts moved, the stored times jumped and an earlier comparison leant."""
     counts = (abs(new - old) / max(old, new) for old, new in step.moved.values())
     clocks = step.shift or step.stored, step.paired and step.paired.ratio

@@ -27,7 +27,7 @@ Span = tuple[int, int]  # places of two commits that changed the library
 
 
 @dataclass(frozen=True)
-class Change:
+class StoredChange:
     """What is known of one case between two commits. Unless it is level, it is a step."""
 
     case: Case
@@ -92,7 +92,7 @@ def _has_steps(case: Case, exact: Mapping[Span, ExactEvidence]) -> bool:
     return (case.timed or is_tracked) and not case.is_control
 
 
-def changes(history: History) -> dict[Case, list[Change]]:
+def changes(history: History) -> dict[Case, list[StoredChange]]:
     """For each timed case of the library, all that is known from commit to commit, oldest first."""
     paired: dict[str, dict[Span, Confirmation]] = defaultdict(dict)
     for run in history.confirmations:
@@ -106,7 +106,7 @@ def changes(history: History) -> dict[Case, list[Change]]:
     }
 
 
-def among(found: Mapping[Case, Sequence[Change]]) -> list[Change]:
+def among(found: Mapping[Case, Sequence[StoredChange]]) -> list[StoredChange]:
     """The steps, newest first and then largest first."""
     steps = (change for own in found.values() for change in own if change.status != "level")
     return sorted(steps, key=lambda step: (-step.head, -abs(math.log(step.ratio))))
@@ -117,7 +117,7 @@ def tally(kinds: Mapping[str, int]) -> str:
     return f"Steps in the whole history: {', '.join(counts)}."
 
 
-def level(own: Sequence[Change], times: Mapping[int, float]) -> dict[int, float]:
+def level(own: Sequence[StoredChange], times: Mapping[int, float]) -> dict[int, float]:
     """A line that moves only by confirmed steps, through the median of its last flat stretch."""
     steps = [step for step in own if step.confirmed and step.head <= max(times)]
     start = max((step.head for step in steps), default=0)
@@ -164,15 +164,17 @@ def _of_case(
     paired: Mapping[Span, Confirmation],
     found: Mapping[str, Mapping[Span, ExactEvidence]],
     slowness: Mapping[Setup, Mapping[int, float]],
-) -> list[Change]:
+) -> list[StoredChange]:
     twin, code = history.extras.counted_as(case.name), history.code
 
-    def known(base: int, head: int) -> Change:
+    def known(base: int, head: int) -> StoredChange:
         span = code[base], code[head]
         own, other = found[case.name].get(span), found[twin].get(span)
         own = own if own and own.ran else None
         counted = (each for each in (own, other) if own and each and each.moved is not None)
-        return Change(case, base, span[1], "level", paired.get(span), own, next(counted, None))
+        return StoredChange(
+            case, base, span[1], "level", paired.get(span), own, next(counted, None)
+        )
 
     steps = _confirmed(known(*span) for span in paired)
     shifts: dict[bool, dict[int, float]] = {False: {}, True: {}}  # by whether the pair is examined
@@ -191,7 +193,7 @@ def _of_case(
     return sorted([*steps, *others], key=lambda change: change.head)
 
 
-def _confirmed(compared: Iterable[Change]) -> list[Change]:
+def _confirmed(compared: Iterable[StoredChange]) -> list[StoredChange]:
     """Each step at the narrowest range that shows it, and whether later ones took it back."""
     large = [
         change
@@ -203,7 +205,7 @@ def _confirmed(compared: Iterable[Change]) -> list[Change]:
         and change.paired.verdict != "same"
     ]
 
-    def holds(outer: Change, inner: Change) -> bool:
+    def holds(outer: StoredChange, inner: StoredChange) -> bool:
         inside = outer.base <= inner.base and inner.head <= outer.head
         return inside and inner is not outer and (inner.ratio > 1) == (outer.ratio > 1)
 
@@ -216,7 +218,7 @@ def _confirmed(compared: Iterable[Change]) -> list[Change]:
     ]
 
 
-def _undone_at(steps: Sequence[Change]) -> int | None:
+def _undone_at(steps: Sequence[StoredChange]) -> int | None:
     """Where most of the first was gone, and the rest not certain to be a step."""
     sign = math.copysign(1, math.log(steps[0].ratio))
     ends = ((step.low if sign > 0 else step.high) or step.ratio for step in steps)
@@ -231,7 +233,7 @@ def _undone_at(steps: Sequence[Change]) -> int | None:
 def _shifts(
     times: Mapping[int, float],
     slowness: Mapping[int, float],
-    steps: Sequence[Change],
+    steps: Sequence[StoredChange],
     examined: bool,
 ) -> Iterator[tuple[int, float]]:
     """The places up to which one machine's times shifted, also beside its controls, and by what.

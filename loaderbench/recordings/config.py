@@ -15,7 +15,7 @@ from harness.workloads.sizing import Config, Device, setting
 from loaderbench import schema
 from loaderbench.batches import map_leaves
 from loaderbench.errors import UserError
-from loaderbench.recordings.session import LABELS, Session, conditions
+from loaderbench.recordings.session import LABELS, SurveyedSession, conditions
 from loaderbench.recordings.spelling import Spellings
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
 from loaderbench.timing.timeouts import Stuck, within
@@ -65,7 +65,7 @@ class _Interpolation(Section):
     smoothing_sigma: Number | None = None
 
 
-class _Device(Section):
+class _DeviceSettings(Section):
     chunk_size: Count | None = None
     sample_stride: Count | None = None
     sampling_rate: Positive | None = None
@@ -89,7 +89,7 @@ class _Dataset(Section):
     global_chunk_size: Count | None = None
     safe_interval_threshold: Number | None = None
     out_keys: Any = None
-    modality_config: dict[Any, _Device] | None = None
+    modality_config: dict[Any, _DeviceSettings] | None = None
 
 
 class _Config(Section):
@@ -253,7 +253,7 @@ def _escaped_if_invalid(value: Any) -> Any:
     return value
 
 
-def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[str, Any]:
+def completed(config: Mapping[str, Any], sessions: Sequence[SurveyedSession]) -> dict[str, Any]:
     """What the configuration leaves out: two seconds of each device that all sessions have."""
     dataset = dict(config.get("dataset") or {})
     if not dataset.get("modality_config"):
@@ -269,7 +269,7 @@ def completed(config: Mapping[str, Any], sessions: Sequence[Session]) -> dict[st
     return {"dataset": overrides | dataset, "dataloader": dict(config.get("dataloader") or LOADING)}
 
 
-def _sensible(name: str, device: Device, sessions: Sequence[Session]) -> dict[str, Any]:
+def _sensible(name: str, device: Device, sessions: Sequence[SurveyedSession]) -> dict[str, Any]:
     rate = 8 if name == "responses" else 30
     normalized = not any(session.missing_statistics(name) for session in sessions)
     options: dict[str, Any] = {

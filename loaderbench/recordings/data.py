@@ -16,14 +16,14 @@ from harness.workloads.data import Data, require_room
 from harness.workloads.sizing import Config, setting
 from loaderbench.errors import Skip
 from loaderbench.recordings import overlay
-from loaderbench.recordings.session import Session, items, need, stretches, too_short
+from loaderbench.recordings.session import SurveyedSession, items, need, stretches, too_short
 
 _NO_SCREEN = "it needs a screen in the usual format, with a trial that holds a chunk"
 
 
 @dataclass(frozen=True)
 class Lab(Data):
-    surveyed: list[Session]
+    surveyed: list[SurveyedSession]
     scratch: Path  # a temporary folder, which lasts as long as the command
     cwd: Path  # the command's folder, from which relative paths lead
     settings: dict[str, Any]  # the sections dataset and dataloader

@@ -16,7 +16,7 @@ from loaderbench.gate.sides import read_only
 from loaderbench.recordings import config as configuration
 from loaderbench.recordings import overlay
 from loaderbench.recordings.data import Lab
-from loaderbench.recordings.session import Session, items, too_short, unknown_tier
+from loaderbench.recordings.session import SurveyedSession, items, too_short, unknown_tier
 from loaderbench.recordings.spelling import Spellings
 from loaderbench.recordings.survey import device_folders, survey
 from loaderbench.schema import nearest
@@ -69,7 +69,7 @@ def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> N
     read_only.lock(own)
 
 
-def _to_protect(session: Session, written: Sequence[Path]) -> list[Path]:
+def _to_protect(session: SurveyedSession, written: Sequence[Path]) -> list[Path]:
     """Its folders, or only what was recorded in one where this command has to write."""
     recorded = [entry.resolve() for entry in session.folder.iterdir() if _is_recorded(entry)]
     free = (one for one in session.folders() if not any(p.is_relative_to(one) for p in written))
@@ -80,7 +80,7 @@ def _is_recorded(entry: Path) -> bool:
     return entry.name == "meta.json" or os.path.exists(entry / "meta.yml")
 
 
-def _misread(sessions: Sequence[Session]) -> Iterator[str]:
+def _misread(sessions: Sequence[SurveyedSession]) -> Iterator[str]:
     """A note for each key, since every trial of an export has the same mistake."""
     by_problem = defaultdict[str, list[tuple[Path, str]]](list)
     for session in sessions:
@@ -93,7 +93,7 @@ def _misread(sessions: Sequence[Session]) -> Iterator[str]:
 
 def checked(
     paths: Sequence[Path], config_file: Path | None
-) -> tuple[list[Session], dict[str, Any], list[str]]:
+) -> tuple[list[SurveyedSession], dict[str, Any], list[str]]:
     """The sessions, the whole configuration, and what the user should know about them."""
     notes: list[str] = []
     config, spellings = (
@@ -153,7 +153,7 @@ def _absolute(path: Path) -> Path:
     return path.resolve() if ".." in path.parts else path.absolute()
 
 
-def _surveyed(folder: Path, devices: dict[str, Any] | None) -> Session:
+def _surveyed(folder: Path, devices: dict[str, Any] | None) -> SurveyedSession:
     session = survey(folder, devices)
     for name, options in (devices or {"screen": {}}).items():
         if name in session.devices:

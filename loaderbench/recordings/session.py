@@ -19,7 +19,7 @@ LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select 
 
 
 @dataclass
-class Session:
+class SurveyedSession:
     folder: Path
     path: str = ""  # of that folder, spelled as training gives it to the library
     devices: dict[str, Device] = field(default_factory=dict)
@@ -54,7 +54,7 @@ def _tiers(devices: Iterable[Device]) -> list[str]:
     return sorted({str(label[0]) for device in devices for label in device.labels})
 
 
-def stretches(session: Session, config: Config) -> list[tuple[float, int]] | None:
+def stretches(session: SurveyedSession, config: Config) -> list[tuple[float, int]] | None:
     """Each run of admitted trials: its first chunk's start, and how many chunks start in it.
 
     Filters are left out, as they read all the data. They can only lower the counts. It is None
@@ -91,7 +91,7 @@ def stretches(session: Session, config: Config) -> list[tuple[float, int]] | Non
     return found
 
 
-def unknown_tier(session: Session, config: Config) -> str | None:
+def unknown_tier(session: SurveyedSession, config: Config) -> str | None:
     """The library takes a misspelt tier, and with include_blanks then loads nothing but blanks."""
     tiers = _tiers(device for name, device in session.devices.items() if name == "screen")
     for one in conditions(config["dataset"]["modality_config"]):
@@ -103,7 +103,7 @@ def unknown_tier(session: Session, config: Config) -> str | None:
     return None
 
 
-def items(session: Session, config: Config) -> int | None:
+def items(session: SurveyedSession, config: Config) -> int | None:
     """The length of the session's dataset, at most."""
     if (found := stretches(session, config)) is None:
         return None
@@ -111,7 +111,7 @@ def items(session: Session, config: Config) -> int | None:
     return math.ceil(sum(starts for _, starts in found) / stride)
 
 
-def too_short(session: Session, config: Config, chunks: int | None) -> str | None:
+def too_short(session: SurveyedSession, config: Config, chunks: int | None) -> str | None:
     """The complaint, if so many chunks make no batch. experanto would wait for one for ever."""
     loading = config["dataloader"]
     needed = (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
@@ -127,11 +127,11 @@ def too_short(session: Session, config: Config, chunks: int | None) -> str | Non
     )
 
 
-def need(sessions: Sequence[Session], config: Config, threads: bool = False) -> Need:
+def need(sessions: Sequence[SurveyedSession], config: Config, threads: bool = False) -> Need:
     return sizing.need([session.devices for session in sessions], config, threads)
 
 
-def estimate_in_words(sessions: Sequence[Session], config: Config) -> str:
+def estimate_in_words(sessions: Sequence[SurveyedSession], config: Config) -> str:
     memory, shm = need(sessions, config)
     return (
         f"{_what(sessions, config)} should take about {units.size(memory + shm)} of memory, "
@@ -140,7 +140,7 @@ def estimate_in_words(sessions: Sequence[Session], config: Config) -> str:
 
 
 def require_fit(
-    sessions: Sequence[Session], config: Config, limit: float | None, loaders: int = 1
+    sessions: Sequence[SurveyedSession], config: Config, limit: float | None, loaders: int = 1
 ) -> None:
     """So many such `loaders` are alive at once."""
     if shortfall := Need(*(loaders * part for part in need(sessions, config))).shortfall(limit):
@@ -151,7 +151,7 @@ def require_fit(
         )
 
 
-def _what(sessions: Sequence[Session], config: Config) -> str:
+def _what(sessions: Sequence[SurveyedSession], config: Config) -> str:
     count, workers = len(sessions), config["dataloader"].get("num_workers") or 0
     batch = max(sizing.batch_bytes(session.devices, config) for session in sessions)
     return (

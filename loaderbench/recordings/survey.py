@@ -19,11 +19,11 @@ import numpy as np
 from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.errors import UserError
-from loaderbench.recordings.session import LABELS, Session
+from loaderbench.recordings.session import LABELS, SurveyedSession
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Text, Whole, check, require
 
 
-class _Device(Section):
+class _DeviceMeta(Section):
     modality: Text | None = None
     dtype: Text | None = None
     start_time: Number | None = None
@@ -37,14 +37,14 @@ class _Device(Section):
     spike_indices: list[Whole] | None = None
 
 
-class _Trial(Section):
+class _TrialMeta(Section):
     first_frame_idx: Whole | None = None
     image_size: list[Count] | None = None
     encoded: Flag | None = None
     interleave_value: Number | None = None
 
 
-class _Video(_Trial):
+class _Video(_TrialMeta):
     num_frames: Whole | None = None
 
 
@@ -57,13 +57,13 @@ def device_folders(folder: Path) -> dict[str, Path]:
     return {entry.name: entry for entry in found if os.path.exists(entry / "meta.yml")}
 
 
-def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> Session:
+def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> SurveyedSession:
     """Look at the devices that are `wanted`, each with its configuration, or at all."""
-    session = Session(folder)
+    session = SurveyedSession(folder)
     for name, place in device_folders(folder).items():
         if wanted is None or name in wanted:
             options = (wanted[name].get("interpolation") if wanted else None) or {}
-            session.devices[name], reader = Device("custom"), _Reader(session, place)
+            session.devices[name], reader = Device("custom"), _SessionReader(session, place)
             # An interpolator of the lab's own may keep its data in any way.
             if str(options.get("_target_", "experanto.")).startswith("experanto."):
                 session.damaged.add(name)
@@ -81,8 +81,8 @@ def _damaged(file: Path, problem: str) -> UserError:
     return UserError(f"{file} {problem}. Copy or export the recording again.")
 
 
-class _Reader:
-    def __init__(self, session: Session, folder: Path) -> None:
+class _SessionReader:
+    def __init__(self, session: SurveyedSession, folder: Path) -> None:
         self.session, self.folder, self.file = session, folder, folder / "meta.yml"
 
     @contextmanager
@@ -110,8 +110,8 @@ class _Reader:
     def _metadata(self, file: Path) -> dict[str, Any]:
         """Of a device, as the library takes it: there, any text is true."""
         raw = self._read(file)
-        notes, needed = self.session.notes, _Device.model_fields
-        meta = schema.check_with_notes(_Device, raw, file, notes, needed)
+        notes, needed = self.session.notes, _DeviceMeta.model_fields
+        meta = schema.check_with_notes(_DeviceMeta, raw, file, notes, needed)
         self._compare(file, raw, meta)
         return meta | {key: bool(raw[key]) for key in meta if isinstance(meta[key], bool)}
 
@@ -119,7 +119,7 @@ class _Reader:
         """No key is taken for a misspelling: labs add many of their own."""
         raw = check(Section, raw, file)
         # The library reads num_frames only of a video.
-        rules = _Video if str(raw.get("modality")).lower() == "video" else _Trial
+        rules = _Video if str(raw.get("modality")).lower() == "video" else _TrialMeta
         meta = raw | check(rules, {key: raw[key] for key in raw if key in rules.model_fields}, file)
         self._compare(file, raw, meta)
         return meta

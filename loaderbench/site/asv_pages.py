@@ -76,7 +76,10 @@ def _variables(params: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _regression(
-    step: steps.Change, where: list[Any], level: Mapping[int, float], numbered: Mapping[int, int]
+    step: steps.StoredChange,
+    where: list[Any],
+    level: Mapping[int, float],
+    numbered: Mapping[int, int],
 ) -> list[Any]:
     """asv knows only the measured commits, so those around the step stand for any other."""
     measured, stored = list(numbered), list(level)
@@ -89,7 +92,7 @@ def _regression(
     return [step.case.name, *where, *values, [jump], step.case.benchmark]
 
 
-def _entry(site: Site, step: steps.Change) -> feed.FeedEntry:
+def _entry(site: Site, step: steps.StoredChange) -> feed.FeedEntry:
     assert step.paired
     commit = site.history.commits[step.head]
     title = f"{step.case.name} is {factor(step.ratio)} since {commit.hash[:8]}"

@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from loaderbench.cases import Case
 from loaderbench.history.findings import amount
-from loaderbench.history.steps import Change
+from loaderbench.history.steps import StoredChange
 from loaderbench.site.views import Site, View, runs
 from loaderbench.units import times
 
@@ -72,7 +72,7 @@ def _outcome(site: Site, case: Case, x: int) -> str:
     return point.outcome if point else ""
 
 
-def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[Change]) -> None:
+def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[StoredChange]) -> None:
     levels = site.levels.get(case, {})
     level = levels.get(site.newest(case)) or next(reversed(levels.values()), {})
     places = list(level)

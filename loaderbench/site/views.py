@@ -56,7 +56,7 @@ class Site:
         return f"{self.pages[case.benchmark]}#{self._anchors[case.name]}"
 
     @cached_property
-    def changes(self) -> dict[Case, list[steps.Change]]:
+    def changes(self) -> dict[Case, list[steps.StoredChange]]:
         return steps.changes(self.history)
 
     @cached_property
@@ -202,7 +202,7 @@ def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
     return list(rows.values())
 
 
-def basis(change: steps.Change) -> str:
+def basis(change: steps.StoredChange) -> str:
     """The evidence on which a case is level."""
     if change.is_unreached:
         return "The change does not reach this case, so any jump in the stored times is noise"

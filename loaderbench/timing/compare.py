@@ -26,8 +26,8 @@ from loaderbench.output.outputs import Difference
 from loaderbench.timing import outputs, paired, render
 from loaderbench.timing.benchmark import one_at_a_time
 from loaderbench.timing.diagnose import diagnose
-from loaderbench.timing.epochs import Epochs, Seen, Step, Turn, share_that_fits
-from loaderbench.timing.outputs import Extent, Piece, Reading, Stream
+from loaderbench.timing.epochs import Epochs, EpochTurn, Seen, Step, share_that_fits
+from loaderbench.timing.outputs import EpochOutputs, Extent, Piece, Stream
 from loaderbench.timing.result import Result
 from loaderbench.timing.timeouts import Stuck, within
 from loaderbench.timing.timer import InTurn, check_arguments
@@ -37,7 +37,7 @@ READING = 0.5  # of the budget, for which each side's batches are read
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(Result):
+class LoaderComparison(Result):
     """Lists hold a's figure, and then b's."""
 
     ratio: float  # how many times as long b takes as a
@@ -74,7 +74,7 @@ def compare(
     threshold: float = 0.05,
     timeout: float | None = None,
     time_only: bool = False,
-) -> Comparison:
+) -> LoaderComparison:
     """Compare two loaders, or functions that make them. `step` is called with the timed batches.
 
     Their batches are compared over two epochs. Then they take turns of an epoch until there is a
@@ -87,7 +87,7 @@ def compare(
     if step is not None and not callable(step):
         raise LoaderError(f"step must be a function of a batch, not {step!r}.")
     with one_at_a_time, Generators().borrowed(), ExitStack() as undo:
-        sides = [_Side(given, timeout, time_only, undo) for given in (a, b)]
+        sides = [_ComparedLoader(given, timeout, time_only, undo) for given in (a, b)]
         differences, compared = ([], None) if time_only else _outputs(sides, READING * budget)
         found, turns, per_item = _paired(sides, step, budget, threshold, time_only)
         verdict = found.verdict(threshold)
@@ -99,7 +99,7 @@ def compare(
     notes = []
     if changed and sides[0].workers != sides[1].workers:
         notes.append("With other workers, random augmentation draws other numbers.")
-    return Comparison(
+    return LoaderComparison(
         ratio=found.ratio,
         low=found.low,
         high=found.high,
@@ -122,7 +122,7 @@ def compare(
     )
 
 
-class _Side:
+class _ComparedLoader:
     def __init__(self, given: Any, timeout: float | None, anew: bool, undo: ExitStack) -> None:
         self._makes = callable(given) and not hasattr(type(given), "__iter__")
         self._given, self._timeout, self._anew, self._undo = given, timeout, anew, undo
@@ -149,7 +149,7 @@ class _Side:
                     seed(generator, 0)
             yield Stream(epochs, seconds, extent), Generators(*state.generators)
 
-    def read(self, entropy: int, seconds: float, extent: Extent | None) -> Reading:
+    def read(self, entropy: int, seconds: float, extent: Extent | None) -> EpochOutputs:
         with Entropy(entropy), self._stream(seconds, extent) as (stream, _):
             return stream.read()
 
@@ -184,7 +184,7 @@ class _Side:
             self._epochs = self._undo.enter_context(Epochs(loader, self._made, self._timeout))
         yield self._epochs
 
-    def probe(self, step: Step) -> Turn:
+    def probe(self, step: Step) -> EpochTurn:
         """A few batches, to learn its pace and its memory."""
 
         def weigh() -> None:
@@ -194,7 +194,7 @@ class _Side:
             before = _pss_in_use()
             return epochs.time(step, 0, weigh=None if self._anew else weigh)
 
-    def turn(self, step: Step, seconds: float, share: float, seed: int) -> Turn:
+    def turn(self, step: Step, seconds: float, share: float, seed: int) -> EpochTurn:
         with self.epochs() as epochs:
             return epochs.time(step, seconds, share, seed)
 
@@ -211,7 +211,7 @@ def _pss_in_use() -> int:
     return _pss()
 
 
-def _outputs(sides: list[_Side], seconds: float) -> tuple[list[Difference], Seen]:
+def _outputs(sides: list[_ComparedLoader], seconds: float) -> tuple[list[Difference], Seen]:
     a, b = sides
     entropy = random.SystemRandom().getrandbits(64)  # a dataset may keep a generator that it makes
     first = a.read(entropy, seconds, None)
@@ -228,15 +228,15 @@ def _outputs(sides: list[_Side], seconds: float) -> tuple[list[Difference], Seen
                 if second.is_cut and time.perf_counter() > deadline:
                     return
 
-    def rerun(number: int) -> Reading:
+    def rerun(number: int) -> EpochOutputs:
         return a.read(entropy + number, seconds, extent)
 
     return outputs.differences(first, second, rerun, side_by_side), extent.seen
 
 
 def _paired(
-    sides: list[_Side], step: Step, budget: float, threshold: float, strict: bool
-) -> tuple[paired.Estimate, list[list[Turn]], bool]:
+    sides: list[_ComparedLoader], step: Step, budget: float, threshold: float, strict: bool
+) -> tuple[paired.Estimate, list[list[EpochTurn]], bool]:
     """Unless the budget is `strict`, there are at least enough pairs for an interval."""
     deadline, chance = time.monotonic() + budget, random.SystemRandom()
     room = budget / (3 * FEWEST_PAIRS if strict else FEWEST_PAIRS)  # for a pair of turns
@@ -244,7 +244,7 @@ def _paired(
     def limit() -> float | None:
         return max(deadline - time.monotonic(), 0.001) if strict else None
 
-    def pair(before: Sequence[Turn]) -> list[Turn]:
+    def pair(before: Sequence[EpochTurn]) -> list[EpochTurn]:
         share = share_that_fits(sum(turn.epoch or 0 for turn in before), room)
         seed = chance.getrandbits(32)
         order = chance.sample(range(2), 2)
@@ -254,7 +254,7 @@ def _paired(
     # First calls do more, and persistent workers start.
     latest = within(limit(), lambda: [side.probe(step) for side in sides])
     per_item = all(turn.items for turn in latest) and latest[0].items != latest[1].items
-    pairs: list[list[Turn]] = []
+    pairs: list[list[EpochTurn]] = []
     logs: list[float] = []
     found = paired.Estimate(1)
     while len(logs) < FEWEST_PAIRS or found.verdict(threshold) == "inconclusive":
@@ -273,12 +273,12 @@ def _paired(
     return found, [list(own) for own in zip(*pairs, strict=True)], per_item
 
 
-def _seconds(turn: Turn, per_item: bool) -> float:
+def _seconds(turn: EpochTurn, per_item: bool) -> float:
     return turn.batch / (turn.items or 1) if per_item else turn.batch
 
 
 def _stage_that_differs(
-    sides: list[_Side], turns: list[list[Turn]], per_item: bool, slower: bool
+    sides: list[_ComparedLoader], turns: list[list[EpochTurn]], per_item: bool, slower: bool
 ) -> tuple[str | None, list[float] | None]:
     costs = []
     for side, (turn, *_) in zip(sides, turns, strict=True):

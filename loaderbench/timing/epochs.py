@@ -51,7 +51,7 @@ class Seen:
         return f"the first {part}" if self.how == "first" else f"{part}, sampled from start to end,"
 
 
-class Turn(NamedTuple):
+class EpochTurn(NamedTuple):
     """The time of one epoch."""
 
     epoch: float | None  # with its start and its end. None if only the start of a stream was timed
@@ -167,7 +167,7 @@ class Epochs(AbstractContextManager["Epochs"]):
         share: float | None = None,
         seed: int = 0,
         weigh: Callable[[], object] | None = None,
-    ) -> Turn:
+    ) -> EpochTurn:
         """Time one epoch, or about this `share` of it. What is left out goes at the same pace.
 
         With no share, or if it cannot be sampled, it ends `seconds` after what the workers
@@ -201,13 +201,13 @@ class Epochs(AbstractContextManager["Epochs"]):
         elapsed = (last if is_cut else time.perf_counter()) - began
         items = median(filter(None, sizes)) if any(sizes) else None
         if not (is_cut or sample):
-            return Turn(elapsed, elapsed / number, items, Seen("whole", number, number))
+            return EpochTurn(elapsed, elapsed / number, items, Seen("whole", number, number))
         pace = (last - warm) / max(1, number - warmup)
         seen = Seen("first" if is_cut else "sampled", number, self.length)
         if not self.length or self.length < number:
-            return Turn(None, pace, items, seen)
+            return EpochTurn(None, pace, items, seen)
         epoch = elapsed + pace * (self.length - number)
-        return Turn(epoch, epoch / self.length, items, seen)
+        return EpochTurn(epoch, epoch / self.length, items, seen)
 
 
 def share_that_fits(expected: float, seconds: float) -> float:

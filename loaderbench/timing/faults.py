@@ -19,7 +19,7 @@ _MOST_WORKERS, _MOST_SLOW = 64, 200  # that are remembered
 _GROWTH = 20e6  # bytes of one worker; less may be the allocator settling
 
 
-class Evidence:
+class Symptoms:
     """What the fetchers and workers of one loader have noted, in bounded memory."""
 
     def __init__(self) -> None:

@@ -39,7 +39,7 @@ class Extent:
 
 
 @dataclass
-class Reading:
+class EpochOutputs:
     """What is kept of a loader's batches."""
 
     extent: Extent | None = None
@@ -69,8 +69,8 @@ class Stream:
         self._epochs, self._seconds, self._folders = epochs, seconds, folders
         self._parts: set[str] = set()
 
-    def read(self) -> Reading:
-        reading, began = Reading(), time.perf_counter()
+    def read(self) -> EpochOutputs:
+        reading, began = EpochOutputs(), time.perf_counter()
         limit = PATIENCE * self._seconds + 10 if self.extent else math.inf
         with closing(self.pieces()) as pieces:
             for number, piece in enumerate(pieces):
@@ -160,9 +160,9 @@ def _shown(parts: dict[str, Output]) -> dict[str, str]:
 
 
 def differences(
-    base: Reading,
-    head: Reading,
-    rerun: Callable[[int], Reading],
+    base: EpochOutputs,
+    head: EpochOutputs,
+    rerun: Callable[[int], EpochOutputs],
     side_by_side: Callable[[], Pairs],
 ) -> list[Difference]:
     """A change if there is one, and the parts that cannot be compared.
@@ -170,7 +170,7 @@ def differences(
     `rerun` reads the base again, with that seed for the generators that have none.
     """
 
-    def part_of(reading: Reading, name: str) -> Summary:
+    def part_of(reading: EpochOutputs, name: str) -> Summary:
         return reading.parts.get(name, Summary())
 
     names = {**base.parts, **head.parts}

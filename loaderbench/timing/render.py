@@ -15,7 +15,7 @@ from loaderbench.units import milliseconds as _ms
 if TYPE_CHECKING:
     from loaderbench.timing.attribution import Line
     from loaderbench.timing.benchmark import Timing
-    from loaderbench.timing.compare import Comparison
+    from loaderbench.timing.compare import LoaderComparison
     from loaderbench.timing.report import Report
 
 _BAR = 30
@@ -51,7 +51,7 @@ def bar(share: float) -> str:
     return "█" * round(share * _BAR)
 
 
-def comparison_text(found: "Comparison") -> str:
+def comparison_text(found: "LoaderComparison") -> str:
     (a, b), unit = found.names, {"batch": "a batch", "item": "an item"}[found.unit]
     said = {"same": f"as fast as {a}, within {found.threshold:.0%}"}
     said |= {word: f"{word} than {a}" for word in ("slower", "faster")}

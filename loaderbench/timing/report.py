@@ -13,7 +13,7 @@ from loaderbench.timing import advice, remedies, render
 from loaderbench.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
 from loaderbench.timing.benchmark import Timing, Waits
 from loaderbench.timing.evidence import Fetched
-from loaderbench.timing.faults import Evidence, recurring_stall
+from loaderbench.timing.faults import Symptoms, recurring_stall
 from loaderbench.timing.load import Machine
 from loaderbench.timing.observer import LoaderSettings
 from loaderbench.timing.result import Result
@@ -55,7 +55,7 @@ class Report(Result):
     settings: list[LoaderSettings] = field(default_factory=list)  # of each DataLoader inside
     machine: Machine | None = None
     remedy: str = ""  # the part of the verdict that says what to do
-    _evidence: Evidence = field(default_factory=Evidence)
+    _evidence: Symptoms = field(default_factory=Symptoms)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, to open in Perfetto."""
@@ -93,7 +93,7 @@ class Diagnosis:
     """With a `window`, only so many of the latest batches are kept one by one."""
 
     def __init__(self, window: int | None = None) -> None:
-        self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Evidence()
+        self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Symptoms()
         self.first, self.restarts = math.nan, Series(window)
         self._spans: deque[tuple[int, Span]] = deque(maxlen=window or MAX_TRACE)
 

@@ -31,7 +31,7 @@ class Stuck(UserError, TimeoutError):
         )
 
 
-class _Alarm(BaseException):
+class _TimeoutSignal(BaseException):
     """Not an Exception, which a dataset that retries would swallow."""
 
 
@@ -43,7 +43,7 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
         return _on_a_thread(seconds, work)
 
     def ring(*_: object) -> None:
-        raise _Alarm
+        raise _TimeoutSignal
 
     handler = signal.signal(signal.SIGALRM, ring)
     started, theirs, interval = time.monotonic(), *signal.getitimer(signal.ITIMER_REAL)
@@ -53,7 +53,7 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
             return work()
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-    except _Alarm as alarm:
+    except _TimeoutSignal as alarm:
         traceback.clear_frames(alarm.__traceback__)  # they would keep the workers alive
         raise Stuck(seconds) from alarm  # whose traceback shows where it was stuck
     finally:

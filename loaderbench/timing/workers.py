@@ -79,7 +79,7 @@ def _in_place(probes: Probes | None) -> ExitStack:
     return undo
 
 
-class _Worker:
+class _WorkerRecord:
     """Nothing here is undone: it ends with its process."""
 
     def __init__(self, collate: Collate) -> None:
@@ -101,16 +101,16 @@ class _Worker:
                 self.tracer.log(None).facts.append(vitals._replace(threads=threads))
 
 
-_workers: dict[int, _Worker] = {}
+_workers: dict[int, _WorkerRecord] = {}
 
 
-def _this_worker(collate: Collate) -> _Worker:
+def _this_worker(collate: Collate) -> _WorkerRecord:
     if os.getpid() not in _workers:
-        _workers[os.getpid()] = _Worker(collate)
+        _workers[os.getpid()] = _WorkerRecord(collate)
     return _workers[os.getpid()]
 
 
-def time_fetcher(fetcher: Any, probes: Probes | None, worker: _Worker | None = None) -> None:
+def time_fetcher(fetcher: Any, probes: Probes | None, worker: _WorkerRecord | None = None) -> None:
     fetcher._probes, fetcher._worker, fetcher._warm = probes, worker, False
     fetcher.__class__ = _timed(fetcher.__class__)
     if worker:
@@ -119,7 +119,7 @@ def time_fetcher(fetcher: Any, probes: Probes | None, worker: _Worker | None = N
 
 @cache
 def _timed(kind: Any) -> type:
-    class Fetcher(kind):
+    class TimedFetcher(kind):
         def fetch(self, indices: Any) -> Any:
             began = now()
             if stages.active and (timer := guard.attempt(guard.STAGES, _Fetch, self, indices)):
@@ -131,7 +131,7 @@ def _timed(kind: Any) -> type:
                 batch = super().fetch(indices)
             return TimedBatch(batch, SpanLog(), []) if guard.failures else batch
 
-    return Fetcher
+    return TimedFetcher
 
 
 class _Stamped(list[Any]):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # it imports `harness`, which may be the name of a module of 
 
 
 @dataclass(frozen=True)
-class Request:
+class LoaderRequest:
     name: str  # FILE.py:NAME, or words for the messages
     step: str | None
     batches: int | None  # None for one epoch
@@ -43,7 +43,7 @@ def under_torchrun() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
-def run(request: Request, labs: Sequence["Lab"] = (), library: str = "") -> str | None:
+def run(request: LoaderRequest, labs: Sequence["Lab"] = (), library: str = "") -> str | None:
     """What to print, or None on a rank other than 0. The modules that need torch load late.
 
     With two `labs`, the second is compared with the first.
@@ -79,7 +79,7 @@ def _sessions(lab: "Lab", thread_safe: bool) -> Any:
     return LabLoader(lab, measured(), thread_safe)
 
 
-def _measured(request: Request, sessions: list[Any]) -> Any:
+def _measured(request: LoaderRequest, sessions: list[Any]) -> Any:
     loader = sessions[0] if sessions else find_loader(request.name)
     step = find(request.step) if request.step else None
     with users_code(request.name):
@@ -92,7 +92,7 @@ def _measured(request: Request, sessions: list[Any]) -> Any:
         return tune(tunable, request.tuning_budget, request.memory, step)
 
 
-def _compared(request: Request, sessions: list[Any]) -> Any:
+def _compared(request: LoaderRequest, sessions: list[Any]) -> Any:
     assert request.against
     step = find(request.step) if request.step else None
     if sessions:
@@ -104,7 +104,7 @@ def _compared(request: Request, sessions: list[Any]) -> Any:
     return replace(found, names=[request.name, request.against])
 
 
-def _diagnosed(loader: Any, step: Any, request: Request) -> object:
+def _diagnosed(loader: Any, step: Any, request: LoaderRequest) -> object:
     def measure(shard: Any, rank: int | None = None) -> Report:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=__name__)  # the report shows them
@@ -118,11 +118,11 @@ def _diagnosed(loader: Any, step: Any, request: Request) -> object:
 
     if not under_torchrun():
         return _timed(measure(loader))
-    from loaderbench.training.ranks import Ranks, on_each_rank
+    from loaderbench.training.ranks import RankReports, on_each_rank
 
     # Checked only once all have reported: the other ranks would wait for ever.
     reports = [_timed(report) for report in on_each_rank(loader, measure)]
-    return Ranks(reports) if reports else None
+    return RankReports(reports) if reports else None
 
 
 def _timed(report: Report) -> Report:

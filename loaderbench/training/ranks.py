@@ -19,7 +19,7 @@ from loaderbench.timing.result import VERSION
 from loaderbench.units import duration
 
 
-class Ranks:
+class RankReports:
     """Every rank's report, in order of rank. The totals add up the ranks' own rates."""
 
     def __init__(self, reports: list[Report]) -> None:

@@ -29,7 +29,7 @@ MOST_WORKERS = 64
 
 
 @dataclass(frozen=True)
-class Candidate(Result):
+class SettingsTrial(Result):
     settings: Settings
     batches_per_second: float | None = None
     memory: int | None = None  # bytes added to the process, with the estimate for /dev/shm
@@ -43,7 +43,7 @@ class Candidate(Result):
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
-    trials: list[Candidate]  # the first has the present settings
+    trials: list[SettingsTrial]  # the first has the present settings
     recommended: Settings | None
     speedup: list[float] | None  # of the best over the present: the ratio and its 95 % interval
     verdict: str
@@ -77,7 +77,7 @@ class _Tuner:
     limit: float | None
     step: Step
     progress: Progress
-    trials: dict[Settings, Candidate] = field(default_factory=dict)
+    trials: dict[Settings, SettingsTrial] = field(default_factory=dict)
     best: Settings | None = None
     best_rate: float = 0
     sameness: Sameness | None = None
@@ -141,27 +141,27 @@ class _Tuner:
                 raise
             said = str(error).strip().rpartition("\n")[2]
             failure = f"it failed with {type(error).__name__}: {said}"
-            self.trials[settings] = Candidate(settings, rejected=failure)
+            self.trials[settings] = SettingsTrial(settings, rejected=failure)
         self.subject.keep(self.best)
         gc.collect()
 
-    def _judged(self, settings: Settings) -> Candidate:
+    def _judged(self, settings: Settings) -> SettingsTrial:
         """Measure these settings, and make them the best if they are faster and may be used."""
         is_present = settings == self.subject.present
         if not is_present and (objection := self.subject.objection(settings)):
-            return Candidate(settings, rejected=objection)
+            return SettingsTrial(settings, rejected=objection)
         need = self.subject.need(settings)
         if shortfall := need.shortfall(self.limit):
-            return Candidate(settings, rejected=f"it needs {shortfall}")
+            return SettingsTrial(settings, rejected=f"it needs {shortfall}")
         seconds, pss = self._time(settings)
         rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm
         if self.limit is not None and memory > self.limit:
-            return Candidate(settings, rate, memory, f"the limit is {size(self.limit)}")
+            return SettingsTrial(settings, rate, memory, f"the limit is {size(self.limit)}")
         if rate > self.best_rate * (1 + GAIN):
             if not is_present and (change := self._change_of_data(settings, seconds)):
-                return Candidate(settings, rate, memory, change)
+                return SettingsTrial(settings, rate, memory, change)
             self.best, self.best_rate = settings, rate
-        return Candidate(settings, rate, memory)
+        return SettingsTrial(settings, rate, memory)
 
     def _time(self, settings: Settings) -> tuple[float, int]:
         """The seconds a batch of a new loader, and the PSS."""

@@ -14,11 +14,11 @@ from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.gate.verdicts import Bisection, Comparison, Step, Verdict
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
 from loaderbench.history.nightly.review import Regression
-from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.nightly.summary import NightlySummary
 from loaderbench.history.store import Store
 from loaderbench.project.library import chosen
 from loaderbench.training.tunable import Settings
-from loaderbench.training.tune import Candidate, Tuning
+from loaderbench.training.tune import SettingsTrial, Tuning
 
 OLD = Path(__file__).with_name("version-1")
 
@@ -114,14 +114,16 @@ def test_verdicts_and_summaries_keep_their_fields():
     bisection = Bisection(*named, steps, found["broken"], comparison(found["ends"]))
     assert steps and within(found, json.loads(bisection.to_json()))
     night = {k: v for k, v in old("nightly.json").items() if k not in ("version", "exit_code")}
-    summary = Summary(**night | {"alarms": [Regression(**alarm) for alarm in night["alarms"]]})
+    summary = NightlySummary(
+        **night | {"alarms": [Regression(**alarm) for alarm in night["alarms"]]}
+    )
     assert summary.alarms and within(old("nightly.json"), json.loads(summary.to_json()))
 
 
 def test_timings_diagnoses_traces_and_tunings_keep_their_fields(tmp_path):
     report = harness.diagnose(torch.utils.data.DataLoader(torch.arange(64.0), 4), torch.sum, 2, 0)
     report.save_trace(tmp_path / "trace.json")
-    tuning = Tuning([Candidate(Settings(0))], Settings(1), None, "", "", [])
+    tuning = Tuning([SettingsTrial(Settings(0))], Settings(1), None, "", "", [])
     for name, now in (
         ("timing.json", harness.benchmark(range(9), 3, 0).to_dict()),
         ("diagnosis.json", report.to_dict()),

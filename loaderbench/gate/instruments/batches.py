@@ -11,12 +11,12 @@ from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.output.outputs import Difference
 from loaderbench.timing import outputs
-from loaderbench.timing.outputs import Piece, Reading, Stream
+from loaderbench.timing.outputs import EpochOutputs, Piece, Stream
 
 _pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
 
 
-def read(case: OpenCase) -> Reading | None:
+def read(case: OpenCase) -> EpochOutputs | None:
     if not case.operation.epochs:
         return None
     case.reseed()
@@ -39,16 +39,16 @@ def next_piece(_: OpenCase) -> Piece | None:
     return next(_pieces, None)
 
 
-def differences(tasks: Pair[Task], base: Reading, head: Reading) -> list[Difference]:
+def differences(tasks: Pair[Task], base: EpochOutputs, head: EpochOutputs) -> list[Difference]:
     """The tasks have the base's extent."""
     reap()
     reasons: list[str] = []
 
-    def rerun(seed: int) -> Reading:
+    def rerun(seed: int) -> EpochOutputs:
         with forked([replace(tasks[0], entropy=seed)]) as [fork]:
             try:
                 fork.call(OpenCase.start_seeded)
-                return fork.call(read) or Reading()
+                return fork.call(read) or EpochOutputs()
             finally:
                 reasons.extend([fork.failure.reason] if fork.failure else [])
 

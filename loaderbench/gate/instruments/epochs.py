@@ -12,19 +12,19 @@ from typing import NamedTuple
 import psutil
 
 from loaderbench import system
-from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, Block
+from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
-from loaderbench.timing.epochs import Epochs, Turn, share_that_fits
+from loaderbench.timing.epochs import Epochs, EpochTurn, share_that_fits
 
 LEAST_BLOCKS = 5  # that fit into the budget, if need be by sampling each epoch
 _epochs: Epochs  # in a fork
 
 
-class Timed(NamedTuple):
-    turn: Turn
+class TimedEpoch(NamedTuple):
+    turn: EpochTurn
     undisturbed: float | None  # the share of its time that is left without other programs
 
     @property
@@ -41,15 +41,15 @@ def begin(case: OpenCase, seed: int) -> bool:
     return _epochs.has_workers
 
 
-def turn(_: OpenCase, seconds: float, share: float, seed: int) -> Timed:
+def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
     start = system.read_clocks()
     found = _epochs.time(None, seconds, share, seed)
     end = system.read_clocks()
     own = end.undisturbed_since(start)
-    return Timed(found, own and min(1, own / (end.wall - start.wall)))
+    return TimedEpoch(found, own and min(1, own / (end.wall - start.wall)))
 
 
-def block(tasks: Pair[Task], expected: float, budget: float) -> Block | Pair[Failure | None]:
+def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair[Failure | None]:
     """The first epoch, and later ones. `expected` is the seconds of two whole epochs on both."""
     began, room, seed = time.perf_counter(), budget / LEAST_BLOCKS, random.getrandbits(32)
     share = share_that_fits(expected, room)
@@ -57,7 +57,7 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> Block | Pair[Fai
     with forked(tasks) as forks:
         order = random.sample(forks, 2)
 
-        def pair() -> list[Timed]:
+        def pair() -> list[TimedEpoch]:
             order.reverse()
             taken = {fork: fork.call(turn, room / 4, share, seed) for fork in order}
             return [taken[fork] for fork in forks]
@@ -77,7 +77,7 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> Block | Pair[Fai
             return forks[0].failure, forks[1].failure
     base, head = map(fmean, zip(*map(_seconds, later), strict=True))
     seen = min((one.turn.seen for one in later[0]), key=lambda seen: seen.share or 0)
-    return Block(head / base, (base, head), None, has_workers, _seconds(first), seen)
+    return TimedPair(head / base, (base, head), None, has_workers, _seconds(first), seen)
 
 
 def _share_a_core(forks: list[Fork]) -> None:
@@ -87,7 +87,7 @@ def _share_a_core(forks: list[Fork]) -> None:
         os.sched_setaffinity(fork.pid, {core})
 
 
-def _seconds(pair: list[Timed]) -> Pair[float]:
+def _seconds(pair: list[TimedEpoch]) -> Pair[float]:
     """By one clock and in one unit for both: an epoch, or a batch if its length is not known."""
     by_epoch = all(one.turn.epoch for one in pair)
     by_cpu = all(one.undisturbed for one in pair)

@@ -14,12 +14,12 @@ from loaderbench.errors import Skip
 from loaderbench.gate import tracer
 from loaderbench.gate.instruments import batches, counts, inputs, memory, outline, output, reach
 from loaderbench.gate.instruments.inputs import Input
-from loaderbench.gate.instruments.memory import Usage
+from loaderbench.gate.instruments.memory import MemoryUsage
 from loaderbench.gate.instruments.outline import Outline
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Failure, Reply
-from loaderbench.timing.outputs import Reading
+from loaderbench.timing.outputs import EpochOutputs
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Evidence:
     failure: Failure | None = None
     digests: dict[str, str] = field(default_factory=dict)  # of each check's output
     work: Work | None = None
-    usage: Usage | None = None
+    usage: MemoryUsage | None = None
     setup: float = 0  # seconds, roughly
-    reading: Reading | None = None  # of a user's loader
+    reading: EpochOutputs | None = None  # of a user's loader
     inputs: list[Input] = field(default_factory=list)
     outline: Outline | None = None  # a brief look has this, and neither work nor usage
     glance: str = ""  # the digest of a value that may differ harmlessly
@@ -123,7 +123,7 @@ def _digests(case: OpenCase, checks: Iterable[str]) -> dict[str, str]:
     return digests
 
 
-def _resources(case: OpenCase, inherited: int, length: int) -> tuple[Usage, Work | None]:
+def _resources(case: OpenCase, inherited: int, length: int) -> tuple[MemoryUsage, Work | None]:
     """The memory and files. For a loader with workers, also the work of one with none."""
     usage = _step(case, memory.measure, case, case.operation, inherited, length)
     if case.operation.alone:

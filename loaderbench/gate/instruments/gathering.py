@@ -12,7 +12,7 @@ from loaderbench.gate.instruments import exact, reach
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.forks import Fork, forked
-from loaderbench.gate.worker.messages import Call, Note, Task
+from loaderbench.gate.worker.messages import Call, ProgressLine, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 
 AT_ONCE = 2  # cases at their full size: as in a pair of timed processes, there is room for them
@@ -52,7 +52,7 @@ def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[in
                 waiting.remove(index)
                 task, ending = tasks[index], all_forks.enter_context(ExitStack())
                 messages.caller.send(
-                    Note(f"{doing}: {len(found)} of {len(tasks)}. {task.case.name}")
+                    ProgressLine(f"{doing}: {len(found)} of {len(tasks)}. {task.case.name}")
                 )
                 [fork] = ending.enter_context(forked([task], parent=modules.parent_of(task)))
                 running[fork] = _Running(index, task.suite.generation(), ending)

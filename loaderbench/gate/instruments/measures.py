@@ -5,7 +5,7 @@ As under asv, each process calls the benchmark once, and no tracer runs beside i
 
 import random
 
-from loaderbench.gate.instruments.timing import Block
+from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, answers, forked
 from loaderbench.gate.worker.messages import Failure, Pair, Task
@@ -22,7 +22,7 @@ def read(case: OpenCase) -> float:
     return value
 
 
-def block(tasks: Pair[Task]) -> Block | Pair[Failure | None]:
+def block(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
     """Read the value on both sides, one after the other."""
     reap()
     with forked(tasks) as forks:
@@ -36,4 +36,4 @@ def block(tasks: Pair[Task]) -> Block | Pair[Failure | None]:
     base, head = (values[fork] for fork in forks)
     floor = FLOOR[tasks[0].case.quantity or "time"]
     # The memory that a call adds can be negative, where it frees what was there before.
-    return Block((max(head, 0) + floor) / (max(base, 0) + floor), (base, head))
+    return TimedPair((max(head, 0) + floor) / (max(base, 0) + floor), (base, head))

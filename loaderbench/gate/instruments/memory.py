@@ -26,7 +26,7 @@ SMALL_OBJECT = 64  # bytes, about
 
 
 @dataclass(frozen=True)
-class Usage:
+class MemoryUsage:
     peak: int  # bytes, with workers and shared memory
     inherited: int  # of those, what the process began with: the third-party packages
     growth: float  # bytes with each call
@@ -47,7 +47,7 @@ def held() -> int:
     return _read((), (), at_rest=False).pages
 
 
-def measure(case: OpenCase, operation: Operation, inherited: int, length: int) -> Usage:
+def measure(case: OpenCase, operation: Operation, inherited: int, length: int) -> MemoryUsage:
     return usage(operation, reach.read(case.scratch).files, inherited, length, _ours(case))
 
 
@@ -69,7 +69,7 @@ def usage(
     inherited: int,
     length: int,
     ours: tuple[str, ...] = (),
-) -> Usage:
+) -> MemoryUsage:
     """`named` are the files that it opened. `length` makes the windows so many times as long."""
     readings, seconds = [_read(named, ours)], list[float]()
     growth = file_growth = math.inf
@@ -89,7 +89,7 @@ def usage(
     if operation.size and operation.prepare:
         operation.prepare()
     size = operation.size() if operation.size else 0
-    return Usage(peak, inherited, growth, readings[1].files, file_growth, seconds[0], size)
+    return MemoryUsage(peak, inherited, growth, readings[1].files, file_growth, seconds[0], size)
 
 
 def _read(named: Iterable[str], ours: tuple[str, ...], at_rest: bool = True) -> _Reading:

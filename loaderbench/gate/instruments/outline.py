@@ -42,7 +42,7 @@ class Outline:
 
 def measure(case: OpenCase, inherited: int) -> Outline:
     operation, top = case.operation, f"{case.side.folder}/"
-    sampler, times, ran = _Sampler(top), list[float](), set[object]()
+    sampler, times, ran = _FunctionSampler(top), list[float](), set[object]()
     before, forks = _own(tracer.calls, top), tracer.calls[tracer.FORK]
     calls = read = 0
     deadline = time.monotonic() + (BRIEF_SECONDS if case.task.is_brief else SECONDS)
@@ -84,7 +84,7 @@ def _function(file: str, name: str, top: str) -> Function:
     return file.removeprefix(top), name.partition(".<locals>")[0]
 
 
-class _Sampler:
+class _FunctionSampler:
     """A signal waits for compiled code, so a sample counts for the time since the last."""
 
     def __init__(self, top: str) -> None:

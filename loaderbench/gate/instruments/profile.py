@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from loaderbench.errors import Skip
-from loaderbench.gate.instruments.profiler import Profile, Profiler
+from loaderbench.gate.instruments.profiler import CallProfile, Profiler
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import forked
 from loaderbench.gate.worker.messages import Failure, Task
@@ -15,7 +15,7 @@ from loaderbench.timing.diagnose import diagnose
 Times = dict[str, float]  # seconds by name
 
 
-def functions(case: OpenCase, seed: int, seconds: float) -> Profile:
+def functions(case: OpenCase, seed: int, seconds: float) -> CallProfile:
     """In place of `start`: the profiler follows only the workers that start after it."""
     with Profiler() as profiler:
         case.start(seed)
@@ -37,7 +37,7 @@ def stages(case: OpenCase) -> Times:
     return {name: stage.own for name, stage in report.stages.items() if name != "wait"}
 
 
-def of_one(task: Task, seconds: float) -> tuple[Profile | None, Failure | None]:
+def of_one(task: Task, seconds: float) -> tuple[CallProfile | None, Failure | None]:
     """The case's profile, or else what stopped it."""
     reap()
     with forked([task]) as [fork], contextlib.suppress(Stopped):

@@ -37,7 +37,7 @@ ANSWER_SECONDS = 30  # a worker answers only when the native call that it is in 
 
 
 @dataclass(frozen=True)
-class Profile:
+class CallProfile:
     """Wall time, summed over threads and processes. Files are named as they are imported."""
 
     stats: dict[Function, Any]  # as in a .pstats file
@@ -102,7 +102,7 @@ class Profiler:
         seconds: float = 0.5,
         prepare: Callable[[], object] | None = None,
         burst: int = 1,
-    ) -> Profile:
+    ) -> CallProfile:
         """Profile bursts of calls for `seconds`. `prepare` runs before each call, unprofiled."""
         own, calls, deadline = cProfile.Profile(), 0, time.perf_counter() + seconds
         self._profiles.append(own)
@@ -129,7 +129,7 @@ class Profiler:
                 time.sleep(0.005)
         for file in self._folder.glob("*.done"):
             rows += marshal.loads(file.read_bytes())
-        return Profile(_summed(rows), calls)
+        return CallProfile(_summed(rows), calls)
 
     def _switch(self, recording: bool) -> list[Any]:
         self._recording = recording

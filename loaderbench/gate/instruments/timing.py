@@ -32,7 +32,7 @@ FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and 
 
 
 @dataclass(frozen=True)
-class Block:
+class TimedPair:
     """What one pair of processes measured."""
 
     ratio: float  # head's time over base's
@@ -130,7 +130,7 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
     case.operation = replace(case.operation, call=slowed, times_itself=False)
 
 
-def block(tasks: Pair[Task], added: Pair[float] | None) -> Block | Pair[Failure | None]:
+def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Failure | None]:
     """Measure one pair of processes."""
     began, cores = time.perf_counter(), os.sched_getaffinity(0)
     with forked(tasks) as forks:
@@ -193,7 +193,7 @@ def _take_turns(
     turns: int,
     seconds: float,
     parallel: bool,
-) -> Block:
+) -> TimedPair:
     """A sample is so many `turns`, which make up a whole burst."""
     faults = [tree_faults(fork.pid) for fork in forks]
     deadline = time.perf_counter() + seconds
@@ -211,7 +211,7 @@ def _take_turns(
         max(0, tree_faults(fork.pid) - before) / (calls * turns * len(samples))
         for fork, before in zip(forks, faults, strict=True)
     )
-    return Block(*summarize(samples, parallel), faults=(base, head), parallel=parallel)
+    return TimedPair(*summarize(samples, parallel), faults=(base, head), parallel=parallel)
 
 
 def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float, Pair[float]]:

@@ -59,7 +59,7 @@ class Unreadable(Exception):
         self.remedy = remedy
 
 
-class Line(NamedTuple):
+class RequirementLine(NamedTuple):
     """A requirement in a requirements file, with its marker and hashes."""
 
     text: str
@@ -72,7 +72,7 @@ class RequirementLines:
     """A requirements file and those that it includes, less their comments."""
 
     files: list[Path] = field(default_factory=list)
-    requirements: list[Line] = field(default_factory=list)
+    requirements: list[RequirementLine] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
     indexes: list[str] = field(default_factory=list)  # the addresses among the options
     invalid: list[str] = field(default_factory=list)
@@ -92,7 +92,7 @@ class RequirementLines:
             if one.link and named and not one.req.url:
                 named = f"{one.name} @ {one.link.url}" if "://" in one.link.url else ""
             marker = f" ; {one.marker}" if named and one.marker else ""
-            self.requirements.append(Line(one.line, named + marker, is_constraint))
+            self.requirements.append(RequirementLine(one.line, named + marker, is_constraint))
         for one in found.options:
             if included := one.options.get("requirements") or one.options.get("constraints"):
                 for name in included:

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from loaderbench.gate.sides import Package
 from loaderbench.gate.sides.declarations import ChangedDeclaration, Unreadable
 from loaderbench.gate.sides.installer import CannotInstall, Release
-from loaderbench.gate.sides.selections import DeclaringSide, Selection, holding, name_of
+from loaderbench.gate.sides.selections import DeclaringSide, DependencySelection, holding, name_of
 
 OWN_TESTS = "The project's own tests, with the new packages, would cover that"
 LET_IT_INSTALL = "Mending that cause, so that the file installs here, would cover it"
@@ -62,7 +62,10 @@ class Provision:
                 old = self.sides[0].selections(change.base)
                 new = self.sides[1].selections(change.head)
                 for label in new | old:
-                    pair = old.get(label, Selection()), new.get(label, Selection())
+                    pair = (
+                        old.get(label, DependencySelection()),
+                        new.get(label, DependencySelection()),
+                    )
                     what = f"the packages of its {label} were not installed" if label else what
                     self._follow(change.file, pair)
             except (Unreadable, CannotInstall) as error:
@@ -77,7 +80,7 @@ class Provision:
         else:
             self.unmet.append(Unmet(file, f"{what} ({error})", LET_IT_INSTALL, failed=True))
 
-    def _follow(self, file: str, pair: tuple[Selection, Selection]) -> None:
+    def _follow(self, file: str, pair: tuple[DependencySelection, DependencySelection]) -> None:
         old, new = pair
         asked = [one.requirements | one.constraints for one in pair]
         changed = {(side, one) for side in (0, 1) for one in asked[side] - asked[1 - side]}
@@ -120,7 +123,9 @@ class Provision:
             return False
         return requirement.specifier.contains(version, prereleases=True)
 
-    def _resolve(self, file: str, pair: tuple[Selection, Selection]) -> tuple[Releases, Releases]:
+    def _resolve(
+        self, file: str, pair: tuple[DependencySelection, DependencySelection]
+    ) -> tuple[Releases, Releases]:
         def resolve(side: int) -> Releases:
             return self.sides[side].others(pair[side].resolve([*self.packages[side].values()]))
 
@@ -137,7 +142,7 @@ class Provision:
     def _give(
         self,
         file: str,
-        pair: tuple[Selection, Selection],
+        pair: tuple[DependencySelection, DependencySelection],
         releases: tuple[Releases, Releases],
         named: set[str],
     ) -> None:
@@ -164,7 +169,7 @@ class Provision:
             self._settled[name] = file
 
     def _lacking(
-        self, side: int, selection: Selection, releases: tuple[Releases, Releases]
+        self, side: int, selection: DependencySelection, releases: tuple[Releases, Releases]
     ) -> Releases:
         """Return the side's releases for which the installed copy cannot stand."""
 

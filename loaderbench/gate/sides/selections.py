@@ -23,7 +23,7 @@ from loaderbench.gate.sides.installer import Indexes, Installer, Release
 
 
 @dataclass(frozen=True)
-class Selection:
+class DependencySelection:
     """One set of packages that can be installed together."""
 
     requirements: frozenset[Requirement] = frozenset()  # that hold on this machine
@@ -123,7 +123,7 @@ class DeclaringSide:
                 found[name] = replace(release, identity=str(place))
         return found
 
-    def selections(self, declaration: Declaration | None) -> dict[str, Selection]:
+    def selections(self, declaration: Declaration | None) -> dict[str, DependencySelection]:
         """Return the declaration's selections by a label, with the required one first."""
         if declaration is None:
             return {}
@@ -141,7 +141,7 @@ class DeclaringSide:
             "Naming the new versions with --upgrade would compare them",
         )
 
-    def _of_a_lock(self, declaration: Declaration) -> dict[str, Selection]:
+    def _of_a_lock(self, declaration: Declaration) -> dict[str, DependencySelection]:
         installer = self.installer_in(declaration.file)
         file = self._top / declaration.file
 
@@ -149,11 +149,15 @@ class DeclaringSide:
             return locks.releases(installer, file, self.is_private, with_optional)
 
         return {
-            "": Selection(is_required=True, resolve=partial(resolve, False), is_locked=True),
-            "extras and groups": Selection(resolve=partial(resolve, True), is_locked=True),
+            "": DependencySelection(
+                is_required=True, resolve=partial(resolve, False), is_locked=True
+            ),
+            "extras and groups": DependencySelection(
+                resolve=partial(resolve, True), is_locked=True
+            ),
         }
 
-    def _of_requirements(self, declaration: Declaration) -> Selection:
+    def _of_requirements(self, declaration: Declaration) -> DependencySelection:
         lines = declaration.lines or declarations.RequirementLines()
         named = [line for line in lines.requirements if line.requirement]
         unnamed = (line.text for line in lines.requirements if not line.requirement)
@@ -163,7 +167,7 @@ class DeclaringSide:
             arguments = ["-r", str(self._top / declaration.file)]
             return installer.resolve(arguments, locks.indexes_for(lines, self.is_private))
 
-        return Selection(
+        return DependencySelection(
             requirements=holding(one.requirement for one in named if not one.is_constraint),
             constraints=holding(one.requirement for one in named if one.is_constraint),
             other_lines=(*unnamed, *lines.options, *lines.invalid),
@@ -172,14 +176,16 @@ class DeclaringSide:
             resolve=resolve,
         )
 
-    def _of_a_project(self, declaration: Declaration) -> dict[str, Selection]:
+    def _of_a_project(self, declaration: Declaration) -> dict[str, DependencySelection]:
         file = Path(declaration.file).with_name("pyproject.toml")
         content = read_toml(self.side.folder / file)
         project = self._metadata(declaration, content)
         required = holding(project.requires)
         always = frozenset(map(name_of, required))
 
-        def selection(own: frozenset[Requirement], extra: str = "", group: str = "") -> Selection:
+        def selection(
+            own: frozenset[Requirement], extra: str = "", group: str = ""
+        ) -> DependencySelection:
             def resolve(packages: Sequence[Package]) -> dict[str, Release]:
                 installer = self.installer_in(declaration.file).on_top_of(packages)
                 arguments = ["--group", group] if group else []
@@ -193,7 +199,7 @@ class DeclaringSide:
 
             others = frozenset(one for one in own if one.name != canonicalize_name(project.name))
             itself = tuple(sorted(map(str, own - others)))  # such as mine[plots] in an extra
-            return Selection(others, other_lines=itself, always=always, resolve=resolve)
+            return DependencySelection(others, other_lines=itself, always=always, resolve=resolve)
 
         found = {"": replace(selection(required), is_required=True)}
         for extra in project.extras:

@@ -11,7 +11,7 @@ from typing import ParamSpec
 from loaderbench.errors import UserError
 from loaderbench.folders import scratch_folder
 from loaderbench.gate.worker import pythons, server
-from loaderbench.gate.worker.messages import Call, Failure, Note, Reply
+from loaderbench.gate.worker.messages import Call, Failure, ProgressLine, Reply
 from loaderbench.process import thread_limits
 from loaderbench.progress import Progress, silent
 
@@ -32,7 +32,7 @@ class Worker:
     ) -> Reply:
         try:
             self.connection.send(Call(function, args, kwargs))
-            while isinstance(reply := self.connection.recv(), Note):
+            while isinstance(reply := self.connection.recv(), ProgressLine):
                 self.progress(reply)
         except (EOFError, OSError):
             last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]

@@ -15,14 +15,14 @@ from loaderbench import process
 from loaderbench.gate.worker import messages, pythons
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Reply, Task
-from loaderbench.gate.worker.processes import Process, Stopped
+from loaderbench.gate.worker.processes import ChildProcess, Stopped
 
 Arguments = ParamSpec("Arguments")
 Method = Callable[Concatenate[OpenCase, Arguments], Reply]
 
 
-class Fork(Process):
-    def __init__(self, task: Task, scratch: Path, parent: Process | None) -> None:
+class Fork(ChildProcess):
+    def __init__(self, task: Task, scratch: Path, parent: ChildProcess | None) -> None:
         self.scratch = scratch
         connection, theirs = Pipe()
         with theirs:

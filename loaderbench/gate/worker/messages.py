@@ -46,7 +46,7 @@ class Failure:
         return self.outcome == "failed" and not (self.hung or self.by_chance)
 
 
-class Note(str):
+class ProgressLine(str):
     """A line of progress, which the worker sends ahead of its reply."""
 
 

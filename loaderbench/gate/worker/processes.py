@@ -11,18 +11,18 @@ from typing import Any
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Failure, Reply
 
-_dying: list["Process"] = []
+_dying: list["ChildProcess"] = []
 
 
 class Stopped(Exception):
     """A process cannot go on, and its `failure` says why."""
 
 
-class Process:
+class ChildProcess:
     """It leads a process group. With no `parent`, it is a child of the worker itself."""
 
     def __init__(
-        self, pid: int, connection: Connection, timeout: float, parent: "Process | None" = None
+        self, pid: int, connection: Connection, timeout: float, parent: "ChildProcess | None" = None
     ) -> None:
         self.pid, self.connection, self.timeout, self.parent = pid, connection, timeout, parent
         self.failure: Failure | None = None

@@ -24,7 +24,7 @@ from loaderbench.errors import UserError
 from loaderbench.gate.sides import Package
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Task
-from loaderbench.gate.worker.processes import Process, Stopped, reap
+from loaderbench.gate.worker.processes import ChildProcess, Stopped, reap
 
 START_SECONDS = 600
 
@@ -76,7 +76,7 @@ def _preload_the_worker(packages: tuple[str, ...]) -> None:
     process.die_with_parent(signal.SIGTERM)  # to unwind
 
 
-class _Python(Process):
+class _Python(ChildProcess):
     def __init__(self, needs: _Needs) -> None:
         self.packages, self.has_preloaded = needs.packages, False
         environment = process.with_variables(os.environ, dict(needs.variables))
@@ -97,7 +97,7 @@ class _Python(Process):
         self._popen.wait()
 
 
-def parents_of(tasks: Sequence[Task], preloading: bool = True) -> list[Process | None]:
+def parents_of(tasks: Sequence[Task], preloading: bool = True) -> list[ChildProcess | None]:
     """For each task, a Python that has done the slow imports. None stands for the worker."""
     keys = [_Needs(task.python, task.side.upgrades, task.case.variables) for task in tasks]
     if new := {key for key in keys if any(key)} - _running.keys():

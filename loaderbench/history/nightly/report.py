@@ -6,7 +6,7 @@ from dataclasses import replace
 from loaderbench.history import findings
 from loaderbench.history.findings import Finding, factor
 from loaderbench.history.nightly.review import Regression
-from loaderbench.history.nightly.summary import Row
+from loaderbench.history.nightly.summary import SummaryRow
 from loaderbench.history.series import History
 
 # For each kind of regression, the kinds of finding that tell of it.
@@ -41,15 +41,15 @@ class Reporter:
         figure = f"{factor(regression.ratio)}, paired" if regression.ratio else ""
         return replace(regression, figure=figure)
 
-    def rows(self, wanted: Collection[tuple[str, str]]) -> list[Row]:
+    def rows(self, wanted: Collection[tuple[str, str]]) -> list[SummaryRow]:
         """The findings of these pairs of a commit and a case."""
         rows = map(self._row, self._findings)
         return [row for row in rows if (row.head, row.case) in wanted]
 
-    def _row(self, finding: Finding) -> Row:
+    def _row(self, finding: Finding) -> SummaryRow:
         commits = self._history.commits
         source = "paired" if finding.source == "paired" else "by stored values"
-        return Row(
+        return SummaryRow(
             base="" if finding.base is None else commits[finding.base].hash,
             head=commits[finding.head].hash,
             case=finding.case.name,

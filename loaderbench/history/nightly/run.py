@@ -23,7 +23,7 @@ from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, O
 from loaderbench.history.nightly.measure import Measurer
 from loaderbench.history.nightly.report import Reporter
 from loaderbench.history.nightly.review import ATTEMPTS, Question, Review
-from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.nightly.summary import NightlySummary
 from loaderbench.history.rows import NO_REASON, note_on
 from loaderbench.history.scheduler import Scheduler
 from loaderbench.history.store import LISTING, RESULT_FILES, Store
@@ -39,7 +39,7 @@ OLDEST_SUPPORTED = "2c91107882a30d4f2648df10b3def83610153a05"
 
 
 @dataclass(frozen=True)
-class Request:
+class NightlyRequest:
     project: Project
     results: Path
     html: Path | None = None
@@ -51,7 +51,7 @@ class Request:
 
 
 def nightly(
-    request: Request,
+    request: NightlyRequest,
     say: Progress,
     show: Progress,
     publish: Callable[[Project, Path, Path], object],
@@ -73,7 +73,9 @@ def nightly(
         cases = _selected([*suite, *project.scenarios], request)
         store.claim(Origin(*project.origin), suite, trusted=results == project.results().resolve())
         store.save(LISTING, measurer.listing)
-        summary = Summary(project.title, project.commit_url, measurer.machine, remarks=remarks)
+        summary = NightlySummary(
+            project.title, project.commit_url, measurer.machine, remarks=remarks
+        )
         source = remembered(project, work / "commits.git")
         night = Night(source, measurer, cases, summary, deadline, say)
         night.choose(commits_of(project, store.read(Commit)), commits, request.every_commit)
@@ -91,7 +93,7 @@ def nightly(
         return summary.exit_code
 
 
-def _noting_errors(summary: Summary, step: Callable[[], object]) -> None:
+def _noting_errors(summary: NightlySummary, step: Callable[[], object]) -> None:
     """What was found before an error is still reported."""
     try:
         step()
@@ -99,7 +101,7 @@ def _noting_errors(summary: Summary, step: Callable[[], object]) -> None:
         summary.errors.append(str(error))
 
 
-def _selected(cases: list[Case], request: Request) -> list[Case]:
+def _selected(cases: list[Case], request: NightlyRequest) -> list[Case]:
     patterns, (index, count) = request.patterns, request.shard
     if not (matching := [case for case in cases if matches(case.name, patterns)]):
         modules = ", ".join(sorted({case.benchmark.partition(".")[0] for case in cases}))
@@ -114,7 +116,7 @@ class Night:
         source: Project,
         measurer: Measurer,
         cases: list[Case],
-        summary: Summary,
+        summary: NightlySummary,
         deadline: float,
         say: Progress,
     ) -> None:
@@ -205,7 +207,7 @@ class Night:
         self.summary.skipped = sorted(self.behind & skipped)
         self.summary.unchecked = {name: why for name, why in doubts.items() if name in self.behind}
 
-    def _report_steps(self, found: list[steps.Change], asked: set[Confirmation]) -> None:
+    def _report_steps(self, found: list[steps.StoredChange], asked: set[Confirmation]) -> None:
         self.summary.history = dict(Counter(step.kind for step in found))
         for step in found:
             if step.paired and step.paired in asked:

@@ -17,7 +17,7 @@ ROWS, LONGEST = 40, 250  # of a Markdown table and of a reason in it, so that al
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """One of the history's findings, with its commits and its case by name."""
 
     base: str
@@ -30,7 +30,7 @@ class Row:
 
 
 @dataclass
-class Summary:
+class NightlySummary:
     library: str
     commit_url: str
     machine: str
@@ -46,7 +46,7 @@ class Summary:
     comparisons_left: int = 0
     alarms: list[Regression] = field(default_factory=list)
     known: list[Regression] = field(default_factory=list)
-    findings: list[Row] = field(default_factory=list)  # of the commits and cases of this run
+    findings: list[SummaryRow] = field(default_factory=list)  # of the commits and cases of this run
     steps: list[Confirmation] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)  # of each of the steps
     history: dict[str, int] = field(default_factory=dict)  # all steps, by kind
@@ -117,7 +117,7 @@ class Summary:
             return commit[:8]
         return f"[{commit[:8]}]({self.commit_url}{commit})"
 
-    def _table(self, heading: str, rows: Sequence[Regression | Row]) -> list[str]:
+    def _table(self, heading: str, rows: Sequence[Regression | SummaryRow]) -> list[str]:
         cells = [
             (code(row.case), _change(row), self._link(row.base), self._link(row.head))
             for row in rows
@@ -134,7 +134,7 @@ def _reason(text: str) -> str:
     return code(textwrap.shorten(text, LONGEST))
 
 
-def _change(row: Regression | Row) -> str:
+def _change(row: Regression | SummaryRow) -> str:
     words = row.figure or row.kind
     if row.kind == "open":
         words = f"open, {row.figure}"

@@ -21,7 +21,7 @@ from loaderbench.timing.watch.activities import (
     STEP,
     Activities,
 )
-from loaderbench.timing.watch.timeline import Period, Seen, joined
+from loaderbench.timing.watch.timeline import Period, SampledStack, joined
 
 _MOST_STACKS = 500  # that are saved
 
@@ -81,7 +81,7 @@ class Account:
 
     def __init__(
         self,
-        seen: Sequence[Seen],
+        seen: Sequence[SampledStack],
         known: Activities,
         start: Period,
         periods: list[Period],

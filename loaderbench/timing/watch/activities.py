@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from loaderbench.loaders.introspection import is_users
 from loaderbench.timing.stacks import Frame, Stack, frame_at
-from loaderbench.timing.watch.timeline import Seen
+from loaderbench.timing.watch.timeline import SampledStack
 
 STEP, DATA, LOGGING, CHECKPOINTS = "step", "data", "logging", "checkpoints"
 VALIDATION, RANKS, GPU, OTHER = "validation", "other ranks", "waiting for the GPU", "other"
@@ -134,7 +134,7 @@ class Activities:
     uses_gpu: bool = False
     _known: dict[Frame, str | None] = field(default_factory=dict)
 
-    def of(self, seen: Seen) -> str:
+    def of(self, seen: SampledStack) -> str:
         stack = [frame for frame in seen.stack if not _is_a_timer(frame)]
         if seen.waits_for_ranks or any(map(_is_a_collective, stack)):
             return RANKS

@@ -11,7 +11,7 @@ from loaderbench.timing.watch.memory import Growth
 
 
 @dataclass(frozen=True)
-class Process(Result):
+class ProcessIdentity(Result):
     """Which process of a job it was."""
 
     rank: int | None = None
@@ -32,7 +32,7 @@ class Diagnoses(Result):
     machine: Machine
     notes: list[str]
     loop: Loop | None = None
-    process: Process = field(default_factory=Process)
+    process: ProcessIdentity = field(default_factory=ProcessIdentity)
     growth: list[Growth] = field(default_factory=list)
     is_whole: bool = True  # whether every part of the watcher worked
 

@@ -11,7 +11,7 @@ from loaderbench.timing.watch.activities import (
     runs_a_model,
 )
 from loaderbench.timing.watch.loaders import LoaderLog
-from loaderbench.timing.watch.timeline import Seen
+from loaderbench.timing.watch.timeline import SampledStack
 
 # A generator that takes more of the time between batches may be the training loop itself.
 _WHOLE_LOOP = 0.95
@@ -19,7 +19,7 @@ _WHOLE_LOOP = 0.95
 
 def roles(
     logs: Sequence[LoaderLog],
-    seen: Sequence[Seen],
+    seen: Sequence[SampledStack],
     sampled: dict[int, float],
     around_steps: set[Function],
     around_loaders: set[Function],
@@ -55,14 +55,14 @@ def roles(
     return Activities(loop, passing, untrained, validating, sources, uses_gpu)
 
 
-def _share(function: Function, seen: Sequence[Seen], sampled: dict[int, float]) -> float:
+def _share(function: Function, seen: Sequence[SampledStack], sampled: dict[int, float]) -> float:
     if function[1].endswith(("__iter__", "__next__")):  # which no training loop is written in
         return 0
     inside = (ns for n, ns in sampled.items() if function in map(function_of, seen[n].stack))
     return sum(inside) / (sum(sampled.values()) or 1)
 
 
-def _around_sources(seen: Sequence[Seen], sources: Collection[str]) -> set[Function]:
+def _around_sources(seen: Sequence[SampledStack], sources: Collection[str]) -> set[Function]:
     found = set()
     for one in seen:
         depths = [n for n, frame in enumerate(one.stack) if is_source(frame, sources)]

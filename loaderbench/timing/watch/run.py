@@ -28,9 +28,9 @@ from loaderbench.timing.watch.activities import DATA, Function, function_of
 from loaderbench.timing.watch.device import IdleTime, uses_gpu
 from loaderbench.timing.watch.loaders import WINDOW, LoaderLog, Waited
 from loaderbench.timing.watch.memory import Memory
-from loaderbench.timing.watch.result import Diagnoses, Process
+from loaderbench.timing.watch.result import Diagnoses, ProcessIdentity
 from loaderbench.timing.watch.roles import roles
-from loaderbench.timing.watch.timeline import Period, Seen, Timeline, joined
+from loaderbench.timing.watch.timeline import Period, SampledStack, Timeline, joined
 
 _THREAD = (
     "Another thread read this loader ahead of the training loop, so its waits and steps are that "
@@ -43,7 +43,7 @@ class Enough(SystemExit):
     """The run has had the batches that were asked for."""
 
 
-class _Request(NamedTuple):
+class _BatchRequest(NamedTuple):
     """A request for a batch. Times are in ns."""
 
     source: Pass
@@ -67,7 +67,7 @@ class Run(Observer):
         self._lock = threading.RLock()
         self._logs: dict[int, LoaderLog] = {}
         self._timeline, self._memory, self._gpu = Timeline(), Memory(), IdleTime()
-        self._process = Process(host=platform.node(), pid=os.getpid())
+        self._process = ProcessIdentity(host=platform.node(), pid=os.getpid())
         self._machine: Machine | None = None  # once the run is over
         self._was_interrupted = False
         self._ended = 0
@@ -76,7 +76,7 @@ class Run(Observer):
         # The training loop's thread, and where it is.
         self._trainer: threading.Thread = threading.current_thread()
         self._files: ThreadFiles | None = None
-        self._request: _Request | None = None
+        self._request: _BatchRequest | None = None
         self._waited = Waited()
         self._latest: LoaderLog | None = None  # whose batch came last
         self._untrained: set[LoaderLog] = set()  # that gave a batch since the last step
@@ -146,7 +146,7 @@ class Run(Observer):
             if request.is_trainers:
                 self._request = None
 
-    def _ask(self, one: Pass) -> _Request | None:
+    def _ask(self, one: Pass) -> _BatchRequest | None:
         called = now()
         # A loader inside another's dataset is a part of that one's fetch.
         if self.tracer.thread.open[-1][1][:1] in (("wait",), ("fetch",)):
@@ -172,15 +172,15 @@ class Run(Observer):
             if not is_trainers:
                 if not self._timeline.has_begun:
                     self._timeline.event(called)
-                return _Request(one, log, False, starting, now())
+                return _BatchRequest(one, log, False, starting, now())
             # Later starts of an epoch are sampled, as is all outside `next`.
             self._timeline.event(called, 0 if self._timeline.has_begun else starting)
             guard.attempt(guard.GPU, self._gpu.begin_wait)
-            self._request = _Request(one, log, True, starting, now())
+            self._request = _BatchRequest(one, log, True, starting, now())
             self._timeline.leave_out(self._request.time - called)
             return self._request
 
-    def _receive(self, request: _Request, batch: Any, has_ended: bool) -> None:
+    def _receive(self, request: _BatchRequest, batch: Any, has_ended: bool) -> None:
         end, log = now(), request.log
         with self._lock:
             spans = self.tracer.take(log)
@@ -199,7 +199,9 @@ class Run(Observer):
             if request.is_trainers:
                 self._timeline.leave_out(now() - end)
 
-    def _add(self, request: _Request, batch: Any, spans: SpanLog, start: int, end: int) -> None:
+    def _add(
+        self, request: _BatchRequest, batch: Any, spans: SpanLog, start: int, end: int
+    ) -> None:
         source, log = request.source, request.log
         wait = Wait(log.batches, source.position, start, end, restart=not source.position)
         with suppress(Exception):  # a strange batch has no size
@@ -308,7 +310,7 @@ class Run(Observer):
                 with self._lock:
                     self._note_source(stack)
                     self._passing_samples += not self._passing.isdisjoint(map(function_of, stack))
-                    self._timeline.sample(Seen(stack, latest, waits), ns)
+                    self._timeline.sample(SampledStack(stack, latest, waits), ns)
         if self._memory.is_due() and self._timeline.has_begun:
             self._set_the_pace()
             guard.attempt(guard.MEMORY, self._memory.read, self.load.workers())

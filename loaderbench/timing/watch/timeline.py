@@ -18,7 +18,7 @@ _MOST_STACKS = 2000
 _USUAL_TURNS = 16  # after the first, from which the usual length is taken
 
 
-class Seen(NamedTuple):
+class SampledStack(NamedTuple):
     """What a sample found the loop's thread at."""
 
     stack: Stack
@@ -67,8 +67,8 @@ def _outline(stack: Stack) -> Stack:
 
 class Timeline:
     def __init__(self) -> None:
-        self.seen: list[Seen] = []
-        self._numbers: dict[Seen, int] = {}
+        self.seen: list[SampledStack] = []
+        self._numbers: dict[SampledStack, int] = {}
         self._first: list[Period] = []  # a turn each
         self._later: list[Period] = []
         self._usual: list[int] = []
@@ -86,13 +86,13 @@ class Timeline:
         """In seconds, or 0 while there has been only the first."""
         return median(self._usual or [0]) / 1e9
 
-    def sample(self, seen: Seen, ns: float) -> None:
+    def sample(self, seen: SampledStack, ns: float) -> None:
         if not self.has_begun:
             return
         if len(self.seen) >= _MOST_STACKS and seen not in self._numbers:
             seen = seen._replace(stack=_outline(seen.stack))
         if len(self.seen) >= 2 * _MOST_STACKS and seen not in self._numbers:
-            seen = Seen((), None, False)
+            seen = SampledStack((), None, False)
         if (number := self._numbers.get(seen)) is None:
             number = self._numbers[seen] = len(self.seen)
             self.seen.append(seen)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from loaderbench.timing import remedies
 from loaderbench.timing.advice import gain, loading_by_cost
 from loaderbench.timing.attribution import STARVED, Line
-from loaderbench.timing.faults import Evidence, outlook
+from loaderbench.timing.faults import Symptoms, outlook
 from loaderbench.timing.render import place
 from loaderbench.timing.report import Report
 from loaderbench.timing.result import Result
@@ -52,7 +52,7 @@ _BUSY = "Other work held the cores too."
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict(Result):
+class LoopVerdict(Result):
     text: str
     lines: list[Line] = field(default_factory=list)  # where that time goes, the costliest first
     remedy: str = ""
@@ -62,13 +62,15 @@ class Verdict(Result):
         return " ".join(filter(None, [self.text, line, self.remedy]))
 
 
-def verdict_on(runs: Sequence["Diagnoses"]) -> Verdict:
+def verdict_on(runs: Sequence["Diagnoses"]) -> LoopVerdict:
     """`runs` are the processes of one job, on one machine or several."""
     looping = [run for run in runs if run.loop]
     if not looping:
         if any(run.loaders for run in runs):
-            return Verdict("There is no account of the whole loop, only of each DataLoader.")
-        return Verdict("No DataLoader gave a batch and no step was seen, so nothing was measured.")
+            return LoopVerdict("There is no account of the whole loop, only of each DataLoader.")
+        return LoopVerdict(
+            "No DataLoader gave a batch and no step was seen, so nothing was measured."
+        )
     numbers = {run.process.rank for run in looping} - {None}
     expected = max(run.process.ranks for run in looping)
     is_whole = len(numbers) >= expected or expected == 1
@@ -89,7 +91,7 @@ def joined(runs: Sequence["Diagnoses"]) -> list["Diagnoses"]:
     return found if len(found) > 1 and distinct else []
 
 
-def _on_ranks(runs: Sequence["Diagnoses"]) -> Verdict | None:
+def _on_ranks(runs: Sequence["Diagnoses"]) -> LoopVerdict | None:
     """None unless they hold each other up."""
     loops = [run.loop for run in runs if run.loop]
     if not loops:
@@ -115,7 +117,7 @@ def _on_ranks(runs: Sequence["Diagnoses"]) -> Verdict | None:
     return None
 
 
-def _on_the_worst(runs: Sequence["Diagnoses"], is_whole: bool) -> Verdict:
+def _on_the_worst(runs: Sequence["Diagnoses"], is_whole: bool) -> LoopVerdict:
     """Of processes that do not wait for each other, or all alike."""
     loops = [(run, run.loop) for run in runs if run.loop]
     longest = max(loop.seconds for _, loop in loops)
@@ -141,7 +143,7 @@ def _keeps_up(run: "Diagnoses", loop: Loop) -> bool:
     return max(named, loop.lost + loop.share(OTHER)) < STARVED and _computing(loop) >= _FULL
 
 
-def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
+def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> LoopVerdict:
     words = [f"The loop waits for data {loop.share(DATA):.0%} of the time."]
     if loop.hidden is not None and loop.share(DATA) - loop.lost >= 0.01:
         words.append(
@@ -159,9 +161,9 @@ def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
         filled = f"The loader keeps up: the step fills {_computing(loop):.0%} of the loop."
         if loop.share(GPU) >= 0.01:
             filled += f" In {loop.share(GPU):.0%} it waits for the GPU, or copies to it."
-        return Verdict(f"{filled} {' '.join(words)}", remedy=_BUSY if _is_busy(run) else "")
+        return LoopVerdict(f"{filled} {' '.join(words)}", remedy=_BUSY if _is_busy(run) else "")
     if loop.samples < _FEWEST_SAMPLES or not run.is_whole:
-        return Verdict(f"{words[0]} There are too few samples to say what fills the rest.")
+        return LoopVerdict(f"{words[0]} There are too few samples to say what fills the rest.")
     if not loop.saw_step:
         words.append(f"No forward, backward or optimizer call was seen, and {also}.")
         found = _about(run, loop, largest, " ".join(words))
@@ -169,7 +171,7 @@ def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> Verdict:
         return replace(found, remedy=guess) if largest == OTHER else found
     words.append(f"The step takes {_computing(loop):.0%}, and {also}.")
     if loop.share(largest) < STARVED / 2:
-        return Verdict(" ".join(words))
+        return LoopVerdict(" ".join(words))
     return _about(run, loop, largest, " ".join(words))
 
 
@@ -186,7 +188,7 @@ def _gain(loop: Loop) -> str:
     )
 
 
-def _about(run: "Diagnoses", loop: Loop, activity: str, text: str) -> Verdict:
+def _about(run: "Diagnoses", loop: Loop, activity: str, text: str) -> LoopVerdict:
     text = " ".join(text.split())
     in_loaders = loop.in_loaders / loop.seconds >= loop.share(DATA) / 2
     if activity == DATA and in_loaders and (report := slowest_loader(run)):
@@ -196,10 +198,10 @@ def _about(run: "Diagnoses", loop: Loop, activity: str, text: str) -> Verdict:
         which = (
             f"Loader {run.loaders.index(report) + 1} is the slowest. " if run.loaders[1:] else ""
         )
-        return Verdict(text, lines, which + report.remedy)
+        return LoopVerdict(text, lines, which + report.remedy)
     lines = loop.parts[activity].lines if activity in loop.parts else []
     remedy = [_REMEDIES[activity], *([_BUSY] if _is_busy(run) else [])]
-    return Verdict(text, lines, " ".join(remedy))
+    return LoopVerdict(text, lines, " ".join(remedy))
 
 
 def seconds_waited(report: Report) -> float:
@@ -211,7 +213,7 @@ def slowest_loader(run: "Diagnoses") -> Report | None:
 
 
 def _is_busy(run: "Diagnoses") -> bool:
-    return bool(Evidence().busy_machine(0, run.machine))
+    return bool(Symptoms().busy_machine(0, run.machine))
 
 
 def warnings_on(runs: Sequence["Diagnoses"]) -> list[str]:
@@ -226,7 +228,7 @@ def warnings_on(runs: Sequence["Diagnoses"]) -> list[str]:
                 is_machines = text.startswith("The machine")
                 key = text[:20] if is_machines else (number, text[:20])
                 found.setdefault(key, f"{text} ({where})" if where and not is_machines else text)
-        if busy := Evidence().busy_machine(0, run.machine):
+        if busy := Symptoms().busy_machine(0, run.machine):
             found.setdefault(busy[:20], busy)
         for one in run.growth:
             if not one.is_trainer and (run.process.host, one.pid) in trainers:

@@ -15,8 +15,8 @@ import psutil
 from loaderbench.timing import guard
 from loaderbench.training.script import process
 from loaderbench.training.script.execution import INTERRUPTED, Script
-from loaderbench.training.script.job import PATIENCE, Job, siblings, wait_until
-from loaderbench.training.script.options import Options, inherited
+from loaderbench.training.script.job import PATIENCE, TrainingJob, siblings, wait_until
+from loaderbench.training.script.options import RunOptions, inherited
 
 if TYPE_CHECKING:
     from loaderbench.timing.watch.result import Diagnoses
@@ -28,11 +28,11 @@ _NOTHING = (
 )
 
 
-def run_script(argv: list[str], is_module: bool, options: Options) -> NoReturn:
+def run_script(argv: list[str], is_module: bool, options: RunOptions) -> NoReturn:
     script, pid = Script.prepare(argv, is_module), os.getpid()
     expected = 1 if inherited() else siblings()
     launcher = os.getppid() if expected > 1 else pid
-    job = Job.open(launcher)
+    job = TrainingJob.open(launcher)
     job.mark("root")
     options = replace(options, folder=str(job.folder), launcher=launcher, root=pid)
     options.pass_on()
@@ -44,7 +44,7 @@ def run_script(argv: list[str], is_module: bool, options: Options) -> NoReturn:
 
 
 class _Root:
-    def __init__(self, own: process.Process, job: Job, expected: int) -> None:
+    def __init__(self, own: process.WatchedProcess, job: TrainingJob, expected: int) -> None:
         """A launcher has started `expected` processes of `run` for this job."""
         self._own, self._job, self._expected = own, job, expected
         self._is_cut = self._has_reported = self._has_measured = False

@@ -29,11 +29,11 @@ def siblings() -> int:
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     folder: Path
 
     @classmethod
-    def open(cls, launcher: int) -> "Job":
+    def open(cls, launcher: int) -> "TrainingJob":
         """That of the processes below `launcher`. What a killed job has left goes now."""
         host = re.sub(r"\W", "_", platform.node())[:40]
         temporary, prefix = Path(tempfile.gettempdir()), f"loaderbench-run-{os.getuid()}-{host}-"

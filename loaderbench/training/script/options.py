@@ -9,7 +9,7 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     batches: int | None = None
     save: str | None = None  # absolute, as is `html`
     html: str | None = None
@@ -32,9 +32,9 @@ class Options:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
-def inherited() -> Options | None:
+def inherited() -> RunOptions | None:
     """The options of the `run` that this process is below, while that is going on."""
     if _VARIABLE not in os.environ:
         return None
-    options = Options(**json.loads(os.environ[_VARIABLE]))
+    options = RunOptions(**json.loads(os.environ[_VARIABLE]))
     return options if os.path.isdir(options.folder) else None

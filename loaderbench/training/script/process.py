@@ -20,11 +20,11 @@ from typing import TYPE_CHECKING, Any
 from loaderbench.importing import once_imported
 from loaderbench.timing import guard
 from loaderbench.training.script import endings
-from loaderbench.training.script.options import Options, inherited
+from loaderbench.training.script.options import RunOptions, inherited
 
 if TYPE_CHECKING:
     from loaderbench.timing.watch.run import Run
-    from loaderbench.training.script.job import Job
+    from loaderbench.training.script.job import TrainingJob
 
 WATCHING, REPORTING = "watching the training", "reporting"
 ASKED = "results"  # claimed once the job wants them, whether its processes have ended or not
@@ -32,11 +32,11 @@ _THREAD = "loaderbench"
 _POLL = 0.2  # seconds
 
 _hooks = ExitStack()  # which stay for as long as the process
-_current: "Process | None" = None
+_current: "WatchedProcess | None" = None
 
 
-class Process:
-    def __init__(self, options: Options) -> None:
+class WatchedProcess:
+    def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.run: Run | None = None
         self.on_interval: Callable[[], object] | None = None
@@ -50,10 +50,10 @@ class Process:
         self._leaves = False
 
     @property
-    def job(self) -> "Job":
-        from loaderbench.training.script.job import Job
+    def job(self) -> "TrainingJob":
+        from loaderbench.training.script.job import TrainingJob
 
-        return Job(Path(self.options.folder))
+        return TrainingJob(Path(self.options.folder))
 
     @property
     def is_root(self) -> bool:
@@ -190,10 +190,10 @@ def join() -> None:
             _offer_stack()
 
 
-def enter(options: Options) -> Process:
+def enter(options: RunOptions) -> WatchedProcess:
     """Make this process one of the job's."""
     global _current
-    is_first, _current = _current is None, Process(options)
+    is_first, _current = _current is None, WatchedProcess(options)
     if is_first:
         _hooks.enter_context(once_imported("torch", _hook))
         os.register_at_fork(after_in_child=_forked)
@@ -242,7 +242,7 @@ def _begin() -> None:
 def _forked() -> None:
     global _current
     if _current and not _current.is_finished:
-        _current = Process(_current.options)
+        _current = WatchedProcess(_current.options)
         _offer_stack()
 
 

@@ -38,7 +38,10 @@ class StandIn:
 def tune_script(
     argv: list[str], is_module: bool, batches: int | None, budget: float, thread_safe: bool
 ) -> NoReturn:
-    script, tuner = Script.prepare(argv, is_module), _Tuner(batches or BATCHES, budget, thread_safe)
+    script, tuner = (
+        Script.prepare(argv, is_module),
+        _ScriptTuner(batches or BATCHES, budget, thread_safe),
+    )
     with tuner.hooks, once_imported("torch", tuner.hook):
         status = script.status(lambda: tuner.has_begun)
     if not (status or tuner.has_begun):  # the script had fewer batches
@@ -48,7 +51,7 @@ def tune_script(
     sys.exit(status)
 
 
-class _Tuner:
+class _ScriptTuner:
     def __init__(self, batches: int, budget: float, thread_safe: bool) -> None:
         self._batches, self._budget, self._thread_safe = batches, budget, thread_safe
         self.hooks, self.has_begun = ExitStack(), False

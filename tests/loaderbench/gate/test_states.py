@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loaderbench.gate import answer
 from loaderbench.gate.accepting import KINDS
 from loaderbench.gate.evidence import not_measured
-from loaderbench.gate.instruments.timing import Block
+from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.sequential import PairedTest
 from loaderbench.gate.states import Gap, conclude
 from loaderbench.gate.verdicts import DECIDED, Comparison, Verdict
@@ -28,7 +28,7 @@ def timed(*ratios, first_epochs=(), failures=None, threshold=0.02):
     test = PairedTest("", 1 / 200, threshold)
     for index, ratio in enumerate(ratios):
         first = (1.0, first_epochs[index]) if first_epochs else None
-        test.add(Block(ratio, (1.0, ratio), first_epoch=first), 1)
+        test.add(TimedPair(ratio, (1.0, ratio), first_epoch=first), 1)
     if failures:
         test.add(failures, 1)
     return test.result(TO_TIME)

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from loaderbench.gate.instruments.timing import Block, summarize
+from loaderbench.gate.instruments.timing import TimedPair, summarize
 from loaderbench.gate.sequential import PairedTest, next_test
 from loaderbench.timing import paired
 from loaderbench.timing.paired import Estimate
@@ -21,7 +21,7 @@ def block(rng, truth, offset, burst, turns=12):
     bursts = (rng.random(2 * turns) < 0.05) * rng.exponential(burst, 2 * turns)
     times = np.exp(drift + bursts + rng.normal(0, 0.02, 2 * turns)).reshape(turns, 2)
     times = times[:, rng.permutation(2)] * np.exp(rng.normal(0, offset, 2)) * [1, truth]
-    return Block(*summarize(times.tolist(), parallel=False))
+    return TimedPair(*summarize(times.tolist(), parallel=False))
 
 
 def run(rng, truths, offsets, budget, cost=0.3, burst=USUAL):
@@ -82,7 +82,7 @@ def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
         trial = PairedTest("case", 1 / 20, 0.02)
         while trial.open and len(trial.blocks) < 10:
             ratio = 1.05 * math.exp(rng.gauss(0, 0.05))
-            trial.add(Block(ratio), 1)
+            trial.add(TimedPair(ratio), 1)
         case = trial.result()
         misses += not case.low <= 1.05 <= case.high
         rescued += trial.open and case.verdict == "slower"
@@ -93,7 +93,7 @@ def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
     def trial(*ratios):
         made = PairedTest("case", 1 / 200, 0.02)
         for ratio in ratios:
-            made.add(Block(ratio), 3)
+            made.add(TimedPair(ratio), 3)
         return made
 
     hopeless, plain, unchanged = trial(0.95, 1.3), trial(2, 2.1, 1.9), trial(1.0)
@@ -110,7 +110,7 @@ def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth,
     tests = [*(PairedTest("cheap", error, 0.02, expected=0.5) for _ in range(49)), costly]
     while test := next_test(tests, budget):
         ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)
-        test.add(Block(ratio), test.cost)
+        test.add(TimedPair(ratio), test.cost)
         budget -= test.cost
     assert costly.result().verdict == verdict and 1 <= len(costly.blocks) <= blocks
 
@@ -122,7 +122,7 @@ def test_a_slowdown_that_is_sought_is_seldom_ruled_out_and_identical_code_soon_i
     def ended(truth):
         test = PairedTest("case", 1 / 200, 0.02, sought=0.05, stops_at_a_suspicion=True)
         while test.open and len(test.blocks) < 40:
-            test.add(Block(truth * math.exp(rng.gauss(0, spread))), 1)
+            test.add(TimedPair(truth * math.exp(rng.gauss(0, spread))), 1)
         return test
 
     slower, same = [ended(1.05) for _ in range(400)], [ended(1) for _ in range(400)]

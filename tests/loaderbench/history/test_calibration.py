@@ -11,7 +11,7 @@ ABOUT = "refanto 0", "smoke", "6 s a case", "2 cores"
 
 def saved(slowed, *cases, about=ABOUT):
     findings = [calibration.Trial("a", *case) for case in cases]
-    return calibration.Run(*about, "compare", "idle", slowed, 0.995, 12, findings)
+    return calibration.CalibrationRun(*about, "compare", "idle", slowed, 0.995, 12, findings)
 
 
 def test_the_table_counts_errors_finds_and_intervals():

@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 from loaderbench.training.command import under_torchrun
-from loaderbench.training.ranks import Ranks
+from loaderbench.training.ranks import RankReports
 
 TRAINING = """
 import json, torch
@@ -94,9 +94,11 @@ def test_totals_add_the_rates_and_the_straggler_has_the_slowest_batches():
         timing = SimpleNamespace(items_per_second=items_per_second)
         return SimpleNamespace(timing=timing, seconds_per_batch=wait / stall)
 
-    ranks = Ranks([report(0.1, 1, 40), report(0.0625, 0.125, 8)])  # the second has a slow step
+    ranks = RankReports(
+        [report(0.1, 1, 40), report(0.0625, 0.125, 8)]
+    )  # the second has a slow step
     assert (ranks.batches_per_second, ranks.items_per_second, ranks.straggler) == (12, 48, 1)
     assert str(ranks).endswith(
         "12.0 batches/s, 48.0 items/s.\nStraggler: rank 1, at 500 ms a batch."
     )
-    assert Ranks([report(1.0, 1, None)]).items_per_second is None
+    assert RankReports([report(1.0, 1, None)]).items_per_second is None

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from loaderbench.cases import Case
 from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
 from loaderbench.history.nightly.review import Regression, Review
-from loaderbench.history.nightly.summary import Summary
+from loaderbench.history.nightly.summary import NightlySummary
 
 TIMED = Case("m.C.time_it", type="time", unit="seconds")
 ERROR = Case("m.C.track_error", unit="error", tags=frozenset({"check"}))
@@ -131,7 +131,9 @@ def test_a_case_that_the_gate_could_not_check_is_not_counted(case):
     [(2, "No new regression in 2 cases, but 1 case not checked"), (0, "1 case not checked")],
 )
 def test_the_summary_names_each_unchecked_case_and_why(checked, title):
-    summary = Summary("refanto", "#", "m", measured=["b"], checked=checked, unchecked={"a": "why"})
+    summary = NightlySummary(
+        "refanto", "#", "m", measured=["b"], checked=checked, unchecked={"a": "why"}
+    )
     assert summary.title == title
     assert summary.markdown().splitlines()[-1] == "| `a` | `why` |"
 
@@ -153,7 +155,9 @@ def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
 
 def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
     review, _ = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
-    text = Summary("refanto", "b", "m", compared=2, unsettled=review.unsettled("b")).markdown()
+    text = NightlySummary(
+        "refanto", "b", "m", compared=2, unsettled=review.unsettled("b")
+    ).markdown()
     assert text.startswith("## Not settled: 1 case") and "No new regression" not in text
 
 
@@ -167,7 +171,7 @@ def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
     ],
 )
 def test_a_regression_is_denied_only_for_cases_that_had_a_baseline(checked, started, title):
-    summary = Summary("refanto", "#", "m", measured=["b"], checked=checked, started=started)
+    summary = NightlySummary("refanto", "#", "m", measured=["b"], checked=checked, started=started)
     assert summary.title.startswith(title)
 
 
@@ -198,5 +202,5 @@ def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
 
 def test_a_library_error_stays_text_in_the_summary():
     finding = Regression("a", "b", "case", "failed", reason="x | `y`\n# @someone")
-    row = Summary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
+    row = NightlySummary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
     assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"

@@ -123,7 +123,7 @@ def test_commits_before_the_oldest_supported_one_are_measured_only_on_request(
 ):
     head, parent = git(clone, "rev-list", "-2", "HEAD").split()
     monkeypatch.setattr(runs, "OLDEST_SUPPORTED", head)
-    request = partial(runs.Request, choose(clone), results, patterns=[SPIKES])
+    request = partial(runs.NightlyRequest, choose(clone), results, patterns=[SPIKES])
     assert runs.nightly(request(), print, print, publish=print) == 0
     assert measured(results) == {head}
 

@@ -4,7 +4,7 @@ import pytest
 
 from loaderbench.timing.stacks import Frame
 from loaderbench.timing.watch import memory
-from loaderbench.timing.watch.timeline import Seen, Timeline, joined
+from loaderbench.timing.watch.timeline import SampledStack, Timeline, joined
 
 MB = 10**6
 
@@ -33,7 +33,7 @@ def test_the_timeline_stays_small_and_loses_no_time():
     def turns(first, last):
         for turn in range(first, last):
             frame = Frame("site-packages/a.py", turn, "f", "a")  # ever new stacks
-            timeline.sample(Seen((frame,), None, False), 10)
+            timeline.sample(SampledStack((frame,), None, False), 10)
             timeline.event(100 * turn + 31, 30)
             timeline.end_turn(100 * turn + 101)
         return tracemalloc.get_traced_memory()[0]

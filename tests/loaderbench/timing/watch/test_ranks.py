@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from loaderbench.timing.load import Load
 from loaderbench.timing.watch.account import Loop, Part
-from loaderbench.timing.watch.result import Diagnoses, Process
+from loaderbench.timing.watch.result import Diagnoses, ProcessIdentity
 from loaderbench.timing.watch.verdict import verdict_on
 
 
@@ -29,7 +29,9 @@ def rank(number, ranks=2, waits=(), gpu=False, **seconds):
         update_waits=list(waits),
     )
     machine = replace(Load().machine(), other_work=0)
-    return Diagnoses([], loop.share("data"), machine, [], loop, Process(number, ranks, True))
+    return Diagnoses(
+        [], loop.share("data"), machine, [], loop, ProcessIdentity(number, ranks, True)
+    )
 
 
 def test_on_a_gpu_a_longer_backward_pass_is_waiting_for_the_straggler():
