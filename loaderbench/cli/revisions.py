@@ -179,8 +179,10 @@ def compare(
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     began = time.perf_counter()
-    from loaderbench.gate import accepting, answer, causes, engine, render
+    from loaderbench.gate import answer, causes, engine
+    from loaderbench.gate.answer import render
     from loaderbench.gate.sides import revisions, upgrades
+    from loaderbench.gate.verdicts import accepting
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
@@ -285,7 +287,8 @@ def bisect(
       loaderbench bisect v0.1 main --bench 'Item.*False' --json
       loaderbench bisect --upgrade numpy
     """
-    from loaderbench.gate import bisection, causes, engine, render
+    from loaderbench.gate import bisection, causes, engine
+    from loaderbench.gate.answer import render
     from loaderbench.gate.sides import revisions, upgrades
 
     if upgrade is not None:

@@ -8,9 +8,9 @@ from functools import cache
 from loaderbench.errors import UserError
 from loaderbench.gate.change import Change, Checkout
 from loaderbench.gate.engine import Gate
-from loaderbench.gate.layout import Wanted, packages_of, revision_of, upgraded
 from loaderbench.gate.sides import Package, indexes, revisions, selections, upgrades
 from loaderbench.gate.sides.installer import CannotInstall
+from loaderbench.gate.sides.layout import Wanted, packages_of, revision_of, upgraded
 from loaderbench.gate.verdicts import Comparison
 from loaderbench.git import resolve
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from loaderbench.cases import Case, check_patterns, matches
 from loaderbench.errors import UserError
-from loaderbench.gate import gaps, listing, package_gaps, states
-from loaderbench.gate.cache import EvidenceCache
+from loaderbench.gate.answer import gaps, package_gaps, states
+from loaderbench.gate.answer.states import Gap
 from loaderbench.gate.change import Checkout
-from loaderbench.gate.clock import Clock
-from loaderbench.gate.comparing import (
+from loaderbench.gate.queue import listing
+from loaderbench.gate.queue.cache import EvidenceCache
+from loaderbench.gate.queue.comparing import (
     FEW_CASES,
     LEAST_BUDGET,
     MOST_BUDGET,
@@ -23,11 +24,11 @@ from loaderbench.gate.comparing import (
     Options,
     Stopwatch,
 )
-from loaderbench.gate.evidence import Examiner
-from loaderbench.gate.layout import Layout, Wanted, revision_of
-from loaderbench.gate.sequential import PairedTest
+from loaderbench.gate.queue.evidence import Examiner
+from loaderbench.gate.queue.sequential import PairedTest
+from loaderbench.gate.queue.stopwatch import Clock
 from loaderbench.gate.sides import Repository, Side, export
-from loaderbench.gate.states import Gap
+from loaderbench.gate.sides.layout import Layout, Wanted, revision_of
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker import client, pythons, server

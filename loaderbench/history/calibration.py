@@ -18,8 +18,8 @@ from scipy.stats import binomtest
 
 from loaderbench import markup
 from loaderbench.errors import UserError
-from loaderbench.gate.comparing import SECONDS_A_CASE
 from loaderbench.gate.engine import check
+from loaderbench.gate.queue.comparing import SECONDS_A_CASE
 from loaderbench.git import resolve
 from loaderbench.history import jsonl, machine
 from loaderbench.progress import Progress, silent

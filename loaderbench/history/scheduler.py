@@ -16,7 +16,7 @@ from loaderbench import git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
 from loaderbench.gate.answer import details
-from loaderbench.gate.comparing import SECONDS_A_CASE
+from loaderbench.gate.queue.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import coverage, machine, series, steps
 from loaderbench.history.entries import Commit, Confirmation, ExactEvidence

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from loaderbench.cases import Case
-from loaderbench.gate import source
+from loaderbench.gate.suites.parsing import parse
 from loaderbench.history.findings import Finding
 from loaderbench.site.choices import items
 from loaderbench.site.views import Site, View, basis, runs
@@ -19,7 +19,7 @@ def descriptions(folder: Path) -> dict[str, str]:
     """
     found = {}
     for file in folder.glob("*.py"):
-        if not (module := source.parse(file.read_bytes())):  # it is being edited
+        if not (module := parse(file.read_bytes())):  # it is being edited
             continue
         found[file.stem] = ast.get_docstring(module)
         for owner in (node for node in module.body if isinstance(node, ast.ClassDef)):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from loaderbench.cases import Case
 from loaderbench.errors import Skip
-from loaderbench.gate import source
 from loaderbench.gate.suites import Place
+from loaderbench.gate.suites.parsing import parse
 from loaderbench.operation import Operation
 
 PREFIX = "scenario_"
@@ -29,7 +29,7 @@ def defined_in(folder: Path) -> list[Case]:
     """The scenarios of a folder of benchmarks, read from its source with no import."""
     found = []
     for file in sorted(folder.rglob("*.py")):
-        module = source.parse(file.read_bytes())
+        module = parse(file.read_bytes())
         parts = file.relative_to(folder).with_suffix("").parts
         path = [part for part in parts if part != "__init__"]
         for node in module.body if module else ():

@@ -13,10 +13,10 @@ import psutil
 import pytest
 
 from loaderbench.errors import UserError
+from loaderbench.gate.answer.render import markdown
+from loaderbench.gate.answer.states import conclude
 from loaderbench.gate.instruments import timing
 from loaderbench.gate.instruments.timing import Turn
-from loaderbench.gate.render import markdown
-from loaderbench.gate.states import conclude
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker.messages import Task
 from loaderbench.project.library import choose

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from loaderbench.gate import answer, bisection
-from loaderbench.gate.render import markdown
+from loaderbench.gate.answer.render import markdown
 from loaderbench.gate.sides import revisions
 from loaderbench.git import git
 

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loaderbench.gate import answer
-from loaderbench.gate.accepting import KINDS
-from loaderbench.gate.evidence import not_measured
+from loaderbench.gate.answer.states import Gap, conclude
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.sequential import PairedTest
-from loaderbench.gate.states import Gap, conclude
+from loaderbench.gate.queue.evidence import not_measured
+from loaderbench.gate.queue.sequential import PairedTest
 from loaderbench.gate.verdicts import DECIDED, Comparison, Verdict
+from loaderbench.gate.verdicts.accepting import KINDS
 from loaderbench.gate.worker.messages import Failure
 
 ERROR = Failure("failed", "OSError: No space left on device")

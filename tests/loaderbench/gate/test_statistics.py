@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loaderbench.gate.instruments.timing import TimedPair, summarize
-from loaderbench.gate.sequential import PairedTest, next_test
+from loaderbench.gate.queue.sequential import PairedTest, next_test
 from loaderbench.timing import paired
 from loaderbench.timing.paired import Estimate
 

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 from loaderbench.errors import UserError
-from loaderbench.gate.layout import Layout
 from loaderbench.gate.sides import Side, declarations, locks
+from loaderbench.gate.sides.layout import Layout
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.unpinned import unpinned
 from loaderbench.git import git

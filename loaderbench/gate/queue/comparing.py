@@ -11,13 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from loaderbench.cases import Case
-from loaderbench.gate.accepting import objections
 from loaderbench.gate.change import Part
-from loaderbench.gate.choice import Choice
-from loaderbench.gate.clock import Clock
-from loaderbench.gate.evidence import Examination, Examiner, owed_by
 from loaderbench.gate.instruments import epochs, timing
-from loaderbench.gate.sequential import PairedTest
+from loaderbench.gate.queue.choice import Choice
+from loaderbench.gate.queue.evidence import Examination, Examiner, owed_by
+from loaderbench.gate.queue.sequential import PairedTest
+from loaderbench.gate.queue.stopwatch import Clock
 from loaderbench.gate.sides import Side
 from loaderbench.gate.verdicts import (
     DECIDED,
@@ -26,6 +25,7 @@ from loaderbench.gate.verdicts import (
     LEFT_TO_OTHERS,
     Verdict,
 )
+from loaderbench.gate.verdicts.accepting import objections
 from loaderbench.gate.worker.messages import Pair
 from loaderbench.timing import paired
 

@@ -6,11 +6,12 @@ Parts are compared as syntax trees, so comments, docstrings and layout make no d
 import ast
 import builtins
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+from loaderbench.gate.suites.parsing import parse
 
 TOP = ""  # the part that runs on import. It holds whatever cannot safely be told apart
 
@@ -91,17 +92,6 @@ def _is_all(node: ast.AST) -> bool:
         case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List() | ast.Tuple()):
             return True
     return False
-
-
-def parse(content: bytes) -> ast.Module | None:
-    """None if Python would refuse it."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            compile(content, "", "exec", dont_inherit=True)
-            return ast.parse(content)
-    except (SyntaxError, ValueError, RecursionError):
-        return None
 
 
 def drop_docstrings(tree: ast.Module) -> None:

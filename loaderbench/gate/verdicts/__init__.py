@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from loaderbench.gate.accepting import KINDS, objections
 from loaderbench.gate.instruments.profiler import TimeChange
+from loaderbench.gate.verdicts.accepting import KINDS, objections
 from loaderbench.gate.worker.messages import Pair
 from loaderbench.output.outputs import Which
 from loaderbench.timing.epochs import Seen

@@ -12,12 +12,12 @@ from functools import cached_property
 
 from loaderbench.cases import Case
 from loaderbench.gate.change import Change, Part
-from loaderbench.gate.evidence import LIMITS, Examination
+from loaderbench.gate.change.source import TOP, Statement
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.outline import Outline
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.instruments.timing import block_seconds
-from loaderbench.gate.source import TOP, Statement
+from loaderbench.gate.queue.evidence import LIMITS, Examination
 from loaderbench.gate.worker.messages import Pair
 
 FEW = 3  # reached cases, among which there is no need to choose

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from loaderbench.gate.evidence import Examination
+from loaderbench.gate.answer.states import Gap
+from loaderbench.gate.change.uncovered import uncovered
 from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.queue.evidence import Examination
 from loaderbench.gate.sides import declarations
-from loaderbench.gate.states import Gap
-from loaderbench.gate.uncovered import uncovered
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.messages import Pair
 

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from loaderbench.gate.accepting import objections
 from loaderbench.gate.verdicts import Decision, Verdict, nothing_was_checked
+from loaderbench.gate.verdicts.accepting import objections
 from loaderbench.output.outputs import PRIVATE, VARIES
 
 _FOR_OUTPUT = {

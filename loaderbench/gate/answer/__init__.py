@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from loaderbench.gate.accepting import KINDS, options_for
 from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison, Verdict
+from loaderbench.gate.verdicts.accepting import KINDS, options_for
 from loaderbench.units import plural, size
 
 Quote = Callable[[str], str]  # for the library's own words

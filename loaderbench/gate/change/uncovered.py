@@ -4,10 +4,9 @@ import ast
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from loaderbench.gate import source
-from loaderbench.gate.change import Change, Part
+from loaderbench.gate.change import Change, Part, source
+from loaderbench.gate.change.source import TOP, Statement
 from loaderbench.gate.instruments.reach import Trace
-from loaderbench.gate.source import TOP, Statement
 
 
 def uncovered(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from loaderbench.gate.gaps import Gap
-from loaderbench.gate.layout import Layout
+from loaderbench.gate.answer.gaps import Gap
 from loaderbench.gate.sides import Side
+from loaderbench.gate.sides.layout import Layout
 
 USE_IT = "A benchmark that uses that package would cover it"
 

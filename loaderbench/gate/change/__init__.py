@@ -15,11 +15,12 @@ from functools import cached_property, lru_cache, partial
 from itertools import chain
 from pathlib import Path, PurePath
 
-from loaderbench.gate import source
+from loaderbench.gate.change import source
+from loaderbench.gate.change.source import TOP, Code, Statement
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.build import COMPILED_SOURCES
-from loaderbench.gate.source import TOP, Code, Statement
+from loaderbench.gate.suites.parsing import parse
 
 Part = tuple[str, str]  # a file, and a function's qualified name or TOP
 LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
@@ -85,7 +86,7 @@ def _named_files(folder: Path, package: str) -> dict[str, bytes]:
 @lru_cache(1024)
 def _named_in(content: bytes, suffix: str) -> tuple[set[str], set[str]]:
     """The words by which a file may name another, and its patterns for files."""
-    if suffix == ".py" and (tree := source.parse(content)):
+    if suffix == ".py" and (tree := parse(content)):
         source.drop_docstrings(tree)
         strings = source.strings(tree)
         names = source.words(" ".join(strings | source.imported(tree))) | source.modules(tree)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 
 from loaderbench.cases import Case
-from loaderbench.gate.evidence import LIMITS, not_measured
 from loaderbench.gate.instruments.timing import TimedPair
+from loaderbench.gate.queue.evidence import LIMITS, not_measured
 from loaderbench.gate.verdicts import Measure, Verdict
 from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired

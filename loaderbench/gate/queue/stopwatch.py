@@ -8,7 +8,7 @@ from itertools import count
 from loaderbench.cases import Case
 from loaderbench.gate.instruments import epochs, measures, profile, timing
 from loaderbench.gate.instruments.profiler import TimeChange, changes
-from loaderbench.gate.sequential import PairedTest, next_test
+from loaderbench.gate.queue.sequential import PairedTest, next_test
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import Verdict

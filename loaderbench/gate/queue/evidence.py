@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from loaderbench.cases import Case
-from loaderbench.gate.cache import EvidenceCache
 from loaderbench.gate.change import Change, Checkout, Part
+from loaderbench.gate.change.source import TOP
 from loaderbench.gate.instruments import batches, gathering, output
 from loaderbench.gate.instruments.exact import Evidence
 from loaderbench.gate.instruments.memory import MemoryUsage
 from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.queue.cache import EvidenceCache
 from loaderbench.gate.sides import Side
-from loaderbench.gate.source import TOP
 from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import Measure, Resources, Verdict
 from loaderbench.gate.worker.client import Worker
