@@ -22,7 +22,7 @@ from loaderbench import counts
 from loaderbench.errors import Skip, explain
 from loaderbench.folders import digest
 from loaderbench.operation import Operation
-from loaderbench.system import UndisturbedClock
+from loaderbench.undisturbed import UndisturbedClock
 
 SAMPLE_SECONDS = 0.01  # asv's default
 # Of a case, over all rounds. It has fewer than the most only if those would take longer than this.

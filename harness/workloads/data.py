@@ -12,7 +12,7 @@ from harness import synthetic
 from harness.workloads import configs, sizing
 from loaderbench.errors import Skip
 from loaderbench.folders import view
-from loaderbench.system import Need
+from loaderbench.memory import Need
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
 

@@ -16,8 +16,8 @@ from harness.workloads import configs
 from harness.workloads.data import SYNTHETIC, Data
 from harness.workloads.operation import over
 from loaderbench import process
+from loaderbench.memory import tree_pss
 from loaderbench.operation import Operation
-from loaderbench.system import tree_pss
 
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loaderbench.system import Need
+from loaderbench.memory import Need
 
 Config = Mapping[str, Any]
 WORKER = 20_000_000  # bytes that a forked worker comes to own, beside its data

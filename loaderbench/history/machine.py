@@ -10,6 +10,7 @@ from loaderbench import system
 from loaderbench.errors import UserError
 from loaderbench.folders import digest
 from loaderbench.history.store import HARDWARE, Store
+from loaderbench.memory import total_memory
 
 
 def hardware() -> dict[str, str]:
@@ -19,7 +20,7 @@ def hardware() -> dict[str, str]:
         "arch": platform.machine(),
         "cpu": util.get_cpu_info() or platform.machine(),
         "num_cpu": f"{system.core_limit():g}",
-        "ram": f"{round(system.total_memory() / 2**30)} GiB",
+        "ram": f"{round(total_memory() / 2**30)} GiB",
     }
 
 

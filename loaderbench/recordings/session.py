@@ -12,7 +12,7 @@ from harness.workloads import sizing
 from harness.workloads.sizing import Config, Device, setting
 from loaderbench import units
 from loaderbench.errors import UserError
-from loaderbench.system import Need
+from loaderbench.memory import Need
 from loaderbench.timing import remedies
 
 LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select trials by

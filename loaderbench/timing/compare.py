@@ -16,11 +16,11 @@ from typing import Any
 
 import psutil
 
-from loaderbench import system
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.generators import Generators, seed, seed_globally
 from loaderbench.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
 from loaderbench.loaders.state import DeclaredState
+from loaderbench.memory import tree_pss
 from loaderbench.output.entropy import Entropy
 from loaderbench.output.outputs import Difference
 from loaderbench.timing import outputs, paired, render
@@ -200,7 +200,7 @@ class _ComparedLoader:
 
 
 def _pss() -> int:
-    return system.tree_pss() if psutil.LINUX else 0
+    return tree_pss() if psutil.LINUX else 0
 
 
 def _pss_in_use() -> int:

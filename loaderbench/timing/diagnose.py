@@ -8,10 +8,11 @@ from typing import Any
 
 import psutil
 
-from loaderbench import system
+from loaderbench.family import tree_faults, tree_reads
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import inner_loaders, is_node, is_torch_loader, loaders_in
 from loaderbench.loaders.state import DeclaredState
+from loaderbench.memory import tree_pss
 from loaderbench.timing import guard, probes
 from loaderbench.timing.attribution import BatchCost
 from loaderbench.timing.benchmark import one_at_a_time
@@ -126,7 +127,7 @@ def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> Epoc
 
 
 def _counters() -> list[int]:
-    return [system.tree_faults(), *system.tree_reads()] if psutil.LINUX else []
+    return [tree_faults(), *tree_reads()] if psutil.LINUX else []
 
 
 def _usage(before: list[int], batches: int) -> Usage | None:
@@ -135,4 +136,4 @@ def _usage(before: list[int], batches: int) -> Usage | None:
     faults, storage, read = (max(0, a - b) for a, b in zip(_counters(), before, strict=True))
     # Read calls miss memory maps, so a page for each batch is the least that counts as reading.
     from_cache = storage < max(read / 10, 4096 * batches)
-    return Usage(system.tree_pss(), faults, storage, from_cache, batches)
+    return Usage(tree_pss(), faults, storage, from_cache, batches)

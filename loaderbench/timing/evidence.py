@@ -17,6 +17,7 @@ from loaderbench import system
 from loaderbench.batches import digest, leaf_digests
 from loaderbench.loaders.generators import Generators, differ, is_generator, state_of
 from loaderbench.loaders.introspection import datasets_in
+from loaderbench.memory import ProcessMemory
 
 SLOW_ITEM = 10_000_000  # ns; a quicker one is never named
 _FEWEST_ITEMS, _MOST_ITEMS, _DIGEST_SECONDS = 8, 200, 0.01  # of a stream, that are compared
@@ -160,7 +161,10 @@ class VitalsCheck:
             with suppress(OSError, KeyError):  # not Linux
                 running, queued = map(sub, system.scheduled(self._thread), self._start)
                 cores, age = system.allowed_cores(self._thread), time.monotonic() - self._began
-                memory, threads = system.private_memory(), self._computing(running + queued)
+                memory, threads = (
+                    ProcessMemory().private_anonymous,
+                    self._computing(running + queued),
+                )
                 return [Vitals(os.getpid(), batches, memory, cores, threads, age, running, queued)]
         return []
 

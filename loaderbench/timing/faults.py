@@ -8,6 +8,8 @@ from statistics import fmean, median
 from typing import Any
 
 from loaderbench import system
+from loaderbench.cgroups import core_quota
+from loaderbench.memory import available_memory
 from loaderbench.timing import guard, remedies
 from loaderbench.timing.attribution import STARVED
 from loaderbench.timing.evidence import Drawn, Fetched, Streamed, Vitals
@@ -116,7 +118,7 @@ class Symptoms:
 
     def too_few_cores(self, workers: int, machine: Machine) -> str | None:
         latest = self._latest(workers)
-        allowed, quota = len(set().union(*(one.cores for one in latest))), system.core_quota()
+        allowed, quota = len(set().union(*(one.cores for one in latest))), core_quota()
         cores = min(allowed, quota)
         # Workers that mostly sleep need no core each.
         wanted = sum((one.running + one.queued) / one.age for one in latest)
@@ -156,7 +158,7 @@ class Symptoms:
 
 
 def free_memory() -> int | None:
-    return guard.attempt(guard.LOAD, system.available_memory)
+    return guard.attempt(guard.LOAD, available_memory)
 
 
 def outlook(rate: float, free: int | None) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from loaderbench import system
+from loaderbench.memory import total_memory
 from loaderbench.timing import guard
 from loaderbench.timing.result import Result
 
@@ -70,7 +71,7 @@ class Load:
             system=platform.platform(terse=True),
             python=platform.python_version(),
             torch=getattr(sys.modules.get("torch"), "__version__", None),
-            memory=guard.attempt(guard.LOAD, system.total_memory) or 0,
+            memory=guard.attempt(guard.LOAD, total_memory) or 0,
             cores=os.cpu_count() or 1,
             usable_cores=system.core_limit(),
             load_average=(guard.attempt(guard.LOAD, psutil.getloadavg) or [0])[0],

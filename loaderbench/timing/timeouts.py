@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from loaderbench.errors import UserError
-from loaderbench.system import available_memory, available_shm
+from loaderbench.memory import available_memory, available_shm
 from loaderbench.timing import remedies
 from loaderbench.units import size
 

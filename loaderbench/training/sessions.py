@@ -15,9 +15,9 @@ import harness
 from harness.library import Library, session_key
 from loaderbench.errors import Skip, UserError
 from loaderbench.loaders.introspection import overwrite
+from loaderbench.memory import Need
 from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import estimate_in_words, need, too_short
-from loaderbench.system import Need
 from loaderbench.target import users_code
 from loaderbench.timing.remedies import Effect, Remedy
 from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings, changes_between

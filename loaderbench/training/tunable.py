@@ -13,7 +13,8 @@ from loaderbench.errors import UserError
 from loaderbench.loaders import processes
 from loaderbench.loaders.introspection import arguments_of
 from loaderbench.loaders.threaded import ThreadedDataLoader, objection_to_threads
-from loaderbench.system import Need, usable_cores
+from loaderbench.memory import Need
+from loaderbench.system import usable_cores
 from loaderbench.timing import remedies
 from loaderbench.timing.remedies import Remedy
 from loaderbench.timing.result import Result

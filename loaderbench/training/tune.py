@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from loaderbench.errors import UserError
+from loaderbench.memory import tree_pss
 from loaderbench.progress import Progress, status
-from loaderbench.system import tree_pss, usable_cores
+from loaderbench.system import usable_cores
 from loaderbench.timing import paired
 from loaderbench.timing.compare import compare
 from loaderbench.timing.epochs import Epochs, Step

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import psutil
 
-from loaderbench import system
 from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Epochs, EpochTurn, share_that_fits
+from loaderbench.undisturbed import read_clocks
 
 LEAST_BLOCKS = 5  # that fit into the budget, if need be by sampling each epoch
 _epochs: Epochs  # in a fork
@@ -42,9 +42,9 @@ def begin(case: OpenCase, seed: int) -> bool:
 
 
 def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
-    start = system.read_clocks()
+    start = read_clocks()
     found = _epochs.time(None, seconds, share, seed)
-    end = system.read_clocks()
+    end = read_clocks()
     own = end.undisturbed_since(start)
     return TimedEpoch(found, own and min(1, own / (end.wall - start.wall)))
 

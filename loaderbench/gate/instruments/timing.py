@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from loaderbench import system
+from loaderbench.family import tree_faults
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
-from loaderbench.system import tree_faults
 from loaderbench.timing.epochs import Seen
+from loaderbench.undisturbed import UndisturbedClock, read_clocks
 
 SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
@@ -58,9 +58,9 @@ def turn(case: OpenCase, calls: int) -> Turn:
     for count in [1] * calls if operation.prepare else [calls]:
         if operation.prepare:
             operation.prepare()
-        start = system.read_clocks()
+        start = read_clocks()
         seconds = operation.run(count)
-        own = system.read_clocks().undisturbed_since(start)
+        own = read_clocks().undisturbed_since(start)
         wall += seconds
         # Reading the CPU's clock takes longer than a very short call, so the less of the two holds.
         undisturbed += min(seconds, own or seconds)
@@ -113,7 +113,7 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 signal(worker)
 
-    now, owed = time.perf_counter if parallel else system.UndisturbedClock(), 0.0
+    now, owed = time.perf_counter if parallel else UndisturbedClock(), 0.0
 
     def slowed() -> None:
         nonlocal owed  # what one spin overshoots is taken off the next

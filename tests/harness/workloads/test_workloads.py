@@ -51,7 +51,7 @@ def test_a_cold_read_is_skipped_where_the_cache_cannot_be_emptied(monkeypatch):
 def test_a_case_that_does_not_fit_is_skipped_with_the_numbers(monkeypatch):
     with pytest.raises(Skip, match=r"[\d,.]+ GB of memory"):
         dataloaders.batch_size(10**9)
-    monkeypatch.setattr("loaderbench.system.available_shm", lambda: 10**6)
+    monkeypatch.setattr("loaderbench.memory.available_shm", lambda: 10**6)
     with pytest.raises(Skip, match="MB of /dev/shm, and 1 MB are free"):
         dataloaders.steady("multisession", workers=2)
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import harness
 from loaderbench.batches import digest
 from loaderbench.errors import UserError
-from loaderbench.system import Need
+from loaderbench.memory import Need
 from loaderbench.timing import paired
 from loaderbench.timing.remedies import Effect, combined
 from loaderbench.training.sameness import CHANGES_DATA, Sameness

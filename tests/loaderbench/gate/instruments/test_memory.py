@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 # In a process of its own, since the heap's books are read only where there is one thread.
@@ -16,15 +13,14 @@ def call():
         hasattr(next(turns), name)
     kept.extend(names[:{leaked}])
 
-memory.WINDOW_CALLS = 20
+memory.WINDOW_CALLS, memory.WINDOW_SECONDS = 20, 3600
 print(memory.usage(Operation(call), [], 0, 1).growth)
 """
 
 
 @pytest.mark.parametrize("leaked", [0, 30])
-def test_names_that_python_caches_are_no_leak(leaked):
-    code = GROWTH.format(leaked=leaked)
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+def test_names_that_python_caches_are_no_leak(python, leaked):
+    done = python("-c", GROWTH.format(leaked=leaked))
     assert (float(done.stdout) > 0) == bool(leaked)
 
 
@@ -43,6 +39,6 @@ print(counts.work(Operation(call), "<string>").allocated)
 
 
 @pytest.mark.parametrize("count", [1, 6])
-def test_temporaries_between_two_calls_are_counted(count):
-    command = [sys.executable, "-c", TEMPORARIES.format(count)]
-    assert float(subprocess.check_output(command)) == pytest.approx(count * 800_000, rel=0.01)
+def test_temporaries_between_two_calls_are_counted(python, count):
+    done = python("-c", TEMPORARIES.format(count))
+    assert float(done.stdout) == pytest.approx(count * 800_000, rel=0.01)

@@ -1,38 +1,12 @@
-import os
-import subprocess
-import sys
-
 import pytest
 
-from loaderbench import system
-
-HOG = "import sys; block = b'x' * 100_000_000; print(flush=True); sys.stdin.read()"
-PARENT = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {HOG!r}])"
+from loaderbench import cgroups, memory, system
 
 
-@pytest.fixture
-def cgroups(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(system, "CGROUPS", tmp_path)
-
-
-def test_descendants_count_and_their_faults_outlast_them():
-    before = system.tree_faults()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", PARENT], **pipes) as child:
-        child.stdout.readline()
-        assert 100e6 < system.tree_pss(child.pid) < 150e6
-        faults = system.tree_faults(child.pid)
-    assert system.tree_faults() - before >= faults > 0
-
-
-def test_reads_are_counted(tmp_path):
-    if not os.path.exists("/proc/self/io"):
-        pytest.skip("this kernel has no I/O counters")
-    (tmp_path / "data").write_bytes(bytes(5_000_000))
-    _, before = system.tree_reads()
-    (tmp_path / "data").read_bytes()
-    assert system.tree_reads()[1] - before >= 5_000_000
+@pytest.fixture(autouse=True)
+def made_up_cgroups(tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +21,7 @@ def test_reads_are_counted(tmp_path):
         ),
     ],
 )
-def test_the_limit_of_an_enclosing_cgroup_holds(tmp_path, cgroups, line, top, names, unlimited):
+def test_the_limit_of_an_enclosing_cgroup_holds(tmp_path, line, top, names, unlimited):
     (tmp_path / "cgroup").write_text(line)
     for group, limit in ("job", 1000), ("job/task", unlimited):
         folder = tmp_path / top / group
@@ -55,7 +29,7 @@ def test_the_limit_of_an_enclosing_cgroup_holds(tmp_path, cgroups, line, top, na
         (folder / names[0]).write_text(f"{limit}\n")
         (folder / names[1]).write_text("700\n")
         (folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
-    assert (system.available_memory(), system.total_memory()) == (500, 1000)
+    assert (memory.available_memory(), memory.total_memory()) == (500, 1000)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +45,7 @@ def test_the_limit_of_an_enclosing_cgroup_holds(tmp_path, cgroups, line, top, na
         ),
     ],
 )
-def test_the_cpu_quota_of_an_enclosing_cgroup_holds(tmp_path, cgroups, line, files):
+def test_the_cpu_quota_of_an_enclosing_cgroup_holds(tmp_path, line, files):
     for name, text in {"cgroup": line, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
