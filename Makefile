@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo dashboard test test-slow test-frameworks lint
+.PHONY: install demo dashboard fetch test test-slow test-frameworks lint
 
 install: .venv/.suite
 
@@ -11,12 +11,17 @@ demo: .venv/.suite
 dashboard: .venv/.suite
 	$(BIN)/loaderbench publish --recorded
 
-# The tests start hundreds of Pythons. Under PYTHONDONTWRITEBYTECODE each would compile us anew.
-test: .venv/.dev
+# After this, `make test` needs no network. The tests start many Pythons, and under
+# PYTHONDONTWRITEBYTECODE each would compile our code anew.
+fetch: .venv/.dev
 	$(BIN)/python -m compileall -q harness loaderbench benchmarks scripts
+	$(BIN)/python -m scripts.fetch_for_tests
+
+test: fetch
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-slow: .venv/.dev
+# These need a real clock or the network.
+test-slow: fetch
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # These need another torch and the training frameworks: 7 GB, in an environment of their own.

@@ -8,6 +8,7 @@ import pytest
 
 from loaderbench.cli import COMMANDS
 from loaderbench.folders import SUITE
+from scripts.fetch_for_tests import base_wheels
 
 
 def run(*command, cwd=None, env=None, check=True):
@@ -21,14 +22,15 @@ def run(*command, cwd=None, env=None, check=True):
         text=True,
         timeout=900,
     )
-    assert "Traceback" not in done.stderr and not (check and done.returncode), done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert not (check and done.returncode), done.stderr
     return done
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, SUITE)
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=SUITE)
     [file] = folder.glob("*.whl")
     return file
 
@@ -42,7 +44,12 @@ def install(requirement, folder):
 
 @pytest.fixture(scope="module")
 def base(wheel, tmp_path_factory):
-    return install(wheel, tmp_path_factory.mktemp("base"))
+    """The plain install, from wheels that were fetched beforehand. uv is far quicker than pip."""
+    folder = tmp_path_factory.mktemp("base")
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    options = "--no-cache", "--no-index", "--find-links", base_wheels()
+    run(sys.executable, "-m", "uv", "pip", "install", "--python", folder, *options, wheel)
+    return folder / "bin"
 
 
 def test_the_base_install_times_a_loader(base, tmp_path):
@@ -50,7 +57,8 @@ def test_the_base_install_times_a_loader(base, tmp_path):
     assert run(base / "python", "-c", code, cwd=tmp_path).stdout == "7\n"
     (tmp_path / "train.py").write_text("loader = [[1, 2]] * 100\n")
     done = run(base / "loaderbench", "loader", "train.py:loader", "--batches", "9", cwd=tmp_path)
-    assert "9 batches" in done.stdout and "\x1b" not in done.stdout + done.stderr
+    assert "9 batches" in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
     assert run(base / "loaderbench", "--version").stdout.startswith("loaderbench 0.")
 
 
@@ -58,7 +66,8 @@ def test_the_base_install_checks_recordings(base, tmp_path):
     run(base / "loaderbench", "data", "session", "--size", "smoke", cwd=tmp_path)
     os.truncate(tmp_path / "session/responses/data.mem", 8)
     done = run(base / "loaderbench", "loader", "--data", "session", cwd=tmp_path, check=False)
-    assert done.returncode == 2 and "data.mem is cut short" in done.stderr
+    assert done.returncode == 2
+    assert "data.mem is cut short" in done.stderr
 
 
 def test_the_wheel_holds_the_recorded_results(base):
@@ -69,7 +78,9 @@ def test_the_wheel_holds_the_recorded_results(base):
 
 def test_a_missing_extra_is_named_with_its_install_command(base, tmp_path):
     done = run(base / "loaderbench", "demo", cwd=tmp_path, check=False)
-    assert done.returncode == 2 and "pip install" in done.stderr and "[suite]" in done.stderr
+    assert done.returncode == 2
+    assert "pip install" in done.stderr
+    assert "[suite]" in done.stderr
 
 
 @pytest.mark.slow
@@ -84,13 +95,15 @@ def test_the_suite_extra_runs_the_demo(wheel, tmp_path):
 def test_importing_and_asking_for_help_import_nothing_heavy():
     done = run(sys.executable, "-X", "importtime", "-m", "loaderbench", "--help", cwd=SUITE)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"torch", "asv", "scipy"}
+    assert "typer" in imported
+    assert not imported & {"torch", "asv", "scipy"}
 
 
 @pytest.mark.parametrize("command", [command.__name__ for command in COMMANDS])
 def test_each_commands_help_is_plain_and_has_examples(loaderbench, command):
     shown = loaderbench(command, "--help").stdout
-    assert f"loaderbench {command}" in shown.partition("Examples:")[2] and "\x1b" not in shown
+    assert f"loaderbench {command}" in shown.partition("Examples:")[2]
+    assert "\x1b" not in shown
 
 
 def test_no_color_is_obeyed_on_a_terminal(tmp_path):
@@ -101,4 +114,5 @@ def test_no_color_is_obeyed_on_a_terminal(tmp_path):
     def shown(no_color):
         return run(sys.executable, "-c", terminal, cwd=SUITE, env={"NO_COLOR": no_color}).stdout
 
-    assert "\x1b" in shown("") and shown("1").strip() == "text"
+    assert "\x1b" in shown("")
+    assert shown("1").strip() == "text"

@@ -29,6 +29,7 @@ FONTS = {
 
 
 def _download(folder: Path) -> None:
+    """Fetch the npm packages into `folder`, and unpack the wanted files into its vendor/."""
     if not shutil.which("npm"):
         raise UserError("npm is not installed. Install it, and publish again.")
     wanted = FILES | FONTS
@@ -47,10 +48,14 @@ def _download(folder: Path) -> None:
             file.write_bytes(content.read())
 
 
+def downloaded() -> Path:
+    """Return the folder in the cache that holds the files. They are fetched on first use."""
+    return build_once(cache_root() / "web" / digest(FILES, FONTS), _download) / "vendor"
+
+
 def localize(site: Path) -> None:
     """Copy the files into a published site, and point its page at them."""
-    cached = build_once(cache_root() / "web" / digest(FILES, FONTS), _download)
-    shutil.copytree(cached / "vendor", site / "vendor", dirs_exist_ok=True)
+    shutil.copytree(downloaded(), site / "vendor", dirs_exist_ok=True)
     page = site / "index.html"
     # asv's integrity hashes are those of other builds of the same versions.
     link = r'(src|href)="https://[^"]*/([^/"]+)" integrity="[^"]*" crossorigin="anonymous"'
