@@ -9,7 +9,6 @@ The memory of a step is the rise of its peak RSS.
 import argparse
 import resource
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -19,6 +18,7 @@ from pathlib import Path
 
 from harness import synthetic
 from harness.workloads.scale import MANY_TRIALS
+from loaderbench import clock
 from loaderbench.folders import view
 from loaderbench.recordings import prepare
 from loaderbench.recordings.session import need
@@ -29,23 +29,26 @@ PAIRS = [
     {"1,000 trials": (replace(MANY_TRIALS, videos=334), 1), "10,000 trials": (MANY_TRIALS, 1)},
     {"3 sessions": (STANDARD, 3), "30 sessions": (STANDARD, 30)},
 ]
-MOST_GROWTH = 15  # in processor time, for ten times the work
+MOST_GROWTH = 15  # times the processor time, for ten times the work: linear, with room for noise
+LEAST_SECONDS = 0.005  # that a step is taken to need. Below that, a ratio is noise
 
 
 def cost(work: Callable[[], object]) -> tuple[float, float]:
-    """Processor seconds and MB."""
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+    """Do `work`, and return its processor seconds and the MB by which it raised the peak RSS."""
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, clock.process_time()
     work()
-    seconds = time.process_time() - began
+    seconds = clock.process_time() - began
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 
 
 def generate(size: synthetic.Size, count: int, folder: Path) -> dict[str, tuple[float, float]]:
+    """Write `count` synthetic sessions into `folder`, and return the cost of that."""
     spec = synthetic.Sessions(tuple(synthetic.Session(size, seed) for seed in range(count)))
     return {"generate": cost(partial(synthetic.write, spec, folder / "data"))}
 
 
 def examine(folder: Path) -> dict[str, tuple[float, float]]:
+    """Check, view and size up the sessions in `folder`, and return the cost of each step."""
     found = []
     costs = {"check": cost(lambda: found.append(prepare.checked([folder / "data"], None)))}
     sessions, config, _ = found[0]
@@ -54,6 +57,7 @@ def examine(folder: Path) -> dict[str, tuple[float, float]]:
 
 
 def measure(size: synthetic.Size, count: int) -> dict[str, tuple[float, float]]:
+    """Return the cost of every step on `count` sessions of this size."""
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
@@ -73,11 +77,10 @@ def main() -> None:
         for name, row in zip(pair, rows, strict=True):
             cells = [f"{seconds * 1e3:,.1f} ms, {mb:.0f} MB" for seconds, mb in row.values()]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
-        # Below a few milliseconds, the ratio is noise.
         missed += [
             f"{step} at {name}"
             for step in small
-            if large[step][0] > MOST_GROWTH * max(small[step][0], 0.005)
+            if large[step][0] > MOST_GROWTH * max(small[step][0], LEAST_SECONDS)
         ]
     if missed:
         raise SystemExit(f"Grew more than {MOST_GROWTH} times: {', '.join(missed)}")

@@ -2,14 +2,21 @@
 
 import os
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loaderbench.cli.options import Config, Data, Json, lab_data, size_in_bytes
+from loaderbench.cli.options import (
+    DEFAULT_BUDGET,
+    LONGEST_BUDGET,
+    Config,
+    Data,
+    Json,
+    lab_data,
+    size_in_bytes,
+)
 from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
 
@@ -64,7 +71,7 @@ def loader(
             metavar="SECONDS",
             help="Spend so long on --tune, or at most so long on timing --against.",
         ),
-    ] = 180,
+    ] = DEFAULT_BUDGET,
     memory: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Let loading take at most so much memory, such as 8GB."),
@@ -95,7 +102,7 @@ def loader(
         (memory and not (data or tune), "--memory needs --data or --tune."),
         (data and step and ":" not in step, "with --data, write --step FILE.py:NAME."),
         (
-            (tune or against) and not 0 < budget < 1e6,
+            (tune or against) and not 0 < budget < LONGEST_BUDGET,
             "--budget must be a number of seconds above 0.",
         ),
         (thread_safe and not tune, "--thread-safe only lets --tune try threads. Add --tune."),
@@ -109,21 +116,28 @@ def loader(
         if wrong:
             raise UserError(message)
 
-    def whole(other: str | None) -> str | None:
+    def with_file(other: str | None) -> str | None:
+        """Complete a bare NAME with the file or module of the first loader."""
         return f"{name.rpartition(':')[0]}:{other}" if other and ":" not in other else other
 
     if data and (tune or against):
         # With no workers, experanto's spike kernel runs in the main process. Under numba's default
         # layer, that would kill every worker forked afterwards.
         os.environ.setdefault("NUMBA_THREADING_LAYER", "workqueue")
-    count, tuning = None if epoch else batches, budget if tune else None
     request = LoaderRequest(
-        name, whole(step), count, warmup, timeout, trace, tuning, limit, as_json
+        name=str(config or "our configuration") if against and data else name,
+        step=with_file(step),
+        batches=None if epoch else batches,
+        warmup=warmup,
+        timeout=timeout,
+        trace=trace,
+        tuning_budget=budget if tune else None,
+        memory=limit,
+        as_json=as_json,
+        against=against if data else with_file(against),
+        budget=budget,
+        thread_safe=thread_safe,
     )
-    request = replace(request, thread_safe=thread_safe)
-    if against and data:
-        request = replace(request, name=str(config or "our configuration"))
-    request = replace(request, against=against if data else whole(against), budget=budget)
     configs = [config, Path(against)] if against and data else [config]
     with lab_data(data, configs, file=trace) as labs:
         if report := _on_sessions(request, labs) if labs else _on_users_code(request):
@@ -131,7 +145,11 @@ def loader(
 
 
 def _on_users_code(request: "LoaderRequest") -> str | None:
-    """In this Python, unless the code imports the chosen library or one of its packages."""
+    """Measure the user's loader in this Python, and return the report.
+
+    If its code imports the chosen library or one of its packages, and this Python lacks that, the
+    library's environment is used.
+    """
     from loaderbench.training.command import run
 
     try:
@@ -149,7 +167,7 @@ def _on_users_code(request: "LoaderRequest") -> str | None:
 
 
 def _on_sessions(request: "LoaderRequest", labs: "list[Lab]") -> str | None:
-    """With the installed experanto, or else the chosen clone, or else the bundled library."""
+    """Measure a lab's sessions with the installed experanto, the chosen clone or refanto."""
     from harness.library import installed
     from loaderbench.project.library import chosen
     from loaderbench.recordings.session import require_fit
@@ -169,6 +187,7 @@ def _on_sessions(request: "LoaderRequest", labs: "list[Lab]") -> str | None:
 
 
 def _with_the_chosen_library(request: "LoaderRequest", labs: "list[Lab]") -> str | None:
+    """Measure in a worker that has the chosen library and its pinned packages."""
     from loaderbench.gate.worker import client, server
     from loaderbench.project.library import chosen
     from loaderbench.training.command import run
@@ -180,9 +199,8 @@ def _with_the_chosen_library(request: "LoaderRequest", labs: "list[Lab]") -> str
         # The pinned packages come first. This environment's own follow, for the user's code.
         worker.call(server.extend_path, [str(side.folder), *filter(None, sys.path)])
         library = f"{project.description}, with the suite's pinned packages"
-        copy = (
-            f"{side.folder}{os.sep}"  # it is about to be deleted, so name files from their package
-        )
+        # This copy is about to be deleted, so its files are named from their package.
+        copy = f"{side.folder}{os.sep}"
         try:
             report = worker.call(run, request, labs, library)
         except UserError as error:

@@ -14,6 +14,12 @@ from loaderbench.errors import UserError
 if TYPE_CHECKING:
     from loaderbench.recordings.data import Lab
 
+DEFAULT_BUDGET = 180  # seconds for --tune or --against: about as long as one waits at a terminal
+LONGEST_BUDGET = 1e6  # seconds. More is a mistake, and infinity cannot be set as a timer
+_LEAST_AMBIGUOUS = 0.25  # a bare threshold from here on is too large to be surely a share
+_LEAST_PERCENTAGE = 2  # a bare threshold from here on is too large to be a factor such as 1.1
+_LARGEST_SIZE = 1e12  # in the unit that was typed. This only keeps out infinity
+
 Bench = Annotated[
     list[str] | None,
     typer.Option(
@@ -71,17 +77,18 @@ Results = Annotated[
 
 
 def share(threshold: str) -> float:
-    """5% and 0.05 are five percent, and so is 5. A bare number from 0.25 to 2 is refused.
+    """Parse --threshold into a share: 5%, 0.05 and 5 all give 0.05.
 
-    It could be a percentage, a share, or a factor such as asv's 1.1.
+    A bare number from 0.25 to 2 is refused, since it could be a percentage, a share, or a factor
+    such as asv's 1.1.
     """
     try:
         number = float(threshold.strip().removesuffix("%"))
     except ValueError:
         raise UserError(f"the threshold is {threshold!r}. Write a percentage: 5%") from None
-    if threshold.strip().endswith("%") or number >= 2:
+    if threshold.strip().endswith("%") or number >= _LEAST_PERCENTAGE:
         return number / 100
-    if number >= 0.25:
+    if number >= _LEAST_AMBIGUOUS:
         other = f"{100 * (number - 1):g}%" if number > 1 else f"{100 * number:g}%"
         raise UserError(
             f"--threshold {threshold} could mean {number:g}% or {other}. Write one of those, with "
@@ -91,25 +98,34 @@ def share(threshold: str) -> float:
 
 
 def tidied(arguments: list[str]) -> list[str]:
-    """`--data a b` as `--data a --data b`: an option can take only a fixed number of values."""
+    """Rewrite `--data a b` as `--data a --data b`, since typer takes one value for an option.
+
+    This also warns of a repeated --config.
+    """
     if sum(argument.partition("=")[0] == "--config" for argument in arguments) > 1:
         echo("Warning: --config is given more than once. Only the last is read.", err=True)
     spread: list[str] = []
     for argument in arguments:
-        more = spread[-2:-1] == ["--data"] or "".join(spread[-1:]).startswith("--data=")
-        spread += ["--data", argument] if more and not argument.startswith("-") else [argument]
+        before_last, last = ["", "", *spread][-2:]
+        follows_a_session = before_last == "--data" or last.startswith("--data=")
+        if follows_a_session and not argument.startswith("-"):
+            spread.append("--data")
+        spread.append(argument)
     return spread
 
 
 def size_in_bytes(text: str | None) -> float | None:
+    """Parse --memory, such as 8GB or 500MiB, into bytes."""
     if text is None:
         return None
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\d+)?|\.\d+)\s*([MGT])(i?)B?\s*", text, re.I)
-    if not match or not 0 < float(match[1]) < 1e12:
+    if not match or not 0 < float(match[1]) < _LARGEST_SIZE:
         raise UserError(
             f"--memory is {text!r:.60}. Write a size above 0 with its unit: 8GB or 500MB."
         )
-    return float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper()))
+    number, prefix, is_binary = match.groups()
+    power = {"M": 2, "G": 3, "T": 4}[prefix.upper()]
+    return float(number) * (1024 if is_binary else 1000) ** power
 
 
 @contextmanager
@@ -119,9 +135,9 @@ def lab_data(
     file: Path | None = None,
     folder: Path | None = None,
 ) -> Iterator["list[Lab]"]:
-    """The sessions of --data, once for each configuration.
+    """Check the sessions of --data, protect them from writes, and yield a Lab for each config.
 
-    The command is going to write `file` and `folder`.
+    The command may still write `file` and `folder`. Without --data, the list is empty.
     """
     if not data:
         if any(configs):

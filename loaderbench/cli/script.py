@@ -7,10 +7,13 @@ from typing import Annotated
 
 import typer
 
-from loaderbench.cli.options import Json
+from loaderbench.cli.options import DEFAULT_BUDGET, LONGEST_BUDGET, Json
 from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
 from loaderbench.folders import expanded
+
+_SHORTEST_INTERVAL = 0.1  # seconds between reports. More of them would slow the training
+_LONGEST_INTERVAL = 1e9  # seconds. This only keeps out infinity
 
 Html = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one page, for sharing.")
@@ -56,7 +59,9 @@ def run(
     ] = False,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Spend so long on --tune.  [default: 180]"),
+        typer.Option(
+            metavar="SECONDS", help=f"Spend so long on --tune.  [default: {DEFAULT_BUDGET}]"
+        ),
     ] = None,
     thread_safe: Annotated[
         bool,
@@ -91,8 +96,14 @@ def run(
     reports = save or html or every is not None or sources
     for wrong, message in (
         (not script, "name the script: loaderbench run train.py ARGS, or -m MODULE."),
-        (every is not None and not 0.1 <= every < 1e9, "--every must be 0.1 seconds or more."),
-        (budget is not None and not 0 < budget < 1e6, "--budget must be seconds above 0."),
+        (
+            every is not None and not _SHORTEST_INTERVAL <= every < _LONGEST_INTERVAL,
+            f"--every must be {_SHORTEST_INTERVAL} seconds or more.",
+        ),
+        (
+            budget is not None and not 0 < budget < LONGEST_BUDGET,
+            "--budget must be seconds above 0.",
+        ),
         (
             (budget or thread_safe) and not tune,
             "--budget and --thread-safe are for --tune. Add it.",
@@ -107,7 +118,7 @@ def run(
     if tune:
         from loaderbench.training.script.tuning import tune_script
 
-        tune_script(script, module, batches, budget or 180, thread_safe)
+        tune_script(script, module, batches, budget or DEFAULT_BUDGET, thread_safe)
     saved, page = (str(_writable(file)) if file else None for file in (save, html))
     run_script(script, module, RunOptions(batches, saved, page, every, sources, fast))
 
@@ -147,7 +158,7 @@ def report(
 
 
 def _function_names(given: str) -> list[str]:
-    """From NAME, Class.NAME, FILE.py:NAME or NAME(), or several with commas."""
+    """Parse --source: NAME, Class.NAME, FILE.py:NAME or NAME(), or several with commas."""
     names = [part.rpartition(":")[2].strip().removesuffix("()") for part in given.split(",")]
     if not all(word.isidentifier() for name in names for word in name.split(".")):
         raise UserError(f"--source takes a function's name, such as get_batch, and not {given!r}.")
@@ -155,6 +166,7 @@ def _function_names(given: str) -> list[str]:
 
 
 def _writable(given: Path, is_page: bool = False) -> Path:
+    """Return the absolute path for a report, unless it cannot or must not be written there."""
     file = expanded(given).absolute()
     if file.is_dir():
         raise UserError(f"{given} is a folder. Name a file in it.")

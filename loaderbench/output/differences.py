@@ -11,23 +11,32 @@ from typing import Any
 
 import numpy as np
 
-# As powers of a type's epsilon. For float32 they give 1.7e-6, 6.4e-6 and 1e-3.
-OWN_SIZE, NEIGHBOURS, MOST_CANCELLED = 5 / 6, 3 / 4, 3 / 7
-FEW = 5  # values have no spread to speak of
-BLOCK = 32  # neighbours in an array with one axis
-SAMPLE = 256  # values that stand for a larger slice
+# Each tolerance is a power of the type's epsilon, so that a wider type is held to more digits.
+OWN_SIZE = 5 / 6  # 1.7e-6 of a float32's own size: the rounding of some ten operations
+NEIGHBOURS = 3 / 4  # 6.4e-6 of its neighbours' spread: the rounding that is left when terms cancel
+MOST_CANCELLED = 3 / 7  # 1e-3 of its own size: the most in a flat region, whatever lies around it
+
+FEW = 5  # values. Fewer have no spread to speak of
+BLOCK = 32  # values that count as neighbours along a single axis, so that a trend adds little
+SAMPLE = 256  # values that stand for a larger slice, since sorting all would be slow
+
+_SHOWN_TEXT = 50  # characters of two texts that differ, so that both fit in a line
+_SHOWN_VALUE = 40  # characters of any other value, for the same reason
+_SHOWN_DIGITS = range(4, 18)  # of a float. 17 tell any two float64 values apart
 
 
 def labelled(array: np.ndarray, kind: str, epsilon: float | None = None) -> np.ndarray:
-    """The array, with what NumPy cannot say of the value that it stands for."""
+    """Attach the name and the precision of the original type, such as bfloat16, to an array."""
     return array.view(np.dtype(array.dtype, metadata={"kind": kind, "epsilon": epsilon}))
 
 
 def _label(array: np.ndarray, name: str) -> Any:
+    """Return the "kind" or the "epsilon" that `labelled` attached, or None."""
     return array.dtype.metadata and array.dtype.metadata.get(name)
 
 
 def type_of(array: np.ndarray) -> str:
+    """Name the type of the value that an array stands for. Text of any length is one type."""
     if array.dtype.kind == "U":
         return "text"
     return _label(array, "kind") or str(array.dtype)
@@ -36,7 +45,7 @@ def type_of(array: np.ndarray) -> str:
 def difference(
     base: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray], computed_in: str = ""
 ) -> str:
-    """The first way in which two sets of arrays differ, or the empty string.
+    """Describe the first way in which two sets of arrays differ, or return the empty string.
 
     Wider floats that were `computed_in` a narrower type, such as "float32", carry its rounding.
     """
@@ -49,6 +58,7 @@ def difference(
 
 
 def _difference(old: np.ndarray, new: np.ndarray, computed_in: str) -> str:
+    """Describe how two arrays differ in shape, type or values, or return the empty string."""
     if old.shape != new.shape:
         return f"shape {old.shape} became {new.shape}"
     if type_of(old) != type_of(new):
@@ -74,6 +84,7 @@ def _difference(old: np.ndarray, new: np.ndarray, computed_in: str) -> str:
 def _is_rounding(
     old: np.ndarray, new: np.ndarray, differs: np.ndarray, computed_in: str
 ) -> np.ndarray:
+    """Return a mask of the floats that are close enough for rounding to explain the change."""
     epsilon = _label(old, "epsilon") or float(np.finfo(old.dtype).eps)
     carried = max(epsilon, float(np.finfo(computed_in).eps)) if computed_in else epsilon
     wide = np.promote_types(old.dtype, np.float32)
@@ -92,10 +103,10 @@ def _is_rounding(
 
 
 def _spreads(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each value, the least and the greatest spread of the slices that hold it.
+    """Return, for each value, the least and the greatest spread of the slices that hold it.
 
-    One of those is its channel, whichever axis that is: a rate is judged among the rates, and not
-    by the price beside it.
+    One of those slices is its channel, whichever axis that is. So a rate is judged among the rates,
+    and not by the price beside it.
     """
     array = values.squeeze()
     if array.ndim < 2:
@@ -119,11 +130,12 @@ def _spreads(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _spread(rows: np.ndarray) -> np.ndarray:
-    """How far three in four of each row's numbers lie from its median, at most."""
+    """Return, for each row, the distance from its median that three in four values stay within."""
     return _quantile(np.abs(rows - _quantile(rows, 0.5)[:, None]), 0.75)
 
 
 def _quantile(rows: np.ndarray, share: float) -> np.ndarray:
+    """Return a quantile of each row's finite values, or 0 for a row that has none."""
     finite = np.isfinite(rows)
     ordered = np.sort(np.where(finite, rows, np.inf), axis=1)
     places = (share * np.maximum(finite.sum(axis=1) - 1, 0)).astype(int)
@@ -131,15 +143,21 @@ def _quantile(rows: np.ndarray, share: float) -> np.ndarray:
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
+    """Replace NaN and the infinities with 0."""
     return np.where(np.isfinite(values), values, 0)
 
 
 def _as_texts(was: object, now: object) -> tuple[str, str]:
-    """With enough of each to tell them apart."""
+    """Format two values briefly, but with enough of each to tell them apart."""
     if isinstance(was, str) and isinstance(now, str):
-        start = max(0, len(os.path.commonprefix([was, now])) - 25)  # shortly before they part
-        return repr(str(was[start : start + 50])), repr(str(now[start : start + 50]))
+        shared = len(os.path.commonprefix([was, now]))
+        start = max(0, shared - _SHOWN_TEXT // 2)
+        shown = slice(start, start + _SHOWN_TEXT)
+        return repr(str(was[shown])), repr(str(now[shown]))
     if not isinstance(was, np.inexact) or not isinstance(now, np.inexact):
-        return f"{was!s:.40}", f"{now!s:.40}"
-    digits = next((n for n in range(4, 17) if f"{was:.{n}g}" != f"{now:.{n}g}"), 17)
-    return f"{was:.{digits}g}", f"{now:.{digits}g}"
+        return str(was)[:_SHOWN_VALUE], str(now)[:_SHOWN_VALUE]
+    for digits in _SHOWN_DIGITS:
+        texts = f"{was:.{digits}g}", f"{now:.{digits}g}"
+        if texts[0] != texts[1]:
+            break
+    return texts

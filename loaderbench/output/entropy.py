@@ -12,12 +12,13 @@ _Random: Any = random.Random
 
 
 class Entropy(AbstractContextManager["Entropy"]):
-    """Within `with`, it stands in for the system's randomness, in forked workers too."""
+    """A seeded stand-in for the system's randomness, within `with` and in forked workers."""
 
     def __init__(self, seed: int) -> None:
         self.restart(seed)
 
     def __enter__(self) -> "Entropy":
+        """Make Python's and NumPy's unseeded generators take their seeds from this object."""
         numpys = vars(np.random.bit_generator)
         self._before = usual, _ = _Random.seed, numpys.get("randbits")
 
@@ -31,9 +32,11 @@ class Entropy(AbstractContextManager["Entropy"]):
         _Random.seed, vars(np.random.bit_generator)["randbits"] = self._before
 
     def restart(self, seed: int) -> None:
+        """Begin the series of seeds again, from `seed`."""
         self._seed, self._draws = seed, 0
 
     def _bits(self, count: int) -> int:
+        """Return the next `count` bits, which differ between a DataLoader's workers."""
         data = sys.modules.get("torch.utils.data")
         worker = getattr(data, "get_worker_info", lambda: None)()
         self._draws += 1

@@ -37,14 +37,14 @@ class Output:
 
     @classmethod
     def of(cls, value: Any, folders: Collection[str] = (), name: str = "output") -> "Output":
-        """`folders` are taken out of any text, as they differ between two sides."""
+        """Read any value. `folders` are taken out of its text, as they differ between sides."""
         if isinstance(value, Promises):
             return cls({place: np.array(held) for place, held in value.items()}, may_grow=True)
         return cls(*values.as_arrays(value, folders, name))
 
     @cached_property
     def digest(self) -> str:
-        """That of the arrays, and after a space that of the private state."""
+        """A hash of the arrays, followed by a space and the private state's hash if it has one."""
         if self.error:
             return RAISES + "".join(self.error_types[:1])
         if not self.arrays:
@@ -58,22 +58,26 @@ class Output:
 
 @dataclass(frozen=True)
 class Difference:
-    """In the output of one check, or in one part of a loader's batches."""
+    """How two sides differ in the output of one check, or in one part of a loader's batches."""
 
     check: str
     how: str
-    right: Which | None = None  # by the oracle
-    raises: bool = False  # on head alone
+    right: Which | None = None  # the side that agrees with the reference library
+    raises: bool = False  # whether head raises an error where the base does not
     comparable: bool = True
     is_new: bool = False  # the base raises, and no oracle says what head should give
 
     @property
     def is_worse(self) -> bool:
+        """Whether this counts against head: it is a real change, and not a known correction."""
         return self.comparable and self.right != "head"
 
 
 def between(base: Output, head: Output, computed_in: str = "") -> str:
-    """How they differ, or the empty string. An error may be reworded, or get a narrower class."""
+    """Describe how two outputs differ, or return the empty string.
+
+    An error may be reworded, or get a narrower class.
+    """
     if base.error and head.error:
         is_caught_alike = set(base.error_types[:1]) <= set(head.error_types)
         return "" if is_caught_alike else f"it raises {head.error}, and the base {base.error}"
@@ -91,6 +95,6 @@ def between(base: Output, head: Output, computed_in: str = "") -> str:
 
 
 def hides_a_difference(base: Output, head: Output) -> bool:
-    """For two that show none."""
+    """Say whether two outputs that look the same may differ in what was not compared."""
     other_attributes = base.arrays.keys() != head.arrays.keys() and not base.may_grow
     return other_attributes or base.private != head.private or base.private == values.UNKNOWN

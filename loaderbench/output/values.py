@@ -23,10 +23,10 @@ import numpy as np
 from loaderbench.batches import digest, is_tensor, leaves
 from loaderbench.output.differences import labelled
 
-MOST_LEAVES = 200_000
+MOST_LEAVES = 200_000  # that are read of one value, so that an endless iterator ends
 UNKNOWN = "unknown"  # in place of the hash of a private state that cannot be read
 _NUMBERS = bool, int, float, complex, np.number, np.bool_
-_WHOLE = (*_NUMBERS, str, bytes, bytearray, range, type(None), np.ndarray, np.generic)
+_SCALARS = (*_NUMBERS, str, bytes, bytearray, range, type(None), np.generic)  # repr shows all
 _NAMED = type, FunctionType, ModuleType, Enum, PurePath, io.IOBase
 
 
@@ -40,7 +40,7 @@ class Attribute(str):
 def as_arrays(
     value: Any, folders: Collection[str], name: str = "output"
 ) -> tuple[dict[str, np.ndarray], str]:
-    """Its arrays by their place, and the hash of what they leave out, which may be empty."""
+    """Return a value's arrays by their place, and a hash of what they leave out, if anything."""
     reader = _Reader(folders)
     found = leaves(value, children=reader.parts)
     arrays = {
@@ -56,10 +56,11 @@ def as_arrays(
 
 
 def in_other_attributes(places: Collection[str], others: Collection[str]) -> set[str]:
-    """The places inside an attribute that the same object lacks on the other side."""
+    """Return the `places` that lie in an attribute which the same object lacks in `others`."""
     ordered = sorted(others)
 
     def has(start: str) -> bool:
+        """Say whether any of the other side's places begins with `start`."""
         index = bisect_left(ordered, start)
         return index < len(ordered) and ordered[index].startswith(start)
 
@@ -73,14 +74,16 @@ def in_other_attributes(places: Collection[str], others: Collection[str]) -> set
 
 
 class _Reader:
+    """Takes one value apart, and keeps the objects whose private state must be hashed."""
+
     def __init__(self, folders: Collection[str]) -> None:
         self._folders = folders
         self.objects: list[Any] = []  # that may hold more than they show
-        self.is_cut = False
+        self.is_cut = False  # whether a container had more than MOST_LEAVES items
 
     def parts(self, value: Any) -> Mapping[Any, Any] | None:
-        """What a value holds, or None for a leaf."""
-        if isinstance(value, (*_WHOLE, *_NAMED)) or is_tensor(value):
+        """Return what a value holds, by key, or None for a leaf."""
+        if isinstance(value, (*_SCALARS, np.ndarray, *_NAMED)) or is_tensor(value):
             return None
         if isinstance(value, Mapping):
             return value or None
@@ -100,11 +103,13 @@ class _Reader:
         return self._shown_by(value)
 
     def _items(self, items: Any) -> dict[int, Any]:
+        """Number the items of an iterable, up to MOST_LEAVES of them."""
         found = dict(enumerate(islice(items, MOST_LEAVES)))
         self.is_cut |= len(found) == MOST_LEAVES
         return found
 
     def _shown_by(self, value: Any) -> dict[str, Any]:
+        """Return an object's public face: its array, or its text, items and public attributes."""
         kind: Any = type(value)
         if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
             with suppress(Exception):
@@ -125,6 +130,7 @@ class _Reader:
         return shown or {"type": kind.__name__}
 
     def array(self, leaf: Any) -> np.ndarray:
+        """Copy a leaf into an array. A leaf that is neither numbers nor bytes becomes its text."""
         if is_tensor(leaf):
             return _of_tensor(leaf)
         if isinstance(leaf, str):
@@ -143,21 +149,23 @@ class _Reader:
             if not array.dtype.hasobject:
                 return array
             leaf = array.tolist()  # the worker cannot import the library's classes
-        if isinstance(leaf, list | tuple) and not all(isinstance(x, _WHOLE) for x in leaf):
+        if isinstance(leaf, list | tuple) and not all(isinstance(x, _SCALARS) for x in leaf):
             self.objects.append(leaf)
         return np.array(self.text(leaf))
 
     def text(self, value: Any) -> str:
-        """NumPy 2 prints its scalars otherwise than NumPy 1."""
+        """Return a value's cleaned repr, in which NumPy 1 and 2 write their scalars alike."""
         return self._cleaned(repr(value.item() if isinstance(value, np.generic) else value))
 
     def _cleaned(self, text: str) -> str:
+        """Remove what differs between any two runs: the sides' folders, and memory addresses."""
         for folder in self._folders:
             text = text.replace(folder, "")
         return re.sub(r" at 0x\w+", "", text) if " at 0x" in text else text
 
 
 def _of_tensor(tensor: Any) -> np.ndarray:
+    """Copy any kind of tensor into a dense array that is labelled with the tensor's type."""
     torch = sys.modules["torch"]
     if tensor.is_nested:
         tensor = torch.cat([part.ravel() for part in tensor.unbind()])
@@ -168,5 +176,5 @@ def _of_tensor(tensor: Any) -> np.ndarray:
 
 
 def _rounded(text: str) -> str:
-    """With six digits in each decimal number, so that the order of a sum makes no difference."""
+    """Round each long decimal to six digits, so that the order of a sum makes no difference."""
     return re.sub(r"\d+\.\d{7,}", lambda number: f"{float(number[0]):.6g}", text)

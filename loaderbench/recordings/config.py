@@ -21,7 +21,13 @@ from loaderbench.schema import Count, Flag, Number, Positive, Section, Whole
 from loaderbench.timing.timeouts import Stuck, within
 
 LOADING = {"batch_size": 16, "shuffle": True, "num_workers": 2, "drop_last": True}
-PATIENCE = 5  # seconds for resolving references
+PATIENCE = 5  # seconds for resolving references. A real file needs a small part of one
+_LABEL_LIKENESS = 0.6  # from 0 to 1. It is low, since one swap in "tier" changes half the word
+_RESPONSE_RATE = 8  # Hz, the usual rate of recorded responses
+_OTHER_RATE = 30  # Hz, the usual rate of video
+_CHUNK_SECONDS = 2  # the usual length of a training sample: 60 frames and 16 rows of responses
+# These keys of a section are for Hydra, or are replaced by --data.
+_NOT_FOR_THE_LIBRARY = "_target_", "_partial_", "_recursive_", "_convert_", "root_folder", "dataset"
 # Without these there is no telling whether the run would fit in memory.
 _SIZES = (
     *("batch_size", "prefetch_factor", "num_workers", "chunk_size", "sampling_rate"),
@@ -30,6 +36,7 @@ _SIZES = (
 )
 
 
+# Each of these classes lists the known keys of one section of the file, with their types.
 class _Dataloader(Section):
     batch_size: Count | None = None
     prefetch_factor: Count | None = None
@@ -104,7 +111,10 @@ class _Condition(Section):
 
 
 def read(file: Path, notes: list[str]) -> tuple[dict[str, Any], Spellings]:
-    """The sections `dataset` and `dataloader`, as far as the file has them, and its paths."""
+    """Read a configuration's sections `dataset` and `dataloader`, and how it spells its paths.
+
+    What the user should know about the file is added to `notes`.
+    """
     whole = schema.load(file, schema.parse_yaml)
     try:
         sections, texts = within(PATIENCE, lambda: _contents(whole, file, notes))
@@ -118,7 +128,7 @@ def read(file: Path, notes: list[str]) -> tuple[dict[str, Any], Spellings]:
             if isinstance(one, dict):
                 one |= schema.check_with_notes(_Condition, one, file, [])
                 for key in one.keys() - set(LABELS):
-                    known = schema.nearest(str(key), LABELS, 0.6) or " or ".join(LABELS)
+                    known = schema.nearest(str(key), LABELS, _LABEL_LIKENESS) or " or ".join(LABELS)
                     notes.append(
                         f"{file}: unknown key valid_condition.{key}. Did you mean {known}?"
                     )
@@ -126,7 +136,7 @@ def read(file: Path, notes: list[str]) -> tuple[dict[str, Any], Spellings]:
 
 
 def _without_a_value(config: Config, file: Path) -> Iterator[str]:
-    """Some configurations leave the rate and the chunk's size for the training script to set."""
+    """Yield a note if a device has no rate or no chunk size, which a training script may set."""
     devices = config["dataset"]["modality_config"]
     names = [name for name, one in devices.items() if isinstance(one, dict)]
     for key in "sampling_rate", "chunk_size":
@@ -138,7 +148,7 @@ def _without_a_value(config: Config, file: Path) -> Iterator[str]:
 
 
 def _contents(whole: dict[str, Any], file: Path, notes: list[str]) -> tuple[Any, list[str]]:
-    """Our two sections, and every text in the file."""
+    """Resolve a parsed file's references. Return our two sections, and every text in the file."""
     root = OmegaConf.create(flags={"allow_objects": True})
     for key, value in whole.items():
         with suppress(OmegaConfBaseException):  # another program's section may hold anything
@@ -147,7 +157,7 @@ def _contents(whole: dict[str, Any], file: Path, notes: list[str]) -> tuple[Any,
 
 
 def _texts(written: Any, node: Any) -> Iterator[str]:
-    """The keys and the texts in what is `written`, with each reference as `node` resolves it."""
+    """Yield every key and text in `written`, with references resolved by its OmegaConf `node`."""
     for key in written if isinstance(written, dict) else range(len(written)):
         if isinstance(key, str):
             yield key
@@ -159,6 +169,10 @@ def _texts(written: Any, node: Any) -> Iterator[str]:
 
 
 def _sections(whole: dict[str, Any], root: Any, file: Path, notes: list[str]) -> dict[str, Any]:
+    """Find the sections `dataset` and `dataloader` at any depth, and return them as plain data.
+
+    `whole` is the file as it is written, and `root` is the same as an OmegaConf node.
+    """
     everywhere = dict(_mappings(whole, ()))
     candidates = {
         "dataset": [at for at, one in everywhere.items() if "modality_config" in one],
@@ -176,15 +190,8 @@ def _sections(whole: dict[str, Any], root: Any, file: Path, notes: list[str]) ->
         found[name] = _plain(node, file, notes) or {} if place else {}
         if place and place != (name,):
             notes.append(f"The section {name} is taken from {_dotted(place)} in {file}.")
-        if isinstance(found[name], dict):  # these are for Hydra, or come from --data
-            for key in (
-                "_target_",
-                "_partial_",
-                "_recursive_",
-                "_convert_",
-                "root_folder",
-                "dataset",
-            ):
+        if isinstance(found[name], dict):
+            for key in _NOT_FOR_THE_LIBRARY:
                 found[name].pop(key, None)
     if not any(found.values()):
         raise UserError(
@@ -196,6 +203,7 @@ def _sections(whole: dict[str, Any], root: Any, file: Path, notes: list[str]) ->
 
 
 def _mappings(value: Any, at: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[Any, Any]]]:
+    """Yield each mapping nested in `value`, after the keys that lead to it from `at`."""
     for key, inner in value.items():
         if isinstance(inner, dict):
             yield (*at, key), inner
@@ -203,11 +211,16 @@ def _mappings(value: Any, at: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
 
 
 def _chosen(name: str, places: list[tuple[Any, ...]], top: Any, file: Path) -> tuple[Any, ...]:
-    """Where a section is: under its usual name, in the only likely place, or in training's."""
+    """Choose which of the likely `places` holds the section `name`, or return () for none.
+
+    The usual name at the top level, whose value is `top`, comes first. Then comes the only likely
+    place, or the only one that is for training.
+    """
     if (name,) in places or (top is not None and not (places and isinstance(top, dict))):
         return (name,)
     for_training = [at for at in places if "train" in _dotted(at).lower()]
-    if len(likely := for_training if len(for_training) == 1 else places) > 1:
+    likely = for_training if len(for_training) == 1 else places
+    if len(likely) > 1:
         raise UserError(
             f"{file} has several sections that could be the {name}: "
             f"{', '.join(map(_dotted, places))}. Say which in a line at the top level, such as "
@@ -221,7 +234,11 @@ def _dotted(place: tuple[Any, ...]) -> str:
 
 
 def _resolved(node: Any, key: Any, file: Path, notes: list[str], deep: bool = True) -> Any:
-    """The library resolves only what it reads, so a reference that leads nowhere is no error."""
+    """Return `node[key]` with its references resolved, and as plain data if `deep`.
+
+    A reference that leads nowhere gets a note and stays as written, since the library resolves only
+    what it reads.
+    """
     try:
         value = node[key]
     except OmegaConfBaseException as error:
@@ -233,6 +250,7 @@ def _resolved(node: Any, key: Any, file: Path, notes: list[str], deep: bool = Tr
 
 
 def _plain(node: Any, file: Path, notes: list[str]) -> Any:
+    """Turn an OmegaConf node into plain dicts and lists, with every reference resolved."""
     if isinstance(node, DictConfig):
         return {key: _resolved(node, key, file, notes) for key in node}
     if isinstance(node, ListConfig):
@@ -241,10 +259,12 @@ def _plain(node: Any, file: Path, notes: list[str]) -> Any:
 
 
 def _escaped(value: Any) -> Any:
+    """Escape each `${` in a text, so that OmegaConf does not take it for a reference."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _escaped_if_invalid(value: Any) -> Any:
+    """Escape a text that OmegaConf would refuse as a malformed reference."""
     try:
         if isinstance(value, str) and "${" in value:
             OmegaConf.create([value])
@@ -254,7 +274,7 @@ def _escaped_if_invalid(value: Any) -> Any:
 
 
 def completed(config: Mapping[str, Any], sessions: Sequence[SurveyedSession]) -> dict[str, Any]:
-    """What the configuration leaves out: two seconds of each device that all sessions have."""
+    """Fill in what a configuration lacks. By default, each device that all sessions have loads."""
     dataset = dict(config.get("dataset") or {})
     if not dataset.get("modality_config"):
         dataset["modality_config"] = {
@@ -270,11 +290,12 @@ def completed(config: Mapping[str, Any], sessions: Sequence[SurveyedSession]) ->
 
 
 def _sensible(name: str, device: Device, sessions: Sequence[SurveyedSession]) -> dict[str, Any]:
-    rate = 8 if name == "responses" else 30
+    """Return the default entry of modality_config for one device."""
+    rate = _RESPONSE_RATE if name == "responses" else _OTHER_RATE
     normalized = not any(session.missing_statistics(name) for session in sessions)
     options: dict[str, Any] = {
         "sampling_rate": rate,
-        "chunk_size": 2 * rate,
+        "chunk_size": _CHUNK_SECONDS * rate,
         "offset": 0,
         "transforms": {"normalization": "normalize"} if normalized else {},
         "interpolation": {},

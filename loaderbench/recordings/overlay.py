@@ -30,12 +30,17 @@ _current: "_Overlay | None" = None
 
 
 class _Overlay:
+    """Maps each path that would be new in a recording to a twin below `folder`."""
+
     def __init__(self, recordings: Iterable[Path], folder: Path) -> None:
         self._recordings = tuple(os.path.join(one.resolve(), "") for one in recordings)
         self.folder = str(folder)
 
     def place_of(self, path: Any) -> Any:
-        """Where a path is kept: as it is, unless it would be new in a recording."""
+        """Return the path to use: its twin if it would be new in a recording, or else itself.
+
+        The twin's parent folders are made as far as the recording has them.
+        """
         if not isinstance(path, str | bytes | os.PathLike) or _lexists(path):
             return path
         parent, missing = str(Path(os.fsdecode(path)).absolute()), list[str]()
@@ -54,11 +59,12 @@ class _Overlay:
 
 
 def _lexists(path: Any) -> bool:
+    """Say whether a path exists, if only as a broken link, without asking the overlay."""
     return _exists(path, os.F_OK, follow_symlinks=False)
 
 
 def install(recordings: Iterable[Path], folder: Path) -> None:
-    """In this process and its forks, what is added to the `recordings` goes into `folder`."""
+    """Send what this process and its forks add to the `recordings` into `folder` instead."""
     global _current
     remove()
     _current = _Overlay(recordings, folder)
@@ -82,6 +88,7 @@ def is_installed() -> bool:
 
 
 def remove() -> None:
+    """Restore Python's own file functions."""
     global _current
     _current = None
     _undo.close()
@@ -89,7 +96,7 @@ def remove() -> None:
 
 @contextmanager
 def lifted() -> Iterator[None]:
-    """For a file that the user has asked for, which may be meant to lie in a session's folder."""
+    """Turn the overlay off within `with`, to write a file where the user has asked for it."""
     global _current
     overlay, _current = _current, None
     try:
@@ -99,12 +106,13 @@ def lifted() -> Iterator[None]:
 
 
 def _redirected(function: Callable[..., Any], arguments: list[str]) -> Callable[..., Any]:
+    """Wrap a file function, so that its leading path `arguments` go through the overlay."""
+
     @wraps(function)
     def redirected(*args: Any, **kwargs: Any) -> Any:
         # A name that is relative to an open folder is none of ours to place.
-        if (overlay := _current) is None or any(
-            kwargs.get(key) is not None for key in _OPEN_FOLDERS
-        ):
+        is_relative = any(kwargs.get(key) is not None for key in _OPEN_FOLDERS)
+        if (overlay := _current) is None or is_relative:
             return function(*args, **kwargs)
         paths = map(overlay.place_of, args[: len(arguments)])
         named = {name: overlay.place_of(kwargs[name]) for name in arguments if name in kwargs}

@@ -22,13 +22,16 @@ from loaderbench.recordings.survey import device_folders, survey
 from loaderbench.schema import nearest
 from loaderbench.units import plural
 
-MOST_SESSIONS = 1000
-MOST_NOTES = 10
+MOST_SESSIONS = 1000  # People train on a few hundred, so more suggests the wrong folder
+MOST_NOTES = 10  # that are shown, so that they do not bury the report
 
 
 @contextmanager
 def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator[Lab]:
-    """The sessions and the configuration. An error within comes with what we noticed in them."""
+    """Check the sessions and the configuration, and yield them as a Lab.
+
+    An error that is raised within `with` gains our notes on them, which may explain it.
+    """
     sessions, config, notes = checked(paths, config_file)
     with scratch_folder() as scratch:
         code = [Path.cwd(), *([expanded(config_file).absolute().parent] if config_file else [])]
@@ -44,7 +47,7 @@ def prepared(paths: Sequence[Path], config_file: Path | None = None) -> Iterator
 def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> None:
     """Have the kernel refuse every write to the recordings, by this process and its children.
 
-    The command is going to write `file` and `folder`.
+    The command may still write `file` and `folder`.
     """
     ours = file, folder, lab.scratch, cache_root(), home()
     written = [path.resolve() for path in ours if path]
@@ -70,18 +73,22 @@ def protect(lab: Lab, file: Path | None = None, folder: Path | None = None) -> N
 
 
 def _to_protect(session: SurveyedSession, written: Sequence[Path]) -> list[Path]:
-    """Its folders, or only what was recorded in one where this command has to write."""
+    """List the paths of a session to make read-only.
+
+    Where the command has to write into one of its folders, only the recorded data there is listed.
+    """
     recorded = [entry.resolve() for entry in session.folder.iterdir() if _is_recorded(entry)]
     free = (one for one in session.folders() if not any(p.is_relative_to(one) for p in written))
     return [*recorded, *free]
 
 
 def _is_recorded(entry: Path) -> bool:
+    """Say whether an entry of a session's folder is a device or the session's metadata."""
     return entry.name == "meta.json" or os.path.exists(entry / "meta.yml")
 
 
 def _misread(sessions: Sequence[SurveyedSession]) -> Iterator[str]:
-    """A note for each key, since every trial of an export has the same mistake."""
+    """Yield one note for each key that the library would misread, however many files have it."""
     by_problem = defaultdict[str, list[tuple[Path, str]]](list)
     for session in sessions:
         for file, key, problem in session.misread:
@@ -94,7 +101,7 @@ def _misread(sessions: Sequence[SurveyedSession]) -> Iterator[str]:
 def checked(
     paths: Sequence[Path], config_file: Path | None
 ) -> tuple[list[SurveyedSession], dict[str, Any], list[str]]:
-    """The sessions, the whole configuration, and what the user should know about them."""
+    """Survey the sessions. Return them, the completed configuration, and notes for the user."""
     notes: list[str] = []
     config, spellings = (
         configuration.read(expanded(config_file), notes) if config_file else ({}, Spellings())
@@ -122,7 +129,7 @@ def checked(
 
 
 def session_folders(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a session, or a folder of sessions. They keep the user's spelling."""
+    """List the sessions that `paths` name, directly or as their folder, in the user's spelling."""
     found: dict[Path, Path] = {}
     for path in paths:
         typed = expanded(path)
@@ -149,11 +156,12 @@ def session_folders(paths: Sequence[Path]) -> list[Path]:
 
 
 def _absolute(path: Path) -> Path:
-    """After a link, `..` leads above the link's target, so only then are links resolved."""
+    """Make a path absolute. Links are resolved only if it has `..`, whose meaning they change."""
     return path.resolve() if ".." in path.parts else path.absolute()
 
 
 def _surveyed(folder: Path, devices: dict[str, Any] | None) -> SurveyedSession:
+    """Survey a session, and note what it lacks for the `devices` of a modality_config."""
     session = survey(folder, devices)
     for name, options in (devices or {"screen": {}}).items():
         if name in session.devices:
@@ -174,4 +182,5 @@ def _surveyed(folder: Path, devices: dict[str, Any] | None) -> SurveyedSession:
 
 
 def _composed(name: str) -> str:
+    """Spell a name's accents in Unicode's composed form, so that two spellings compare equal."""
     return unicodedata.normalize("NFC", name)

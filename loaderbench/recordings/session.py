@@ -16,10 +16,13 @@ from loaderbench.memory import Need
 from loaderbench.timing import remedies
 
 LABELS = ("tier", "modality", "valid_trial")  # what a configuration may select trials by
+END_MARGIN = 0.5  # seconds that the library's dataset keeps from each end of a session by default
 
 
 @dataclass
 class SurveyedSession:
+    """What a session's metadata and file headers say about it, and what is wrong with them."""
+
     folder: Path
     path: str = ""  # of that folder, spelled as training gives it to the library
     devices: dict[str, Device] = field(default_factory=dict)
@@ -30,7 +33,7 @@ class SurveyedSession:
     encoded: Path | None = None  # one of its trials that is no .npy file
 
     def folders(self) -> list[Path]:
-        """Its own, and those that links in it and in its devices lead to."""
+        """List the session's folder, and the folders elsewhere that links in it lead to."""
         devices = [one for one in self.folder.iterdir() if os.path.exists(one / "meta.yml")]
         inside = [one for device in devices for one in device.iterdir() if os.path.isdir(one)]
         own = self.folder.resolve()
@@ -38,33 +41,35 @@ class SurveyedSession:
         return [own, *(one for one in found if not one.is_relative_to(own))]
 
     def missing_statistics(self, device: str) -> Path | None:
-        """The file that normalizing this device would fail on."""
+        """Return a file that normalizing this device needs and lacks, or None."""
         folder = self.folder / device
         files = (folder / "meta" / name for name in ("means.npy", "stds.npy"))
         return next((file for file in files if not file.is_file()), None)
 
 
 def conditions(devices: Mapping[str, Any]) -> list[Any]:
-    """The screen's valid_condition in a modality_config, which may be one or a list of them."""
+    """Return the screen's valid_condition in a modality_config, always as a list."""
     wanted = devices.get("screen", {}).get("valid_condition") or {}
     return list(wanted) if isinstance(wanted, list) else [wanted]
 
 
 def _tiers(devices: Iterable[Device]) -> list[str]:
+    """List the tiers, such as train and test, that the trials of these devices have."""
     return sorted({str(label[0]) for device in devices for label in device.labels})
 
 
-def stretches(session: SurveyedSession, config: Config) -> list[tuple[float, int]] | None:
-    """Each run of admitted trials: its first chunk's start, and how many chunks start in it.
+def admitted_runs(session: SurveyedSession, config: Config) -> list[tuple[float, int]] | None:
+    """Find the runs of consecutive trials that the configuration admits.
 
-    Filters are left out, as they read all the data. They can only lower the counts. It is None
-    where only the library can tell.
+    Return each run's first start time and the number of chunks that start in it, or None where only
+    the library can tell. Filters are left out, as they read all the data. They can only lower the
+    counts.
     """
     options = config["dataset"]["modality_config"]
     if "screen" not in options or not getattr(session.devices.get("screen"), "labels", ()):
         return None
     used = [device for name, device in session.devices.items() if name in options]
-    margin = config["dataset"].get("safe_interval_threshold", 0.5) or 0
+    margin = config["dataset"].get("safe_interval_threshold", END_MARGIN) or 0
     low, high = max(d.start for d in used) + margin, min(d.end for d in used) - margin
     rate, chunk = (setting(config, "screen", name) for name in ("sampling_rate", "chunk_size"))
     wanted = conditions(options)
@@ -79,6 +84,7 @@ def stretches(session: SurveyedSession, config: Config) -> list[tuple[float, int
         return any(all(label.get(k) == v for k, v in c.items()) for c in wanted)
 
     def step(trial: int) -> int:
+        """Return the number of the first sample at or after this trial's onset."""
         time = screen.onsets[trial] if trial < len(screen.onsets) else high
         return math.ceil((min(max(time, low), high) - low) * rate)
 
@@ -92,7 +98,10 @@ def stretches(session: SurveyedSession, config: Config) -> list[tuple[float, int
 
 
 def unknown_tier(session: SurveyedSession, config: Config) -> str | None:
-    """The library takes a misspelt tier, and with include_blanks then loads nothing but blanks."""
+    """Return a note if valid_condition asks for a tier that no trial has.
+
+    The library accepts a misspelt tier, and with include_blanks then loads nothing but blanks.
+    """
     tiers = _tiers(device for name, device in session.devices.items() if name == "screen")
     for one in conditions(config["dataset"]["modality_config"]):
         if tiers and isinstance(one, Mapping) and "tier" in one and str(one["tier"]) not in tiers:
@@ -104,15 +113,15 @@ def unknown_tier(session: SurveyedSession, config: Config) -> str | None:
 
 
 def items(session: SurveyedSession, config: Config) -> int | None:
-    """The length of the session's dataset, at most."""
-    if (found := stretches(session, config)) is None:
+    """Return an upper bound on the length of the session's dataset, or None if it is unknown."""
+    if (found := admitted_runs(session, config)) is None:
         return None
     stride = config["dataset"]["modality_config"]["screen"].get("sample_stride") or 1
     return math.ceil(sum(starts for _, starts in found) / stride)
 
 
 def too_short(session: SurveyedSession, config: Config, chunks: int | None) -> str | None:
-    """The complaint, if so many chunks make no batch. experanto would wait for one for ever."""
+    """Return a message if so many `chunks` make no batch, on which experanto would hang."""
     loading = config["dataloader"]
     needed = (loading.get("batch_size") or 1) if loading.get("drop_last") else 1
     if chunks is None or chunks >= needed:
@@ -128,13 +137,15 @@ def too_short(session: SurveyedSession, config: Config, chunks: int | None) -> s
 
 
 def need(sessions: Sequence[SurveyedSession], config: Config, threads: bool = False) -> Need:
+    """Estimate the memory that loading these sessions takes under this configuration."""
     return sizing.need([session.devices for session in sessions], config, threads)
 
 
 def estimate_in_words(sessions: Sequence[SurveyedSession], config: Config) -> str:
+    """Say in a sentence how much memory loading these sessions should take."""
     memory, shm = need(sessions, config)
     return (
-        f"{_what(sessions, config)} should take about {units.size(memory + shm)} of memory, "
+        f"{_described(sessions, config)} should take about {units.size(memory + shm)} of memory, "
         f"{units.size(shm)} of it in /dev/shm."
     )
 
@@ -142,16 +153,17 @@ def estimate_in_words(sessions: Sequence[SurveyedSession], config: Config) -> st
 def require_fit(
     sessions: Sequence[SurveyedSession], config: Config, limit: float | None, loaders: int = 1
 ) -> None:
-    """So many such `loaders` are alive at once."""
+    """Raise an error unless so many `loaders` of these sessions fit in memory and in `limit`."""
     if shortfall := Need(*(loaders * part for part in need(sessions, config))).shortfall(limit):
         twice = ", on both sides," if loaders > 1 else ""
         raise UserError(
-            f"{_what(sessions, config)}{twice} would need {shortfall}. Let --tune find settings "
-            f"that fit. {remedies.MORE_MEMORY} {remedies.FEWER_WORKERS}"
+            f"{_described(sessions, config)}{twice} would need {shortfall}. Let --tune find "
+            f"settings that fit. {remedies.MORE_MEMORY} {remedies.FEWER_WORKERS}"
         )
 
 
-def _what(sessions: Sequence[SurveyedSession], config: Config) -> str:
+def _described(sessions: Sequence[SurveyedSession], config: Config) -> str:
+    """Describe the loading, as in "2 sessions with 4 workers each and batches of 142 MB"."""
     count, workers = len(sessions), config["dataloader"].get("num_workers") or 0
     batch = max(sizing.batch_bytes(session.devices, config) for session in sessions)
     return (

@@ -14,7 +14,7 @@ class Spellings:
     """The folders that a configuration names, and how it spells each."""
 
     def __init__(self, in_dataset: Sequence[str] = (), elsewhere: Sequence[str] = ()) -> None:
-        """These are the keys and the texts of its section `dataset`, and of the whole file."""
+        """Take the keys and the texts of the section `dataset`, and those of the whole file."""
         self._in_dataset = list(dict.fromkeys(in_dataset))
         # The best evidence comes first. A bare word may be a folder's name only by chance, and a
         # path serves a table that is keyed by that name too.
@@ -22,9 +22,10 @@ class Spellings:
         self._by_folder = [_by_folder(texts) for texts in (*paths, self._in_dataset)]
 
     def of(self, typed: Path) -> str:
-        """The configuration's spelling of this session, or else the user's."""
+        """Return the configuration's spelling of this session's path, or else the user's."""
         folder = typed.resolve()
-        found = next(filter(None, (texts.get(folder) for texts in self._by_folder)), [str(typed)])
+        spelt = (texts[folder] for texts in self._by_folder if folder in texts)
+        found = next(spelt, [str(typed)])
         if len(set(map(Path, found))) == 1:
             return found[0]
         if same := [text for text in found if Path(text) == typed]:
@@ -35,7 +36,7 @@ class Spellings:
         )
 
     def unmatched(self, paths: Sequence[str]) -> str | None:
-        """A note, if the dataset names a session like one of these in a place where it is not."""
+        """Return a note if the dataset names one of these sessions, but in another folder."""
         named = self._by_folder[-1]
         unnamed = {Path(path).name: path for path in paths if Path(path).resolve() not in named}
         for text in self._in_dataset:
@@ -49,6 +50,7 @@ class Spellings:
 
 
 def _by_folder(texts: Sequence[str]) -> dict[Path, list[str]]:
+    """Group the texts that name a folder by the real path of that folder."""
     found: dict[Path, list[str]] = {}
     for text in dict.fromkeys(folder for one in texts for folder in _sessions_in(one)):
         found.setdefault(Path(text).resolve(), []).append(text)
@@ -56,7 +58,7 @@ def _by_folder(texts: Sequence[str]) -> dict[Path, list[str]]:
 
 
 def _sessions_in(text: str) -> Iterator[str]:
-    """The folder that a text names, and the one above it if that text is a device's path."""
+    """Yield the folder that a text names, and the one above it if the text names a device."""
     if os.path.isdir(text) and Path(text).name not in ("", ".."):
         yield text
         above = os.path.dirname(text.rstrip(os.sep))

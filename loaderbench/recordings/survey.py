@@ -19,10 +19,15 @@ import numpy as np
 from harness.workloads.sizing import Device
 from loaderbench import schema
 from loaderbench.errors import UserError
-from loaderbench.recordings.session import LABELS, SurveyedSession
+from loaderbench.recordings.session import END_MARGIN, LABELS, SurveyedSession
 from loaderbench.schema import Count, Flag, Number, Positive, Section, Text, Whole, check, require
 
+_TRIAL_DIGITS = 5  # in the name of a trial's file. experanto finds no others
+_FLOAT32_BYTES = 4  # the library turns mapped signals and blank frames into this type
+_FLOAT64_BYTES = 8  # of one spike's time
 
+
+# Each of these classes lists the known keys of one kind of metadata file, with their types.
 class _DeviceMeta(Section):
     modality: Text | None = None
     dtype: Text | None = None
@@ -53,12 +58,13 @@ def _cut_short(file: Path, detail: str = "") -> UserError:
 
 
 def device_folders(folder: Path) -> dict[str, Path]:
+    """Return a session's devices by name: its folders that hold a meta.yml."""
     found = (entry for entry in sorted(folder.iterdir()) if not entry.name.startswith("."))
     return {entry.name: entry for entry in found if os.path.exists(entry / "meta.yml")}
 
 
 def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> SurveyedSession:
-    """Look at the devices that are `wanted`, each with its configuration, or at all."""
+    """Read a session's metadata and headers. `wanted` is a modality_config, or None for all."""
     session = SurveyedSession(folder)
     for name, place in device_folders(folder).items():
         if wanted is None or name in wanted:
@@ -74,6 +80,7 @@ def survey(folder: Path, wanted: Mapping[str, Any] | None = None) -> SurveyedSes
 
 
 def _parsed(text: str) -> Any:
+    """Parse JSON for comparing. NaN becomes text, as it would be unequal to itself."""
     return json.loads(text, parse_constant=str)  # NaN is unequal to itself
 
 
@@ -82,17 +89,21 @@ def _damaged(file: Path, problem: str) -> UserError:
 
 
 class _SessionReader:
+    """Reads the metadata and headers of one device, and adds what is wrong to its session."""
+
     def __init__(self, session: SurveyedSession, folder: Path) -> None:
         self.session, self.folder, self.file = session, folder, folder / "meta.yml"
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        """Turn an error within `with` into a note on the session."""
         try:
             yield
         except UserError as problem:
             self.session.notes.append(str(problem))
 
     def device(self, by_name: bool) -> Device:
+        """Describe the device. `by_name` says that a screen's files are named by their stimuli."""
         meta = self._metadata(self.file)
         require(meta, ["modality"], self.file)
         readers = {
@@ -108,7 +119,7 @@ class _SessionReader:
         return Device("custom")
 
     def _metadata(self, file: Path) -> dict[str, Any]:
-        """Of a device, as the library takes it: there, any text is true."""
+        """Read a device's meta.yml as the library takes it, where any text in a flag is true."""
         raw = self._read(file)
         notes, needed = self.session.notes, _DeviceMeta.model_fields
         meta = schema.check_with_notes(_DeviceMeta, raw, file, notes, needed)
@@ -116,7 +127,7 @@ class _SessionReader:
         return meta | {key: bool(raw[key]) for key in meta if isinstance(meta[key], bool)}
 
     def _of_a_trial(self, file: Path, raw: Any) -> dict[str, Any]:
-        """No key is taken for a misspelling: labs add many of their own."""
+        """Check a trial's metadata. Unknown keys pass, since labs add many of their own."""
         raw = check(Section, raw, file)
         # The library reads num_frames only of a video.
         rules = _Video if str(raw.get("modality")).lower() == "video" else _TrialMeta
@@ -125,6 +136,7 @@ class _SessionReader:
         return meta
 
     def _read(self, file: Path) -> dict[str, Any]:
+        """Parse a YAML file, and note if it is not in UTF-8."""
         content = schema.load(file, schema.parse_yaml)
         if "\ufffd" in file.read_bytes().decode(errors="replace"):
             problem = "it is not UTF-8, which is all that experanto reads. Save it as UTF-8."
@@ -150,12 +162,14 @@ class _SessionReader:
                 break
 
     def _span(self, meta: dict[str, Any]) -> tuple[float, float]:
+        """Return the device's start and end, in seconds."""
         require(meta, ["start_time", "end_time"], self.file)
         if meta["end_time"] <= meta["start_time"]:
             raise UserError(f"{self.file}: end_time is not after start_time. Correct them.")
         return meta["start_time"], meta["end_time"]
 
     def _find(self, file: Path) -> Path:
+        """Return `file`, or raise an error that says it is missing."""
         if not file.is_file():
             if others := sorted(file.parent.glob(f"{glob.escape(file.stem)}.*")):
                 raise UserError(f"{file} is missing, and experanto does not read {others[0].name}.")
@@ -163,6 +177,7 @@ class _SessionReader:
         return file
 
     def _array(self, file: Path) -> np.ndarray:
+        """Map a .npy file without reading its data, or raise an error that names the damage."""
         try:
             array = np.load(self._find(file), mmap_mode="r")
         except (ValueError, EOFError, BadZipFile) as error:
@@ -174,6 +189,7 @@ class _SessionReader:
         return array
 
     def _raw(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.dtype:
+        """Check that a file with no header has the size for this shape, and return its type."""
         try:
             stored = np.dtype(dtype)
         except (TypeError, ValueError, SyntaxError):
@@ -188,6 +204,7 @@ class _SessionReader:
         return stored
 
     def _sequence(self, meta: dict[str, Any]) -> Device:
+        """Describe a device of evenly sampled signals, and check its data against `meta`."""
         require(meta, ["sampling_rate", "n_signals"], self.file)
         (start, end), signals = self._span(meta), meta["n_signals"]
         if mapped := bool(meta.get("is_mem_mapped")):
@@ -202,9 +219,10 @@ class _SessionReader:
                     f"{signals} signals. Correct n_signals, or store it as (times, signals)."
                 )
             rows, dtype = len(data), data.dtype
-        # The dataset stays half a second away from the end.
         expected = (end - start) * meta["sampling_rate"]
-        if expected - 0.5 * meta["sampling_rate"] > rows + 1 or expected + 2 < rows / 2:
+        runs_out = expected - END_MARGIN * meta["sampling_rate"] > rows + 1
+        leaves_half_unread = expected + 2 < rows / 2
+        if runs_out or leaves_half_unread:
             self.session.notes.append(
                 f"{self.file}: {end - start:g} s at {meta['sampling_rate']:g} Hz do not match the "
                 f"{rows:,} samples stored, so the library may read the wrong ones or run out. "
@@ -217,16 +235,18 @@ class _SessionReader:
             if shifts.size != signals:
                 raise _damaged(file, f"has {shifts.size} shifts for {signals} signals")
             start, end = start + float(shifts.max()), end + float(shifts.min())
-        nbytes = rows * signals * (4 if mapped else dtype.itemsize)
+        nbytes = rows * signals * (_FLOAT32_BYTES if mapped else dtype.itemsize)
         return Device(kind, start, end, (signals,), dtype.name, nbytes, mapped)
 
     def _intervals(self, meta: dict[str, Any]) -> Device:
+        """Describe a device of labelled time intervals."""
         if not isinstance(labels := meta.get("labels"), dict):
             raise UserError(f"{self.file}: labels must give each label's file. Add them.")
         nbytes = sum(self._array(self.folder / str(name)).nbytes for name in labels.values())
         return Device("time_interval", *self._span(meta), (len(labels),), "bool", nbytes)
 
     def _spikes(self, meta: dict[str, Any]) -> Device:
+        """Describe a device of spike times, and check that all of them are stored."""
         require(meta, ["spike_indices"], self.file)
         spikes, neurons = max(meta["spike_indices"], default=0), len(meta["spike_indices"]) - 1
         if mapped := bool(meta.get("is_mem_mapped")):
@@ -234,10 +254,14 @@ class _SessionReader:
         elif (stored := self._array(self.folder / "spikes.npy").size) < spikes:
             problem = f": it has {stored:,} spikes, and spike_indices in meta.yml needs {spikes:,}"
             raise _cut_short(self.folder / "spikes.npy", problem)
-        return Device("spikes", *self._span(meta), (neurons,), "float64", 8 * spikes, mapped)
+        nbytes = _FLOAT64_BYTES * spikes
+        return Device("spikes", *self._span(meta), (neurons,), "float64", nbytes, mapped)
 
     def _trials(self) -> Iterator[tuple[Path, str, dict[str, Any]]]:
-        """As the library finds them: from its index, or else from files with five digits."""
+        """Yield each trial's file, name and metadata, as the library finds them.
+
+        It reads its index if there is one, and else the files whose names have five digits.
+        """
         folder, index = self.folder / "meta", self.folder / "combined_meta.json"
         listed = sorted(os.listdir(folder)) if folder.is_dir() else []
         files = {name[:-4]: folder / name for name in listed if re.fullmatch(r"\d+\.yml", name)}
@@ -247,13 +271,15 @@ class _SessionReader:
                     f"{self.folder} is read-only and has no combined_meta.json, which experanto "
                     "writes there. For training, open the session once as its owner."
                 )
-            if other := next((file for name, file in files.items() if len(name) != 5), None):
+            if other := next(
+                (file for name, file in files.items() if len(name) != _TRIAL_DIGITS), None
+            ):
                 self.session.notes.append(
                     f"experanto leaves out {other}, and any trial whose name has not five digits. "
                     f"Rename them and their data, or list them in {index}."
                 )
             for name, file in files.items():
-                if len(name) == 5:
+                if len(name) == _TRIAL_DIGITS:
                     yield file, name, self._of_a_trial(file, self._read(file))
             return
         combined = schema.load(index, json.loads)
@@ -269,14 +295,18 @@ class _SessionReader:
 
     @staticmethod
     def _differs(file: Path, indexed: Any) -> bool:
-        """In meaning: JSON has no dates, and keys come in any order. A file that cannot be read
-        does no harm beside an index."""
+        """Say whether a trial's file means something other than its entry in the index.
+
+        JSON has no dates, and keys come in any order. A file that cannot be read does no harm
+        beside an index.
+        """
         with suppress(UserError, TypeError):
             own = json.dumps(schema.load(file, schema.parse_yaml), default=str)
             return _parsed(own) != _parsed(json.dumps(indexed))
         return False
 
     def _screen(self, by_name: bool) -> Device:
+        """Describe a screen, and check that its trials and its timestamps agree."""
         stamps = self.folder / "timestamps.npy"
         times = self._array(stamps)
         if (
@@ -332,10 +362,10 @@ class _SessionReader:
     def _trial(
         self, file: Path, name: str, meta: dict[str, Any], frames: int, by_name: bool
     ) -> int | None:
-        """Its bytes in memory, where its file tells."""
+        """Check a trial's data file, and return its bytes in memory, or None if it is encoded."""
         modality = str(meta["modality"]).lower()
         if modality in ("blank", "invalid"):
-            return 4 * math.prod(meta["image_size"])
+            return _FLOAT32_BYTES * math.prod(meta["image_size"])
         if modality not in ("video", "image"):
             raise UserError(
                 f"{file}: no modality {modality}. Write video, image, blank or invalid."

@@ -1,4 +1,4 @@
-"""The work of `loaderbench loader`, in the command's own process or in the runner's."""
+"""The work of `loaderbench loader`, done in this process or beside the chosen library."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loaderbench.errors import UserError
 from loaderbench.process import end_forks_with_us
@@ -18,6 +18,7 @@ from loaderbench.target import find, find_loader, find_two, users_code
 from loaderbench.timing.compare import compare
 from loaderbench.timing.diagnose import diagnose
 from loaderbench.timing.report import Report
+from loaderbench.timing.result import Result
 
 if TYPE_CHECKING:  # it imports `harness`, which may be the name of a module of the user's
     from loaderbench.recordings.data import Lab
@@ -25,18 +26,31 @@ if TYPE_CHECKING:  # it imports `harness`, which may be the name of a module of 
 
 @dataclass(frozen=True)
 class LoaderRequest:
+    """The options that the user gave to `loaderbench loader`. Times are in seconds."""
+
     name: str  # FILE.py:NAME, or words for the messages
-    step: str | None
+    step: str | None  # FILE.py:NAME of a function that takes each batch
     batches: int | None  # None for one epoch
     warmup: int
     timeout: float | None
     trace: Path | None
     tuning_budget: float | None  # None without --tune
-    memory: float | None
+    memory: float | None  # bytes that loading may take
     as_json: bool
     against: str | None = None  # FILE.py:NAME of another loader
     budget: float = 30  # for comparing with it
-    thread_safe: bool = False  # the user's word, for --tune
+    thread_safe: bool = False  # whether the user declares that threads may share the dataset
+
+
+class _Printable(NamedTuple):
+    """A result in both of the forms in which it can be printed."""
+
+    text: str
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, result: Result) -> "_Printable":
+        return cls(str(result), result.to_dict())
 
 
 def under_torchrun() -> bool:
@@ -44,9 +58,11 @@ def under_torchrun() -> bool:
 
 
 def run(request: LoaderRequest, labs: Sequence["Lab"] = (), library: str = "") -> str | None:
-    """What to print, or None on a rank other than 0. The modules that need torch load late.
+    """Diagnose, tune or compare as requested. Return the text to print, or None on ranks above 0.
 
-    With two `labs`, the second is compared with the first.
+    With `labs`, the loader is built from those recordings by the library that `library` describes,
+    and a second lab is compared with the first. Modules that need torch are imported late, since a
+    plain loader needs none.
     """
     end_forks_with_us()  # after a SIGKILL, a worker may wait for ever to hand its batch over
     with _stdout_to_stderr():
@@ -54,7 +70,7 @@ def run(request: LoaderRequest, labs: Sequence["Lab"] = (), library: str = "") -
             from loaderbench.training.ranks import own_device
 
             own_device()  # before the user's code puts a model on "cuda"
-        sessions = [_sessions(lab, request.thread_safe) for lab in labs]
+        sessions = [_lab_loader(lab, request.thread_safe) for lab in labs]
         try:
             result = (
                 _compared(request, sessions) if request.against else _measured(request, sessions)
@@ -65,21 +81,24 @@ def run(request: LoaderRequest, labs: Sequence["Lab"] = (), library: str = "") -
     if result is None:
         return None
     if not labs:
-        return json.dumps(result.to_dict(), indent=1) if request.as_json else str(result)
-    about_data = [f"Library: {library}.", *dict.fromkeys(n for one in sessions for n in one.notes)]
+        return json.dumps(result.fields, indent=1) if request.as_json else result.text
+    notes = dict.fromkeys(note for one in sessions for note in one.notes)
+    about_data = [f"Library: {library}.", *notes]
     if request.as_json:
-        return json.dumps(result.to_dict() | {"data": about_data}, indent=1)
-    return "\n".join([*about_data, "", str(result)])
+        return json.dumps(result.fields | {"data": about_data}, indent=1)
+    return "\n".join([*about_data, "", result.text])
 
 
-def _sessions(lab: "Lab", thread_safe: bool) -> Any:
+def _lab_loader(lab: "Lab", thread_safe: bool) -> Any:
+    """Make the LabLoader for a lab's recordings. Only this path imports `harness`."""
     from harness.library import measured
     from loaderbench.training.sessions import LabLoader
 
     return LabLoader(lab, measured(), thread_safe)
 
 
-def _measured(request: LoaderRequest, sessions: list[Any]) -> Any:
+def _measured(request: LoaderRequest, sessions: list[Any]) -> _Printable | None:
+    """Diagnose or tune one loader: the LabLoader in `sessions`, or else the one that is named."""
     loader = sessions[0] if sessions else find_loader(request.name)
     step = find(request.step) if request.step else None
     with users_code(request.name):
@@ -89,10 +108,11 @@ def _measured(request: LoaderRequest, sessions: list[Any]) -> Any:
         from loaderbench.training.tune import tune
 
         tunable = loader if sessions else PlainLoader(loader, request.thread_safe)
-        return tune(tunable, request.tuning_budget, request.memory, step)
+        return _Printable.of(tune(tunable, request.tuning_budget, request.memory, step))
 
 
-def _compared(request: LoaderRequest, sessions: list[Any]) -> Any:
+def _compared(request: LoaderRequest, sessions: list[Any]) -> _Printable:
+    """Compare two loaders: the two LabLoaders in `sessions`, or else the two that are named."""
     assert request.against
     step = find(request.step) if request.step else None
     if sessions:
@@ -101,31 +121,33 @@ def _compared(request: LoaderRequest, sessions: list[Any]) -> Any:
         a, b = find_two(request.name, request.against)
     with users_code(f"{request.name} or {request.against}"):
         found = compare(a, b, step, budget=request.budget, timeout=request.timeout)
-    return replace(found, names=[request.name, request.against])
+    return _Printable.of(replace(found, names=[request.name, request.against]))
 
 
-def _diagnosed(loader: Any, step: Any, request: LoaderRequest) -> object:
+def _diagnosed(loader: Any, step: Any, request: LoaderRequest) -> _Printable | None:
+    """Diagnose the loader, or under torchrun each rank's shard. Ranks above 0 return None."""
+
     def measure(shard: Any, rank: int | None = None) -> Report:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=__name__)  # the report shows them
             report = diagnose(shard, step, request.batches, request.warmup, timeout=request.timeout)
         if (trace := request.trace) and report.stages:
+            file = trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}")
             with overlay.lifted():
-                report.save_trace(
-                    trace if rank is None else trace.with_stem(f"{trace.stem}-{rank}")
-                )
+                report.save_trace(file)
         return report
 
     if not under_torchrun():
-        return _timed(measure(loader))
-    from loaderbench.training.ranks import RankReports, on_each_rank
+        return _Printable.of(_require_batches(measure(loader)))
+    from loaderbench.training.ranks import job_as_dict, job_as_text, on_each_rank
 
     # Checked only once all have reported: the other ranks would wait for ever.
-    reports = [_timed(report) for report in on_each_rank(loader, measure)]
-    return RankReports(reports) if reports else None
+    reports = [_require_batches(report) for report in on_each_rank(loader, measure)]
+    return _Printable(job_as_text(reports), job_as_dict(reports)) if reports else None
 
 
-def _timed(report: Report) -> Report:
+def _require_batches(report: Report) -> Report:
+    """Return the report, or raise an error if no batch was timed for it."""
     if not report.stages:
         raise UserError(" ".join(["no batch was timed.", *report.timing.warnings]))
     return report

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,49 +16,53 @@ from loaderbench.loaders.introspection import inner_loaders, is_sharded, samplin
 from loaderbench.loaders.split import split_dataloader
 from loaderbench.timing.report import Report
 from loaderbench.timing.result import VERSION
+from loaderbench.timing.watch.ranks import in_lockstep
 from loaderbench.units import duration
 
 
-class RankReports:
-    """Every rank's report, in order of rank. The totals add up the ranks' own rates."""
+def job_as_text(reports: Sequence[Report]) -> str:
+    """Show each rank's report, and then the job's total rates and its straggler."""
+    totals = _totals(reports)
+    total = f"Total: {totals['batches_per_second']:,.1f} batches/s"
+    if totals["items_per_second"] is not None:
+        total += f", {totals['items_per_second']:,.1f} items/s"
+    straggler = in_lockstep(reports).straggler
+    pace = duration(reports[straggler].seconds_per_batch)
+    each = [f"Rank {rank}\n{report}" for rank, report in enumerate(reports)]
+    return "\n\n".join([*each, f"{total}.\nStraggler: rank {straggler}, at {pace} a batch."])
 
-    def __init__(self, reports: list[Report]) -> None:
-        self.reports = reports
-        # Of the whole loop: the wait for a batch, and the step.
-        self.batch_times = [report.seconds_per_batch for report in reports]
-        self.batches_per_second = sum(1 / seconds for seconds in self.batch_times)
-        rates: list[Any] = [report.timing.items_per_second for report in reports]
-        self.items_per_second = None if None in rates else sum(rates)
-        # In a synchronous step, all others wait for this rank.
-        self.straggler = self.batch_times.index(max(self.batch_times))
 
-    def __str__(self) -> str:
-        total = f"Total: {self.batches_per_second:,.1f} batches/s"
-        if self.items_per_second is not None:
-            total += f", {self.items_per_second:,.1f} items/s"
-        slowest = f"Straggler: rank {self.straggler}, at {duration(max(self.batch_times))} a batch."
-        each = [f"Rank {rank}\n{report}" for rank, report in enumerate(self.reports)]
-        return "\n\n".join([*each, f"{total}.\n{slowest}"])
+def job_as_dict(reports: Sequence[Report]) -> dict[str, Any]:
+    """Return each rank's report, the job's total rates and its straggler, for `--json`."""
+    return {
+        "version": VERSION,
+        "ranks": [report.to_dict() for report in reports],
+        **_totals(reports),
+        "straggler": in_lockstep(reports).straggler,
+    }
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": VERSION,
-            "ranks": [report.to_dict() for report in self.reports],
-            "batches_per_second": self.batches_per_second,
-            "items_per_second": self.items_per_second,
-            "straggler": self.straggler,
-        }
+
+def _totals(reports: Sequence[Report]) -> dict[str, float | None]:
+    """Add up the ranks' own rates. Items are counted only if every rank could count its own."""
+    item_rates: list[Any] = [report.timing.items_per_second for report in reports]
+    return {
+        "batches_per_second": sum(1 / report.seconds_per_batch for report in reports),
+        "items_per_second": None if None in item_rates else sum(item_rates),
+    }
 
 
 def _own_part(loader: Any, devices: list[torch.device], rank: int, group: Any) -> Any:
-    """The rank's shard, or the loader itself if the user's code has sharded it."""
+    """Return this rank's shard, or the loader itself if the user's code has sharded it.
+
+    Every rank must call this. The loader is split only if it holds the same items on all of them.
+    """
     if is_sharded(loader):
         return loader
     try:
         with warnings.catch_warnings():  # what is in a shard does not matter here
             warnings.simplefilter("ignore")
             shard, refusal = split_dataloader(loader, devices, "pad")[rank], ""
-        held = [_items(inner) for inner in inner_loaders(loader)]
+        held = [_identity_of_items(inner) for inner in inner_loaders(loader)]
     except LoaderError as error:
         shard, refusal, held = loader, str(error), []
     everyones: list[Any] = [None] * len(devices)
@@ -71,8 +75,8 @@ def _own_part(loader: Any, devices: list[torch.device], rank: int, group: Any) -
     return loader
 
 
-def _items(loader: Any) -> list[Any]:
-    """Which items it loads, as far as its indices and those of a Subset tell."""
+def _identity_of_items(loader: Any) -> list[Any]:
+    """Return a digest of the indices that a loader and its Subsets pick, and the data's length."""
     held = [sampling_of(loader).indices] if isinstance(loader, DataLoader) else []
     dataset = loader.dataset
     while isinstance(dataset, Subset):
@@ -82,7 +86,7 @@ def _items(loader: Any) -> list[Any]:
 
 
 def own_device() -> torch.device:
-    """The rank's GPU, which is made current, or else the CPU."""
+    """Return this rank's GPU, after making it the current one, or else the CPU."""
     if not (gpus := torch.cuda.device_count()):
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
@@ -91,9 +95,10 @@ def own_device() -> torch.device:
 
 
 def on_each_rank(loader: Any, measure: Callable[[Any, int], Any]) -> list[Any]:
-    """What `measure(shard, rank)` gave on every rank. The list is empty except on rank 0.
+    """Call `measure(shard, rank)` on every rank, and give rank 0 all the results in order.
 
-    Call it after the user's code has run, which may start a process group itself.
+    The other ranks get an empty list. Call this after the user's code has run, since that may start
+    a process group itself.
     """
     if not dist.is_available():
         raise LoaderError("this torch has no torch.distributed. Run without torchrun.")

@@ -3,7 +3,6 @@
 import inspect
 import math
 import re
-import time
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 
 import harness
 from harness.library import Library, session_key
+from loaderbench import clock
 from loaderbench.errors import Skip, UserError
 from loaderbench.loaders.introspection import overwrite
 from loaderbench.memory import Need
@@ -42,7 +42,7 @@ _OTHER_SHUFFLE = Remedy(
 
 
 class LabLoader:
-    """A multi-session loader under any settings: a `Tunable`."""
+    """The loader over a lab's sessions, as a `Tunable`: one DataLoader for each session."""
 
     streams = drops_last = False
 
@@ -64,7 +64,7 @@ class LabLoader:
             )
             self._keys = [f"session_{number}" for number in range(self.loaders)]
         self._paths = lab.paths(lab.scratch)
-        self._datasets: dict[bool | None, list[Any]] = {}
+        self._datasets: dict[bool | None, list[Any]] = {}  # by the value of cache_data
         self._timed_opening = False
         with users_code(f"importing {library.package}"):
             try:
@@ -72,7 +72,7 @@ class LabLoader:
             except Skip as skip:
                 raise UserError(f"{skip}. Use a newer {library.package}.") from None
         lab.make_importable()
-        self.hint = ""  # for an error of the library's
+        self.hint = ""  # is added to any error that the library raises
         if trial := next(filter(None, (one.encoded for one in lab.surveyed)), None):
             try:
                 library.require("encoded")
@@ -84,6 +84,7 @@ class LabLoader:
                 self.notes.append(self.hint)
 
     def config(self, settings: Settings) -> dict[str, Any]:
+        """Return the lab's configuration, changed to give these settings."""
         if settings == self.present:
             return self.lab.settings
         dataset, loading = (dict(self.lab.settings[key]) for key in ("dataset", "dataloader"))
@@ -103,10 +104,12 @@ class LabLoader:
         return {"dataset": dataset, "dataloader": loading}
 
     def need(self, settings: Settings) -> Need:
+        """Estimate the memory that loading all sessions would take under these settings."""
         needed = need(self.lab.surveyed, self.config(settings), settings.threads)
         return needed.outside_shm() if settings.reuses_memory else needed
 
     def objection(self, settings: Settings) -> str | None:
+        """Say why these settings must not even be tried, or return None."""
         if _our_class(settings) and self.lab.settings["dataloader"].get("shuffle_each_epoch"):
             return f"{settings.class_name} has no shuffle_each_epoch"
         if settings.threads and not self._thread_safe:
@@ -114,6 +117,7 @@ class LabLoader:
         return None
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
+        """Build the loader that cycles through all sessions. With `batches`, fix its indices."""
         config, loaders = self.config(settings), dict[str, Any]()
         for key, dataset in zip(self._keys, self._opened(settings), strict=True):
             arguments = config["dataloader"]
@@ -126,9 +130,10 @@ class LabLoader:
         return self.library.cycler(loaders)
 
     def unstarted(self) -> Any:
-        """The present loader, for `diagnose` alone, which starts the workers of its own copy.
+        """Build the present loader without starting its workers, for `diagnose`.
 
-        The library starts workers as it builds a loader, and two sets would take twice the memory.
+        The library starts workers as it builds a loader, and `diagnose` starts those of its own
+        copy. Two sets would take twice the memory.
         """
         loader = self.build(replace(self.present, num_workers=0))
         if self.present.num_workers:
@@ -139,20 +144,23 @@ class LabLoader:
         return loader
 
     def keep(self, settings: Settings | None) -> None:
+        """Free the datasets that were opened with another cache_data than that of `settings`."""
         kept = settings.cache_data if settings else None
         self._datasets = {cached: one for cached, one in self._datasets.items() if cached == kept}
 
     def _opened(self, settings: Settings) -> list[Any]:
+        """Return each session's dataset. They are opened once for each value of cache_data."""
         if settings.cache_data not in self._datasets:
-            began, config = time.perf_counter(), self.config(settings)
+            began, config = clock.now(), self.config(settings)
             datasets = [self._open(number, config) for number in range(self.loaders)]
             self._datasets[settings.cache_data] = datasets
             if not self._timed_opening:
                 self._timed_opening = True
-                self.notes.append(f"Opening took {time.perf_counter() - began:.2f} s.")
+                self.notes.append(f"Opening took {clock.now() - began:.2f} s.")
         return self._datasets[settings.cache_data]
 
     def _open(self, number: int, config: dict[str, Any]) -> Any:
+        """Open one session's dataset, or raise an error that names the session."""
         session, path = self.lab.surveyed[number], self._paths[number]
         try:
             with warnings.catch_warnings():
@@ -171,6 +179,7 @@ class LabLoader:
         return dataset
 
     def lines(self, settings: Settings) -> str:
+        """Write the changes to the YAML configuration, and the code for a loader of ours."""
         old, new, lines = self.lab.settings, self.config(settings), []
         for section in old:
             changes = []
@@ -189,6 +198,7 @@ class LabLoader:
         return "\n\n".join(parts)
 
     def remedies(self, settings: Settings) -> list[Remedy]:
+        """List each part of the change to these settings, with its condition and its effect."""
         same_class = replace(settings, reuses_memory=False)
         parts = changes_between(self.present, same_class, self.streams)
         is_same_loader = replace(settings, cache_data=self.present.cache_data) == self.present
@@ -196,11 +206,12 @@ class LabLoader:
 
 
 def _our_class(settings: Settings) -> Any:
-    """The class that takes the place of the library's loader, or None."""
+    """Return our class that these settings use in place of the library's loader, or None."""
     if settings.threads:
         return harness.ThreadedDataLoader
     return harness.DataLoader if settings.reuses_memory else None
 
 
 def _yaml(value: Any) -> str:
+    """Write a plain value as YAML does, such as `true` for True."""
     return yaml.safe_dump(value).partition("\n")[0]

@@ -1,4 +1,4 @@
-"""What can be tuned, and how a DataLoader of torch's or of ours is."""
+"""The settings that `--tune` varies, and how a plain DataLoader is rebuilt with them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ UNDECLARED = "If it is, pass --thread-safe"
 
 @dataclass(frozen=True)
 class Settings(Result):
+    """One choice of the settings that `--tune` varies."""
+
     num_workers: int
     prefetch_factor: int = 2
     threads: bool = False
@@ -45,12 +47,13 @@ class Settings(Result):
 
     @property
     def class_name(self) -> str:
+        """The loader class that these settings need, as the user would write it."""
         if self.threads:
             return "harness.ThreadedDataLoader"
         return "harness.DataLoader" if self.reuses_memory else "torch.utils.data.DataLoader"
 
     def arguments(self) -> dict[str, Any]:
-        """For the loader's class."""
+        """Return the keyword arguments that give the loader's class these settings."""
         prefetch = self.prefetch_factor if self.num_workers else None
         arguments = {"num_workers": self.num_workers, "prefetch_factor": prefetch}
         if self.threads:
@@ -61,34 +64,37 @@ class Settings(Result):
 
 
 class Tunable(Protocol):
+    """A loader that `--tune` can build again under other settings."""
+
     present: Settings
-    loaders: int  # each has num_workers of its own
-    streams: bool  # what it yields, and in which order, depends on its workers
+    loaders: int  # how many DataLoaders it holds. Each has num_workers of its own
+    streams: bool  # whether its items and their order depend on its workers
     drops_last: bool
 
     def build(self, settings: Settings, batches: int | None = None) -> Iterable[Any]:
-        """A new loader. With `batches`, its first so many always hold the same indices.
+        """Build a new loader. With `batches`, the first so many always hold the same indices.
 
-        A stream then yields its items one by one.
+        A stream has no indices, and then yields its items one by one.
         """
 
-    def need(self, settings: Settings) -> Need: ...
+    def need(self, settings: Settings) -> Need:
+        """Estimate the memory that loading would take under these settings."""
 
     def objection(self, settings: Settings) -> str | None:
-        """Why these settings must not even be tried."""
+        """Say why these settings must not even be tried, or return None."""
 
     def keep(self, settings: Settings | None) -> None:
-        """Let go of what only other settings use."""
+        """Free whatever was opened for settings other than these."""
 
     def lines(self, settings: Settings) -> str:
-        """What the user has to change."""
+        """Return the code or configuration that the user must write to get these settings."""
 
     def remedies(self, settings: Settings) -> list[Remedy]:
-        """Each part of that change, with its condition and its effect."""
+        """List each part of the change to these settings, with its condition and its effect."""
 
 
 def changes_between(old: Settings, new: Settings, streams: bool) -> list[Remedy]:
-    """The remedies that lead from one DataLoader's settings to another's."""
+    """List the remedies that lead from one DataLoader's settings to another's."""
     parts = []
     if new.threads:
         parts.append(remedies.USE_THREADS)
@@ -104,20 +110,22 @@ def changes_between(old: Settings, new: Settings, streams: bool) -> list[Remedy]
 
 
 class PlainLoader:
+    """A DataLoader of torch's or of ours, as a `Tunable`."""
+
     loaders = 1
 
     def __init__(self, loader: Any, thread_safe: bool = False) -> None:
-        """`thread_safe` is the user's word for the dataset and its collate_fn."""
-        if not any(
-            _loops_as(type(loader), kind) for kind in (DataLoader, processes.DataLoader)
-        ) and (type(loader) is not ThreadedDataLoader):
+        """`thread_safe` declares that threads may share the dataset and its collate_fn."""
+        kind = type(loader)
+        is_plain = _iterates_like(kind, DataLoader) or _iterates_like(kind, processes.DataLoader)
+        if not (is_plain or kind is ThreadedDataLoader):
             raise UserError(
                 f"a {type(loader).__name__} cannot be rebuilt with other settings. Give --tune a "
                 "plain DataLoader of torch's or of ours, or experanto's sessions with --data."
             )
         self._loader, self.streams = loader, isinstance(loader.dataset, IterableDataset)
         self.drops_last = loader.drop_last
-        self._fixed: dict[int, list[Any]] = {}
+        self._fixed: dict[int, list[Any]] = {}  # the indices for each number of batches
         self._pads = getattr(loader, "pad_last", False)
         self._has_factory = getattr(loader, "dataset_factory", None) is not None
         self._thread_safe = (
@@ -131,6 +139,7 @@ class PlainLoader:
         )
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
+        """Copy the loader with these settings. With `batches`, fix its first indices."""
         loader, more = self._loader, []
         make: Any = processes.DataLoader if settings.reuses_memory else DataLoader
         if settings.threads or self._pads:
@@ -149,6 +158,7 @@ class PlainLoader:
 
     @cached_property
     def _batch_bytes(self) -> int:
+        """The size of the first batch, which is loaded once to find out."""
         # With workers if it has any: the dataset may count on them, or open files that they share.
         least = replace(
             self.present, num_workers=min(1, self.present.num_workers), prefetch_factor=1
@@ -156,13 +166,17 @@ class PlainLoader:
         return size_of(next(iter(self.build(least)), None), None)[1] or 0
 
     def need(self, settings: Settings) -> Need:
+        """Estimate the memory of the batches that are under way at once."""
         batch, workers = self._batch_bytes, settings.num_workers
         if settings.threads or not workers:
-            return Need(batch * (2 + (settings.prefetch_factor if workers else 1)), 0)
+            prefetched = settings.prefetch_factor if workers else 1
+            return Need(batch * (prefetched + 2), 0)  # with one being collated, and one in the loop
+        # Each worker builds one. Those that are prefetched, and the loop's, lie in /dev/shm.
         need = Need(batch * workers, batch * (workers * settings.prefetch_factor + 1))
         return need.outside_shm() if settings.reuses_memory else need
 
     def objection(self, settings: Settings) -> str | None:
+        """Say why this loader cannot take these settings, or return None."""
         loader, present = self._loader, self.present
         if settings.threads:
             if reason := objection_to_threads(loader, declared_safe=True):
@@ -177,9 +191,10 @@ class PlainLoader:
         return None
 
     def keep(self, settings: Settings | None) -> None:
-        """All settings share the one dataset."""
+        """Free nothing, since all settings share the one dataset."""
 
     def lines(self, settings: Settings) -> str:
+        """Write the call that builds the loader, with only the arguments that must change."""
         loader, name = self._loader, settings.class_name
         stays_threaded = type(loader) is ThreadedDataLoader and name == self.present.class_name
         unusable = [] if settings.num_workers else list(NEED_WORKERS)
@@ -200,11 +215,13 @@ class PlainLoader:
         return changes_between(self.present, settings, self.streams)
 
 
-def _loops_as(kind: type, known: type) -> bool:
+def _iterates_like(kind: type, known: type) -> bool:
+    """Say whether the class `kind` loads with the methods of `known`, and overrides neither."""
     names = "__iter__", "_get_iterator"
     return all(getattr(kind, name, None) is getattr(known, name) for name in names)
 
 
 def _was_given(loader: Any, argument: str) -> bool:
+    """Say whether the loader was built with a value for this argument."""
     value = getattr(loader, argument, None)
     return bool(getattr(value, "base", value))  # our loaders wrap the multiprocessing context

@@ -2,13 +2,13 @@
 
 import gc
 import math
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from loaderbench import clock
 from loaderbench.errors import UserError
 from loaderbench.memory import tree_pss
 from loaderbench.progress import Progress, status
@@ -20,23 +20,31 @@ from loaderbench.timing.remedies import combined
 from loaderbench.timing.render import wrapped
 from loaderbench.timing.result import Result
 from loaderbench.timing.timeouts import Stuck, within
-from loaderbench.training.sameness import Sameness
+from loaderbench.training.data_check import DataCheck
 from loaderbench.training.tunable import Settings, Tunable
 from loaderbench.units import size
 
-GAIN = 0.05  # less than this is not worth a change
-SEARCH_SHARE = 0.5  # of the budget; the rest is for the confirmation
-MOST_WORKERS = 64
+GAIN = 0.05  # the share by which settings must be faster. Less is not worth a change
+SEARCH_SHARE = 0.5  # of the budget. The rest is for confirming the best settings
+MOST_WORKERS = 64  # for one loader. Doubling ends here, before it exhausts the machine
+TRIAL_SHARE = 0.01  # of the budget, for timing one trial, so that a dozen leave time for checks
+LONGEST_TRIAL = 5  # seconds. A trial only ranks the settings, and the winner is timed again
+FEWEST_CHECKED = 4  # batches that are compared however slow they are, since one proves little
+MOST_CHECKED = 200  # batches that are compared however fast they are, since each is hashed
+STREAM_TRIALS = 8  # times a trial's seconds, for reading a stream, which must be read to its end
 
 
 @dataclass(frozen=True)
 class SettingsTrial(Result):
+    """What was measured under one choice of settings, and why it was rejected, if it was."""
+
     settings: Settings
     batches_per_second: float | None = None
     memory: int | None = None  # bytes added to the process, with the estimate for /dev/shm
     rejected: str | None = None
 
     def columns(self) -> str:
+        """Format the rate and the memory for a row of the table."""
         rate = "" if self.batches_per_second is None else f"{self.batches_per_second:,.2f}"
         memory = "" if self.memory is None else size(self.memory)
         return f"{rate:>10} {memory:>9}"
@@ -44,11 +52,13 @@ class SettingsTrial(Result):
 
 @dataclass(frozen=True, repr=False)
 class Tuning(Result):
+    """The result of `--tune`: every trial, and the change that is recommended, if any."""
+
     trials: list[SettingsTrial]  # the first has the present settings
     recommended: Settings | None
     speedup: list[float] | None  # of the best over the present: the ratio and its 95 % interval
     verdict: str
-    lines: str
+    lines: str  # the code or configuration that the user should change
     notes: list[str]
     remedy: str = ""  # what else the `lines` need, and what they change
 
@@ -64,7 +74,10 @@ class Tuning(Result):
 
 
 def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step = None) -> Tuning:
-    """`budget` is seconds in all. `limit` is the bytes that loading may add to this process."""
+    """Search for faster settings that give the same data, for `budget` seconds in all.
+
+    Loading may add `limit` bytes to this process. `step` is called with each timed batch.
+    """
     # The warnings are of many workers and of short runs, both meant here.
     with warnings.catch_warnings(), status() as progress:
         warnings.simplefilter("ignore")
@@ -73,6 +86,8 @@ def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step
 
 @dataclass
 class _Tuner:
+    """The state of one search: its deadline, the trials so far, and the best settings."""
+
     subject: Tunable
     budget: float
     limit: float | None
@@ -80,12 +95,19 @@ class _Tuner:
     progress: Progress
     trials: dict[Settings, SettingsTrial] = field(default_factory=dict)
     best: Settings | None = None
-    best_rate: float = 0
-    sameness: Sameness | None = None
+    best_rate: float = 0  # batches a second
+    data_check: DataCheck | None = None  # made once some other settings are faster
+    baseline: int = 0  # bytes of PSS, before any loader was built
+    deadline: float = 0  # of the present phase
+
+    @property
+    def trial_seconds(self) -> float:
+        return min(self.budget * TRIAL_SHARE, LONGEST_TRIAL)
 
     def run(self) -> Tuning:
-        began, self.baseline = time.monotonic(), tree_pss()
-        self.deadline, self.sample_seconds = began + self.budget, min(self.budget / 100, 5)
+        """Time the present settings, try the candidates, and confirm the best."""
+        began, self.baseline = clock.monotonic(), tree_pss()
+        self.deadline = began + self.budget
         present, notes = self.subject.present, []
         try:
             self._try(present)
@@ -94,6 +116,7 @@ class _Tuner:
                 f"the budget of {self.budget:g} s ended before the present settings were timed. "
                 "Raise --budget, or use less data."
             ) from None
+        # Present settings that do not fit in memory leave nothing to confirm against.
         fits = self.best is not None
         self.deadline = began + self.budget * (SEARCH_SHARE if fits else 1)
         try:
@@ -104,18 +127,21 @@ class _Tuner:
                     self._try(settings)
         except Stuck:
             notes.append("The budget ended the search early. Raise --budget to try more.")
-        notes += sorted(self.sameness.notes) if self.sameness else []
+        notes += self.data_check.notes if self.data_check else []
         self.deadline = began + self.budget
         return self._conclude(fits, notes)
 
     def _candidates(self) -> Iterator[Settings]:
-        """One setting at a time, each from the best so far, and the likeliest gains first."""
+        """Yield the settings to try, with the likeliest gains first.
+
+        Each is a variation of the best so far, so it must be tried before the next is asked for.
+        """
 
         def best() -> Settings:
             return self.best or replace(present, prefetch_factor=1)
 
         present, cores = self.subject.present, usable_cores()
-        filling = math.ceil(cores / self.subject.loaders)
+        filling = math.ceil(cores / self.subject.loaders)  # workers a loader, to use every core
         yield replace(best(), threads=False, num_workers=filling)
         yield replace(best(), threads=False, num_workers=filling, reuses_memory=True)
         yield replace(best(), threads=True, num_workers=cores)
@@ -133,6 +159,7 @@ class _Tuner:
             yield replace(best(), prefetch_factor=prefetch)
 
     def _try(self, settings: Settings) -> None:
+        """Record a trial of these settings. A failure rejects them, unless they are the present."""
         self._remaining()
         self.progress(f"Trying {settings}")
         try:
@@ -140,8 +167,8 @@ class _Tuner:
         except Exception as error:
             if settings == self.subject.present or isinstance(error, Stuck):
                 raise
-            said = str(error).strip().rpartition("\n")[2]
-            failure = f"it failed with {type(error).__name__}: {said}"
+            last_line = str(error).strip().rpartition("\n")[2]
+            failure = f"it failed with {type(error).__name__}: {last_line}"
             self.trials[settings] = SettingsTrial(settings, rejected=failure)
         self.subject.keep(self.best)
         gc.collect()
@@ -165,13 +192,13 @@ class _Tuner:
         return SettingsTrial(settings, rate, memory)
 
     def _time(self, settings: Settings) -> tuple[float, int]:
-        """The seconds a batch of a new loader, and the PSS."""
+        """Time a new loader briefly. Return its seconds a batch, and the PSS while it ran."""
         weights = [0]
 
         def take_turn() -> float:
             epochs = Epochs(self.subject.build(settings))
             turn = epochs.time(
-                self.step, self.sample_seconds, weigh=lambda: weights.append(tree_pss())
+                self.step, self.trial_seconds, weigh=lambda: weights.append(tree_pss())
             )
             return turn.batch
 
@@ -180,17 +207,22 @@ class _Tuner:
         return seconds, max(weights)
 
     def _change_of_data(self, settings: Settings, seconds: float) -> str | None:
-        if self.sameness is None:
-            present = self.trials[self.subject.present]
-            reference = self._least(present.settings) if present.rejected else present.settings
-            seconds = max(seconds, 1 / (present.batches_per_second or 1))
-            count = max(4, self.subject.loaders, min(200, int(self.sample_seconds / seconds)))
-            learn = partial(Sameness, self.subject, reference, count, 8 * self.sample_seconds)
-            self.sameness = within(self._remaining(), learn)
-        return within(self._remaining(), partial(self.sameness.objection, settings))
+        """Say why these settings, which take `seconds` a batch, may give other data, or None."""
+        if self.data_check is None:
+            self.data_check = within(self._remaining(), partial(self._learn_the_data, seconds))
+        return within(self._remaining(), partial(self.data_check.objection, settings))
 
-    def _least(self, settings: Settings) -> Settings:
-        """The nearest settings that fit, to stand in for present ones that do not."""
+    def _learn_the_data(self, seconds: float) -> DataCheck:
+        """Read as many of the present batches as fit in a trial, at `seconds` each or slower."""
+        present = self.trials[self.subject.present]
+        reference = self._stand_in_for(present.settings) if present.rejected else present.settings
+        seconds = max(seconds, 1 / (present.batches_per_second or 1))
+        affordable = min(MOST_CHECKED, int(self.trial_seconds / seconds))
+        batches = max(FEWEST_CHECKED, self.subject.loaders, affordable)
+        return DataCheck(self.subject, reference, batches, STREAM_TRIALS * self.trial_seconds)
+
+    def _stand_in_for(self, settings: Settings) -> Settings:
+        """Return the nearest settings that fit in memory, in place of some that do not."""
         for smaller in (
             replace(settings, prefetch_factor=1),
             replace(settings, num_workers=0, threads=False),
@@ -205,12 +237,16 @@ class _Tuner:
         )
 
     def _remaining(self) -> float:
-        """Every wait is limited to this, so Stuck always means that the time is up."""
-        if (seconds := self.deadline - time.monotonic()) <= 0:
+        """Return the seconds until the deadline, or raise Stuck if it has passed.
+
+        Every wait is limited to this, so Stuck always means that the time is up.
+        """
+        if (seconds := self.deadline - clock.monotonic()) <= 0:
             raise Stuck(self.budget)
         return seconds
 
     def _conclude(self, fits: bool, notes: list[str]) -> Tuning:
+        """Confirm the best settings, and word the result. `fits` is said of the present ones."""
         trials, winner, speedup = list(self.trials.values()), self.best, None
         if not winner:
             table = Tuning(trials, None, None, "", "", notes)
@@ -241,7 +277,10 @@ class _Tuner:
         return Tuning(trials, winner, speedup, verdict, lines, notes, str(remedy))
 
     def _confirm(self, winner: Settings) -> paired.Estimate:
-        """Present over winner, timed anew: the search's luck is not used again."""
+        """Estimate how many times as fast `winner` is as the present settings.
+
+        Both are timed anew, since the best of many trials is biased in its own favour.
+        """
         self.progress(f"Confirming {winner}")
         new, old = (partial(self.subject.build, one) for one in (winner, self.subject.present))
         with suppress(Stuck):

@@ -1,49 +1,70 @@
-"""How long the ranks of one job wait for each other, and for whom."""
+"""The report on a job of several ranks: how long they wait for each other, and for whom.
+
+The straggler is the rank that waits least for the others, since they all wait for it. `run` watches
+that waiting happen. `loader` times each rank by itself, and works out what it would be.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from loaderbench.timing.attribution import STARVED
+from loaderbench.timing.report import Report
 from loaderbench.timing.watch.account import Loop
 from loaderbench.timing.watch.activities import ACTIVITIES, DATA, GPU, RANKS, STEP
 
+_NEAR_THE_STRAGGLER = 0.05  # of the time. Sampled shares that are closer may differ by chance
+_FEWEST_SHARED_STEPS = 5  # optimizer steps. In fewer, one late batch would decide the mean
+
 
 @dataclass(frozen=True)
-class Ranks:
-    """Lists have an entry for each loop that was given."""
+class JobReport:
+    """Where each rank's time goes, and which ranks hold the others up.
 
-    shares: list[dict[str, float]]  # by activity, with waiting for others taken out of the step
-    stall: float | None  # the share in which any rank waited for data, where their steps align
+    A rank is given as its index in the list that the report was made from.
+    """
+
+    shares: list[dict[str, float]]  # of each rank's time, by activity. RANKS is waiting for others
+    stall: float | None = None  # the share of the time in which some rank waits for data, if known
+
+    @property
+    def straggler(self) -> int:
+        """The rank that the others wait for most."""
+        waiting = [own[RANKS] for own in self.shares]
+        return waiting.index(min(waiting))
 
     @property
     def stragglers(self) -> list[int]:
-        """Those that wait least, if another waits clearly more."""
+        """The straggler and the ranks that are about as slow, or none if nobody waits long."""
         waiting = [own[RANKS] for own in self.shares]
-        if max(waiting) - min(waiting) < STARVED:
+        gap = max(waiting) - min(waiting)
+        if gap < STARVED:
             return []
-        near = min(0.05, (max(waiting) - min(waiting)) / 2)
-        found = [number for number, share in enumerate(waiting) if share <= min(waiting) + near]
-        return sorted(found, key=waiting.__getitem__)
+        limit = waiting[self.straggler] + min(_NEAR_THE_STRAGGLER, gap / 2)
+        slow = [rank for rank, share in enumerate(waiting) if share <= limit]
+        return sorted(slow, key=lambda rank: waiting[rank])
 
     def others(self, activity: str) -> float:
-        """The mean share of those that are no stragglers."""
+        """Return the mean share of `activity` among the ranks that are not stragglers."""
         stragglers = self.stragglers
-        return fmean(own[activity] for n, own in enumerate(self.shares) if n not in stragglers)
+        return fmean(
+            own[activity] for rank, own in enumerate(self.shares) if rank not in stragglers
+        )
 
     @property
     def cause(self) -> str:
-        """The activity in which the worst straggler differs most from the others."""
-        own = self.shares[self.stragglers[0]]
+        """The activity in which the straggler exceeds the other ranks most."""
+        own = self.shares[self.straggler]
         names = (name for name in ACTIVITIES if name != RANKS)
         return max(names, key=lambda name: own[name] - self.others(name))
 
 
-def compared(loops: Sequence[Loop]) -> Ranks:
-    """Ranks in one process group compute the same backward pass, and leave it together.
+def compared(loops: Sequence[Loop]) -> JobReport:
+    """Report on the training loops of ranks that were watched in one process group.
 
-    So what a rank spends there, or waiting for its GPU, beyond the quickest rank is waiting for
-    the others. Only on the CPU does a sample show that by itself.
+    Such ranks compute the same backward pass, and leave it together. So the time that a rank spends
+    there, or waiting for its GPU, beyond the quickest rank is time spent waiting for the others.
+    Only on the CPU does a stack sample show that by itself.
     """
     blocking = [loop.blocking / loop.seconds for loop in loops]
     shares = []
@@ -55,20 +76,34 @@ def compared(loops: Sequence[Loop]) -> Ranks:
         own[STEP] -= waiting - on_gpu
         own[RANKS] += waiting
         shares.append(own)
-    return Ranks(shares, _joint_stall(loops))
+    return JobReport(shares, _joint_stall(loops))
+
+
+def in_lockstep(reports: Sequence[Report]) -> JobReport:
+    """Report on ranks that were timed apart, as if each batch had to wait for the slowest rank."""
+    slowest = max(report.seconds_per_batch for report in reports)
+    shares = []
+    for report in reports:
+        busy = report.seconds_per_batch / slowest
+        own = {DATA: busy * report.stall, STEP: busy * (1 - report.stall), RANKS: 1 - busy}
+        shares.append(dict.fromkeys(ACTIVITIES, 0.0) | own)
+    return JobReport(shares)
 
 
 def _joint_stall(loops: Sequence[Loop]) -> float | None:
-    """Each optimizer step waits for the rank whose batch comes last, which may be any of them."""
-    first = max(1, *(loop.updates - len(loop.update_waits) for loop in loops))  # 0 is the start
-    last = min(loop.updates for loop in loops)
-    if last - first < 5:
+    """Return the share of the time that the job waits for data, or None if too few steps show it.
+
+    Each optimizer step waits for the rank whose batch comes last, which may be any of them.
+    """
+    # A loop keeps only the waits of its latest steps. Step 0 is left out, as it holds the start.
+    first_kept = [loop.updates - len(loop.update_waits) for loop in loops]
+    first, last = max(1, *first_kept), min(loop.updates for loop in loops)
+    if last - first < _FEWEST_SHARED_STEPS:
         return None
     waits = []
-    for loop in loops:
-        offset = loop.updates - len(loop.update_waits)
-        idle = loop.lost / loop.share(DATA) if loop.share(DATA) else 1
+    for loop, offset in zip(loops, first_kept, strict=True):
+        idle = loop.lost / loop.share(DATA) if loop.share(DATA) else 1  # with no GPU work under way
         waits.append([idle * wait for wait in loop.update_waits[first - offset : last - offset]])
-    longest = fmean(map(max, zip(*waits, strict=True)))
-    seconds_an_update = fmean(loop.seconds / max(1, loop.updates - 1) for loop in loops)
-    return min(1, longest / seconds_an_update)
+    longest_wait = fmean(max(of_one_step) for of_one_step in zip(*waits, strict=True))
+    seconds_a_step = fmean(loop.seconds / max(1, loop.updates - 1) for loop in loops)
+    return min(1, longest_wait / seconds_a_step)

@@ -29,6 +29,7 @@ _NOTHING = (
 
 
 def run_script(argv: list[str], is_module: bool, options: RunOptions) -> NoReturn:
+    """Run the script in this process while its job is watched, report, and exit as it did."""
     script, pid = Script.prepare(argv, is_module), os.getpid()
     expected = 1 if inherited() else siblings()
     launcher = os.getppid() if expected > 1 else pid
@@ -44,8 +45,10 @@ def run_script(argv: list[str], is_module: bool, options: RunOptions) -> NoRetur
 
 
 class _Root:
+    """The process of `run` itself, which gathers the job's results and prints the report."""
+
     def __init__(self, own: process.WatchedProcess, job: TrainingJob, expected: int) -> None:
-        """A launcher has started `expected` processes of `run` for this job."""
+        """`expected` is how many processes of `run` a launcher has started for this job."""
         self._own, self._job, self._expected = own, job, expected
         self._is_cut = self._has_reported = self._has_measured = False
         self._trainers: set[int] = set()
@@ -57,16 +60,17 @@ class _Root:
             signal.signal(signal.SIGURG, self._end_the_script)  # which no script has a use for
 
     def was_cut(self) -> bool:
+        """Say whether `--batches` has ended the script."""
         return self._is_cut or bool(self._own.run and self._own.run.was_cut)
 
     def _end_the_script(self, *_: object) -> None:
-        """A spawned rank has had its batches."""
+        """Exit the script, on the signal by which a spawned rank says that it has its batches."""
         if not (self.was_cut() or self._own.is_finished):
             self._is_cut = True
             sys.exit()
 
     def end(self, status: Any) -> Any:
-        """The exit status, once the script has ended with this one."""
+        """Report on the job after the script ended with `status`, and return our exit status."""
         if status == INTERRUPTED and self._own.run:
             self._own.run.interrupted()
         has_failed = bool(guard.failures)
@@ -90,13 +94,17 @@ class _Root:
         return status or 2
 
     def _leave(self) -> None:
+        """Leave the job without a report. The last process to leave removes its folder."""
         self._job.mark("done")
         if not self._job.running("root"):
             self._job.remove()
 
     def _wait_for_ranks(self) -> None:
-        """Python would wait for those of torch's `spawn` at its exit. After a cut, one may wait for
-        the others for ever."""
+        """Wait for the ranks that the script started, as Python would at its exit.
+
+        After `--batches` has ended the script, the wait is limited, since one rank may be waiting
+        for the others for ever.
+        """
         for child in multiprocessing.active_children():
             if child.pid in self._own.spawned and not child.daemon:
                 child.join(PATIENCE if self.was_cut() else None)
@@ -105,7 +113,10 @@ class _Root:
             wait_until(lambda: not self._job.running("trains"), PATIENCE / 2)
 
     def _end_other_ranks(self) -> None:
-        """Lightning starts the script again for each, and leaves them to end by themselves."""
+        """Kill the ranks below this process, and their workers.
+
+        Lightning starts the script again for each rank, and leaves them to end by themselves.
+        """
         with suppress(psutil.Error, OSError):
             for child in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
@@ -114,13 +125,14 @@ class _Root:
                             each.kill()
 
     def _conclude(self) -> None:
-        """The last process of `run` to end reports on all."""
+        """Publish this process's result. If it is the last of `run` to end, report on all."""
         with self._lock:
             if self._has_reported:
                 return
             self._has_reported, job = True, self._job
             self._own.finish()
-            self._trainers, self._has_measured = job.marked("trains"), self._expected > 1
+            self._trainers = job.marked("trains")
+            self._has_measured = self._expected > 1  # the one that reports will know better
             wait_until(
                 lambda: len(job.marked("root")) >= self._expected or not job.folder.is_dir(),
                 PATIENCE,
@@ -137,6 +149,7 @@ class _Root:
                 job.remove()
 
     def _report_so_far(self) -> None:
+        """Publish a result for `--every`. The process with the lowest id prints the verdict."""
         with self._lock:
             if not self._has_reported:
                 self._own.publish()
@@ -145,7 +158,7 @@ class _Root:
                     self._show(runs, is_final=False)
 
     def _results(self) -> "list[Diagnoses]":
-        """Reading a file back takes more imports, so this process's own is not."""
+        """Return every process's result. Ours is taken from memory, which saves imports."""
         own = [self._own.run.result()] if self._own.run else []
         runs = [run for run in own if run.loaders or run.loop]
         if files := [file for file in self._job.results() if file != self._job.own_result]:
@@ -155,6 +168,7 @@ class _Root:
         return runs
 
     def _show(self, runs: "list[Diagnoses]", is_final: bool) -> None:
+        """Print the whole report, or only the verdict so far, and write the page if asked to."""
         from loaderbench.timing.watch.text import job_text, verdict_text
 
         if is_final:

@@ -20,6 +20,7 @@ _forking = threading.local()
 
 
 def listen() -> None:
+    """Start to catch SIGTERM and SIGHUP, unless the script handles or ignores them."""
     for number in SIGNALS:
         if signal.getsignal(number) == signal.SIG_DFL and number not in _pipes:
             _pipes[number], writing = os.pipe()
@@ -28,7 +29,7 @@ def listen() -> None:
 
 
 def heard(seconds: float) -> int | None:
-    """The signal that has come, or comes within so many seconds."""
+    """Wait up to `seconds` for a signal that is caught. Return its number, or None."""
     poll, numbers = select.poll(), {pipe: number for number, pipe in list(_pipes.items())}
     for pipe in numbers:
         poll.register(pipe, select.POLLIN)
@@ -36,7 +37,7 @@ def heard(seconds: float) -> int | None:
 
 
 def stop_listening() -> None:
-    """The signals act by themselves again."""
+    """Let the signals end the process again."""
     for number in list(_pipes):
         if signal.getsignal(number) == signal.SIG_DFL:  # or this would undo the script's handler
             faulthandler.unregister(number)
@@ -49,16 +50,18 @@ def act(number: int) -> None:
 
 
 def _before_fork() -> None:
-    """Until a child has stopped listening, a signal to it would be taken for one to its parent."""
+    """Block the signals, or one that a new child gets would be taken for its parent's."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _pipes)
 
 
 def _after_fork() -> None:
+    """Unblock the signals that were blocked for the fork."""
     with suppress(AttributeError):
         signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 def _in_child() -> None:
+    """Make a forked child stop listening, since the pipes are its parent's."""
     stop_listening()
     _pipes.clear()
     _after_fork()

@@ -15,17 +15,20 @@ from typing import Any
 
 from loaderbench.errors import UserError
 
-INTERRUPTED = 128 + signal.SIGINT
+INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
+_SHEBANG_BYTES = 500  # of a command's file. pip may name Python only in the second line
 
 
 @dataclass(frozen=True)
 class Script:
+    """The file or module that `run` was asked to execute."""
+
     name: str
     is_module: bool
 
     @classmethod
     def prepare(cls, argv: list[str], is_module: bool) -> "Script":
-        """Find it, and give this process the path, arguments and signals that it would have."""
+        """Find the script, and give this process the path, arguments and signals it would have."""
         name = argv[0] if is_module or Path(argv[0]).exists() else _python_command(argv[0])
         sys.path[0] = os.getcwd() if is_module else str(Path(name).resolve().parent)
         if is_module and not find_spec(name.partition(".")[0] or "?"):
@@ -37,7 +40,7 @@ class Script:
         return cls(name, is_module)
 
     def status(self, was_cut: Callable[[], bool]) -> Any:
-        """Run it. One that `was_cut` short by us has passed."""
+        """Run the script, and return its exit status: 0 if `was_cut` says that we ended it."""
         try:
             self._execute()
         except (SystemExit, KeyboardInterrupt) as end:
@@ -54,7 +57,7 @@ class Script:
         return 0
 
     def _execute(self) -> None:
-        """It stays `__main__` after its last line, so that it can still pickle at exit."""
+        """Execute the script as `__main__`, and leave it there, so that it can pickle at exit."""
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main)["__builtins__"], path = builtins, os.path.abspath(self.name)
         if self.is_module:
@@ -67,11 +70,11 @@ class Script:
 
 
 def _python_command(name: str) -> str:
-    """The file of a command that is a Python script, as torchrun and accelerate are."""
+    """Find the file of a command that is a Python script, as torchrun and accelerate are."""
     beside_python = os.path.dirname(sys.executable)
     if found := shutil.which(name, path=beside_python) or shutil.which(name):
         with open(found, "rb") as file:
-            start = file.read(500)
+            start = file.read(_SHEBANG_BYTES)
         if start.startswith(b"#!") and b"python" in start:
             return found
     if name.startswith("python"):

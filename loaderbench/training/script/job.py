@@ -9,7 +9,6 @@ import platform
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,11 +16,15 @@ from pathlib import Path
 
 import psutil
 
-PATIENCE = 10  # seconds for another process to do its part
+from loaderbench import clock
+
+PATIENCE = 10  # seconds for another process to do its part. A hung one must not hold up the report
+_POLL = 0.02  # seconds between two checks of a condition: too short for a person to notice
+_LONGEST_HOST = 40  # characters of the host's name, so that the folder's name stays legal
 
 
 def siblings() -> int:
-    """How many processes of `run` a launcher such as torchrun has started on this machine."""
+    """Count the processes of `run` that a launcher such as torchrun started on this machine."""
     for name in "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE":
         if os.environ.get(name, "").isdecimal():
             return int(os.environ[name])
@@ -30,12 +33,17 @@ def siblings() -> int:
 
 @dataclass(frozen=True)
 class TrainingJob:
+    """The temporary folder through which the processes of one job tell each other their state."""
+
     folder: Path
 
     @classmethod
     def open(cls, launcher: int) -> "TrainingJob":
-        """That of the processes below `launcher`. What a killed job has left goes now."""
-        host = re.sub(r"\W", "_", platform.node())[:40]
+        """Make or join the folder of the processes below the process id `launcher`.
+
+        Folders that killed jobs have left behind are removed.
+        """
+        host = re.sub(r"\W", "_", platform.node())[:_LONGEST_HOST]
         temporary, prefix = Path(tempfile.gettempdir()), f"loaderbench-run-{os.getuid()}-{host}-"
         for old in temporary.glob(f"{prefix}*"):
             with suppress(ValueError):
@@ -51,23 +59,25 @@ class TrainingJob:
         return cls(folder)
 
     def mark(self, kind: str) -> None:
+        """Mark this process as "root", "trains" or "done", for the others to see."""
         with suppress(FileNotFoundError):  # the job has reported, and this process outlives it
             (self.folder / f"{os.getpid()}.{kind}").touch()
 
     def marked(self, kind: str) -> set[int]:
+        """Return the ids of all processes that have this mark."""
         return {int(file.stem) for file in self.folder.glob(f"[0-9]*.{kind}")}
 
     def running(self, kind: str) -> set[int]:
-        """The other processes with this mark that have neither finished nor died."""
+        """Return the other processes with this mark that have neither finished nor died."""
         return set(filter(_is_alive, self.marked(kind) - self.marked("done") - {os.getpid()}))
 
     def claim(self, name: str) -> bool:
-        """Whether this process is the first to ask for `name`."""
+        """Claim a task for this process, and say whether it was the first to do so."""
         try:
             (self.folder / f"claimed-{name}").touch(exist_ok=False)
         except FileExistsError:
             return False
-        except FileNotFoundError:
+        except FileNotFoundError:  # the job has reported and removed its folder
             return name != "report"
         return True
 
@@ -79,6 +89,7 @@ class TrainingJob:
         return self.folder / f"{os.getpid()}.json"
 
     def results(self) -> list[Path]:
+        """List the result files that the job's processes have written so far."""
         return sorted(self.folder.glob("[0-9]*.json"))
 
     def remove(self) -> None:
@@ -86,9 +97,10 @@ class TrainingJob:
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
+    """Return once `condition` holds, or after `seconds` if it never does."""
+    deadline = clock.monotonic() + seconds
+    while not condition() and clock.monotonic() < deadline:
+        clock.sleep(_POLL)
 
 
 def _is_alive(pid: int) -> bool:

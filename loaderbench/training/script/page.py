@@ -13,16 +13,19 @@ from loaderbench import markup
 from loaderbench.folders import write_named_file
 from loaderbench.timing import render
 from loaderbench.timing.advice import loading_by_cost
+from loaderbench.timing.report import stage_rows
 from loaderbench.timing.watch import text, verdict
 from loaderbench.timing.watch.account import Loop
 from loaderbench.timing.watch.activities import ACTIVITIES, DATA, START
-from loaderbench.timing.watch.result import Diagnoses
+from loaderbench.timing.watch.findings import ProcessFindings
 
+_FLAME_DEPTH = 12  # levels that are shown at once. More would be too thin to read
 _HUES = "#0072b2 #d55e00 #e69f00 #cc79a7 #009e73 #8e6bbf #56b4e9 #7b8696 #b8bfc9"
 COLOURS = dict(zip((*ACTIVITIES, START), _HUES.split(), strict=True))
 
 
-def write_page(runs: Sequence[Diagnoses], file: Path) -> None:
+def write_page(runs: Sequence[ProcessFindings], file: Path) -> None:
+    """Write the report on a job's processes to `file`, as HTML that holds its own scripts."""
     detailed = text.in_detail(runs)
     page = markup.page(
         Path(__file__).with_name("page.html"),
@@ -37,7 +40,7 @@ def write_page(runs: Sequence[Diagnoses], file: Path) -> None:
         colours=COLOURS,
         plotly=get_plotlyjs(),
         place=render.place,
-        stage_rows=render.stage_rows,
+        stage_rows=stage_rows,
         described=text.described,
         extent_of=verdict.extent_of,
         start_of=verdict.start_of,
@@ -45,8 +48,8 @@ def write_page(runs: Sequence[Diagnoses], file: Path) -> None:
     write_named_file(file, page.encode(errors="replace").decode())
 
 
-def _stall(run: Diagnoses, loop: Loop) -> dict[str, Any]:
-    """A trace of plotly's, with a level for each interval."""
+def _stall(run: ProcessFindings, loop: Loop) -> dict[str, Any]:
+    """Build the plotly line that shows the share of waiting for data in each interval."""
     shares = [interval.shares.get(DATA, 0) for interval in loop.over_time]
     return {
         "name": run.process.name,
@@ -57,8 +60,8 @@ def _stall(run: Diagnoses, loop: Loop) -> dict[str, Any]:
     }
 
 
-def _flame(run: Diagnoses, loop: Loop) -> dict[str, Any]:
-    """plotly's icicle chart, which is a flame graph when it grows upwards."""
+def _flame(run: ProcessFindings, loop: Loop) -> dict[str, Any]:
+    """Build the loop's flame graph, as a plotly icicle chart that grows upwards."""
     own = defaultdict[tuple[str, ...], float](float)
     for flame in loop.flames:
         own[(flame.activity, *flame.frames)] += flame.seconds
@@ -77,15 +80,15 @@ def _flame(run: Diagnoses, loop: Loop) -> dict[str, Any]:
         "labels": [escape(path[-1], quote=False) if path else "the loop" for path in paths],
         "values": [own.get(path, 0) for path in paths],
         "marker": {"colors": [COLOURS.get(path[0], "#888") if path else "#444" for path in paths]},
-        "maxdepth": 12,
+        "maxdepth": _FLAME_DEPTH,
         "tiling": {"orientation": "v", "flip": "y"},
         "hovertemplate": "%{label}<br>%{percentRoot:.1%} of the loop<extra></extra>",
         "textfont": {"color": "#fff"},
     }
 
 
-def _waits(run: Diagnoses, loop: Loop) -> Iterator[tuple[tuple[str, ...], float]]:
-    """The waits for DataLoaders, divided by loader, by the stage that is to blame, and by line."""
+def _waits(run: ProcessFindings, loop: Loop) -> Iterator[tuple[tuple[str, ...], float]]:
+    """Divide the wait for DataLoaders by loader, stage and line. Yield each path and its time."""
     waited = [verdict.seconds_waited(report) for report in run.loaders]
     for number, (report, seconds) in enumerate(zip(run.loaders, waited, strict=True), 1):
         names = [name for name in loading_by_cost(report.stages) if name != "wrapper"]

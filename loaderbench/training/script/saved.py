@@ -14,6 +14,7 @@ from loaderbench.timing.watch.result import Diagnoses
 
 
 def read(file: Path) -> Diagnoses:
+    """Read one process's saved result, or raise an error that says what is wrong with the file."""
     try:
         saved = json.loads(file.read_bytes(), parse_constant=int)  # which refuses NaN
         if isinstance(saved, dict) and str(saved.get("version", VERSION)) != str(VERSION):
@@ -34,19 +35,24 @@ def read(file: Path) -> Diagnoses:
 
 @cache
 def _adapter() -> TypeAdapter[list[Diagnoses]]:
+    """Build the validator. It is for a list, as pydantic takes no config for a bare dataclass."""
     return TypeAdapter(list[Diagnoses], config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def in_order(runs: Iterable[Diagnoses]) -> list[Diagnoses]:
-    """By rank, and then the processes that have none."""
+    """Sort results by rank, and put the processes that have no rank last."""
     return sorted(
         runs, key=lambda run: (run.process.rank is None, run.process.rank, run.process.pid)
     )
 
 
 def read_job(files: Iterable[Path]) -> list[Diagnoses]:
-    """The processes of one job. A file that is named twice counts once."""
-    runs = {file: read(file) for file in {file.resolve(): file for file in files}.values()}
+    """Read the saved results of one job, and refuse files that belong to different jobs.
+
+    A file that is named twice counts once.
+    """
+    distinct = {file.resolve(): file for file in files}.values()
+    runs = {file: read(file) for file in distinct}
     ranked = {file: run.process for file, run in runs.items() if run.process.rank is not None}
     seen: dict[int | None, Path] = {}
     for file, process in ranked.items():

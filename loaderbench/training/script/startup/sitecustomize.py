@@ -1,4 +1,4 @@
-"""Has each Python that a watched script starts join its job, as a rank or a helper.
+"""Python runs this file as it starts. It makes the new process join the watched script's job.
 
 This folder is on PYTHONPATH while the script runs. Any `sitecustomize` that it hides still runs.
 """
