@@ -5,7 +5,6 @@ import gc
 import os
 import sys
 import threading
-import time
 import tracemalloc
 from collections import Counter
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from loaderbench import clock
 from loaderbench.operation import Operation
 
 LONGEST_CALL = 3  # seconds, for one to be counted. That makes pure Python many times as slow
@@ -36,11 +36,11 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
     checkout's code, and `by_instruction` after each of its operators too. Of a program that it
     runs, only the bytes read are counted.
     """
-    forks, began = list[bool](), time.process_time()
+    forks, began = list[bool](), clock.process_time()
     os.register_at_fork(before=lambda: forks.append(True))
     if is_alone():
         operation.time(operation.burst)  # the first calls do more
-    if forks or not is_alone() or time.process_time() - began > LONGEST_CALL * operation.burst:
+    if forks or not is_alone() or clock.process_time() - began > LONGEST_CALL * operation.burst:
         return None
     counter, read, tracing = _Counter(checkout), 0, sys.gettrace()
     gc.disable()

@@ -2,11 +2,11 @@
 
 import gc
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from loaderbench import clock
 from loaderbench.timing.epochs import Epochs
 
 Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
@@ -26,7 +26,7 @@ class Operation:
     first_checks: Callable[[], Checks] = dict
     last_checks: Callable[[], Checks] = dict
     # In place of costly checks: a value that may differ harmlessly, so those must then decide.
-    glance: Callable[[], object] | None = None
+    spot_check: Callable[[], object] | None = None
     epochs: Callable[[], Epochs] | None = None  # of a user's loader: compared and timed whole
     size: Callable[[], int] | None = None  # bytes of the object that a `mem_` benchmark makes
     close: Callable[[], object] | None = None
@@ -54,7 +54,7 @@ class Operation:
         pausing, repeats = self.without_gc and gc.isenabled(), itertools.repeat(None, calls)
         if pausing:
             gc.disable()
-        now = self.timer or time.perf_counter
+        now = self.timer or clock.now
         try:
             start = now()
             for _ in repeats:
@@ -66,8 +66,8 @@ class Operation:
 
     def warm_up(self, seconds: float) -> int:
         """Run until warm, and return the number of calls that takes about `seconds`."""
-        deadline = time.perf_counter() + 0.03
+        deadline = clock.now() + 0.03
         best = self.time(self.burst)
-        while time.perf_counter() < deadline:
+        while clock.now() < deadline:
             best = min(best, self.time(self.burst))
         return self.burst * max(1, round(seconds / best / self.burst))

@@ -24,7 +24,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +31,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from loaderbench import markup
+from loaderbench import clock, markup
 from loaderbench.gate.suites import configuration
 from loaderbench.git import git, resolve
 from loaderbench.history import calibration, jsonl
@@ -148,7 +147,7 @@ class Copy:
         places = [place.split(":") for place in edit.split(",") if place]
         if kind == "beside":  # so that no evidence of it is kept
             with (self.clone / places[0][0]).open("a") as source:
-                source.write(f"\n# {time.time()}\n")
+                source.write(f"\n# {clock.date()}\n")
         base = self.commit()
         if kind == "outside":
             (self.clone / "new.ipynb").write_text("{}")
@@ -167,11 +166,11 @@ class Copy:
         workspace = Workspace(self.home, self.project, results, self.home / "html")
         with workspace.log.open("w") as log:
             workspace.asv("setup", log=log)
-            began = time.monotonic()
+            began = clock.monotonic()
             workspace.asv("continuous", base, head, log=log)
         if len(list(results.glob("*/*-*.json"))) != 2:
             raise SystemExit(f"asv did not measure both commits:\n{workspace.log.read_text()}")
-        return round(time.monotonic() - began, 1)
+        return round(clock.monotonic() - began, 1)
 
 
 def flagged(case: dict[str, Any]) -> str:
@@ -193,7 +192,7 @@ def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: i
                 continue
             edit = edits[run % len(edits)]
             base, head = copy.pair(start, kind, edit)
-            began = time.monotonic()
+            began = clock.monotonic()
             status, result = copy.compare(base, head)
             cases = result["cases"]
             trial = Trial(
@@ -203,7 +202,7 @@ def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: i
                 run=run,
                 edit=edit,
                 status=status,
-                seconds=round(time.monotonic() - began, 1),
+                seconds=round(clock.monotonic() - began, 1),
                 spent={what: round(seconds, 1) for what, seconds in result["spent"].items()},
                 reached=sum(case["reached"] for case in cases),
                 timed=sum(bool(case["low"]) for case in cases),

@@ -20,9 +20,9 @@ from loaderbench.errors import Skip
 from loaderbench.operation import Checks, Operation
 
 SIZE = synthetic.Size("edges", neurons=24, height=16, width=32, videos=2, frames=90, intervals=20)
-START = 10.41  # 0 would hide a forgotten `start_time`. The end falls exactly past the last row
-BRIEF_QUERIES = 4
-RATE = 20.0  # its sample times are not exact in binary, and row 100 has NaNs
+START = 10.41  # seconds. 0 would hide a forgotten `start_time`. The end is just past the last row
+BRIEF_QUERIES = 4  # of a case's own, in the gate's first pass, which has to be quick
+RATE = 20.0  # Hz. Its sample times are not exact in binary, and row 100 has NaNs
 
 
 class Edges(Data):
@@ -53,6 +53,7 @@ class Edges(Data):
         return list(self.named_queries().values())
 
     def named_queries(self) -> dict[str, np.ndarray]:
+        """Return the times of each query that meets an edge, by the name of that edge."""
         screen = replace(SIZE.screen(), start=SIZE.screen().start + START)
         onsets = np.concatenate([times for _, times in screen.trials()])
         end, chunk = START + SIZE.seconds, np.arange(configs.FRAMES) / 30 + 0.004
@@ -77,10 +78,13 @@ class Edges(Data):
 def checked(
     build: Callable[[Data | None], Operation], data: Data | None, briefly: bool = False
 ) -> Operation:
-    """The case on this data, with all of its checks, or `briefly` those that need no new loader."""
+    """Set a case up on this data, and return its operation with checks of its output.
+
+    If it is to be checked `briefly`, it gets fewer queries and no check that needs a new loader.
+    """
     operation = build(data)
     if briefly and operation.loader and not operation.answer:
-        return replace(operation, glance=operation.call)  # a batch in shuffled order
+        return replace(operation, spot_check=operation.call)  # a batch in shuffled order
     if briefly:
         operation = replace(operation, queries=operation.queries[:BRIEF_QUERIES])
     checks_more = not (briefly and operation.loader)
@@ -92,7 +96,7 @@ def checked(
 
 
 def of_queries(operation: Operation) -> Checks:
-    """What the timed calls return."""
+    """Return a check of each query that the timed calls ask."""
     if not (answer := operation.answer):
         return {}
     queries = operation.queries
@@ -102,7 +106,10 @@ def of_queries(operation: Operation) -> Checks:
 
 
 def beside_queries(operation: Operation, build: Callable[[Data], Operation]) -> Checks:
-    """The checks that need a loader or a recording of their own. `build` sets the case up."""
+    """Return the checks that need a loader or a recording of their own.
+
+    `build` sets the same case up on other data.
+    """
     checks = {"its data": operation.output} if operation.output and not operation.answer else {}
     if not (operation.answer or operation.epoch):
         return checks
@@ -124,8 +131,11 @@ def beside_queries(operation: Operation, build: Callable[[Data], Operation]) -> 
 
 
 def _of_epoch(make: Callable[..., Any]) -> Checks:
+    """Return checks of an epoch's batches, its end and its shuffling. `make` gives a loader."""
+
     @cache
     def begun() -> tuple[list[Any], Iterator[Any]]:
+        """Take one unshuffled epoch, and return its batches and the iterator after them."""
         loader = make(shuffle=False)
         return list(itertools.islice(rest := iter(loader), len(loader))), rest
 

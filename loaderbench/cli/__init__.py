@@ -1,5 +1,8 @@
-"""The `loaderbench` command. Each command parses, calls and renders, and imports what it needs
-only when it runs, so that `--help` is quick and works with the base install."""
+"""The `loaderbench` command.
+
+Each command parses, calls and renders. It imports what it needs only when it runs, so that `--help`
+is quick and works with the base install.
+"""
 
 import os
 import signal
@@ -9,11 +12,14 @@ from typing import Annotated
 
 import typer
 
+from loaderbench.cli.bisect import bisect
+from loaderbench.cli.calibrate import calibrate
 from loaderbench.cli.checkout import hand_over
+from loaderbench.cli.compare import compare
 from loaderbench.cli.loader import loader
 from loaderbench.cli.options import tidied
 from loaderbench.cli.printing import echo
-from loaderbench.cli.revisions import bisect, calibrate, compare, profile
+from loaderbench.cli.profile import profile
 from loaderbench.cli.script import report, run
 from loaderbench.cli.suite import confirm, data, demo, merge, nightly, publish, use
 from loaderbench.errors import UserError
@@ -65,6 +71,7 @@ for _command in COMMANDS:
 
 
 def main() -> None:
+    """Run the command line. An error that the user can put right is one line and exit status 2."""
     # Unwinding lets every command end its processes and remove its temporary folders.
     for ending in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
         if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup

@@ -25,17 +25,14 @@ from loaderbench.gate.queue.comparing import (
     Stopwatch,
 )
 from loaderbench.gate.queue.evidence import Examiner
-from loaderbench.gate.queue.sequential import PairedTest
-from loaderbench.gate.queue.stopwatch import Clock
 from loaderbench.gate.sides import Repository, Side, export
 from loaderbench.gate.sides.layout import Layout, Wanted, revision_of
 from loaderbench.gate.suites import Listing, Suite
-from loaderbench.gate.verdicts import Comparison, Verdict
+from loaderbench.gate.verdicts import Comparison
 from loaderbench.gate.worker import client, pythons, server
 from loaderbench.gate.worker.messages import Task
 from loaderbench.process import installed_versions
 from loaderbench.progress import Progress, silent
-from loaderbench.timing import paired
 
 
 def check(
@@ -148,13 +145,15 @@ class Gate:
     ) -> Comparison:
         """`more` are the other fields of `Options`."""
         options = Options(budget, threshold, least_budget=self.least_budget, **more)
-        examiner, stopwatch = self._examiner(budget), Stopwatch()
         with self.sides(base, head) as (old, new), ExitStack() as closing:
-            export.require_the_same_absent(old, new)
+            if options.examining:
+                export.require_the_same_absent(old, new)
             cases = self._named(names, [base, head])
+            examiner, stopwatch = self._examiner(budget), Stopwatch()
             run = Comparing(examiner, cases, (old, new), options, stopwatch)
             run.examine()
             left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
+            # The base may fail only for want of data that is new in the working tree.
             if revision_of(head) is None and old.withheld and run.only_head_runs():
                 with_new_files = closing.enter_context(self.layout.side(base, new_files=True))
                 again = Comparing(examiner, cases, (with_new_files, new), options, stopwatch)
@@ -162,9 +161,10 @@ class Gate:
                 if again.only_head_runs() < run.only_head_runs():
                     run = again
                     left.append(gaps.of_new_files(old.withheld))
-            left += gaps.of_the_code(run.looks)
-            imports = (look.imports(name) for look in run.looks for name in look.evidence)
-            left += package_gaps.between(old, new, imports, self.layout)
+            if options.examining:
+                left += gaps.of_the_code(run.passes)
+                imports = (one.imports(name) for one in run.passes for name in one.evidence)
+                left += package_gaps.between(old, new, imports, self.layout)
             run.measure_sizes()
             run.time()
             self.worker.call(pythons.end_all)
@@ -176,7 +176,7 @@ class Gate:
             head=revision_of(head),
             threshold=threshold,
             confidence=1 - run.error,
-            seconds=run.clock.spent,
+            seconds=run.timer.spent,
             cases=found.cases,
             decision=found.decision,
             left_out=len(others),
@@ -201,14 +201,3 @@ class Gate:
             cases = self._named(names, [base])
             found = self._examiner().evidence(Checkout(side), cases, {}, len(cases) > FEW_CASES)
         return sum(not evidence.failure for evidence in found.values())
-
-    def time(self, base: str, head: str, name: str, budget: float, threshold: float) -> Verdict:
-        """The clock alone, for a case whose exact evidence is known."""
-        with self.sides(base, head) as (old, new):
-            [case] = self._named([name], [base, head])
-            test = PairedTest.of(case, paired.error_rate(1), threshold)
-            Clock(self.suite, self.worker, self.progress, (old, new), {name: case}).run(
-                [test], budget
-            )
-            self.worker.call(pythons.end_all)
-        return replace(test.result(), revision=case.revision)

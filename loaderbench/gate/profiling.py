@@ -26,11 +26,14 @@ from loaderbench.folders import (
 )
 from loaderbench.gate.engine import Gate
 from loaderbench.gate.instruments.profile import of_one
-from loaderbench.gate.instruments.profiler import CallProfile, TimeChange, changes
+from loaderbench.gate.instruments.profiler import CallProfile, changes
+from loaderbench.gate.verdicts import TimeChange
 from loaderbench.gate.worker.messages import Task
 
 VERSION = 1
 MANIFEST = "profiles.json"
+SECONDS = 0.5  # of calls for each case, so that a quick one is called many times
+SMOKE_SECONDS = 0.1  # at the smoke size, which only shows that everything runs
 NO_GRAPHVIZ = (
     "Graphviz is not installed, so there are no call graphs. Get it with `apt install graphviz` "
     "or `conda install graphviz`, and profile again."
@@ -162,6 +165,11 @@ def _save(profile: CallProfile, file: Path) -> bool:
     """Write the .pstats file, and say whether its call graph could be drawn beside it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     profile.save(file)
+    return _draw(file)
+
+
+def _draw(file: Path) -> bool:
+    """Draw a .pstats file's call graph beside it, as SVG and PNG, and tell whether that worked."""
     if not shutil.which("dot"):
         return False
     graph = [sys.executable, "-m", "gprof2dot", "-f", "pstats", "-n", "1", "-e", "0.5", str(file)]

@@ -4,7 +4,6 @@
 """
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
-from loaderbench import git
+from loaderbench import clock, git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import engine
 from loaderbench.gate.answer import details
@@ -26,11 +25,16 @@ from loaderbench.progress import Progress
 from loaderbench.project import Project
 from loaderbench.units import plural
 
-BUDGETS = 45, 180  # seconds for a step at most, and for those that are still open then
+FIRST_BUDGET = 45  # seconds to time an open step at most, so that every step soon has its turn
+SECOND_BUDGET = (
+    180  # seconds for a step that is still open then. Four times as long halves the noise
+)
 
 
 @dataclass
 class Scheduler:
+    """Runs the comparisons that a stored history lacks, and stores their verdicts."""
+
     project: Project
     store: Store
     commits: Collection[str]  # those whose changes are to be settled
@@ -46,7 +50,7 @@ class Scheduler:
 
     @property
     def history(self) -> History:
-        """The results are read once, and again only after `forget_results`."""
+        """The stored history. It is read once, and again only after `forget_results`."""
         if self._history is None:
             commits = self.store.read(Commit)
             self._history = series.load(self.store, commits, {commit.hash for commit in commits})
@@ -57,7 +61,10 @@ class Scheduler:
 
     @contextmanager
     def comparing(self) -> Iterator[None]:
-        """The gate starts when it is first needed. Its pages would count against asv's figures."""
+        """Let the gate start within this block when it is first needed, and stop it at the end.
+
+        It must not run while asv measures, or its memory would count in asv's figures.
+        """
         try:
             with self._closing:
                 yield
@@ -78,7 +85,10 @@ class Scheduler:
         seconds: float = 0,
         threshold: float = 0.05,
     ) -> Sequence[Verdict]:
-        """Compare, with so many `seconds` of timing, and store the exact evidence."""
+        """Compare cases on two commits, store the exact evidence, and return the verdicts.
+
+        `seconds` is the time for timing them. With 0, only output, counts and memory are compared.
+        """
         left_out = [name for name in names if name not in self._todays_cases]
         verdicts = [self._left_out(name) for name in left_out]
         if asked := [name for name in names if name not in left_out]:
@@ -89,7 +99,7 @@ class Scheduler:
         return verdicts
 
     def _left_out(self, name: str) -> Verdict:
-        """The verdict on a case that has stored values, but that the gate does not list."""
+        """Return a verdict on a case that has stored values, but that the gate does not list."""
         if unimported := self.gate.unimported:  # it may be in one of those files
             return Verdict(name, "failed", why_unchecked=unimported[0])
         revision = next((case.revision for case in self.history.merged if case.name == name), 1)
@@ -98,7 +108,7 @@ class Scheduler:
         )
 
     def confirmation(self, base: str, head: str, verdict: Verdict) -> Confirmation:
-        """A verdict in the form in which it is stored."""
+        """Return a verdict in the form in which it is stored."""
         ratio, low, high = (x and round(x, 4) for x in (verdict.ratio, verdict.low, verdict.high))
         if verdict.verdict == "same" and not verdict.reached:
             ratio = low = high = 1.0
@@ -112,43 +122,47 @@ class Scheduler:
             verdict=verdict.verdict,
             output_changed=verdict.output_changed,
             machine=self._machine,
-            date=int(time.time()),
+            date=int(clock.date()),
             revision=verdict.revision,
             worse=verdict.worse,
             why_unchecked=verdict.why_unchecked,
         )
 
     def add(self, confirmations: Iterable[Confirmation]) -> None:
+        """Store these verdicts, and bring `history` up to date with them."""
         self.store.add(Confirmation, confirmations)
         self._read_verdicts()
 
     def settle(self, timing: bool = True, budget: float = math.inf) -> None:
-        """Exact evidence on every pair of commits, then time for what is open, within `budget`."""
+        """Get exact evidence on each pair of commits, then time open steps for `budget` seconds."""
         with self.comparing():
             first = self.unexamined()
             self._examine(first)
             # That evidence may show a scenario that works again after some commits.
-            later = self.unexamined().items() if first and self._scenarios else ()
-            self._examine(
-                {pair: names for pair, names in later if set(names) - set(first.get(pair, ()))}
-            )
-            self.deadline = min(self.deadline, time.monotonic() + budget)
-            for seconds in BUDGETS if timing else ():
+            if first and self._scenarios:
+                later = self.unexamined().items()
+                new = {
+                    pair: names for pair, names in later if set(names) - set(first.get(pair, ()))
+                }
+                self._examine(new)
+            self.deadline = min(self.deadline, clock.monotonic() + budget)
+            for seconds in (FIRST_BUDGET, SECOND_BUDGET) if timing else ():
                 for (base, head), step in self.untimed(seconds):
-                    if time.monotonic() > self.deadline:
+                    if clock.monotonic() > self.deadline:
                         return
                     self._time(base, head, step, seconds)
 
     def _examine(self, pairs: Mapping[tuple[str, str], list[str]]) -> None:
+        """Compare the named cases on each pair of commits without timing, until the deadline."""
         for (base, head), names in pairs.items():
-            if time.monotonic() > self.deadline:
+            if clock.monotonic() > self.deadline:
                 return
             self.say(f"Checking {base[:8]} and {head[:8]}: {plural(len(names), 'case')}")
             self.compare(base, head, names)
             self.examined += 1
 
     def unexamined(self) -> dict[tuple[str, str], list[str]]:
-        """The cases that lack exact evidence, by pair of commits, newest first."""
+        """Return the cases that lack exact evidence, by pair of commits, newest first."""
         wanted = defaultdict(list)
         code, known = self.history.code, steps.evidence(self.history)
         for case, base, head, *values in coverage.stored_pairs(self.history):
@@ -165,9 +179,12 @@ class Scheduler:
         return {pair: names for pair, names in pairs if pair}
 
     def untimed(
-        self, seconds: float = BUDGETS[-1]
+        self, seconds: float = SECOND_BUDGET
     ) -> list[tuple[tuple[str, str], steps.StoredChange]]:
-        """The open steps that have not had so long, the likeliest first."""
+        """Return the unconfirmed steps that were timed for less than `seconds`, by priority.
+
+        Each comes with the hashes of its two commits.
+        """
         wanted = [
             (pair, step)
             for step in steps.among(steps.changes(self.history))
@@ -179,6 +196,7 @@ class Scheduler:
         return sorted(wanted, key=lambda each: -_priority(each[1]))
 
     def _pair(self, base: int, head: int) -> tuple[str, str] | None:
+        """Return the hashes at two places, or None if those commits are not to be compared."""
         old, new = self.history.commits[base].hash, self.history.commits[head].hash
         return (old, new) if new in self.commits and self.has(old) else None
 
@@ -200,14 +218,19 @@ class Scheduler:
 
     @cached_property
     def _todays_cases(self) -> set[str]:
+        """The names of all cases that the gate lists in the suite as it is now."""
         return set(self.gate.cases([], controls=True))
 
     def _time(self, base: str, head: str, step: steps.StoredChange, seconds: float) -> None:
+        """Time one open step for at most `seconds`, and store the verdict."""
         if step.case.name not in self._todays_cases:
             return
         self.say(f"Timing {base[:8]} and {head[:8]}: {step.case.name}")
-        seconds = min(seconds, max(self.deadline - time.monotonic(), SECONDS_A_CASE))
-        verdict = self.gate.time(base, head, step.case.name, seconds, steps.STEP - 1)
+        seconds = min(seconds, max(self.deadline - clock.monotonic(), SECONDS_A_CASE))
+        [verdict] = self.gate.compare(
+            base, head, [step.case.name], seconds, steps.STEP - 1, examining=False, final=False
+        ).cases
+        verdict = replace(verdict, why_unchecked="")  # an unclear time is stored as inconclusive
         found = replace(self.confirmation(base, head, verdict), budget=round(seconds, 1))
         if exact := step.evidence:
             worse = *exact.worse, *verdict.worse
@@ -217,12 +240,14 @@ class Scheduler:
         self.asked.add((head, step.case.name))
 
     def _store_evidence(self, base: str, head: str, verdicts: Iterable[Verdict]) -> None:
-        """A benchmark that could not be checked is left out, so that it is tried again.
+        """Store what the verdicts say of reach, counts, output and memory. Equal ones share a line.
 
-        asv got a number from it on both commits. Nothing says that a scenario should run there.
+        A benchmark that could not be checked is left out, so that it is tried again: asv got a
+        number from it on both commits. A scenario is always stored, since nothing says that it
+        should run there.
         """
         alike: dict[bytes, ExactEvidence] = {}
-        now = int(time.time())
+        now = int(clock.date())
         for verdict in verdicts:
             is_scenario = verdict.name in self._scenarios
             is_skipped = verdict.state == "skipped"
@@ -254,6 +279,7 @@ class Scheduler:
         self._read_verdicts()
 
     def _read_verdicts(self) -> None:
+        """Bring the verdicts in `history` up to date, without reading its results again."""
         if self._history is not None:
             self._history = series.with_verdicts(self._history, self.store)
 
@@ -261,7 +287,11 @@ class Scheduler:
 def _spans_of_a_scenario(
     places: Sequence[int], known: Mapping[steps.Span, ExactEvidence]
 ) -> Iterator[steps.Span]:
-    """Each commit with the one before. A repair is also judged by the last commit that worked."""
+    """Yield the pairs of commits on which to compare a scenario.
+
+    Each commit is paired with the one before it. One that repairs the scenario is also paired with
+    the last commit on which it worked.
+    """
     last_working = None
     for span in pairwise(places):
         yield span
@@ -275,12 +305,15 @@ def _spans_of_a_scenario(
 
 
 def _went_wrong(case: Case, before: float, after: float) -> bool:
-    """The evidence then tells how it shows."""
+    """Whether a check began to find an error. A comparison then tells how that error shows."""
     return case.is_check and before == 0 < after
 
 
 def _priority(step: steps.StoredChange) -> float:
-    """How far the counts moved, the stored times jumped and an earlier comparison leant."""
+    """Score how likely an open step is to be real, so that the likeliest is timed first.
+
+    The score adds up the relative changes of its counts, its stored times and any paired timing.
+    """
     counts = (abs(new - old) / max(old, new) for old, new in step.moved.values())
-    clocks = step.shift or step.stored, step.paired and step.paired.ratio
-    return max(counts, default=0) + sum(abs(math.log(ratio or 1)) for ratio in clocks)
+    ratios = step.shift or step.stored, step.paired and step.paired.ratio
+    return max(counts, default=0) + sum(abs(math.log(ratio or 1)) for ratio in ratios)

@@ -5,31 +5,21 @@ from collections.abc import Callable, Sequence
 
 from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison, Verdict
 from loaderbench.gate.verdicts.accepting import KINDS, options_for
-from loaderbench.units import plural, size
+from loaderbench.units import plural
 
 Quote = Callable[[str], str]  # for the library's own words
 
 _OUTPUT = {"base": "wrong output", "head": "output fixed", None: "output changed"}
-_RESOURCES = {
-    "peak": ("more memory", "peak memory rose from {} to {}", size),
-    "growth": ("leaks memory", "memory grows by {1} with each call, against {0}", size),
-    "files": ("more open files", "it holds {1} files open, against {0}", "{:,.0f}".format),
-    "file_growth": ("leaks files", "open files grow by {1} a call, against {0}", "{:.2g}".format),
-    "size": ("larger object", "its object grew from {} to {} bytes", "{:,.0f}".format),
-    "tracked": ("larger size", "the size that it reports rose from {} to {}", size),
-}
 
 
 def findings(case: Verdict) -> list[str]:
     """A word or two for each way in which the case got worse or was fixed."""
     words = ["newly fails"] if case.newly_failed else []
     words += [_OUTPUT[case.right]] if case.output_changed else []
-    words += [_RESOURCES[key][0] for key in _worse_resources(case)]
-    return words + (
-        [case.verdict]
-        if case.verdict in ("slower", "fixed") and "output fixed" not in words
-        else []
-    )
+    words += [one.label for one in case.worsenings]
+    if case.verdict in ("slower", "fixed") and "output fixed" not in words:
+        words.append(case.verdict)
+    return words
 
 
 def details(case: Verdict) -> list[str]:
@@ -39,16 +29,7 @@ def details(case: Verdict) -> list[str]:
         sides = {"base": ". The base agrees with the reference library", None: ""}
         verdict = sides.get(case.right, ". The base was wrong")
         lines.append(f"{_OUTPUT[case.right]} {case.output_difference}{verdict}")
-    return lines + list(_worse_resources(case).values())
-
-
-def _worse_resources(case: Verdict) -> dict[str, str]:
-    measures = {**(vars(case.resources) if case.resources else {}), "tracked": case.size}
-    return {
-        key: _RESOURCES[key][1].format(*map(_RESOURCES[key][2], (measure.base, measure.head)))
-        for key, measure in measures.items()
-        if measure and measure.verdict == "worse"
-    }
+    return lines + [one.sentence for one in case.worsenings]
 
 
 def of(result: Comparison, quote: Quote = str) -> str:
@@ -180,13 +161,16 @@ def _joined(parts: Sequence[str]) -> str:
 
 def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
     """The clearest case of one kind, and how many more there are."""
-    if kind == "time":
+    worded = {
+        case.name: [one.sentence for one in case.worsenings if one.kind == kind] for case in cases
+    }
+    name = max(worded, key=lambda name: len(worded[name]))
+    if worded[name]:
+        text = f"in {quote(name)}, {worded[name][-1]}"
+    elif kind == "time":
         case = max(cases, key=lambda case: case.low or 0)
         text = f"{quote(case.name)} takes {case.ratio:.2f} times as long"
         text += f" {case.reason}" if case.time_seen and case.reason else ""
-    elif kind == "memory":
-        case = max(cases, key=lambda case: len(_worse_resources(case)))
-        text = f"in {quote(case.name)}, {[*_worse_resources(case).values()][-1]}"
     elif kind == "output":
         case = max(cases, key=lambda case: case.right == "base")
         what = "gives wrong output" if case.right else "changes its output"

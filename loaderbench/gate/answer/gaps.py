@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from loaderbench.gate.answer.states import Gap
 from loaderbench.gate.change.uncovered import uncovered
-from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.queue.evidence import Examination
 from loaderbench.gate.sides import declarations
 from loaderbench.gate.verdicts import Verdict
@@ -14,9 +14,9 @@ RUN_IT = "A scenario or a benchmark that runs that code and returns its result w
 RUN_IT_IN_THE_LOADER = "A loader whose settings lead to that code would cover it"
 
 
-def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
+def of_the_code(passes: Sequence[Examination]) -> Iterator[Gap]:
     """Code is covered only by a case whose output was compared."""
-    change = looks[0].change
+    change = passes[0].change
     declaring = declarations.changed_files(change.base.side, change.head.side)
 
     def left_by(cases: Sequence[tuple[Verdict, Pair[Evidence]]]) -> dict[str, str]:
@@ -24,7 +24,7 @@ def of_the_code(looks: Sequence[Examination]) -> Iterator[Gap]:
         found = uncovered(change, base, head)
         return {place: deed for place, deed in found if place not in declaring}
 
-    found = ((look.verdicts[name], pair) for look in looks for name, pair in look.evidence.items())
+    found = ((one.verdicts[name], pair) for one in passes for name, pair in one.evidence.items())
     ran = [(case, pair) for case, pair in found if case.checked]
     is_a_loader = any(case.output_seen for case, _ in ran)
     remedy = RUN_IT_IN_THE_LOADER if is_a_loader else RUN_IT

@@ -8,8 +8,15 @@ from rich.table import Table
 from rich.text import Text
 
 from loaderbench.gate import answer
-from loaderbench.gate.instruments.profiler import TimeChange
-from loaderbench.gate.verdicts import DECIDED, LEFT_TO_OTHERS, Bisection, Comparison, Verdict, short
+from loaderbench.gate.verdicts import (
+    DECIDED,
+    LEFT_TO_OTHERS,
+    Bisection,
+    Comparison,
+    TimeChange,
+    Verdict,
+    short,
+)
 from loaderbench.markup import code
 from loaderbench.markup import table as markdown_table
 from loaderbench.terminal import printable

@@ -1,11 +1,15 @@
 """The output of a user's loader: its batches over two epochs."""
 
 import math
-import time
 from collections.abc import Generator
 from dataclasses import replace
 
+from loaderbench import clock
+from loaderbench.gate.instruments.instrument import Instrument
+from loaderbench.gate.instruments.output import with_differences
+from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.forks import forked, together
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
@@ -14,6 +18,25 @@ from loaderbench.timing import outputs
 from loaderbench.timing.outputs import EpochOutputs, Piece, Stream
 
 _pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
+
+
+class BatchesInstrument(Instrument[EpochOutputs]):
+    """Reads two epochs of a user's loader, whose batches are its output."""
+
+    reading_type = EpochOutputs
+
+    def measure(self, case: OpenCase) -> EpochOutputs | None:
+        return read(case)
+
+    def judge(
+        self, verdict: Verdict, readings: Pair[EpochOutputs], tasks: Pair[Task], worker: Worker
+    ) -> Verdict:
+        base, head = readings
+        if not base.extent:  # it gave no batch
+            return verdict
+        found = worker.call(differences, tasks, base, head)
+        verdict = replace(verdict, output_seen=base.extent.seen)
+        return with_differences(verdict, found, has_output=True)
 
 
 def read(case: OpenCase) -> EpochOutputs | None:
@@ -53,11 +76,11 @@ def differences(tasks: Pair[Task], base: EpochOutputs, head: EpochOutputs) -> li
                 reasons.extend([fork.failure.reason] if fork.failure else [])
 
     def side_by_side() -> outputs.Pairs:
-        deadline = time.monotonic() + 2 * (base.seconds + head.seconds)
+        deadline = clock.monotonic() + 2 * (base.seconds + head.seconds)
         with forked(tasks) as forks:
             try:
                 together(forks, begin)
-                while not (head.is_cut and time.monotonic() > deadline):
+                while not (head.is_cut and clock.monotonic() > deadline):
                     old, new = together(forks, next_piece)
                     yield old, new
             finally:

@@ -5,12 +5,12 @@ A side that waits has nothing under way, so its workers' waits for storage count
 
 import os
 import random
-import time
 from statistics import fmean
 from typing import NamedTuple
 
 import psutil
 
+from loaderbench import clock
 from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
@@ -51,7 +51,7 @@ def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
 
 def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair[Failure | None]:
     """The first epoch, and later ones. `expected` is the seconds of two whole epochs on both."""
-    began, room, seed = time.perf_counter(), budget / LEAST_BLOCKS, random.getrandbits(32)
+    began, room, seed = clock.now(), budget / LEAST_BLOCKS, random.getrandbits(32)
     share = share_that_fits(expected, room)
     reap()
     with forked(tasks) as forks:
@@ -68,10 +68,10 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair
             parallel = has_workers or not all(one.undisturbed for one in first)
             if not parallel:
                 _share_a_core(forks)
-            now = time.perf_counter()
+            now = clock.now()
             deadline = now + min(max(now - began, SHORTEST_BLOCK), LONGEST_BLOCK)
             later = [pair()]
-            while time.perf_counter() + 2 * sum(one.seconds for one in later[0]) < deadline:
+            while clock.now() + 2 * sum(one.seconds for one in later[0]) < deadline:
                 later += [pair(), pair()]
         except Stopped:
             return forks[0].failure, forks[1].failure

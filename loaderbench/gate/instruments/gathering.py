@@ -1,16 +1,20 @@
 """Gathering the exact evidence of many cases on all cores, as it needs no quiet machine."""
 
-import time
+import gc
+import os
 from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
-from loaderbench import system
-from loaderbench.gate.instruments import exact, reach
-from loaderbench.gate.instruments.exact import Evidence
+from loaderbench import clock, system
+from loaderbench.counts import is_alone
+from loaderbench.gate import tracer
+from loaderbench.gate.instruments import inputs, reach
+from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.worker import messages
+from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked
 from loaderbench.gate.worker.messages import Call, ProgressLine, Task
 from loaderbench.gate.worker.processes import Stopped, reap
@@ -26,9 +30,11 @@ class _Running(NamedTuple):
     ending: ExitStack
 
 
-def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[int, Evidence]:
-    """Observe each task, or only its memory. After one has hung, no further one begins."""
-    call = Call(exact.observe_memory, (memory_length,)) if memory_length else Call(exact.observe)
+def gather(tasks: Sequence[Task], doing: str, call: Call[Evidence]) -> dict[int, Evidence]:
+    """Make the call in a fork for each task, and return the evidence by each task's index.
+
+    `doing` begins each line of progress. After a task has hung, no further one begins.
+    """
     found: dict[int, Evidence] = {}
     waiting, running = deque(range(len(tasks))), dict[Fork, _Running]()
 
@@ -59,7 +65,7 @@ def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[in
                 fork.send(call, STEPS)
             reap()
             first = min(running, key=lambda fork: fork.deadline)
-            ready = wait([fork.connection for fork in running], first.deadline - time.monotonic())
+            ready = wait([fork.connection for fork in running], first.deadline - clock.monotonic())
             fork = next((fork for fork in running if fork.connection in ready), first)
             index, generation, ending = running.pop(fork)
             if tasks[index].suite.generation() != generation and index not in found:
@@ -75,6 +81,31 @@ def gather(tasks: Sequence[Task], doing: str, memory_length: int = 0) -> dict[in
                 [tasks[one] for one in (*waiting, *(r.number for r in running.values()))]
             )
     return found
+
+
+def start_tracing(case: OpenCase) -> None:
+    """Note from now on which code the case runs, and what it reads if its evidence is kept."""
+    if case.task.is_kept and not case.is_loaded:
+        inputs.start(case)
+    reach.start(case)
+
+
+def _load(case: OpenCase) -> bool:
+    """Import the case's module, and tell whether forks of this process are as good as new ones.
+
+    They are not if the import left a file open, started a thread or a process, or wrote a file.
+    """
+
+    def files_and_threads() -> tuple[int, int]:
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    before = files_and_threads()
+    start_tracing(case)
+    case.step(case.load)
+    case.end_steps()
+    gc.freeze()  # or the first collection in each fork copies every page
+    written = set(os.listdir(case.scratch)) - {inputs.LOG, os.path.dirname(tracer.LOG)}
+    return files_and_threads() == before and is_alone() and not written
 
 
 def _module_of(task: Task) -> tuple[str, str]:
@@ -99,7 +130,7 @@ class _Modules(ExitStack):
             [fork] = ending.enter_context(forked([task]))
             self._loaded[module] = None, ending
             with suppress(Stopped):  # each case then meets the same fault, and reports it
-                if fork.call(exact.load):
+                if fork.call(_load):
                     self._loaded[module] = fork, ending
         parent = self._loaded[module][0]
         return None if parent and parent.failure else parent

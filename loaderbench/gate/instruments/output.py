@@ -1,20 +1,24 @@
 """Output: whether two sides give the same answers to a case's checks, and which is right."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
 from loaderbench.errors import Skip, explain
+from loaderbench.gate.instruments.instrument import Instrument
+from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.case import OpenCase
+from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.forks import Fork, answers, forked, together
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.output import spread, values
 from loaderbench.output.differences import difference
 from loaderbench.output.outputs import (
+    NOTHING,
     PRIVATE,
     RAISES,
     VARIES,
@@ -29,7 +33,93 @@ from loaderbench.output.spread import Summary
 REPEATS = 8  # of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it
 ENOUGH = 4  # changed outputs, and as many new errors. More tell a reviewer nothing new
+LONGEST_NAME = 80  # characters. A further check with a longer name would swamp the sentence
+MOST_NAMED = 3  # further checks whose output changed, for the same reason
 _OF_THE_CLOCK = re.compile(r"sec|/[mµun]?s$")  # units of a rate, which varies with the machine
+
+
+@dataclass(frozen=True)
+class OutputDigests:
+    """The digests of a case's output on one side."""
+
+    checks: dict[str, str]  # by each check's name
+    spot_check: str = ""  # of a value that may differ harmlessly
+
+
+class OutputInstrument(Instrument[OutputDigests]):
+    """Runs a case's checks: some before any other call, and the rest after all calls."""
+
+    reading_type = OutputDigests
+
+    def measure(self, case: OpenCase) -> OutputDigests:
+        checks, spot_check = digests(case, case.first_checks), case.operation.spot_check
+        if not spot_check:
+            return OutputDigests(checks)
+        return OutputDigests(checks, case.step(_output, case, spot_check).digest)
+
+    def finish(self, case: OpenCase, reading: OutputDigests | None) -> OutputDigests:
+        assert reading
+        return replace(reading, checks=reading.checks | digests(case, case.last_checks))
+
+    def judge(
+        self, verdict: Verdict, readings: Pair[OutputDigests], tasks: Pair[Task], worker: Worker
+    ) -> Verdict:
+        """Run again the checks whose digests differ, to learn how they do."""
+        base, head = readings
+        pairs = {name: (digest, head.checks.get(name, "")) for name, digest in base.checks.items()}
+        unlike = {name: (old, new) for name, (old, new) in pairs.items() if old != new}
+        found = worker.call(differences, tasks, unlike) if unlike else []
+        judged = {one.check for one in found}
+        found += [
+            Difference(name, PRIVATE, comparable=False)
+            for name, digest in base.checks.items()
+            if is_partial(digest) and name not in judged
+        ]
+        compared = set(base.checks.values())
+        if base.spot_check == head.spot_check and not is_partial(base.spot_check):
+            compared.add(base.spot_check)
+        return with_differences(verdict, found, has_output=bool(found or compared - {NOTHING, ""}))
+
+
+def with_differences(verdict: Verdict, found: Sequence[Difference], has_output: bool) -> Verdict:
+    """Add to a verdict which output changed, newly raises or cannot be compared."""
+    compared = has_output and all(one.comparable and not one.is_new for one in found)
+    verdict = replace(verdict, output_compared=compared)
+    if others := [one for one in found if not one.comparable]:
+        checks = tuple(one.check for one in others)
+        verdict = replace(verdict, not_comparable=checks, why_not_comparable=others[0].how)
+    if raised := next((one for one in found if one.raises), None):
+        verdict = replace(verdict, newly_failed=True, reason=f"for {raised.check}: {raised.how}")
+    changed = [one for one in found if one.comparable and not one.raises]
+    if not changed:
+        return verdict
+    # The gravest comes first, since a fix excuses no other difference.
+    first = min(changed, key=lambda one: ["base", None, "head"].index(one.right))
+    more = [one.check for one in changed if one.right == first.right and one is not first]
+    text = f"for {first.check}: {first.how}"
+    if named := [check for check in more if len(check) <= LONGEST_NAME][:MOST_NAMED]:
+        text += f". Also for {'; '.join(named)}{'; and more' if len(more) > len(named) else ''}"
+    elif more:
+        text += ". Also for other checks"
+    return replace(
+        verdict,
+        output_changed=True,
+        output_difference=text,
+        first_changed=first.check,
+        right=first.right,
+    )
+
+
+def digests(case: OpenCase, checks: Iterable[str]) -> dict[str, str]:
+    """Run these checks, and return the digest of each. A scenario is skipped if all of them are."""
+    found, reasons = {}, []
+    for name in checks:
+        output = case.step(read, case, name)
+        found[name] = output.digest
+        reasons.append(output.skipped)
+    if case.task.case.is_scenario and reasons and all(reasons):
+        raise Skip(reasons[0])
+    return found
 
 
 def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
@@ -41,10 +131,6 @@ def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
     # A case's one call must work. Each of several checks may raise, which is then its output.
     is_the_one_call = len(case.first_checks) == 1 and not case.task.case.is_scenario
     return _output(case, check) if is_the_one_call else _or_error(case, check)
-
-
-def glance(case: OpenCase) -> str:
-    return _output(case, case.operation.glance).digest if case.operation.glance else ""
 
 
 def _or_error(case: OpenCase, check: Callable[[], object]) -> Output:
@@ -70,17 +156,17 @@ def is_partial(digest: str) -> bool:
     return digest.endswith(values.UNKNOWN)
 
 
-def differences(tasks: Pair[Task], digests: Mapping[str, Pair[str]]) -> list[Difference]:
-    """How the checks with unlike digests differ beyond rounding, and which side is right."""
+def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Difference]:
+    """How the checks with unlike unlike differ beyond rounding, and which side is right."""
     reap()
     base, _ = tasks
     if oracle := base.suite.oracle:
         third = replace(base, side=replace(base.side, environment=oracle))
-        found = _differences([*tasks, third], digests)
+        found = _differences([*tasks, third], unlike)
     else:
-        found = _differences(tasks, digests)
+        found = _differences(tasks, unlike)
         for seed in range(1, FRESH_PAIRS):  # a coin may fall alike twice
-            suspects = {one.check: digests[one.check] for one in found if one.comparable}
+            suspects = {one.check: unlike[one.check] for one in found if one.comparable}
             others = [replace(task, entropy=seed) for task in tasks]
             again = _differences(others, suspects) if suspects else []
             varying = {one.check: one for one in again if not one.comparable}
@@ -97,12 +183,12 @@ def _unit_of_its_value(task: Task) -> str:
     return task.case.unit if task.case.type == "track" else ""
 
 
-def _differences(tasks: Sequence[Task], digests: Mapping[str, Pair[str]]) -> list[Difference]:
+def _differences(tasks: Sequence[Task], unlike: Mapping[str, Pair[str]]) -> list[Difference]:
     """`tasks` are the base's and head's, and perhaps the oracle's."""
     found: list[Difference] = []
     with forked(tasks) as forks:
         answers(forks, OpenCase.start_seeded)
-        for check, recorded in digests.items():
+        for check, recorded in unlike.items():
             raises = _is_an_error(recorded[1]) and not _is_an_error(recorded[0])
             if sum(one.is_worse and one.raises == raises for one in found) >= ENOUGH:
                 continue

@@ -45,13 +45,13 @@ def of_one(task: Task, seconds: float) -> tuple[CallProfile | None, Failure | No
     return None, fork.failure
 
 
-def of_both(tasks: Sequence[Task]) -> tuple[list[Times], list[Times]]:
+def of_both(tasks: Sequence[Task], seconds: float) -> tuple[list[Times], list[Times]]:
     """Each side's time by function and by stage, as far as they can be had."""
     reap()
     by_function: list[Times] = [{}, {}]
     by_stage: list[Times] = [{}, {}]
     seed = random.getrandbits(32)
     with forked(tasks) as forks, contextlib.suppress(Stopped):
-        by_function = [fork.call(functions, seed, 0.5).own_times() for fork in forks]
+        by_function = [fork.call(functions, seed, seconds).own_times() for fork in forks]
         by_stage = [fork.call(stages) for fork in forks]
     return by_function, by_stage

@@ -18,12 +18,14 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
+
+from loaderbench import clock
+from loaderbench.gate.verdicts import TimeChange
 
 Function = tuple[str, int, str]  # file, line, name
 Row = tuple[Function, Any]  # a part of the function's entry in a .pstats file
@@ -59,13 +61,6 @@ class CallProfile:
 
     def save(self, file: Path) -> None:
         file.write_bytes(marshal.dumps(self.stats))
-
-
-@dataclass(frozen=True)
-class TimeChange:
-    function: str
-    before: float  # seconds a call; 0 where the function was not called
-    after: float
 
 
 def changes(
@@ -104,11 +99,11 @@ class Profiler:
         burst: int = 1,
     ) -> CallProfile:
         """Profile bursts of calls for `seconds`. `prepare` runs before each call, unprofiled."""
-        own, calls, deadline = cProfile.Profile(), 0, time.perf_counter() + seconds
+        own, calls, deadline = cProfile.Profile(), 0, clock.now() + seconds
         self._profiles.append(own)
         self._switch(True)
         try:
-            while not calls or calls % burst or time.perf_counter() < deadline:
+            while not calls or calls % burst or clock.now() < deadline:
                 if prepare:
                     prepare()
                 _attach(own)
@@ -121,12 +116,12 @@ class Profiler:
         finally:
             workers = self._switch(False)
         rows = self._own_rows()
-        deadline = time.perf_counter() + ANSWER_SECONDS
+        deadline = clock.now() + ANSWER_SECONDS
         for worker in workers:
             while worker.is_alive() and (self._folder / f"{worker.pid}.follows").exists():
-                if time.perf_counter() > deadline:
+                if clock.now() > deadline:
                     raise TimeoutError(f"worker {worker.pid} did not hand over its profile")
-                time.sleep(0.005)
+                clock.sleep(0.005)
         for file in self._folder.glob("*.done"):
             rows += marshal.loads(file.read_bytes())
         return CallProfile(_summed(rows), calls)

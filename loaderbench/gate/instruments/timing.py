@@ -5,7 +5,6 @@ import math
 import os
 import random
 import resource
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from loaderbench import clock
 from loaderbench.family import tree_faults
 from loaderbench.gate.worker import heap
 from loaderbench.gate.worker.case import OpenCase
@@ -26,6 +26,7 @@ SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
 LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
 SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
 SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
+WARMING_CALLS = 4  # about so many come before a block's turns, to probe the case and warm it up
 LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
 LEAST_TIME = 1e-12  # seconds. A benchmark's own timer may be so coarse that it gives 0
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
@@ -53,7 +54,7 @@ class Turn(NamedTuple):
 
 
 def turn(case: OpenCase, calls: int) -> Turn:
-    operation, began = case.operation, time.perf_counter()
+    operation, began = case.operation, clock.now()
     wall, undisturbed, waited = 0.0, 0.0, operation.times_itself or bool(operation.timer)
     for count in [1] * calls if operation.prepare else [calls]:
         if operation.prepare:
@@ -65,7 +66,7 @@ def turn(case: OpenCase, calls: int) -> Turn:
         # Reading the CPU's clock takes longer than a very short call, so the less of the two holds.
         undisturbed += min(seconds, own or seconds)
         waited |= own is None
-    elapsed = time.perf_counter() - began
+    elapsed = clock.now() - began
     runs = calls * operation.number
     return Turn(wall / runs, None if waited else undisturbed / runs, elapsed / calls)
 
@@ -74,7 +75,7 @@ def is_parallel(case: OpenCase) -> bool:
     """Whether other threads or processes take part. It may take a run to find out."""
 
     def elsewhere() -> float:
-        return time.process_time() - time.thread_time() + sum(os.times()[2:4])
+        return clock.process_time() - clock.thread_time() + sum(os.times()[2:4])
 
     if _has_children():
         return True
@@ -113,7 +114,7 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 signal(worker)
 
-    now, owed = time.perf_counter if parallel else UndisturbedClock(), 0.0
+    now, owed = clock.now if parallel else UndisturbedClock(), 0.0
 
     def slowed() -> None:
         nonlocal owed  # what one spin overshoots is taken off the next
@@ -132,7 +133,7 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
 
 def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Failure | None]:
     """Measure one pair of processes."""
-    began, cores = time.perf_counter(), os.sched_getaffinity(0)
+    began, cores = clock.now(), os.sched_getaffinity(0)
     with forked(tasks) as forks:
         (base, head), order = forks, random.sample(forks, 2)
         try:
@@ -145,7 +146,7 @@ def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Fail
             calls, length = _warm_up(order, burst) if parallel else _even_out(order)
             # Who goes second finds the same data in the cache, so a sample has both orders.
             turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
-            seconds = block_seconds(time.perf_counter() - began, length / calls)
+            seconds = block_seconds(clock.now() - began, length / calls)
             measured = _take_turns(forks, order, calls, turns, seconds, parallel)
             together(order, OpenCase.close)
             return measured
@@ -157,6 +158,11 @@ def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Fail
             return base.failure, head.failure
         finally:
             os.sched_setaffinity(0, cores)
+
+
+def expected_seconds(setup: float, call: float) -> float:
+    """Estimate the seconds of a block, from those of the case's set-up and of one call."""
+    return setup + WARMING_CALLS * call + block_seconds(setup, call)
 
 
 def block_seconds(setup: float, call: float) -> float:
@@ -196,9 +202,9 @@ def _take_turns(
 ) -> TimedPair:
     """A sample is so many `turns`, which make up a whole burst."""
     faults = [tree_faults(fork.pid) for fork in forks]
-    deadline = time.perf_counter() + seconds
+    deadline = clock.now() + seconds
     samples: list[list[float]] = []
-    while not samples or time.perf_counter() < deadline:
+    while not samples or clock.now() < deadline:
         samples.append([0.0, 0.0])
         for _ in range(turns):
             order = order[::-1]

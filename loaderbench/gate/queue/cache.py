@@ -4,19 +4,21 @@ import hashlib
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
 from loaderbench.folders import cache_root, write_atomically
 from loaderbench.gate.change import Checkout
-from loaderbench.gate.instruments import inputs
-from loaderbench.gate.instruments.exact import Evidence
+from loaderbench.gate.instruments import exact, inputs
+from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.worker.messages import Task
 
 _adapter = TypeAdapter(tuple[str, Evidence])  # after the fingerprint of its inputs
+_adapter_for: Any = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class EvidenceCache:
         with suppress(OSError, ValueError):
             then, evidence = _adapter.validate_json(self._file(checkout, task).read_bytes())
             if then == inputs.fingerprint(evidence.inputs, self.environment):
-                return evidence
+                return _with_typed_readings(evidence)
         return None
 
     def put(self, checkout: Checkout, task: Task, evidence: Evidence) -> None:
@@ -39,8 +41,19 @@ class EvidenceCache:
             )
 
     def _file(self, checkout: Checkout, task: Task) -> Path:
-        key = checkout.digest, task.case.name, task.is_brief, self.key, sys.version, _processor()
+        what = checkout.digest, task.case.name, task.is_brief, exact.INSTRUMENTS
+        key = what, self.key, sys.version, _processor()
         return cache_root() / "evidence" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
+
+
+def _with_typed_readings(evidence: Evidence) -> Evidence:
+    """Turn each reading from plain JSON values back into its instrument's type."""
+    readings = {
+        instrument.__name__: _adapter_for(instrument.reading_type).validate_python(reading)
+        for instrument in exact.INSTRUMENTS
+        if (reading := evidence.of(instrument)) is not None
+    }
+    return replace(evidence, readings=readings)
 
 
 @cache

@@ -13,11 +13,13 @@ from functools import cached_property
 from loaderbench.cases import Case
 from loaderbench.gate.change import Change, Part
 from loaderbench.gate.change.source import TOP, Statement
-from loaderbench.gate.instruments.exact import Evidence
-from loaderbench.gate.instruments.outline import Outline
+from loaderbench.gate.instruments.instrument import Evidence
+from loaderbench.gate.instruments.output import OutputInstrument
 from loaderbench.gate.instruments.reach import Trace
-from loaderbench.gate.instruments.timing import block_seconds
-from loaderbench.gate.queue.evidence import LIMITS, Examination
+from loaderbench.gate.instruments.resources import LIMITS
+from loaderbench.gate.instruments.sampling import SampledProfile, SamplingInstrument
+from loaderbench.gate.instruments.timing import expected_seconds
+from loaderbench.gate.queue.evidence import Examination
 from loaderbench.gate.worker.messages import Pair
 
 FEW = 3  # reached cases, among which there is no need to choose
@@ -34,27 +36,27 @@ _OF_WORKERS = re.compile("worker|prefetch|pin_memory|collate|dataloader|thread|p
 class _Candidate:
     case: Case
     evidence: Pair[Evidence]
-    outlines: Pair[Outline]
+    profiles: Pair[SampledProfile]
 
     @cached_property
     def shares(self) -> dict[Part, float]:
-        base, head = (dict(outline.shares) for outline in self.outlines)
+        base, head = (dict(profile.shares) for profile in self.profiles)
         shares = {part: max(base.get(part, 0), head.get(part, 0)) for part in base | head}
         return {part: share if share > SMALL_SHARE else 0 for part, share in shares.items()}
 
     @cached_property
     def before(self) -> set[Part]:
-        return {part for outline in self.outlines for part in outline.before}
+        return {part for profile in self.profiles for part in profile.before}
 
     @property
     def parallel(self) -> bool:
-        return any(outline.parallel for outline in self.outlines)
+        return any(profile.parallel for profile in self.profiles)
 
     @cached_property
     def cost(self) -> tuple[int, float]:
         """Of a pair of timed processes, coarsely. Of two alike, the longer call shows more."""
-        setup, call = min(side.setup for side in self.evidence), self.outlines[1].seconds
-        seconds = setup + 4 * call + block_seconds(setup, call)
+        setup, call = min(side.setup for side in self.evidence), self.profiles[1].seconds
+        seconds = expected_seconds(setup, call)
         return round(2 * math.log2(seconds * (3 if call < SHORT_CALL else 1))), -call
 
     def ran(self, side: int, file: str, lines: Iterable[int]) -> bool:
@@ -64,7 +66,7 @@ class _Candidate:
     @property
     def slowdown(self) -> float:
         """How far its rough figures are past their limits. Up to 1, they are within them."""
-        base, head = self.outlines
+        base, head = self.profiles
         if self.parallel:  # a call then takes what happens to be ready
             return 0 if base.forks == head.forks else math.inf
         limit = SLOWER if min(base.runs, head.runs) > FEW_RUNS else SLOWER_IN_FEW
@@ -76,11 +78,14 @@ class _Candidate:
 
     @property
     def holds_more(self) -> bool:
-        base, head = (vars(outline) for outline in self.outlines)
-        limits = ((key, *LIMITS[key]) for key in ("peak", "files"))
-        return any(
-            head[key] - base[key] > max(share * base[key], least) for key, share, least in limits
-        )
+        base, head = self.profiles
+        more_memory = LIMITS["peak"].is_exceeded(head.peak - base.peak, base.peak)
+        return more_memory or LIMITS["files"].is_exceeded(head.files - base.files, base.files)
+
+    @property
+    def spot_check_differs(self) -> bool:
+        base, head = (side.of(OutputInstrument) for side in self.evidence)
+        return bool(base and head and base.spot_check != head.spot_check)
 
 
 class Choice:
@@ -94,15 +99,14 @@ class Choice:
             if case.name not in brief.evidence:
                 continue
             verdict, (base, head) = brief.verdicts[case.name], brief.evidence[case.name]
+            old, new = base.of(SamplingInstrument), head.of(SamplingInstrument)
             if base.failure and head.failure and has_a_small_size and not case.is_scenario:
                 self._unsettled.add(case.name)
-            elif verdict.checked and base.outline and head.outline:
-                self._candidates.append(
-                    _Candidate(case, (base, head), (base.outline, head.outline))
-                )
-                if base.glance != head.glance or self._candidates[-1].holds_more:
+            elif verdict.checked and old and new:
+                self._candidates.append(candidate := _Candidate(case, (base, head), (old, new)))
+                if candidate.spot_check_differs or candidate.holds_more:
                     self._unsettled.add(case.name)
-            elif verdict.checked and (case.uses_resources or case.is_measure):  # no outline has it
+            elif verdict.checked and (case.uses_resources or case.is_measure):  # no profile has it
                 self._unsettled.add(case.name)
         self._functions = _functions_behind(self._change, self._ran_by_any, brief.traces.values())
         if has_a_small_size:
@@ -124,16 +128,16 @@ class Choice:
 
     def cannot_be_slower(self, case: Case, close: Examination) -> bool:
         """Whether it does the same work, with next to none of its time in the changed code."""
-        outlines = [side.outline for side in close.evidence[case.name]]
+        profiles = [side.of(SamplingInstrument) for side in close.evidence[case.name]]
         verdict = close.verdicts[case.name]
         if not any(one.case == case for one in self._for_their_share):
             return False
         return bool(verdict.work and not verdict.work_moved()) and all(
-            outline
-            and not outline.parallel
-            and sum(dict(outline.shares).get(part, 0) for part in self._functions or ())
+            profile
+            and not profile.parallel
+            and sum(dict(profile.shares).get(part, 0) for part in self._functions or ())
             < SMALL_SHARE
-            for outline in outlines
+            for profile in profiles
         )
 
     def beside(self, moved: Sequence[str]) -> list[Case]:
@@ -198,7 +202,7 @@ class Choice:
 def _question_of(one: _Candidate) -> set[object]:
     """The lines that it ran of the functions in which it spends much of its time."""
     if one.parallel:
-        return {"workers" if one.outlines[1].forks else "threads"}
+        return {"workers" if one.profiles[1].forks else "threads"}
     lines = one.evidence[1].trace.lines
     hot = (part for part, share in one.shares.items() if share > LARGE_SHARE)
     found = {(file, line) for file, name in hot for line in lines.get(file, {}).get(name, ())}

@@ -4,19 +4,21 @@ Among many cases it takes a brief look at all, and a close one at a few. It then
 it has a reason not to merge.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from loaderbench import clock
 from loaderbench.cases import Case
-from loaderbench.gate.change import Part
-from loaderbench.gate.instruments import epochs, timing
+from loaderbench.gate.instruments import epochs
+from loaderbench.gate.instruments.batches import BatchesInstrument
+from loaderbench.gate.instruments.sampling import SamplingInstrument
 from loaderbench.gate.queue.choice import Choice
 from loaderbench.gate.queue.evidence import Examination, Examiner, owed_by
+from loaderbench.gate.queue.order import set_priorities
 from loaderbench.gate.queue.sequential import PairedTest
-from loaderbench.gate.queue.stopwatch import Clock
+from loaderbench.gate.queue.timer import PairTimer
 from loaderbench.gate.sides import Side
 from loaderbench.gate.verdicts import (
     DECIDED,
@@ -36,8 +38,6 @@ FEW_CASES = 8  # up to so many, each gets a close look
 CHOSEN_SECONDS, CHOSEN_BLOCKS = 10, 6  # at least, for each of those that are chosen among many
 WITH_WORKERS = 2  # times the slowdown that is sought, as such blocks vary far more
 NEW_PYTHONS = 120  # seconds more, where each round of blocks must do its own imports
-HINT = 1.5  # times the base's rough time, beyond which a case is timed early
-ROUGHLY_SLOWER, RUNS_A_CHANGE = 0.05, 0.02  # weigh as much as counts that moved by these shares
 MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are timed too
 
 
@@ -45,6 +45,7 @@ MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are
 class Options:
     budget: float | None = None  # seconds of timing
     threshold: float = THRESHOLD
+    examining: bool = True  # output, work and memory are compared. If not, every case is timed
     timing: bool = True
     thorough: bool = False  # every case that the change reaches gets a close look
     everything: bool = False  # those that it does not reach are timed too
@@ -62,11 +63,11 @@ class Stopwatch:
 
     @contextmanager
     def on(self, what: str) -> Iterator[None]:
-        began = time.perf_counter()
+        began = clock.now()
         try:
             yield
         finally:
-            self.seconds[what] += time.perf_counter() - began
+            self.seconds[what] += clock.now() - began
 
 
 class Comparing:
@@ -80,16 +81,18 @@ class Comparing:
     ) -> None:
         self._examiner, self._cases, self._sides = examiner, cases, sides
         self._options, self._stopwatch = options, stopwatch
-        wants_all = options.thorough or options.everything or options.budget
+        wants_all = (
+            options.thorough or options.everything or options.budget or not options.examining
+        )
         self._chooses = len(cases) > FEW_CASES and not wants_all
         # Where each block costs new imports, the threshold itself is out of reach.
         is_costly = sides[0].upgrades != sides[1].upgrades and not cases[0].is_loader
         self._stops_early = self._chooses or (is_costly and not wants_all)
         self._choice: Choice | None = None
-        self.looks: list[Examination] = []  # the brief one first
+        self.passes: list[Examination] = []  # the brief one first
         self.verdicts: dict[str, Verdict] = {}
         self.error = paired.error_rate(1)
-        self.clock = Clock(
+        self.timer = PairTimer(
             examiner.suite,
             examiner.worker,
             examiner.progress,
@@ -106,12 +109,18 @@ class Comparing:
     def examine(self) -> None:
         """The exact evidence."""
         cases = self._cases
+        if not self._options.examining:
+            self.verdicts = {
+                case.name: Verdict(case.name, "same", owed=owed_by(case) or "time")
+                for case in cases
+            }
+            return
         if self._chooses:
             with self._stopwatch.on("a brief look at every case"):
                 self._add(self._examiner.examine(cases, self._sides, briefly=True))
             if self._is_decided and self._options.timing:
                 return
-            self._choice = Choice(self.looks[0], cases, bool(self._examiner.suite.small))
+            self._choice = Choice(self.passes[0], cases, bool(self._examiner.suite.small))
             cases = self._choice.first()
         if cases:
             with self._stopwatch.on("output and memory"):
@@ -119,7 +128,7 @@ class Comparing:
 
     def _add(self, found: Examination) -> None:
         """A difference, or a failure on both sides, counts at whichever size it shows."""
-        self.looks.append(found)
+        self.passes.append(found)
         for name, verdict in found.verdicts.items():
             brief = self.verdicts.get(name)
             if brief and brief.checked and not verdict.reached:
@@ -129,7 +138,7 @@ class Comparing:
             self.verdicts[name] = _with_findings_of(brief, verdict) if brief else verdict
 
     def only_head_runs(self) -> set[str]:
-        evidence = (item for look in self.looks for item in look.evidence.items())
+        evidence = (item for one in self.passes for item in one.evidence.items())
         return {name for name, (base, head) in evidence if base.failure and not head.failure}
 
     def measure_sizes(self) -> None:
@@ -140,16 +149,16 @@ class Comparing:
         error = paired.error_rate(len(cases))
         tests = [PairedTest.of(case, error, self._options.threshold) for case in cases]
         with self._stopwatch.on("output and memory"):
-            self.clock.run(tests, self._options.budget or self._usual_budget(tests), "Measuring")
+            self.timer.run(tests, self._options.budget or self._usual_budget(tests), "Measuring")
         self.verdicts |= {test.name: test.result(self.verdicts[test.name]) for test in tests}
 
     def time(self) -> None:
         options, timed = self._options, list(filter(self._is_timed, self._cases))
         if not options.timing or (self._chooses and self._is_decided):
             return self._leave(timed, DECIDED if options.timing else "it was not timed")
-        close = self.looks[-1]
         if not self._choice:
-            return self._time(timed, close)
+            return self._time(timed)
+        close = self.passes[-1]
         first = [
             case
             for case in timed
@@ -161,12 +170,12 @@ class Comparing:
             if not case.is_control and self._choice.cannot_be_slower(case, close)
         ]
         self._leave(spared, HARDLY_REACHED)
-        self._time([case for case in first if case not in spared], close)
+        self._time([case for case in first if case not in spared])
         beside: list[Case] = []
         if not self._is_decided:
             moved = [case.name for case in first if _has_moved(self.verdicts[case.name])]
             beside = [case for case in self._choice.beside(moved) if case in timed]
-            self._time(beside, close)
+            self._time(beside)
         rest = [case for case in timed if case not in (*first, *beside)]
         self._leave(rest, DECIDED if self._is_decided else LEFT_TO_OTHERS)
 
@@ -190,8 +199,9 @@ class Comparing:
         """The slowdown that must be ruled out before its timing ends early."""
         if not self._stops_early:
             return None
-        pairs = filter(None, (look.evidence.get(case.name) for look in self.looks))
-        has_workers = any(side.outline and side.outline.parallel for pair in pairs for side in pair)
+        sides = (side for one in self.passes for side in one.evidence.get(case.name, ()))
+        profiles = (side.of(SamplingInstrument) for side in sides)
+        has_workers = any(profile and profile.parallel for profile in profiles)
         threshold = self._options.threshold
         sought = min(2.5 * threshold, threshold + 0.03) * (WITH_WORKERS if has_workers else 1)
         return min(sought, max(LARGEST_DOUBT, threshold))
@@ -200,14 +210,14 @@ class Comparing:
         if self._chooses:  # most tests then end long before
             wanted = sum(max(CHOSEN_SECONDS, CHOSEN_BLOCKS * test.expected) for test in tests)
         else:
-            for_epochs = epochs.LEAST_BLOCKS * self.clock.two_epochs
+            for_epochs = epochs.LEAST_BLOCKS * self.timer.two_epochs
             wanted = max(self._options.least_budget, SECONDS_A_CASE * len(tests), for_epochs)
-        return min(wanted, MOST_BUDGET) + (NEW_PYTHONS if self.clock.has_two_pythons else 0)
+        return min(wanted, MOST_BUDGET) + (NEW_PYTHONS if self.timer.has_two_pythons else 0)
 
-    def _time(self, cases: Sequence[Case], found: Examination) -> None:
+    def _time(self, cases: Sequence[Case]) -> None:
         if not cases:
             return
-        options, clock = self._options, self.clock
+        options, timer = self._options, self.timer
         error = paired.error_rate(len(cases))
         self.error = min(self.error, error)
         tests = [
@@ -220,11 +230,13 @@ class Comparing:
             )
             for case in cases
         ]
-        _steer(tests, found)
-        clock.two_epochs, clock.imports = _two_epochs(found), found.imports
+        if self.passes:
+            found = self.passes[-1]
+            set_priorities(tests, found)
+            timer.two_epochs, timer.imports = _two_epochs(found), found.imports
         budget = options.budget or self._usual_budget(tests)
         with self._stopwatch.on("timing"):
-            clock.run(tests, budget)
+            timer.run(tests, budget)
         exact = {test.name: replace(self.verdicts[test.name], owed="time") for test in tests}
         results = {test.name: test.result(exact[test.name]) for test in tests}
         suspects = [
@@ -238,10 +250,10 @@ class Comparing:
             )
             if is_open and not self._is_decided and (options.final or self._stops_early):
                 with self._stopwatch.on("confirming"):
-                    verdict = clock.confirmed(test, exact[test.name], budget)
+                    verdict = timer.confirmed(test, exact[test.name], budget)
             if verdict.verdict == "slower" and options.final:
                 with self._stopwatch.on("profiling"):
-                    verdict = clock.explained(verdict)
+                    verdict = timer.explained(verdict)
             self.verdicts[test.name] = verdict
 
 
@@ -267,28 +279,5 @@ def _has_moved(verdict: Verdict) -> bool:
 
 def _two_epochs(found: Examination) -> float:
     """About the seconds that both sides take for them, if the case is a user's loader."""
-    readings = (side.reading for pair in found.evidence.values() for side in pair)
+    readings = (side.of(BatchesInstrument) for pair in found.evidence.values() for side in pair)
     return sum(one.seconds / (one.extent.seen.share or 1) for one in readings if one and one.extent)
-
-
-def _steer(tests: Sequence[PairedTest], found: Examination) -> None:
-    """Favour a case whose counts moved, and the cheapest one that runs each changed part."""
-    known = []
-    for test in tests:
-        base, head = found.evidence.get(test.name) or (None, None)
-        if not (base and head and base.usage and head.usage):
-            continue
-        known.append((test, base))
-        slowest = max(base.usage.seconds, head.usage.seconds)
-        if not base.reading:
-            test.expected = head.setup + 4 * slowest + timing.block_seconds(head.setup, slowest)
-        moved = found.verdicts[test.name].work_moved().values()
-        shares = [abs(new - old) / max(old, new) for old, new in moved]
-        slower = head.usage.seconds > HINT * base.usage.seconds
-        test.priority = max([*shares, ROUGHLY_SLOWER if slower else 0])
-    seen: set[Part] = set()
-    for test, base in sorted(known, key=lambda each: each[0].expected):
-        parts = found.change.reached(base.trace)
-        if not parts <= seen:
-            test.priority = max(test.priority, RUNS_A_CHANGE)
-        seen |= parts

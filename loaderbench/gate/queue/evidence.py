@@ -7,29 +7,18 @@ from typing import Literal
 from loaderbench.cases import Case
 from loaderbench.gate.change import Change, Checkout, Part
 from loaderbench.gate.change.source import TOP
-from loaderbench.gate.instruments import batches, gathering, output
-from loaderbench.gate.instruments.exact import Evidence
-from loaderbench.gate.instruments.memory import MemoryUsage
+from loaderbench.gate.instruments import exact, gathering
+from loaderbench.gate.instruments.batches import BatchesInstrument
+from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.queue.cache import EvidenceCache
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
-from loaderbench.gate.verdicts import Measure, Resources, Verdict
+from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.client import Worker
-from loaderbench.gate.worker.messages import Failure, Pair, Task
-from loaderbench.output.outputs import NOTHING, PRIVATE, Difference
+from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
 from loaderbench.progress import Progress
 
-# A measure is worse if it rises by this share of the case's own on the base, and by this amount.
-LIMITS = {
-    "peak": (0.2, 30e6),
-    "growth": (0.5, 1000),
-    "files": (0.5, 32),
-    "file_growth": (0.5, 0.04),
-    "size": (0.1, 64),
-}
-REPEATS, LENGTH = 2, 3  # to confirm that: more pairs of processes, each with more calls
-LONGEST_NAME = 80  # of a check that is named after the first
 _NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
 
 
@@ -113,7 +102,7 @@ class Examiner:
         return changed
 
     def _task(self, side: Side, case: Case, base: Mapping[str, Evidence], briefly: bool) -> Task:
-        reading = base[case.name].reading if base else None
+        reading = base[case.name].of(BatchesInstrument) if base else None
         return Task(
             self.suite,
             side,
@@ -142,8 +131,9 @@ class Examiner:
         kept = {name: self.cache and self.cache.get(checkout, task) for name, task in tasks.items()}
         found = {name: evidence for name, evidence in kept.items() if evidence}
         doing = f"Checking {'head' if base else 'the base'}{' briefly' if briefly else ''}"
+        observe = Call(exact.observe, (exact.INSTRUMENTS,))
         while lacking := [task for name, task in tasks.items() if name not in found]:
-            for index, each in self.worker.call(gathering.gather, lacking, doing).items():
+            for index, each in self.worker.call(gathering.gather, lacking, doing, observe).items():
                 found[lacking[index].case.name] = each
                 if self.cache:
                     self.cache.put(checkout, lacking[index], each)
@@ -158,55 +148,14 @@ class Examiner:
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
         self.progress(f"Comparing the output and memory of {name}")
-        case = Verdict(
+        verdict = Verdict(
             name, "same", checked=True, is_brief=tasks[0].is_brief, owed=owed_by(tasks[0].case)
         )
-        if base.work and head.work:
-            case = replace(case, work=_pairs(base.work, head.work))
-        if base.usage and head.usage:
-            resources = self._resources(tasks, base.usage, head.usage)
-            case = replace(case, resources=resources, memory=(base.usage.peak, head.usage.peak))
-        if base.reading and base.reading.extent and head.reading:
-            found = self.worker.call(batches.differences, tasks, base.reading, head.reading)
-            case, has_output = replace(case, output_seen=base.reading.extent.seen), True
-        else:
-            found = self._differences(tasks, base.digests, head.digests)
-            is_alike = base.glance == head.glance and not output.is_partial(base.glance)
-            digests = {*base.digests.values(), base.glance if is_alike else ""}
-            has_output = bool(found or digests - {NOTHING, ""})
-        compared = has_output and all(one.comparable and not one.is_new for one in found)
-        return _with_differences(replace(case, output_compared=compared), found)
-
-    def _differences(
-        self, tasks: Pair[Task], base: Mapping[str, str], head: Mapping[str, str]
-    ) -> list[Difference]:
-        pairs = {check: (digest, head.get(check, "")) for check, digest in base.items()}
-        unlike = {check: pair for check, pair in pairs.items() if pair[0] != pair[1]}
-        found = self.worker.call(output.differences, tasks, unlike) if unlike else []
-        judged = {one.check for one in found}
-        return found + [
-            Difference(check, PRIVATE, comparable=False)
-            for check, digest in base.items()
-            if output.is_partial(digest) and check not in judged
-        ]
-
-    def _resources(self, tasks: Pair[Task], base: MemoryUsage, head: MemoryUsage) -> Resources:
-        """A measure is worse only if head's best figure is, against the base's worst."""
-        runs = [(base, head)]
-
-        def measure(key: str) -> Measure:
-            old = max(getattr(pair[0], key) for pair in runs)
-            new = min(getattr(pair[1], key) for pair in runs)
-            (share, amount), own = LIMITS[key], old - base.inherited if key == "peak" else old
-            return Measure(old, new, "worse" if new - old > max(share * own, amount) else "same")
-
-        for _ in range(REPEATS):
-            if any(measure(key).verdict == "worse" for key in LIMITS):
-                again = self.worker.call(gathering.gather, tasks, "Measuring memory again", LENGTH)
-                used = [side.usage for _, side in sorted(again.items()) if side.usage]
-                if len(used) == 2:  # a large leak may not survive more calls
-                    runs.append((used[0], used[1]))
-        return Resources(**{key: measure(key) for key in LIMITS})
+        for instrument in exact.INSTRUMENTS:
+            old, new = base.of(instrument), head.of(instrument)
+            if old is not None and new is not None:
+                verdict = instrument().judge(verdict, (old, new), tasks, self.worker)
+        return verdict
 
 
 def owed_by(case: Case) -> Literal["", "time", "memory"]:
@@ -214,36 +163,6 @@ def owed_by(case: Case) -> Literal["", "time", "memory"]:
     if case.quantity == "size":
         return "memory"
     return "time" if case.timed or case.is_measure else ""
-
-
-def _pairs(base: object, head: object) -> dict[str, Pair[float]]:
-    return {key: (value, getattr(head, key)) for key, value in vars(base).items()}
-
-
-def _with_differences(case: Verdict, found: Sequence[Difference]) -> Verdict:
-    if others := [each for each in found if not each.comparable]:
-        checks = tuple(each.check for each in others)
-        case = replace(case, not_comparable=checks, why_not_comparable=others[0].how)
-    if raised := next((each for each in found if each.raises), None):
-        case = replace(case, newly_failed=True, reason=f"for {raised.check}: {raised.how}")
-    changed = [each for each in found if each.comparable and not each.raises]
-    if not changed:
-        return case
-    # A fix excuses no other difference.
-    first = min(changed, key=lambda each: ["base", None, "head"].index(each.right))
-    more = [each.check for each in changed if each.right == first.right and each is not first]
-    text = f"for {first.check}: {first.how}"
-    if named := [check for check in more if len(check) <= LONGEST_NAME][:3]:
-        text += f". Also for {'; '.join(named)}{'; and more' if len(more) > len(named) else ''}"
-    elif more:
-        text += ". Also for other checks"
-    return replace(
-        case,
-        output_changed=True,
-        output_difference=text,
-        first_changed=first.check,
-        right=first.right,
-    )
 
 
 def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdict:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 
 from loaderbench.cases import Case
+from loaderbench.gate.instruments.resources import LIMITS
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue.evidence import LIMITS, not_measured
-from loaderbench.gate.verdicts import Measure, Verdict
+from loaderbench.gate.queue.evidence import not_measured
+from loaderbench.gate.verdicts import Measure, Verdict, Worsening
 from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired
+from loaderbench.units import size
 
 # Shares of the error rate: for all readings on the way, and for one more when the budget ends.
 EARLY, LAST = 0.25, 0.75
-FAVOUR = 3  # times the others' time, for a case that looks like a change
-FIRST_LOOK = 6  # blocks for a case that the exact evidence points at, before any other's turn
 SLOWER_START = 0.1  # seconds by which a first epoch must be longer to count, as it comes once
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
 MOST_FOR_A_SIZE = 12  # blocks
@@ -46,7 +46,7 @@ class PairedTest:
     def of(cls, case: Case, error: float, threshold: float) -> "PairedTest":
         """A size is held to the limit for an object's size, and not to the threshold for time."""
         if case.quantity == "size":
-            return cls(case.name, error, LIMITS["size"][0], of_a_size=True)
+            return cls(case.name, error, LIMITS["size"].share, of_a_size=True)
         return cls(case.name, error, threshold)
 
     def add(self, block: TimedPair | Pair[Failure | None], cost: float) -> None:
@@ -136,13 +136,13 @@ class PairedTest:
 
     def promising(self, seconds: float) -> bool:
         """Whether it looks like a change, and one that so many seconds in all could show."""
-        size = abs(math.log(self.estimate.ratio))
-        if size <= math.log1p(self.threshold):
+        change = abs(math.log(self.estimate.ratio))
+        if change <= math.log1p(self.threshold):
             return False
         if len(self.blocks) < 2:  # its noise is not known yet
             return True
         blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, 0.01)))
-        return size > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
+        return change > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
 
     def result(self, case: Verdict | None = None) -> Verdict:
         """`case` is what the exact evidence said."""
@@ -202,34 +202,14 @@ class PairedTest:
 def _as_a_size(case: Verdict) -> Verdict:
     """Turn the verdict on a ratio of bytes into one on memory."""
     assert case.seconds
-    size = Measure(*case.seconds, "worse" if case.verdict == "slower" else "same")
+    base, head = case.seconds
+    if case.verdict == "slower":
+        sentence = f"the size that it reports rose from {size(base)} to {size(head)}"
+        worsenings = *case.worsenings, Worsening("memory", "larger size", sentence)
+        case = replace(case, worsenings=worsenings)
+    measure = Measure(base, head, "worse" if case.verdict == "slower" else "same")
     status = "same" if case.verdict in ("slower", "faster") else case.verdict
-    return replace(case, verdict=status, size=size, seconds=None)
-
-
-def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
-    """An open or rough case whose block fits in `seconds`.
-
-    Suspects go first, while they look like a change. None begins in the second half of the budget.
-    Then it is the one that has had least time, counted as if it had the blocks for an interval.
-    Whether the last reading would give a verdict must play no part, or it would err more often.
-    """
-    spent = sum(sum(test.costs) for test in tests)
-    most = FAVOUR * (seconds + spent) / len(tests)
-
-    def is_hinted(test: PairedTest) -> bool:
-        if not test.priority or len(test.blocks) >= FIRST_LOOK:
-            return False
-        return test.promising(FIRST_LOOK * test.cost) if test.blocks else spent < seconds
-
-    def share(test: PairedTest) -> tuple[float, int]:
-        had = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
-        return had / (FAVOUR if test.promising(most) else 1), len(test.blocks)
-
-    fitting = [test for test in tests if (test.open or test.rough) and test.cost < seconds]
-    if suspects := list(filter(is_hinted, fitting)):
-        return min(suspects, key=lambda test: test.cost / test.priority)
-    return min(fitting, key=share, default=None)
+    return replace(case, verdict=status, size=measure, seconds=None)
 
 
 def _medians(pairs: Sequence[Pair[float]]) -> Pair[float]:

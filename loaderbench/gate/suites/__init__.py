@@ -37,6 +37,10 @@ class Suite(Protocol):
     """It is sent to the worker, so it can be pickled, and imports little."""
 
     @property
+    def runner(self) -> tuple[str, ...]:
+        """Modules that every fork needs, even one that only lists the cases."""
+
+    @property
     def preloaded(self) -> tuple[str, ...]:
         """Packages that the worker imports once for all forks, where they are installed."""
 

@@ -53,7 +53,11 @@ class AsvSuite:
 
     @property
     def preloaded(self) -> tuple[str, ...]:
-        return "asv_runner.discovery", *self.third_party  # its import reads every package's name
+        return self.third_party
+
+    @property
+    def runner(self) -> tuple[str, ...]:
+        return ("asv_runner.discovery",)  # whose import reads every installed package's name
 
     def timeout(self, case: Case | None) -> float:
         return PATIENCE * ((case and case.timeout) or self.default_timeout)
@@ -131,7 +135,6 @@ class AsvSuite:
 
     def variables_of_asv(self, side: Side) -> dict[str, str]:
         """The variables that asv gives every benchmark, with this Python as the environment."""
-        programs, path = os.path.dirname(sys.executable), os.get_exec_path()
         return {
             "ASV": "true",
             "ASV_PROJECT": self.project,
@@ -143,7 +146,6 @@ class AsvSuite:
             "ASV_BUILD_DIR": str(side.folder / side.subfolder),
             "ASV_BUILD_CACHE_DIR": str(side.root),
             "PIP_USER": "false",
-            "PATH": os.pathsep.join(path if path[0] == programs else [programs, *path]),
         }
 
     def _importable(self, place: Place) -> Path:

@@ -5,7 +5,6 @@ That call is for its work and its memory. Its output and its time are those of w
 
 import gc
 import os
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from loaderbench import process
+from loaderbench import clock, process
 from loaderbench.cases import Case
 from loaderbench.counts import is_alone
 from loaderbench.gate.suites import Listing, Place
@@ -28,8 +27,8 @@ from loaderbench.loaders.introspection import (
 )
 from loaderbench.operation import Operation
 from loaderbench.target import find_loader
+from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.epochs import Epochs
-from loaderbench.timing.timer import InTurn
 
 TIMEOUT = 600  # seconds. A user's loader may open much data
 
@@ -42,6 +41,7 @@ class LoaderSuite:
     name: str
     cwd: Path | None  # None outside it
 
+    runner = ()
     preloaded = process.THIRD_PARTY
     combinations = ((),)
     computed_in = ""
@@ -102,9 +102,9 @@ def _operation(target: str, place: Place) -> Operation:
         for one in with_workers:
             overwrite(one, num_workers=0, prefetch_factor=None, timeout=0, _iterator=None)
         gc.collect()
-        deadline = time.monotonic() + 5
-        while not is_alone() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        deadline = clock.monotonic() + 5
+        while not is_alone() and clock.monotonic() < deadline:
+            clock.sleep(0.01)
         (serial := Operation(endless().__next__)).time(2)
         return serial
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from loaderbench.gate.instruments.profiler import TimeChange
 from loaderbench.gate.verdicts.accepting import KINDS, objections
 from loaderbench.gate.worker.messages import Pair
 from loaderbench.output.outputs import Which
@@ -23,6 +22,24 @@ State = Literal["checked", "not reached", "skipped", "accepted", "unchecked"]
 Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
 Outcome = Literal["found", "several steps", "range", "no change", "inconclusive"]
 Decision = Literal["do not merge", "not verified", "safe"]
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    """How the time in one function, or in one stage of a loader, differs between the sides."""
+
+    function: str
+    before: float  # seconds a call; 0 where the function was not called
+    after: float
+
+
+@dataclass(frozen=True)
+class Worsening:
+    """One way in which a case got worse, in the words of the instrument that found it."""
+
+    kind: str  # one of `accepting.KINDS`, by which a user can accept it
+    label: str  # a word or two for the table
+    sentence: str
 
 
 @dataclass(frozen=True)
@@ -80,19 +97,18 @@ class Verdict:
     size: Measure | None = None  # the bytes that a `track_` benchmark reports
     state: State = "unchecked"  # in which it ended. `states.conclude` gives it
     why_unchecked: str = ""
-    worse: tuple[str, ...] = field(init=False)
+    worsenings: tuple[Worsening, ...] = ()  # beside a new failure, changed output and a slowdown
+    worse: tuple[str, ...] = field(init=False)  # the kinds in which it got worse
 
     def __post_init__(self) -> None:
-        measures = [*(vars(self.resources).values() if self.resources else ())]
-        measures += [self.size] if self.size else []
-        found = (
-            self.newly_failed,
-            self.output_changed and self.right != "head",
-            any(measure.verdict == "worse" for measure in measures),
-            self.verdict == "slower",
-        )
-        kinds = tuple(kind for kind, worse in zip(KINDS, found, strict=True) if worse)
-        object.__setattr__(self, "worse", kinds)
+        kinds = {one.kind for one in self.worsenings}
+        if self.newly_failed:
+            kinds.add("failure")
+        if self.output_changed and self.right != "head":
+            kinds.add("output")
+        if self.verdict == "slower":
+            kinds.add("time")
+        object.__setattr__(self, "worse", tuple(kind for kind in KINDS if kind in kinds))
 
     @property
     def is_fix(self) -> bool:

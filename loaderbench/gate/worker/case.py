@@ -1,10 +1,13 @@
 """One case on one side, as the fork that runs it sees it."""
 
 import errno
+import math
 import os
 import shutil
+import signal
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import CannotRun, Listing, Place
 from loaderbench.gate.worker import heap
-from loaderbench.gate.worker.messages import Failure, Task, failure_of
+from loaderbench.gate.worker.messages import Failure, Reply, Task, failure_of
 from loaderbench.loaders.generators import seed_globally
 from loaderbench.operation import Checks, Operation
 from loaderbench.output.entropy import Entropy
@@ -34,6 +37,7 @@ class OpenCase:
         self._padding = heap.pad()
         self.task, self.side, self.scratch = task, task.side, scratch
         self.is_loaded = False
+        self.inherited_bytes = 0  # that this process held before the case was set up
         self._entropy = Entropy(task.entropy)
         scratch.mkdir()
         self._confinement = Confinement(task.side, scratch.parent.parent)
@@ -103,6 +107,22 @@ class OpenCase:
     def last_checks(self) -> Checks:
         self.reseed()
         return self.operation.last_checks()
+
+    @cached_property
+    def without_workers(self) -> Operation | None:
+        """A user's loader with its workers taken away, if it has any. This ends `operation`."""
+        with suppress(Exception):  # the dataset may count on being in a worker
+            return self.operation.alone() if self.operation.alone else None
+        return None
+
+    def step(self, work: Callable[..., Reply], *args: object) -> Reply:
+        """Do one step of an untimed run. If it outlasts the time-out, this process ends."""
+        signal.alarm(math.ceil(self.task.timeout))
+        return work(*args)
+
+    def end_steps(self) -> None:
+        """Cancel the time-out of the last step."""
+        signal.alarm(0)
 
     def close(self) -> None:
         if self.operation.close:

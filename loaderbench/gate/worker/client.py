@@ -1,5 +1,6 @@
 """Starting, calling and ending the worker."""
 
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,6 +57,8 @@ def started(
         if for_cases:
             environment = {"PYTHONHASHSEED": "0"} | environment  # so that sets keep their order
             environment |= thread_limits() | {"NUMBA_CACHE_DIR": f"{scratch}/numba"}
+            programs = [os.path.dirname(python), *os.get_exec_path(environment)]
+            environment["PATH"] = os.pathsep.join(programs)  # as under asv
         with theirs, worker.log.open("wb") as log:
             process = subprocess.Popen(
                 pythons.command(server.__name__, theirs, python),

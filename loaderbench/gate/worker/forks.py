@@ -63,11 +63,9 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
 
 
 @contextlib.contextmanager
-def forked(
-    tasks: Sequence[Task], preloading: bool = True, parent: Fork | None = None
-) -> Iterator[list[Fork]]:
+def forked(tasks: Sequence[Task], parent: Fork | None = None) -> Iterator[list[Fork]]:
     """A fork for each task, made in random order."""
-    parents = [parent] * len(tasks) if parent else pythons.parents_of(tasks, preloading)
+    parents = [parent] * len(tasks) if parent else pythons.parents_of(tasks)
     forks = {}
     with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
         try:

@@ -68,8 +68,15 @@ class Task:
 
     @property
     def preloaded(self) -> tuple[str, ...]:
-        names, needed = self.suite.preloaded, self.imports
+        if not self.case.benchmark:  # the slow imports wait until there is a case to run
+            return self.suite.runner
+        names, needed = (*self.suite.runner, *self.suite.preloaded), self.imports
         return tuple(name for name in names if not needed or name.partition(".")[0] in needed)
+
+    @property
+    def measures_resources(self) -> bool:
+        """Whether the case's work and memory are measured in this run."""
+        return self.case.uses_resources and not self.is_brief
 
     @property
     def timeout(self) -> float:

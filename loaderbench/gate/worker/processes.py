@@ -3,11 +3,11 @@
 import contextlib
 import os
 import signal
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from loaderbench import clock
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Failure, Reply
 
@@ -33,7 +33,7 @@ class ChildProcess:
         return self.receive(call)
 
     def send(self, call: Call[Any], steps: int = 1) -> None:
-        self.deadline = time.monotonic() + steps * self.timeout
+        self.deadline = clock.monotonic() + steps * self.timeout
         with contextlib.suppress(OSError):  # `receive` says how it died
             self.connection.send(call)
         self._signal(signal.SIGCONT)
@@ -41,7 +41,7 @@ class ChildProcess:
     def receive(self, _: Call[Reply]) -> Reply:
         reply: Any = self._hung
         try:
-            if self.connection.poll(max(0, self.deadline - time.monotonic())):
+            if self.connection.poll(max(0, self.deadline - clock.monotonic())):
                 reply = messages.received(self.connection)
         except (EOFError, OSError):
             reply = self._death()

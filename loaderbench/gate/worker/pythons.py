@@ -37,6 +37,7 @@ class _Needs(NamedTuple):
     variables: Variables
 
 
+_THE_WORKER = _Needs(0, (), ())
 _running: dict[_Needs, "_Python"] = {}
 
 
@@ -78,7 +79,8 @@ def _preload_the_worker(packages: tuple[str, ...]) -> None:
 
 class _Python(ChildProcess):
     def __init__(self, needs: _Needs) -> None:
-        self.packages, self.has_preloaded = needs.packages, False
+        self.packages = needs.packages
+        self.preloaded: set[tuple[str, ...]] = set()  # the lists of modules that it has imported
         environment = process.with_variables(os.environ, dict(needs.variables))
         paths = [*(str(package.folder) for package in self.packages), os.environ.get("PYTHONPATH")]
         paths.append(dict(needs.variables).get("ASV_PYTHONPATH"))
@@ -97,26 +99,27 @@ class _Python(ChildProcess):
         self._popen.wait()
 
 
-def parents_of(tasks: Sequence[Task], preloading: bool = True) -> list[ChildProcess | None]:
-    """For each task, a Python that has done the slow imports. None stands for the worker."""
+def parents_of(tasks: Sequence[Task]) -> list[ChildProcess | None]:
+    """Return for each task a Python that has done the slow imports. None stands for the worker."""
     keys = [_Needs(task.python, task.side.upgrades, task.case.variables) for task in tasks]
-    if new := {key for key in keys if any(key)} - _running.keys():
+    of_their_own = {key for key in keys if key != _THE_WORKER}
+    if new := of_their_own - _running.keys():
         _end([key for key in _running if key.number != tasks[0].python])
         _running.update({key: _Python(key) for key in new})
         for python in (_running[key] for key in new):
             with _starting(python):
                 python.ask(_prove, python.packages)
-    if preloading:
-        call = Call(preload, (tasks[0].preloaded,))
-        cold = [key for key in _running if key in keys and not _running[key].has_preloaded]
-        for key in cold:
-            _running[key].send(call)
-        if not all(map(any, keys)):
-            _preload_the_worker(tasks[0].preloaded)
-        for python in (_running[key] for key in cold):
-            with _starting(python):
-                python.receive(call)
-            python.has_preloaded = True
+    modules = tasks[0].preloaded
+    call = Call(preload, (modules,))
+    cold = [_running[key] for key in of_their_own if modules not in _running[key].preloaded]
+    for python in cold:  # they import at the same time as the worker
+        python.send(call)
+    if _THE_WORKER in keys:
+        _preload_the_worker(modules)
+    for python in cold:
+        with _starting(python):
+            python.receive(call)
+        python.preloaded.add(modules)
     return [_running.get(key) for key in keys]
 
 

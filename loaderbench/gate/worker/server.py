@@ -26,7 +26,7 @@ def extend_path(folders: list[str]) -> None:
 
 def listings(tasks: Sequence[Task], patterns: Sequence[str]) -> list[Listing | Failure | None]:
     """The suite's cases on each side. The slow imports wait until there is a case to run."""
-    with forked(tasks, preloading=False) as forks:
+    with forked(tasks) as forks:
         found = answers(forks, OpenCase.list_cases, patterns)
     reap()
     return [found.get(fork) or fork.failure for fork in forks]

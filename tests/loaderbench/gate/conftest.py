@@ -2,15 +2,63 @@ from dataclasses import replace
 
 import pytest
 
+from loaderbench.gate.instruments import exact
+from loaderbench.gate.instruments.timing import TimedPair
+from loaderbench.gate.queue import timer
 from loaderbench.project.library import ChosenLibrary, choose
+from tests.support.inline import SharedWorkers
+from tests.support.own import OwnProject
 
 
-@pytest.fixture(scope="module")
-def opened():
-    with pytest.MonkeyPatch.context() as patch:
+@pytest.fixture(scope="session")
+def workers():
+    with SharedWorkers() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def inline(workers):
+    """Runs the command in this process, on a shared worker."""
+    return workers.run
+
+
+@pytest.fixture
+def project(tmp_path, commit, inline, monkeypatch):
+    """Like `own`, but its commands run in this process, on a shared worker."""
+    monkeypatch.setenv("LOADERBENCH_CACHE", str(tmp_path.parent / "cache of all projects"))
+    return OwnProject(tmp_path / "my projects/shapes", commit, inline)
+
+
+@pytest.fixture(scope="session")
+def opened(workers):
+    with pytest.MonkeyPatch.context() as patch, workers.in_use():
         patch.setenv("LOADERBENCH_SIZE", "smoke")
-        with ChosenLibrary().gate() as gate:
-            yield gate
+        return workers.enter_context(ChosenLibrary().gate())
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Has comparisons in this process use these instruments alone, to save time.
+
+    The first calls of a case are traced under any but the one for resources.
+    """
+    return lambda *instruments: monkeypatch.setattr(exact, "INSTRUMENTS", [*instruments])
+
+
+@pytest.fixture
+def made_up_times(monkeypatch):
+    """Takes a function from a task to its seconds, which then stands for timing and profiling."""
+
+    def use(seconds_of):
+        def block(_, tasks, budget):
+            base, head = map(seconds_of, tasks)
+            return TimedPair(head / base, (base, head))
+
+        monkeypatch.setattr(timer.PairTimer, "block", block)
+        monkeypatch.setattr(timer.PairTimer, "start_pythons", lambda *_: None)
+        monkeypatch.setattr(timer.PairTimer, "explained", lambda _, verdict: verdict)
+
+    return use
 
 
 @pytest.fixture

@@ -2,12 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 
+import psutil
 import pytest
+
+from loaderbench.gate import profiling
+from loaderbench.gate.instruments.counts import CountsInstrument
+from loaderbench.gate.instruments.output import OutputInstrument
+from loaderbench.gate.instruments.resources import ResourcesInstrument
+from tests.support.inline import all_end, announcing
 
 LIBRARY = """
     import time
@@ -100,17 +105,18 @@ OF_AREA = "time_function", "track_area", "time_consumes(2)", "time_box"
 
 
 @pytest.fixture
-def shapes(own):
-    own.write({PACKAGE: LIBRARY, BENCHMARKS: SUITE})
-    own.commit()
-    return own
+def shapes(project):
+    project.write({PACKAGE: LIBRARY, BENCHMARKS: SUITE})
+    project.commit()
+    return project
 
 
 def worse(cases):
     return {name: case["worse"] for name, case in cases.items() if case["worse"]}
 
 
-def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes):
+def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes, only):
+    only(OutputInstrument, CountsInstrument)
     shapes.edit(PACKAGE, "size * size", "size**2")
     shapes.edit(PACKAGE, "self._sides = [1, 2]", "self._edges = 1, 2")
     shapes.edit(PACKAGE, "return 0", "return 1")
@@ -137,10 +143,11 @@ def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes):
     assert "test_it" not in gaps
 
 
-def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shapes):
+def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shapes, only):
+    only(OutputInstrument, ResourcesInstrument)
     shapes.edit(PACKAGE, "size * size", "size + size + 1")
     shapes.edit(PACKAGE, '"sides": 4', '"sides": 5')
-    shapes.edit(PACKAGE, "    return [(n", "    b'x' * count * 10**5\n    return [(n")
+    shapes.edit(PACKAGE, "    return [(n", "    b'x' * (count * 50_000)\n    return [(n")
     status, _, cases = shapes.compare("--no-timing")
     assert status == 1
     assert worse(cases) == {
@@ -177,35 +184,8 @@ def test_a_slowdown_in_a_new_process_is_measured(shapes):
     assert cases["timeraw_import"]["seconds"][1] >= 0.01
 
 
-def test_the_calls_after_the_first_count_where_asv_makes_several_in_a_row(own):
-    library = """
-        import time
-        def area(known):
-            if known:
-                return known[0]
-            known.append(4)
-            return 4
-    """
-    suite = """
-        import shapes
-        class Warm:
-            number = 4
-            known = []
-            def teardown(self):
-                self.known.clear()
-            def time_it(self):
-                shapes.area(self.known)
-    """
-    own.write({PACKAGE: library, BENCHMARKS: suite})
-    own.commit()
-    own.edit(PACKAGE, "return known[0]", "return time.sleep(0.004) or 5")
-    _, _, cases = own.compare()
-    assert worse(cases) == {"time_it": ["output", "time"]}
-    assert cases["time_it"]["seconds"][1] >= 0.003
-    assert "sleep" in cases["time_it"]["functions"][0]["function"]
-
-
-def test_a_benchmark_file_that_head_breaks_fails_alone_and_a_time_out_holds(shapes):
+def test_a_benchmark_file_that_head_breaks_fails_alone_and_a_time_out_holds(shapes, only):
+    only(OutputInstrument)
     more = "asv_bench/benchmarks/more/"
     shapes.write(
         {
@@ -214,7 +194,7 @@ def test_a_benchmark_file_that_head_breaks_fails_alone_and_a_time_out_holds(shap
         }
     )
     shapes.write(
-        {f"{more}b.py": "import shapes\ndef time_b(): shapes.area(1)\ntime_b.timeout = 0.5"}
+        {f"{more}b.py": "import shapes\ndef time_b(): shapes.area(1)\ntime_b.timeout = 0.3"}
     )
     shapes.edit(PACKAGE, "def unused", "def renamed")
     shapes.edit(PACKAGE, "return size * size", "time.sleep(600)")
@@ -226,24 +206,27 @@ def test_a_benchmark_file_that_head_breaks_fails_alone_and_a_time_out_holds(shap
 
 
 @pytest.mark.parametrize("install", ["copy", "path", "finder"])
-def test_each_side_imports_its_own_revision_though_the_project_is_installed(own, tmp_path, install):
+def test_each_side_imports_its_own_revision_though_the_project_is_installed(
+    project, tmp_path, install, only
+):
+    only(OutputInstrument, CountsInstrument)
     track = "import shapes\ndef track_it(): return shapes.area(3)\n"
     raw = "def timeraw_it(): return 'import shapes; assert shapes.area(3) == 9'"
-    own.write({"shapes/__init__.py": LIBRARY, BENCHMARKS: track + raw})
-    own.commit()
+    project.write({"shapes/__init__.py": LIBRARY, BENCHMARKS: track + raw})
+    project.commit()
     (site := tmp_path / "site").mkdir()
     if install == "copy":
         (site / "shapes.py").write_text("def area(size): return 9")
     elif install == "finder":
-        spec = f"importlib.util.spec_from_file_location(n, {str(own.top / 'shapes/__init__.py')!r})"
+        spec = f"importlib.util.spec_from_file_location(n, {str(project.top / 'shapes/__init__.py')!r})"
         (site / "sitecustomize.py").write_text(
             "import importlib.util, sys, types\n"
             f"find = lambda n, *_: {spec} if n == 'shapes' else None\n"
             "sys.meta_path.append(types.SimpleNamespace(find_spec=find))"
         )
-    own.edit("shapes/__init__.py", "size * size", "size + size")
-    path = own.top if install == "path" else site
-    _, _, cases = own.compare("--no-timing", env={"PYTHONPATH": str(path)})
+    project.edit("shapes/__init__.py", "size * size", "size + size")
+    path = project.top if install == "path" else site
+    _, _, cases = project.compare("--no-timing", env={"PYTHONPATH": str(path)})
     assert worse(cases) == {"track_it": ["output"], "timeraw_it": ["failure"]}
 
 
@@ -327,7 +310,7 @@ def test_compiled_code_is_built_once_and_reaches_the_cases_that_load_it(own, bui
     assert "cannot be built" in cases["time_square"]["reason"]
 
 
-def test_a_suite_may_declare_tags_checks_and_an_oracle(own):
+def test_a_suite_may_declare_tags_checks_and_an_oracle(project):
     suite = """
         import os, shapes
         area = (lambda size: size * size) if os.getenv("PLAIN") else shapes.area
@@ -343,20 +326,23 @@ def test_a_suite_may_declare_tags_checks_and_an_oracle(own):
             sum(range(9))
     """
     declared = "tags.control.names = ['idle']\noracle.PLAIN = 'yes'"
-    own.write({PACKAGE: "def area(size): return 2 * size", BENCHMARKS: suite})
-    own.write({"asv_bench/benchmarks/loaderbench.toml": declared})
-    own.commit()
-    own.edit(PACKAGE, "2 * size", "size**2")
-    status, _, cases = own.compare("--no-timing")
+    project.write({PACKAGE: "def area(size): return 2 * size", BENCHMARKS: suite})
+    project.write({"asv_bench/benchmarks/loaderbench.toml": declared})
+    project.commit()
+    project.edit(PACKAGE, "2 * size", "size**2")
+    status, _, cases = project.compare("--no-timing")
     assert (status, list(cases), cases["time_it"]["right"]) == (0, ["time_it"], "head")
     assert "a negative size" in cases["time_it"]["output_difference"]
-    own.write({"asv_bench/benchmarks/loaderbench.toml": "tags.controls.names = []"})
-    done = own.run("compare", "HEAD")
+    project.write({"asv_bench/benchmarks/loaderbench.toml": "tags.controls.names = []"})
+    done = project.run("compare", "HEAD")
     assert done.returncode == 2
     assert "loaderbench.toml: tags.controls" in done.stderr
 
 
-def test_bisect_and_profile_take_a_plain_suite(shapes, tmp_path):
+def test_bisect_and_profile_take_a_plain_suite(shapes, tmp_path, only, monkeypatch):
+    only(OutputInstrument)
+    monkeypatch.setattr(profiling, "_draw", lambda _: True)  # which test_profiling.py covers
+    monkeypatch.setattr(profiling, "SECONDS", 0)
     first = shapes.commit()
     shapes.edit(PACKAGE, "size * size", "size**2")
     shapes.commit()
@@ -401,11 +387,11 @@ def test_the_suite_is_found_or_named(shapes, tmp_path, home):
         ("^q?s?l?o?w?.*it", True),
     ],
 )
-def test_a_module_that_a_pattern_rules_out_is_not_imported(own, pattern, imported):
+def test_a_module_that_a_pattern_rules_out_is_not_imported(project, pattern, imported):
     folder = "asv_bench/benchmarks"
-    own.write({f"{folder}/quick.py": "def time_it(): 1", f"{folder}/slow.py": "1 / 0"})
-    own.commit()
-    done = own.run("compare", "--list", "-b", pattern)
+    project.write({f"{folder}/quick.py": "def time_it(): 1", f"{folder}/slow.py": "1 / 0"})
+    project.commit()
+    done = project.run("compare", "--list", "-b", pattern)
     assert done.stdout.split() == ["quick.time_it"]
     assert ("slow.py cannot be imported" in done.stderr) == imported
 
@@ -422,21 +408,33 @@ def test_our_files_are_no_memory_of_a_case_when_tmpdir_is_in_shared_memory(own):
     assert after - before < 5e6
 
 
-def test_what_a_killed_run_leaves_goes_with_the_next(shapes, tmp_path):
+def test_what_a_killed_run_leaves_goes_with_the_next(own, tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     (scratch / "loaderbench-mine").mkdir()
     environment = {"TMPDIR": str(scratch)}
-    shapes.edit(PACKAGE, "return size * size", "time.sleep(600)")
-    command = [sys.executable, "-m", "loaderbench", "compare", "HEAD", "-b", "time_function"]
-    with subprocess.Popen(command, cwd=shapes.top, env=os.environ | environment) as first:
-        while len(os.listdir(scratch)) < 4:
-            assert first.poll() is None
-            time.sleep(0.02)
-        running = set(os.listdir(scratch))
-        shapes.run("compare", "--list", env=environment)
-        assert set(os.listdir(scratch)) >= running
-        first.kill()
-    deadline = time.monotonic() + 60  # its worker takes a moment to end
-    while os.listdir(scratch) != ["loaderbench-mine"] and time.monotonic() < deadline:
-        shapes.run("compare", "--list", env=environment)
+    own.write({PACKAGE: "", BENCHMARKS: "import shapes\ndef time_it(): 1"})
+    own.commit()
+    with announcing(tmp_path) as (line, wait):
+        own.write({PACKAGE: line})
+        command = [
+            sys.executable,
+            "-m",
+            "loaderbench",
+            "compare",
+            "HEAD",
+            "--writable",
+            tmp_path / "pipes",
+        ]
+        with psutil.Popen(command, cwd=own.top, env=os.environ | environment) as first:
+            try:
+                wait(first)
+                running, family = set(os.listdir(scratch)), first.children(recursive=True)
+                own.write({PACKAGE: ""})
+                own.run("compare", "--list", env=environment)
+                assert len(running) == 4
+                assert set(os.listdir(scratch)) >= running
+            finally:
+                first.kill()
+    assert all_end(family)
+    own.run("compare", "--list", env=environment)
     assert os.listdir(scratch) == ["loaderbench-mine"]

@@ -1,18 +1,18 @@
 """The gate calls a benchmark as asv does, and reads a `track_` value by its unit."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from collections import defaultdict
 
 import pytest
 
-from loaderbench.cases import Case, measured_in
 from loaderbench.errors import UserError
-from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.gate.instruments import timing
+from loaderbench.gate.queue.timer import PairTimer
+from loaderbench.gate.suites.configuration import Configuration, find
+from loaderbench.gate.worker.messages import Task
 from loaderbench.process import thread_limits
+from loaderbench.project.own import OwnSuite
 
 BENCHMARKS, CONFIGURATION = "asv_bench/benchmarks/bench.py", "asv_bench/asv.conf.json"
 # Each process notes its variables, and then a letter for each hook and call.
@@ -72,9 +72,9 @@ MATRIX = {
 }
 
 
-def configure(own, **settings):
+def configure(project, **settings):
     content = {"version": 1, "project": "shapes", "repo": "..", **settings}
-    own.write({CONFIGURATION: json.dumps(content)})
+    project.write({CONFIGURATION: json.dumps(content)})
 
 
 def read_logs(folder):
@@ -97,11 +97,13 @@ def rounds_in(orders):
     return {re.sub("c{3,}", "c+", stretch) for stretch in found}
 
 
-def test_the_order_of_calls_and_the_variables_are_those_of_real_asv(own, tmp_path):
+def test_the_order_of_calls_and_the_variables_are_those_of_real_asv(
+    project, tmp_path, python, monkeypatch
+):
     folders = {"env_dir": str(tmp_path / "env"), "results_dir": str(tmp_path / "results")}
     commands = {f"{step}_command": [] for step in ("build", "install", "uninstall")}
     here = {"plugins": [".here"], "environment_type": "here", "branches": ["HEAD"]}
-    configure(own, **MATRIX, **folders, **commands, **here)
+    configure(project, **MATRIX, **folders, **commands, **here)
     # asv drops the matrix for an existing Python, and a virtualenv would need the network.
     plugin = """
         import sys
@@ -116,29 +118,36 @@ def test_the_order_of_calls_and_the_variables_are_those_of_real_asv(own, tmp_pat
             def find_executable(self, name): return sys.executable
             def run(self, args, **more): return self.run_executable("python", args, **more)
     """
-    own.write({"shapes.py": "def area(size): return size * size", BENCHMARKS: NOTING_SUITE})
-    own.write({"asv_bench/here.py": plugin})
-    commit = own.commit()
+    project.write({"shapes.py": "def area(size): return size * size", BENCHMARKS: NOTING_SUITE})
+    project.write({"asv_bench/here.py": plugin})
+    commit = project.commit()
     for name in "asv", "gate":
         (tmp_path / name).mkdir()
-    variables = {"LOGS": str(tmp_path / "asv")}
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("LOGS", str(tmp_path / "asv"))
     for arguments in ["machine", "--yes"], ["run", "HEAD^!", "-e", "--launch-method", "forkserver"]:
-        subprocess.run(
-            [sys.executable, "-m", "asv", *arguments],
-            cwd=own.top / "asv_bench",
-            env=os.environ | variables | {"HOME": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"},
-            check=True,
-        )
-    own.edit("shapes.py", "size * size", "size**2")
-    head = own.commit()
-    options = head, "--threshold", "1000%", "--thorough", "--writable", tmp_path / "gate"
-    variables = {"LOGS": str(tmp_path / "gate"), "HOME": str(tmp_path)}
-    _, result, _ = own.compare(*options, base=commit, env=variables)
-    assert all(case["blocks"] for case in result["cases"] if ".time" in case["name"])
+        done = python("-m", "asv", *arguments, cwd=project.top / "asv_bench")
+        assert done.returncode == 0, done.stdout + done.stderr
+    project.edit("shapes.py", "size * size", "size**2")
+    head = project.commit()
+    monkeypatch.setenv("LOGS", str(tmp_path / "gate"))
+    monkeypatch.chdir(project.top)
+    with (
+        OwnSuite(find(None), [tmp_path / "gate"]).gate() as gate,
+        gate.sides(commit, head) as sides,
+    ):
+        names = gate.cases([], revisions=[commit, head])
+        result = gate.compare(commit, head, names, timing=False, thorough=True)
+        assert all(case.checked for case in result.cases)
+        # One timed pair shows the order, which does not depend on the variables.
+        for case in gate.listed.values():
+            if case.timed and "plain" in case.variant:
+                tasks = [Task(gate.suite, side, case) for side in sides]
+                assert isinstance(gate.worker.call(timing.block, tasks, None), timing.TimedPair)
 
     their_orders, theirs = read_logs(tmp_path / "asv")
     our_orders, ours = read_logs(tmp_path / "gate")
-    assert len(theirs) == len(result["cases"]) == 14
+    assert len(theirs) == len(names) == 14
     assert ours.keys() == theirs.keys()
     of_the_gate = {"LOADERBENCH_CACHE", "NUMBA_CACHE_DIR", "PYTHONHASHSEED", "PYTHONPATH", "TMPDIR"}
     of_the_place = {"ASV_ENV_DIR", "ASV_ENV_NAME", "ASV_ENV_TYPE", "PATH", "LOGS"}
@@ -157,8 +166,10 @@ def test_the_order_of_calls_and_the_variables_are_those_of_real_asv(own, tmp_pat
         assert ours[key]["ASV_COMMIT"] in (commit, head)
 
 
-def test_each_combination_of_variables_is_a_case(own):
-    configure(own, matrix={"env_nobuild": {"BACKEND": ["plain", "fast"], "OMP_NUM_THREADS": "3"}})
+def test_each_combination_of_variables_is_a_case(project):
+    configure(
+        project, matrix={"env_nobuild": {"BACKEND": ["plain", "fast"], "OMP_NUM_THREADS": "3"}}
+    )
     library = """
         import os
         KIND = os.environ["BACKEND"]
@@ -175,10 +186,10 @@ def test_each_combination_of_variables_is_a_case(own):
                 assert "OPENBLAS_NUM_THREADS" not in os.environ
                 return made
     """
-    own.write({"shapes.py": library, BENCHMARKS: suite})
-    own.commit()
-    own.edit("shapes.py", "100", "200")
-    status, _, cases = own.compare("--no-timing")
+    project.write({"shapes.py": library, BENCHMARKS: suite})
+    project.commit()
+    project.edit("shapes.py", "100", "200")
+    status, _, cases = project.compare("--no-timing")
     assert status == 1
     assert {name: case["worse"] for name, case in cases.items()} == {
         f"track_it({n}) [BACKEND={kind}]": ["output"] * (kind == "fast")
@@ -211,7 +222,8 @@ def test_requirements_and_pythons_add_no_combination(tmp_path):
     assert Configuration(tmp_path, settings).variables == [{"A": "1"}, {"B": "2"}]
 
 
-def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(own):
+def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(project, monkeypatch):
+    monkeypatch.setattr(PairTimer, "confirmed", lambda _, test, exact, budget: test.result(exact))
     library = "def costs():\n    return {'rises': 10, 'falls': 30, 'stays': 20, 'zero': 0}"
     suite = """
         import shapes
@@ -226,10 +238,10 @@ def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(own):
         class Score(_Cost):
             unit = "points"
     """
-    own.write({"shapes.py": library, BENCHMARKS: suite})
-    own.commit()
-    own.edit("shapes.py", "'rises': 10, 'falls': 30", "'rises': 12, 'falls': 15")
-    _, result, _ = own.compare("--thorough")
+    project.write({"shapes.py": library, BENCHMARKS: suite})
+    project.commit()
+    project.edit("shapes.py", "'rises': 10, 'falls': 30", "'rises': 12, 'falls': 15")
+    _, result, _ = project.compare("--thorough")
     assert {case["name"]: case["worse"] for case in result["cases"] if case["worse"]} == {
         "bench.Time.track_it('rises')": ["time"],
         "bench.Size.track_it('rises')": ["memory"],
@@ -238,33 +250,3 @@ def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(own):
     }
     assert {case["state"] for case in result["cases"]} == {"checked"}
     assert "the size that it reports rose from 10 MB to 13 MB" in result["answer"]
-
-
-def test_a_benchmarks_own_timer_is_used(own):
-    library = "TICKS = [0]\ndef work():\n    TICKS[0] += 10"
-    suite = (
-        "import shapes\ndef time_it(): shapes.work()\ntime_it.timer = lambda: shapes.TICKS[0] / 1e6"
-    )
-    own.write({"shapes.py": library, BENCHMARKS: suite})
-    own.commit()
-    own.edit("shapes.py", "10", "15")
-    _, _, cases = own.compare()
-    assert cases["time_it"]["ratio"] == pytest.approx(1.5)
-
-
-@pytest.mark.parametrize(
-    "unit, found",
-    [
-        ("seconds", ("time", 1)),
-        ("µs", ("time", 1e-6)),
-        ("ms/row", ("time", 1e-3)),
-        ("Seconds per call", ("time", 1)),
-        ("Mb", ("size", 1e6)),
-        ("KiB", ("size", 1024)),
-        *((unit, None) for unit in ["MB/s", "rows per second", "unit", "items", "", "%", "s/s"]),
-    ],
-)
-def test_a_unit_says_whether_a_value_is_a_measure(unit, found):
-    assert measured_in(unit) == found
-    assert Case("track_it", unit=unit).is_measure == bool(found)
-    assert not Case("time_it", unit=unit, type="time").is_measure

@@ -1,22 +1,15 @@
 """Real processes on a clone of the example history. Planted slowdowns are far above any noise."""
 
 import json
-import os
-import signal
 import subprocess
-import sys
-import time
-from dataclasses import replace
-from functools import partial
 
-import psutil
 import pytest
 
 from loaderbench.errors import UserError
 from loaderbench.gate.answer.render import markdown
 from loaderbench.gate.answer.states import conclude
 from loaderbench.gate.instruments import timing
-from loaderbench.gate.instruments.timing import Turn
+from loaderbench.gate.instruments.output import OutputInstrument
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker.messages import Task
 from loaderbench.project.library import choose
@@ -40,14 +33,17 @@ def plant(clone, line, owner="TimeIntervalInterpolator"):
         file.write(PLANT.format(line, owner=owner))
 
 
-def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, loaderbench):
+@pytest.mark.slow
+def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, inline):
     plant(chosen_clone, "time.sleep(0.01)")
     before = {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")}
-    done = loaderbench("compare", "HEAD", "-b", "TimeInterval.*True", "--json")
+    done = inline("compare", "HEAD", "-b", "TimeInterval.*True", "--json")
     [case] = json.loads(done.stdout)["cases"]
     assert (done.returncode, case["name"], case["verdict"]) == (1, INTERVAL, "slower")
-    assert 1 < case["low"] < case["ratio"] < case["high"] and not case["output_changed"]
-    assert "sleep" in case["functions"][0]["function"] and min(case["memory"]) > 1e6
+    assert 1 < case["low"] < case["ratio"] < case["high"]
+    assert not case["output_changed"]
+    assert "sleep" in case["functions"][0]["function"]
+    assert min(case["memory"]) > 1e6
     assert {path: path.stat().st_mtime_ns for path in chosen_clone.rglob("*")} == before
 
 
@@ -56,7 +52,16 @@ def test_a_slowdown_in_workers_is_put_to_its_stage(gate, clone):
     plant(clone, "time.sleep(0.03)", owner="ScreenInterpolator")
     [case] = gate.compare("HEAD", None, [WORKERS], budget=120).cases
     assert (case.verdict, case.parallel, case.output_changed) == ("slower", True, False)
-    assert case.stage.function == "read" and "sleep" in case.functions[0].function
+    assert case.stage.function == "read"
+    assert "sleep" in case.functions[0].function
+
+
+@pytest.mark.slow
+def test_a_known_slowdown_is_added_to_head(gate):
+    options = {"final": False, "everything": True, "added": (9, 0)}
+    [case] = gate.compare("HEAD", "HEAD", [INTERVAL], **options).cases
+    assert case.verdict == "slower"
+    assert 5 < case.ratio < 20
 
 
 def test_workers_never_run_in_the_other_sides_turn(gate, clone, tmp_path):
@@ -71,27 +76,9 @@ def test_workers_never_run_in_the_other_sides_turn(gate, clone, tmp_path):
     assert "3" in log.read_text().split()  # the other side and its two workers
 
 
-def test_both_sides_get_the_wall_clock_if_either_waits():
-    class Answering:
-        pid = os.getpid()
-
-        def __init__(self, *turn):
-            self.call = lambda *_: Turn(*turn)
-
-    def ratio(*forks):
-        return timing._take_turns(forks, forks, 1, 1, 0, parallel=False).ratio
-
-    assert ratio(Answering(3, 1), Answering(9, 2)) == pytest.approx(2)
-    assert ratio(Answering(3, 1), Answering(3, None)) == pytest.approx(1)
-
-
-def test_a_known_slowdown_is_added_to_head(gate):
-    options = {"final": False, "everything": True, "added": (9, 0)}
-    [case] = gate.compare("HEAD", "HEAD", [INTERVAL], **options).cases
-    assert case.verdict == "slower" and 5 < case.ratio < 20
-
-
-def test_changed_output_is_bad_news_unless_allowed(gate, clone):
+def test_changed_output_is_bad_news_unless_allowed(gate, clone, only, made_up_times):
+    only(OutputInstrument)
+    made_up_times(lambda _: 1)
     plant(clone, "out = ~out")
     result = gate.compare("HEAD", None, [INTERVAL], threshold=100)
     assert (result.cases[0].verdict, result.cases[0].output_changed) == ("same", True)
@@ -108,7 +95,8 @@ def test_changed_output_is_bad_news_unless_allowed(gate, clone):
         ("os._exit(3)", "status 3", "fixed"),
     ],
 )
-def test_failed_fixed_and_failed_before(gate, clone, commit, line, words, undone):
+def test_failed_fixed_and_failed_before(gate, clone, commit, line, words, undone, only):
+    only(OutputInstrument)
     plant(clone, line)
     commit(clone)
     plant(clone, "pass")
@@ -119,32 +107,22 @@ def test_failed_fixed_and_failed_before(gate, clone, commit, line, words, undone
     assert all(words in result.cases[0].reason for result in results)
 
 
-def test_a_missing_feature_is_skipped(gate, clone):
+def test_a_missing_feature_is_skipped(gate, clone, only):
+    only(OutputInstrument)
     with (clone / "refanto/interpolators.py").open("a") as file:
         file.write("del TimeIntervalInterpolator")
     [case] = gate.compare("HEAD", None, [INTERVAL]).cases
-    assert case.verdict == "skipped" and "on head: this commit has no" in case.reason
-
-
-def test_a_hang_fails_ends_the_checks_and_leaves_no_process(gate, clone):
-    before = psutil.Process().children(recursive=True)
-    plant(clone, "os.system('sleep 600')")
-    gate = replace(gate, suite=replace(gate.suite, default_timeout=1))
-    names = gate.cases([r"^interpolators\.TimeInterval|Correctness.*time_interval"])
-    result = gate.compare("HEAD", None, names)
-    case, *_, last = result.cases
-    assert case.verdict == "failed" and "hung" in case.reason and result.exit_code() == 1
-    assert "never got a turn" in last.reason
-    assert f"{last.name}: {last.reason}" in result.not_covered
-    assert set(psutil.Process().children(recursive=True)) <= set(before)
+    assert case.verdict == "skipped"
+    assert "on head: this commit has no" in case.reason
 
 
 def test_a_case_that_never_got_a_turn_at_the_clock_is_unchecked(gate, clone):
     plant(clone, "pass")
-    result = gate.compare("HEAD", None, [INTERVAL], budget=0.001)
+    result = gate.compare("HEAD", None, [INTERVAL], budget=1e-6)
     [case] = result.cases
     assert (result.exit_code(), case.verdict, case.checked) == (0, "inconclusive", True)
-    assert "never got a turn" in case.reason and "--budget" in case.reason
+    assert "never got a turn" in case.reason
+    assert "--budget" in case.reason
     assert (result.decision, case.state) == ("not verified", "unchecked")
     assert "time was not measured" in markdown(result)
 
@@ -162,49 +140,14 @@ def test_controls_are_left_out_unless_asked_for(opened):
             opened.cases([pattern])
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interruption_leaves_no_process(chosen_clone, tmp_path, stop):
-    started = tmp_path / "started"
-    plant(chosen_clone, f"open({str(started)!r}, 'w'); time.sleep(600)", owner="ScreenInterpolator")
-    command = [
-        sys.executable,
-        "-m",
-        "loaderbench",
-        "compare",
-        "HEAD",
-        "-b",
-        "Steady.*multi_epoch', 2",
-    ]
-    environment = os.environ | {"TMPDIR": str(tmp_path.parent)}  # a killed command cannot tidy up
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
-    with psutil.Popen(command, env=environment, preexec_fn=heed) as process:
-        try:
-            while not started.exists():
-                assert process.poll() is None
-                time.sleep(0.05)
-            family = process.children(recursive=True)
-        finally:
-            process.send_signal(stop)
-    assert process.returncode not in (0, 1) and len(family) >= 4
-    _, alive = psutil.wait_procs([p for p in family if p.is_running()][1:], timeout=20)
-    assert not alive
-
-
-@pytest.mark.slow
-def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
-    source = chosen_clone / "refanto/interpolators.py"
-    working = source.read_text()
-    source.write_text("broken(")
-    broken = commit(chosen_clone)
-    source.write_text(working)
-    commit(chosen_clone)
-    plant(chosen_clone, "time.sleep(0.01)")
-    slow = commit(chosen_clone)
-    options = "-b", "TimeInterval.*True", "--threshold", "200%", "--json"
-    found = json.loads(loaderbench("bisect", "HEAD~3", "HEAD", *options).stdout)
-    assert (found["outcome"], found["commit"], found["broken"]) == ("found", slow, [broken])
-    found = json.loads(loaderbench("bisect", "HEAD~3", "HEAD~", *options).stdout)
-    assert (found["outcome"], found["commit"]) == ("no change", None)
+def test_the_clock_alone_times_a_case_that_the_change_does_not_reach(gate, made_up_times):
+    made_up_times(lambda task: 3 if task.side.folder == head.folder else 2)
+    with gate.sides("HEAD", None) as (_, head):
+        result = gate.compare("HEAD", None, [INTERVAL], 10, examining=False, final=False)
+    [case] = result.cases
+    assert (case.verdict, case.checked) == ("slower", False)
+    assert case.ratio == pytest.approx(1.5)
+    assert [*result.spent] == ["timing"]
 
 
 @pytest.mark.parametrize(
@@ -224,9 +167,10 @@ def test_bisect_steps_over_a_broken_commit(chosen_clone, commit, loaderbench):
         (["bisect", "HEAD", "HEAD~", "-b", "Item"], "not an ancestor"),
     ],
 )
-def test_bad_input_is_refused(home, loaderbench, arguments, words):
-    done = loaderbench(*arguments)
-    assert done.returncode == 2 and words in done.stderr
+def test_bad_input_is_refused(home, inline, arguments, words):
+    done = inline(*arguments)
+    assert done.returncode == 2
+    assert words in done.stderr
 
 
 def test_the_librarys_words_stay_text_in_markdown():

@@ -2,6 +2,8 @@
 
 import pytest
 
+from loaderbench.gate.instruments.output import OutputInstrument
+
 LIBRARY = """
     import os, time
 
@@ -49,7 +51,7 @@ SUITE = """
     time_skips.skip_params = [()]
 """
 FIXES = """
-    import os, pathlib, shapes
+    import pathlib, shapes
 
     def time_slow():
         shapes.load("slow")
@@ -59,7 +61,7 @@ FIXES = """
         shapes.load("broken")
 
     def time_flaky():
-        mark = pathlib.Path(os.environ["MARKS"], "ran")
+        mark = pathlib.Path(MARKS, "ran")
         if not mark.exists():
             mark.touch()
             raise ConnectionError("the server is not up yet")
@@ -68,11 +70,14 @@ FIXES = """
 
 
 @pytest.fixture
-def shapes(own):
-    own.write({"shapes.py": LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
-    own.write({"asv_bench/benchmarks/fixes.py": FIXES})
-    own.commit()
-    return own
+def shapes(project, only, tmp_path):
+    only(OutputInstrument)
+    project.write({"shapes.py": LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
+    project.write(
+        {"asv_bench/benchmarks/fixes.py": FIXES.replace("MARKS", repr(f"{tmp_path}/marks"))}
+    )
+    project.commit()
+    return project
 
 
 def states(cases):
@@ -110,18 +115,18 @@ def test_only_an_error_that_recurs_on_the_base_is_fixed(shapes, tmp_path):
     shapes.edit("shapes.py", "time.sleep(600)", "pass")
     shapes.edit("shapes.py", "raise KeyError(name)", "pass")
     options = "--no-timing", "-b", "fixes", "--writable", marks
-    _, result, cases = shapes.compare(*options, env={"MARKS": str(marks)})
+    _, result, cases = shapes.compare(*options)
     assert [name for name, case in cases.items() if case["verdict"] == "fixed"] == ["time_broken"]
     assert "on base: it hung" in cases["time_slow"]["why_unchecked"]
     assert "in one of two runs" in cases["time_flaky"]["why_unchecked"]
     assert result["decision"] == "not verified"
 
 
-def test_a_parameter_that_the_head_drops_is_unchecked(own):
+def test_a_parameter_that_the_head_drops_is_unchecked(project):
     suite = "import shapes\ndef track_it(kind): return shapes.kinds()[0]\n"
-    own.write({"asv_bench/benchmarks/bench.py": suite + "track_it.params = shapes.kinds()"})
-    own.write({"shapes.py": "def kinds():\n    return [1, 2]"})
-    own.commit()
-    own.edit("shapes.py", "[1, 2]", "[1]")
-    _, _, cases = own.compare("--no-timing")
+    project.write({"asv_bench/benchmarks/bench.py": suite + "track_it.params = shapes.kinds()"})
+    project.write({"shapes.py": "def kinds():\n    return [1, 2]"})
+    project.commit()
+    project.edit("shapes.py", "[1, 2]", "[1]")
+    _, _, cases = project.compare("--no-timing")
     assert states(cases) == {"track_it(1)": "checked", "track_it(2)": "unchecked"}

@@ -1,30 +1,32 @@
 """Timing cases on two sides, and confirming a slowdown in a new Python before it counts."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
+from loaderbench import clock
 from loaderbench.cases import Case
 from loaderbench.gate.instruments import epochs, measures, profile, timing
-from loaderbench.gate.instruments.profiler import TimeChange, changes
-from loaderbench.gate.queue.sequential import PairedTest, next_test
+from loaderbench.gate.instruments.profiler import changes
+from loaderbench.gate.queue.order import next_test
+from loaderbench.gate.queue.sequential import PairedTest
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
-from loaderbench.gate.verdicts import Verdict
+from loaderbench.gate.verdicts import TimeChange, Verdict
 from loaderbench.gate.worker import pythons
 from loaderbench.gate.worker.client import Worker
-from loaderbench.gate.worker.messages import Pair, Task
+from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.progress import Progress
 from loaderbench.timing import paired
 
 CONFIRMING = 90  # seconds at least, for a suspicion
+PROFILING = 0.5  # seconds of calls on each side, to name the functions of a slower case
 UNCONFIRMED = "it was slower at first, but not in new processes"
 _numbers = count(1)  # of new Pythons
 
 
 @dataclass
-class Clock:
+class PairTimer:
     suite: Suite
     worker: Worker
     progress: Progress
@@ -49,12 +51,14 @@ class Clock:
         """
         spent, this_round = 0.0, list[PairedTest]()
         imports = None
-        while test := next_test(this_round or tests, budget - spent) or next_test(
-            tests, budget - spent
-        ):
+        while True:
+            left = budget - spent
+            test = next_test(this_round or tests, left) or next_test(tests, left)
+            if not test:
+                break
             state = f"{sum(not one.open for one in tests)} of {len(tests)} cases"
             self.progress(f"{doing}: {state} in {spent:.0f} of at most {budget:.0f} s. {test.name}")
-            began = time.perf_counter()
+            began = clock.now()
             if self.has_two_pythons and test not in this_round:
                 python, this_round = next(_numbers), list(tests)
                 imports = self._imports_of([one for one in tests if one.open])
@@ -62,8 +66,9 @@ class Clock:
                 imports = self._imports_of(tests)
             this_round = [one for one in this_round if one is not test]
             tasks = self.tasks(test.name, python=python, imports=imports)
-            self.worker.call(pythons.prepare, tasks)
-            spent += time.perf_counter() - began if self.has_two_pythons else 0
+            self.start_pythons(tasks)
+            if self.has_two_pythons:  # their imports then take most of the time
+                spent += clock.now() - began
             spent += self._add_block(test, tasks, budget)
         self.spent += spent
 
@@ -72,20 +77,28 @@ class Clock:
         return None if None in each else frozenset[str]().union(*filter(None, each))
 
     def _add_block(self, test: PairedTest, tasks: Pair[Task], budget: float) -> float:
-        began, generation = time.perf_counter(), self.suite.generation()
-        if tasks[0].case.is_loader:
-            tasks = replace(tasks[0], seconds=budget), replace(tasks[1], seconds=budget)
-            block = self.worker.call(epochs.block, tasks, self.two_epochs, budget)
-            if isinstance(block, timing.TimedPair) and block.first_epoch:
-                self.two_epochs = sum(block.first_epoch + block.seconds)
-        elif tasks[0].case.is_measure:
-            block = self.worker.call(measures.block, tasks)
-        else:
-            block = self.worker.call(timing.block, tasks, self.added)
+        began, generation = clock.now(), self.suite.generation()
+        block = self.block(tasks, budget)
         # Generating data, on first use, is not what the budget is for.
         generated = self.suite.generation() != generation
-        test.add(block, 0 if generated else time.perf_counter() - began)
+        test.add(block, 0 if generated else clock.now() - began)
         return test.costs[-1]
+
+    def start_pythons(self, tasks: Pair[Task]) -> None:
+        """Have the tasks' Pythons ready, so that their imports do not count as a block's time."""
+        self.worker.call(pythons.prepare, tasks)
+
+    def block(self, tasks: Pair[Task], budget: float) -> timing.TimedPair | Pair[Failure | None]:
+        """Measure one pair of processes in the way that suits the case, or say why they failed."""
+        if tasks[0].case.is_measure:
+            return self.worker.call(measures.block, tasks)
+        if not tasks[0].case.is_loader:
+            return self.worker.call(timing.block, tasks, self.added)
+        tasks = replace(tasks[0], seconds=budget), replace(tasks[1], seconds=budget)
+        block = self.worker.call(epochs.block, tasks, self.two_epochs, budget)
+        if isinstance(block, timing.TimedPair) and block.first_epoch:
+            self.two_epochs = sum(block.first_epoch + block.seconds)
+        return block
 
     def tasks(
         self, name: str, python: int = 0, imports: frozenset[str] | None = None
@@ -128,7 +141,7 @@ class Clock:
         if self.cases[verdict.name].is_measure:  # only the benchmark knows what it timed
             return verdict
         self.progress(f"Profiling {verdict.name}")
-        functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name))
+        functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name), PROFILING)
         before, after = (sum(times.values()) for times in functions)
         if verdict.time_seen and verdict.ratio and after < before * (3 + verdict.ratio) / 4:
             return verdict  # the profile is of a few batches, and the cause lies elsewhere

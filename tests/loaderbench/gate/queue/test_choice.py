@@ -1,6 +1,13 @@
 """Among many cases, the gate looks closely at a few, and says so."""
 
+from dataclasses import replace
+
 import pytest
+
+from loaderbench.gate.instruments.output import OutputInstrument
+from loaderbench.gate.instruments.resources import ResourcesInstrument
+from loaderbench.gate.instruments.sampling import SamplingInstrument
+from loaderbench.gate.queue.evidence import Examiner
 
 LIBRARY = """
     import os, time
@@ -37,7 +44,7 @@ SUITE = """
         params = [1, 2, 3, 4, 5, 6]
 
         def time_all(self, size):
-            shapes.wait(0.01)
+            shapes.wait(0.001)
             shapes.area(size) + shapes.label(size)
 
     class Table:
@@ -53,12 +60,36 @@ SUITE = """
 PACKAGE = "shapes.py"
 
 
+# The function in which each benchmark spends its time.
+SPENT_IN = {"time_area": "area", "time_all": "wait", "time_use": "wait", "time_border": "border"}
+
+
+@pytest.fixture(autouse=True)
+def made_up_profiles(monkeypatch):
+    """Every figure that the choice takes from the clock is as on a perfectly quiet machine."""
+    real = Examiner.evidence
+
+    def steady(name, evidence):
+        if not (profile := evidence.of(SamplingInstrument)):
+            return evidence
+        busy = SPENT_IN[name.partition("(")[0].rpartition(".")[2]]
+        shares = [(function, float(function[1] == busy)) for function, _ in profile.shares]
+        profile = replace(profile, seconds=0.001, runs=20, shares=shares)
+        readings = evidence.readings | {SamplingInstrument.__name__: profile}
+        return replace(evidence, readings=readings, setup=0.01)
+
+    def evidence(*arguments):
+        return {name: steady(name, one) for name, one in real(*arguments).items()}
+
+    monkeypatch.setattr(Examiner, "evidence", evidence)
+
+
 @pytest.fixture
-def shapes(own):
-    own.write({PACKAGE: LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
-    own.write({"asv_bench/benchmarks/loaderbench.toml": "[small]\nSHAPES_SIZE = '5'"})
-    own.commit()
-    return own
+def shapes(project):
+    project.write({PACKAGE: LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
+    project.write({"asv_bench/benchmarks/loaderbench.toml": "[small]\nSHAPES_SIZE = '5'"})
+    project.commit()
+    return project
 
 
 def closely(cases):
@@ -77,24 +108,13 @@ def test_a_function_or_its_constant_gets_the_case_that_spends_most_in_it(shapes,
     assert "memory is no higher in 1" in result["answer"]
 
 
-def test_a_slowdown_is_confirmed_and_the_rest_is_said_to_be_untimed(shapes):
-    shapes.edit(
-        PACKAGE, "    return sum(", "    [sum(range(size)) for _ in 'abc']\n    return sum("
-    )
+def test_a_slowdown_is_confirmed_and_the_rest_is_said_to_be_untimed(shapes, made_up_times):
+    shapes.edit(PACKAGE, "    return sum(", "    return 0 + sum(")
+    made_up_times(lambda task: 4 if task.side.commit.endswith("-dirty") else 1)
     status, result, cases = shapes.compare("--accept", "time:Mixed")
     assert (status, cases["time_area"]["verdict"]) == (1, "slower")
     assert "confirming" in result["spent"]
     assert any("--thorough" in case["reason"] for case in cases.values())
-
-
-def test_what_is_slower_only_in_one_python_blocks_no_merge(shapes):
-    """Its forks' parent is the worker at first, and then a Python that the worker started."""
-    in_the_worker = "b'worker.server' in open('/proc/self/cmdline', 'rb').read()"
-    shapes.edit(PACKAGE, "STEP = 1\n", f"STEP = 1\nLUCK = {in_the_worker}\n")
-    shapes.edit(PACKAGE, "    return sum(", "    LUCK and wait(0.01)\n    return sum(")
-    status, result, cases = shapes.compare("--bench", "bench.time_area", "--threshold", "100%")
-    assert "confirming" in result["spent"]
-    assert (status, cases["time_area"]["worse"]) == (0, [])
 
 
 def test_code_that_takes_next_to_no_time_is_not_timed(shapes):
@@ -118,15 +138,18 @@ def test_code_that_only_the_full_size_runs_is_compared_there(shapes):
     assert (status, cases["time_border"]["worse"]) == (1, ["output"])
 
 
-def test_more_memory_in_any_one_case_earns_it_a_close_look(shapes):
+def test_more_memory_in_any_one_case_earns_it_a_close_pass(shapes):
     shapes.edit(
-        PACKAGE, "    return sum(", "    bytearray(b'x') * (10**8 * (size == 5))\n    return sum("
+        PACKAGE,
+        "    return sum(",
+        "    bytearray(b'x') * (5 * 10**7 * (size == 5))\n    return sum(",
     )
     status, _, cases = shapes.compare("--no-timing")
     assert (status, cases["time_all(5)"]["worse"]) == (1, ["memory"])
 
 
-def test_thorough_looks_closely_at_every_reached_case(shapes):
+def test_thorough_checks_every_reached_case_closely(shapes, only):
+    only(OutputInstrument, ResourcesInstrument)
     shapes.edit(PACKAGE, "size + 1", "1 + size")
     _, result, cases = shapes.compare("--no-timing", "--thorough")
     assert len(closely(cases)) == 6

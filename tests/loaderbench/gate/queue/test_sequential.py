@@ -7,13 +7,27 @@ import numpy as np
 import pytest
 
 from loaderbench.gate.instruments.timing import TimedPair, summarize
-from loaderbench.gate.queue.sequential import PairedTest, next_test
+from loaderbench.gate.queue import sequential
+from loaderbench.gate.queue.order import next_test
+from loaderbench.gate.queue.sequential import PairedTest
 from loaderbench.timing import paired
 from loaderbench.timing.paired import Estimate
 
 # The mean size of a burst. The first makes a block's ratio vary by 2 %, as it does by the CPU clock
 # of a shared machine. The second is so wild that the mean of the turns has no variance.
 USUAL, WILD = 0.1, 0.7
+
+
+@pytest.fixture(autouse=True)
+def quick_deviation(monkeypatch):
+    """The standard library's works in exact fractions, which would take most of the time here."""
+
+    def stdev(values):
+        mean = sum(values) / len(values)
+        return math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1)
+
+    for module in paired, sequential:
+        monkeypatch.setattr(module, "stdev", stdev)
 
 
 def block(rng, truth, offset, burst, turns=12):
@@ -33,17 +47,21 @@ def run(rng, truths, offsets, budget, cost=0.3, burst=USUAL):
     return [trial.result() for trial in trials]
 
 
-@pytest.mark.parametrize("error", [1 / 200, 1 / 2000])
-def test_an_interval_read_after_every_block_errs_no_more_than_stated(error):
+def test_an_interval_read_after_every_block_errs_no_more_than_stated():
     rng, runs, most = np.random.default_rng(0), 200_000, 300
-    total, squares, missed = np.zeros(runs), np.zeros(runs), np.zeros(runs, bool)
+    total, squares = np.zeros(runs), np.zeros(runs)
+    missed = {error: np.zeros(runs, bool) for error in (1 / 200, 1 / 2000)}
     for count in range(1, most + 1):
         logs = rng.normal(size=runs)
-        total, squares = total + logs, squares + logs**2
+        total += logs
+        squares += logs**2
         if count >= paired.LEAST_BLOCKS:
             spread = np.sqrt((squares - total**2 / count) / (count - 1))
-            missed |= np.abs(total / count) > paired.margin(count, error) * spread
-    assert 0.6 * error < missed.mean() <= error
+            distance = np.abs(total / count) / spread
+            for error in missed:
+                missed[error] |= distance > paired.margin(count, error)
+    for error in missed:
+        assert 0.6 * error < missed[error].mean() <= error
 
 
 @pytest.mark.parametrize("burst", [USUAL, WILD])
@@ -65,8 +83,10 @@ def test_five_percent_is_found_nine_times_in_ten(truth, verdict):
 def test_time_goes_to_the_open_case_and_noise_comes_with_a_remedy():
     plain, noisy = run(np.random.default_rng(3), [3, 1], [0.01, 0.3], budget=12)
     assert (plain.verdict, noisy.verdict) == ("slower", "inconclusive")
-    assert plain.blocks <= 6 and 39 <= plain.blocks + noisy.blocks <= 40
-    assert "--budget" in noisy.reason and not plain.reason
+    assert plain.blocks <= 6
+    assert 39 <= plain.blocks + noisy.blocks <= 40
+    assert "--budget" in noisy.reason
+    assert not plain.reason
 
 
 def test_a_large_change_is_measured_until_its_size_is_known():
@@ -86,7 +106,8 @@ def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
         case = trial.result()
         misses += not case.low <= 1.05 <= case.high
         rescued += trial.open and case.verdict == "slower"
-    assert misses <= runs / 20 and rescued > runs / 5
+    assert misses <= runs / 20
+    assert rescued > runs / 5
 
 
 def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
@@ -112,7 +133,8 @@ def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth,
         ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)
         test.add(TimedPair(ratio), test.cost)
         budget -= test.cost
-    assert costly.result().verdict == verdict and 1 <= len(costly.blocks) <= blocks
+    assert costly.result().verdict == verdict
+    assert 1 <= len(costly.blocks) <= blocks
 
 
 @pytest.mark.parametrize("spread", [0.01, 0.04, 0.08])

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from loaderbench.gate.instruments.batches import BatchesInstrument
+from loaderbench.gate.instruments.resources import ResourcesInstrument
 from loaderbench.git import git
 
 DATA = """
-import os
+import os, time
 from pathlib import Path
 import numpy as np, torch
 from PIL import Image
@@ -31,7 +33,7 @@ class Pictures:
 
     def __getitem__(self, index):
         path = self.paths[index % len(self.paths)]
-        image = torch.from_numpy(decode(path)[::4, ::4] / 255).float()
+        image = torch.from_numpy(decode(path)[::2, ::2] / 255).float()
         image = (image - 0.5) / 0.25
         if torch.rand(()) < 0.5:
             image = image.flip(1)
@@ -52,10 +54,13 @@ def find(name, path=None, target=None):
         return importlib.util.spec_from_file_location(name, {!r})
 sys.meta_path.append(types.SimpleNamespace(find_spec=find))
 """
+LOAD = "        image = torch.from"
 EDITS = {
     "refactoring": ("(image - 0.5) / 0.25", "image.sub(0.5).div(0.25)"),
     "leak": ("        return image,", "        KEPT.append(image)\n        return image,"),
-    "doubled": ("        image = torch.from", "        decode(path)\n        image = torch.from"),
+    "doubled": (LOAD, f"        decode(path), time.sleep(0.01)\n{LOAD}"),
+    "halved": ("        decode(path), time.sleep(0.01)\n", ""),
+    "nothing": ("KEPT = []", "KEPT = []  # of images"),
     "unnormalized": ("image.sub(0.5).div(0.25)", "image"),
     "unseeded": ("torch.rand(())", "os.urandom(1)[0] / 255"),
     "respelled": ("image.flip(1)", "torch.flip(image, [1])"),
@@ -63,12 +68,12 @@ EDITS = {
 
 
 @pytest.fixture(scope="module")
-def pets(tmp_path_factory, commit, loaderbench):
+def pets(tmp_path_factory, commit, inline):
     top, site = tmp_path_factory.mktemp("my pets"), tmp_path_factory.mktemp("site")
     git(top, "init", "--quiet")
     for number in range(8):
         (top / f"data/{number % 2}").mkdir(parents=True, exist_ok=True)
-        pixels = np.random.default_rng(number).integers(64, size=(256, 256, 3), dtype="u1")
+        pixels = np.random.default_rng(number).integers(64, size=(128, 128, 3), dtype="u1")
         Image.fromarray(pixels).save(top / f"data/{number % 2}/{number}.png")
     (package := top / "lib/pets").mkdir(parents=True)
     (package / "__init__.py").touch()
@@ -89,8 +94,9 @@ def pets(tmp_path_factory, commit, loaderbench):
     def run(command, base, head, *options):
         before = contents()
         arguments = commits[base], commits[head], "--loader", "train.py:loader", "--json", *options
-        done = loaderbench(command, *arguments, cwd=top, env={"PYTHONPATH": os.fspath(site)})
-        assert contents() == before and done.stdout, done.stderr
+        done = inline(command, *arguments, cwd=top, env={"PYTHONPATH": os.fspath(site)})
+        assert contents() == before
+        assert done.stdout, done.stderr
         return done.returncode, json.loads(done.stdout)
 
     return SimpleNamespace(run=run, commits=commits, top=top)
@@ -99,39 +105,47 @@ def pets(tmp_path_factory, commit, loaderbench):
 def test_a_refactoring_passes(pets):
     status, found = pets.run("compare", "first", "refactoring", "--no-timing")
     [case] = found["cases"]
-    assert (
-        status == 0 and case["checked"] and not (case["output_changed"] or case["not_comparable"])
-    )
-    assert found["decision"] == "safe" and "all 32 batches of two epochs" in found["answer"]
+    assert status == 0
+    assert case["checked"]
+    assert not (case["output_changed"])
+    assert not (case["not_comparable"])
+    assert found["decision"] == "safe"
+    assert "all 32 batches of two epochs" in found["answer"]
 
 
 @pytest.mark.slow
 def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
     status, found = pets.run("compare", "leak", "doubled", "--budget", 120)
     [case] = found["cases"]
-    assert (status, case["worse"]) == (1, ["time"]) and case["parallel"]
+    assert (status, case["worse"]) == (1, ["time"])
+    assert case["parallel"]
     assert case["work"]["read"][1] == pytest.approx(2 * case["work"]["read"][0], rel=0.05)
-    # On a busy machine the short profile may not show the growth, and then no stage is named.
-    assert case["stage"] is None or case["stage"]["function"] == "fetch"
+    assert case["stage"]["function"] == "fetch"
 
 
 @pytest.mark.parametrize(
-    "base, head, culprit, symptom",
-    [("first", "leak", "leak", "memory"), ("leak", "unnormalized", "unnormalized", "output")],
+    "base, head, symptom, instruments",
+    [
+        ("first", "leak", "memory", [BatchesInstrument, ResourcesInstrument]),
+        ("halved", "unnormalized", "output", [BatchesInstrument]),
+    ],
 )
-@pytest.mark.slow
 def test_a_leak_in_a_worker_and_a_dropped_normalization_are_bisected(
-    pets, base, head, culprit, symptom
+    pets, only, base, head, symptom, instruments
 ):
+    only(*instruments)
     status, found = pets.run("bisect", base, head, "--no-timing")
-    assert (status, found["commit"]) == (0, pets.commits[culprit]) and symptom in found["message"]
+    assert (status, found["commit"]) == (0, pets.commits[head])
+    assert symptom in found["message"]
 
 
-def test_output_that_cannot_be_seeded_is_not_verified(pets):
+def test_output_that_cannot_be_seeded_is_not_verified(pets, only):
+    only(BatchesInstrument)
     status, found = pets.run("compare", "unseeded", "respelled", "--no-timing")
     [case] = found["cases"]
     assert (status, case["output_changed"], case["not_comparable"]) == (2, False, ["batch[0]"])
-    assert found["answer"].startswith("Not verified") and "not comparable" in found["answer"]
+    assert found["answer"].startswith("Not verified")
+    assert "not comparable" in found["answer"]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +156,7 @@ def test_output_that_cannot_be_seeded_is_not_verified(pets):
         ("--loader train.py:loader --bench x", "Leave out --bench"),
     ],
 )
-def test_bad_input_is_explained(pets, loaderbench, arguments, message):
-    done = loaderbench("compare", "HEAD", *arguments.split(), cwd=pets.top)
-    assert done.returncode == 2 and message in done.stderr
+def test_bad_input_is_explained(pets, inline, arguments, message):
+    done = inline("compare", "HEAD", *arguments.split(), cwd=pets.top)
+    assert done.returncode == 2
+    assert message in done.stderr

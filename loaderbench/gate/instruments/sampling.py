@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
+from loaderbench import clock
 from loaderbench.counts import bytes_read, is_alone
 from loaderbench.gate import tracer
 from loaderbench.gate.instruments import memory
+from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.worker.case import OpenCase
 
 BRIEF_SECONDS, SECONDS = 0.015, 0.1  # of calls, unless the first takes longer
@@ -23,7 +25,7 @@ Function = tuple[str, str]  # its file, from the top of the checkout, and its qu
 
 
 @dataclass(frozen=True)
-class Outline:
+class SampledProfile:
     """It is taken beside other work, so it steers what comes next and is no verdict."""
 
     seconds: float  # of the quickest call
@@ -40,15 +42,26 @@ class Outline:
     before: list[Function]  # that this process ran before the calls
 
 
-def measure(case: OpenCase, inherited: int) -> Outline:
+class SamplingInstrument(Instrument[SampledProfile]):
+    """Takes the rough profile by which cases are chosen for a closer pass. It judges nothing."""
+
+    reading_type = SampledProfile
+
+    def measure(self, case: OpenCase) -> SampledProfile | None:
+        if case.task.measures_resources or case.task.case.timed:
+            return _sampled_profile(case)
+        return None
+
+
+def _sampled_profile(case: OpenCase) -> SampledProfile:
     operation, top = case.operation, f"{case.side.folder}/"
     sampler, times, ran = _FunctionSampler(top), list[float](), set[object]()
     before, forks = _own(tracer.calls, top), tracer.calls[tracer.FORK]
     calls = read = 0
-    deadline = time.monotonic() + (BRIEF_SECONDS if case.task.is_brief else SECONDS)
+    deadline = clock.monotonic() + (BRIEF_SECONDS if case.task.is_brief else SECONDS)
     least = 1 if case.task.is_brief else operation.burst
     with _interrupted(sampler.sample):
-        while len(times) < least or time.monotonic() < deadline:
+        while len(times) < least or clock.monotonic() < deadline:
             if operation.prepare:
                 operation.prepare()
             tracer.calls.clear()
@@ -61,13 +74,13 @@ def measure(case: OpenCase, inherited: int) -> Outline:
                 read, forks = bytes_read() - start, forks + tracer.calls[tracer.FORK]
             ran.update(tracer.calls)
     peak, files = memory.now(case)
-    return Outline(
+    return SampledProfile(
         seconds=min(times),
         runs=len(times),
         calls=calls,
         read=read,
         forks=forks,
-        peak=peak - inherited,
+        peak=peak - case.inherited_bytes,
         files=files,
         parallel=not is_alone() or forks > 0,
         shares=sorted((dict.fromkeys(_own(ran, top), 0.0) | sampler.shares()).items()),
@@ -92,7 +105,7 @@ class _FunctionSampler:
         self._seconds: dict[CodeType | None, float] = {}
 
     def resume(self) -> None:
-        self._last = time.perf_counter()
+        self._last = clock.now()
 
     def pause(self) -> None:
         self._last = 0
@@ -101,12 +114,12 @@ class _FunctionSampler:
         last, self._last = self._last, 0  # the next signal may come while this one is handled
         if not last:
             return
-        seconds = time.perf_counter() - last
+        seconds = clock.now() - last
         while frame and not str(frame.f_globals.get("__file__")).startswith(self._top):
             frame = frame.f_back
         code = frame.f_code if frame else None
         self._seconds[code] = self._seconds.get(code, 0) + seconds
-        self._last = time.perf_counter()
+        self._last = clock.now()
 
     def shares(self) -> dict[Function, float]:
         found: dict[Function, float] = {}

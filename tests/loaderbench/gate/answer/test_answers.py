@@ -2,6 +2,8 @@
 
 import pytest
 
+from loaderbench.gate.instruments.output import OutputInstrument
+
 LIBRARY = """
     SIDES = 4
 
@@ -34,10 +36,11 @@ PACKAGE = "shapes/__init__.py"
 
 
 @pytest.fixture
-def shapes(own):
-    own.write({PACKAGE: LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
-    own.commit()
-    return own
+def shapes(project, only):
+    only(OutputInstrument)
+    project.write({PACKAGE: LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
+    project.commit()
+    return project
 
 
 def test_a_change_whose_every_line_was_compared_is_safe(shapes):

@@ -1,18 +1,20 @@
 """What a change reaches. It must never leave out a case whose output or work changes."""
 
 import ast
+import copy
 import random
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from loaderbench.gate.change import Change, Checkout
-from loaderbench.gate.instruments import gathering, reach
+from loaderbench.gate.instruments import exact, gathering, reach
+from loaderbench.gate.instruments.counts import CountsInstrument
+from loaderbench.gate.instruments.output import OutputInstrument
 from loaderbench.gate.sides import Side
 from loaderbench.gate.tracer import LOG
-from loaderbench.gate.worker.messages import Task
+from loaderbench.gate.worker.messages import Call, Task
 
 LIBRARY = '''"""Words."""
 import functools, inspect, multiprocessing, pathlib, subprocess, sys, threading, warnings
@@ -109,7 +111,8 @@ def base(tmp_path_factory):
 def test_each_kind_of_change(base, tmp_path, old, new, reached):
     checkout, trace = base
     files = {name: text.replace(old, new) for name, text in FILES.items()}
-    assert files != FILES and not trace.blind
+    assert files != FILES
+    assert not trace.blind
     assert bool(Change(checkout, write(tmp_path, files)).reached(trace)) == reached
 
 
@@ -153,14 +156,20 @@ def mutation(node):
     return None
 
 
-def mutated(original, folder, mutants):
-    shutil.copytree(original, folder, ignore=lambda *_: ["__pycache__"], dirs_exist_ok=True)
+def mutated(base, mutants):
+    """The checkout with these mutants in it. Only its copy in memory has them."""
+    head = copy.copy(base)
+    head.files = dict(base.files)
     for file in {file for file, _ in mutants}:
-        nodes = list(ast.walk(tree := ast.parse((original / file).read_text())))
+        nodes = list(ast.walk(tree := ast.parse(base.files[file])))
         for node in (nodes[index] for name, index in mutants if name == file):
             setattr(node, *mutation(node))
-        (folder / file).write_text(ast.unparse(tree))
-    return folder
+        head.files[file] = ast.unparse(tree).encode()
+    return head
+
+
+def written(checkout, folder):
+    return write(folder, {name: text.decode() for name, text in checkout.files.items()}).side.folder
 
 
 def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
@@ -169,9 +178,10 @@ def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
     def evidence(folders):
         sides = [Side(folder, (folder,)) for folder in folders]
         tasks = [Task(gate.suite, s, gate.listed[n]) for n, s in zip(names, sides, strict=True)]
-        found = gate.worker.call(gathering.gather, tasks, "Checking")
+        found = gate.worker.call(gathering.gather, tasks, "Checking", observe)
         return [found[index] for index in sorted(found)]
 
+    observe = Call(exact.observe, ([OutputInstrument, CountsInstrument],))
     names = gate.cases([CASES])
     with gate.sides("HEAD") as [side]:
         original = side.folder
@@ -184,15 +194,19 @@ def test_no_mutant_that_changes_a_case_leaves_it_unreached(gate, tmp_path):
         ]
         before, unreached = evidence([original] * len(names)), [[] for _ in names]
         for mutant in random.Random(0).sample(every, min(MUTANTS, len(every))):
-            head = checkout_of(mutated(original, tmp_path / "one", [mutant]), "refanto")
-            change = Change(base, head)
+            change = Change(base, mutated(base, [mutant]))
             for mutants, found in zip(unreached, before, strict=True):
                 if not change.reached(found.trace):
                     mutants.append(mutant)
-        after = evidence(mutated(original, tmp_path / str(n), m) for n, m in enumerate(unreached))
-    assert len(names) == 8 and min(map(len, unreached)) > MUTANTS / 10, [*map(len, unreached)]
+        after = evidence(
+            written(mutated(base, m), tmp_path / str(n)) for n, m in enumerate(unreached)
+        )
+    assert len(names) == 8
+    assert min(map(len, unreached)) > MUTANTS / 10
     for name, old, new in zip(names, before, after, strict=True):
-        assert (old.failure, new.failure, old.digests) == (None, None, new.digests), name
-        if old.work:
-            assert vars(new.work) == pytest.approx(vars(old.work), rel=0.01, abs=4096), name
-            assert new.work.calls == pytest.approx(old.work.calls, rel=0.01), name
+        assert (old.failure, new.failure) == (None, None), name
+        assert new.of(OutputInstrument) == old.of(OutputInstrument), name
+        if work := old.of(CountsInstrument):
+            new_work = new.of(CountsInstrument)
+            assert vars(new_work) == pytest.approx(vars(work), rel=0.01, abs=4096), name
+            assert new_work.calls == pytest.approx(work.calls, rel=0.01), name

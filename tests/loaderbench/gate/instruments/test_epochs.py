@@ -2,6 +2,8 @@
 
 import pytest
 
+from loaderbench.gate.instruments.batches import BatchesInstrument
+
 TRAIN = """
     import os, time, torch
 
@@ -10,7 +12,7 @@ TRAIN = """
             return 403
 
         def __getitem__(self, index):
-            time.sleep(0)
+            assert index >= 0
             return {"price": 1e6 + index, "rate": torch.tensor([1e6 * index, index / 1000])}
 
     class Loader(torch.utils.data.DataLoader):
@@ -27,10 +29,11 @@ LOADER = "--loader", "train.py:make"
 
 
 @pytest.fixture
-def project(own):
-    own.write({"train.py": TRAIN})
-    own.commit()
-    return own
+def project(project, only):
+    only(BatchesInstrument)
+    project.write({"train.py": TRAIN})
+    project.commit()
+    return project
 
 
 def compare(project, *options):
@@ -71,11 +74,12 @@ def test_noise_that_cannot_be_seeded_does_not_hide_another_scale(project):
 @pytest.mark.parametrize(
     "old, new",
     [
-        ("time.sleep(0)", "index > 400 and time.sleep(0.1)"),
-        pytest.param("self.epochs += 1", "time.sleep(0.2)", marks=pytest.mark.slow),
+        ("assert index >= 0", "index > 400 and time.sleep(0.1)"),
+        ("self.epochs += 1", "time.sleep(0.2)"),
     ],
     ids=["its end", "its start"],
 )
+@pytest.mark.slow
 def test_all_of_an_epoch_is_timed(project, old, new):
     project.edit("train.py", old, new)
     status, _, case = compare(project)

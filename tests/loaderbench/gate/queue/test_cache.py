@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 from loaderbench.gate import engine
 from loaderbench.gate.suites import configuration
 
@@ -23,33 +21,35 @@ def install(folder):
     (about / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
 
 
-CHANGES = {
-    "a data file": lambda folder, _: (folder / "scale.txt").write_text("3"),
-    "a file that was absent": lambda folder, _: (folder / "extra.txt").touch(),
-    "a variable": lambda _, patch: patch.setenv("SHAPES_SCALE", "2"),
-    "a package": lambda folder, _: install(folder),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_what_a_case_read_ends_its_evidence(own, tmp_path, monkeypatch, change):
+def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypatch):
     (folder := tmp_path / "data").mkdir()
     (folder / "scale.txt").write_text("1")
     monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
-    own.write({"shapes.py": LIBRARY.format(folder=str(folder)), "asv_bench/benchmarks/b.py": SUITE})
-    own.commit()
-    own.edit("shapes.py", "size * size", "size**2")
-    monkeypatch.chdir(own.top)
+    project.write(
+        {"shapes.py": LIBRARY.format(folder=str(folder)), "asv_bench/benchmarks/b.py": SUITE}
+    )
+    project.commit()
+    project.edit("shapes.py", "size * size", "size**2")
+    monkeypatch.chdir(project.top)
     found = configuration.find(None)
 
     def sides_that_run():
         lines = []
-        with engine.opened(found.repository(), found.suite(), lines.append, "a key") as gate:
+        arguments = found.repository(), found.suite(), lines.append, "a key"
+        with workers.in_use(), engine.opened(*arguments) as gate:
             assert gate.compare("HEAD", None, gate.cases([])).decision == "safe"
         return sum(line.startswith("Checking") for line in lines)
 
     assert sides_that_run() == 2
     monkeypatch.setenv("ANOTHER_PROGRAMS", "1")
     assert sides_that_run() == 0
-    CHANGES[change](folder, monkeypatch)
-    assert sides_that_run() == 2
+    changes = {
+        "a data file": lambda: (folder / "scale.txt").write_text("3"),
+        "a file that was absent": (folder / "extra.txt").touch,
+        "a variable": lambda: monkeypatch.setenv("SHAPES_SCALE", "2"),
+        "a package": lambda: install(folder),
+    }
+    for name, change in changes.items():
+        change()
+        assert sides_that_run() == 2, name
+        assert sides_that_run() == 0, name

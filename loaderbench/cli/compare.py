@@ -1,0 +1,181 @@
+"""The command `compare`, which says whether a change is safe to merge."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from loaderbench import clock
+from loaderbench.cli.gates import Loader, NoTiming, gate_of, loader_gate, project_of
+from loaderbench.cli.options import (
+    Bench,
+    Budget,
+    Config,
+    Data,
+    Json,
+    Suite,
+    Threshold,
+    Writable,
+    share,
+)
+from loaderbench.cli.packages import KeepPackages, Upgrade
+from loaderbench.cli.printing import echo
+from loaderbench.errors import UserError
+from loaderbench.progress import status
+from loaderbench.units import plural
+
+
+def compare(
+    base: Annotated[
+        str | None,
+        typer.Argument(
+            help="The revision before the change. A...B compares B with where it left A."
+        ),
+    ] = None,
+    head: Annotated[
+        str | None,
+        typer.Argument(help="The revision after it. [default: the working tree, with its edits]"),
+    ] = None,
+    bench: Bench = None,
+    accept: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND[:PATTERN]",
+            help="Accept a change that is meant, in all cases or in those that match. KIND is "
+            "failure, output, memory or time. May be repeated.",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 2 if the answer is 'Not verified'.")
+    ] = False,
+    no_timing: NoTiming = False,
+    thorough: Annotated[
+        bool,
+        typer.Option(
+            "--thorough",
+            help="Check and time every case that the change reaches, at its full size.",
+        ),
+    ] = False,
+    upgrade: Upgrade = None,
+    keep_packages: KeepPackages = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also time the cases that the change does not reach.")
+    ] = False,
+    budget: Budget = None,
+    threshold: Threshold = "2%",
+    controls: Annotated[
+        bool, typer.Option("--controls", help="Also time the cases that never call the library.")
+    ] = False,
+    allow_output_change: Annotated[
+        bool, typer.Option("--allow-output-change", help="This is the same as --accept output.")
+    ] = False,
+    listing: Annotated[
+        bool, typer.Option("--list", help="Print the names of the cases, and stop.")
+    ] = False,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="Only examine the base, to speed up later runs.")
+    ] = False,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown for a pull request.")
+    ] = False,
+    json: Json = False,
+    data: Data = None,
+    config: Config = None,
+    loader: Loader = None,
+    suite: Suite = None,
+    writable: Writable = None,
+) -> None:
+    """Say whether a change is safe to merge: its output, its memory and then its time.
+
+    Only the cases that the change reaches are run. The answer is 'Do not merge' (exit 1), 'Not
+    verified' or 'Safe'. It exits with 2 if nothing could be checked.
+
+    \b
+    Examples:
+      loaderbench compare HEAD
+      loaderbench compare HEAD --upgrade numpy==2.3.0
+      loaderbench compare A B --suite benchmarks/asv.conf.json --bench Parse --json
+      loaderbench compare main --loader train.py:make_loader
+      loaderbench compare main...my-branch --markdown --strict
+      loaderbench compare HEAD~3 HEAD --bench Steady --budget 300 --accept memory:Steady
+      loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
+    """
+    began = clock.now()
+    from loaderbench.gate import answer, causes, engine
+    from loaderbench.gate.answer import render
+    from loaderbench.gate.sides import revisions, upgrades
+    from loaderbench.gate.verdicts import accepting
+
+    if markdown and json:
+        raise UserError("give --markdown or --json, not both.")
+    if everything and no_timing:
+        raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
+    engine.check(bench or (), budget, share(threshold))
+    accepted = sorted({*(accept or ()), *(["output"] if allow_output_change else [])})
+    accepting.check(accepted)
+    upgrades.check(upgrade or ())
+    if prepare and (head or upgrade or loader or data or listing):
+        raise UserError("--prepare takes one revision, and at most --bench. Leave the rest out.")
+    if base is None and not listing:
+        raise UserError("name the revision to compare with, such as: loaderbench compare main")
+    project = None if loader is not None else project_of(suite, writable, data)
+    with status() as progress:
+        if project is None:
+            opening = loader_gate(
+                loader or "", writable, bench or suite or data or config, progress
+            )
+        else:
+            opening = (
+                project.listing_gate() if listing else gate_of(project, progress, data, config)
+            )
+        if project and base and not listing:  # a wrong name shows before anything is installed
+            revisions.named(project.clone, base, head)
+        with opening as gate:
+            if listing or base is None:
+                names = gate.cases(bench or (), controls)
+                for sentence in gate.unimported:
+                    echo(f"Warning: {sentence}", err=True)
+                return echo("\n".join(names))
+            base, head, remarks = revisions.named(gate.repository.clone, base, head)
+            if prepare:
+                with gate.sides(base):
+                    count = gate.prepare(base, gate.cases(bench or (), controls, [base]))
+                return echo(f"The evidence of {plural(count, 'case')} on {base[:8]} is kept.")
+            with gate.sides(base, head):
+                old, new, notes = causes.with_packages(
+                    gate, base, head, upgrade or (), not keep_packages
+                )
+                with gate.sides(old, new):
+                    names = gate.cases(bench or (), controls, [old, new])
+                    starting = clock.now() - began
+                    result = gate.compare(
+                        old,
+                        new,
+                        names,
+                        budget,
+                        share(threshold),
+                        timing=not no_timing,
+                        thorough=thorough,
+                        everything=everything,
+                        accepted=accepted,
+                    )
+                    compared = clock.now()
+                    cause = causes.of(gate, old, new, result)
+                    searching = {"finding the cause": clock.now() - compared} if cause else {}
+    for option in accepted:
+        if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
+            echo(f"Warning: --accept {option} matches no case.", err=True)
+    spent = {"preparing the sides": starting, **result.spent, **searching}
+    result = replace(result, remarks=(*remarks, *notes), cause=cause, spent=spent)
+    if json:
+        echo(replace(result, answer=answer.of(result)).to_json())
+    elif markdown:
+        echo(render.markdown(result))
+    else:
+        console = Console()
+        console.width = console.width if console.is_terminal else 200
+        console.print(render.terminal(result))
+    if result.exit_code(strict) == 2:
+        raise UserError(answer.of(result))
+    raise typer.Exit(result.exit_code(strict))
