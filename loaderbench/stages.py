@@ -7,19 +7,20 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from time import perf_counter_ns as now  # one clock for every process of the machine
 from typing import Any, TypeVar, cast
+
+from loaderbench import clock
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 StagePath = tuple[str, ...]  # a stage's name, after those of the stages around it
 Row = tuple[int, str, str]  # process id, process name, thread name
-Span = tuple[StagePath, int, int, Row]  # with its start and end in ns
+Span = tuple[StagePath, int, int, Row]  # with its start and end in ns, on all processes' clock
 Open = tuple[object, StagePath, Hashable, int]  # a stage under way: owner, path, batch key, start
 
 # These bound the memory of a tracer, however many spans it sees.
-MAX_SPANS = 1000
-MAX_STAGES = 256
-MAX_BATCHES = 256
+MAX_SPANS = 1000  # spans of one batch that are kept for a trace. The totals count all
+MAX_STAGES = 256  # names of stages, which a user may make up for every item
+MAX_BATCHES = 256  # batches that nobody has taken yet; more than a loader usually prefetches
 
 
 class SpanLog:
@@ -53,6 +54,11 @@ class _Thread(threading.local):
         self.row: Row = (os.getpid(), process, threading.current_thread().name)
         self.open: list[Open] = [(None, (), None, 0)]  # innermost last
         everyones[threading.get_ident()] = threading.get_native_id(), self.open
+
+    @property
+    def path(self) -> StagePath:
+        """Name the stages that are open now, the outermost first."""
+        return self.open[-1][1]
 
     def close(self, owner: object) -> Open | None:
         """Generators close stages out of order, and a stage may be older than the tracer."""
@@ -144,13 +150,13 @@ class stage:
         if tracer := active:
             opened = tracer.thread.open
             _, path, key, _ = opened[-1]
-            opened.append((self, path + (self.name,), key, now()))
+            opened.append((self, path + (self.name,), key, clock.now_ns()))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         tracer = active
         if tracer is None:
             return
-        end = now()
+        end = clock.now_ns()
         thread = tracer.thread
         opened = thread.open
         entry = opened.pop() if opened[-1][0] is self else thread.close(self)

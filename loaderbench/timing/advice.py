@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from loaderbench.timing import remedies
 from loaderbench.timing.attribution import OTHERS, STARVED, Profile, Stage, outwards
-from loaderbench.timing.observer import LoaderSettings
 from loaderbench.timing.remedies import Remedy
+from loaderbench.timing.settings import LoaderSettings
 from loaderbench.units import duration, plural
 
 _BY_STAGE: dict[str, list[Remedy]] = {

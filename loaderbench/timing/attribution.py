@@ -11,9 +11,9 @@ from typing import Any
 from loaderbench.stages import MAX_SPANS, MAX_STAGES, SpanLog, StagePath
 from loaderbench.timing.lines import Place, Sample
 from loaderbench.timing.probes import MEMBER
+from loaderbench.timing.recorder import Wait
 from loaderbench.timing.result import Result
 from loaderbench.timing.series import Series
-from loaderbench.timing.timer import Wait
 
 OTHERS = "other loaders"
 ORDER = (

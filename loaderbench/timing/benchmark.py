@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from loaderbench.loaders.state import DeclaredState
-from loaderbench.timing import render
+from loaderbench.timing.consumer import InTurn
+from loaderbench.timing.recorder import Detail, Recorder, Wait
+from loaderbench.timing.render import wrapped
 from loaderbench.timing.result import Result
 from loaderbench.timing.series import Series
-from loaderbench.timing.timer import BatchTimer, InTurn, Wait
+from loaderbench.timing.timer import BatchTimer
+from loaderbench.units import duration, number, plural, size
 
 # Two measurements at once would disturb each other's times, and put back each other's state.
 one_at_a_time = threading.RLock()
@@ -32,7 +35,28 @@ class Timing(Result):
     warnings: list[str]
 
     def __repr__(self) -> str:
-        return render.timing_text(self)
+        return wrapped([*timing_lines(self), *(f"Warning: {note}" for note in self.warnings)])
+
+
+def timing_lines(timing: Timing, batches: int = 0) -> list[str]:
+    lines = ["No batch was timed."]
+    if timing.batch_times:
+        lines = [
+            f"{plural(batches or len(timing.batch_times), 'batch')}: waited "
+            f"{duration(timing.avg_time)} ± {duration(timing.std_time)} for each (median "
+            f"{duration(timing.p50_time)}, p95 {duration(timing.p95_time)}, p99 "
+            f"{duration(timing.p99_time)})"
+        ]
+    facts = []
+    if timing.items_per_second is not None:
+        facts.append(f"{number(timing.items_per_second)} items/s")
+    if timing.bytes_per_second is not None:
+        facts.append(f"{size(timing.bytes_per_second)}/s")
+    if timing.first_batch_time >= 0:
+        facts.append(f"first batch after {duration(timing.first_batch_time)}")
+    if count := len(timing.restart_times):
+        facts.append(f"{plural(count, 'restart')} of {duration(sum(timing.restart_times) / count)}")
+    return [*lines, ", ".join(facts)] if facts else lines
 
 
 def benchmark(
@@ -50,7 +74,7 @@ def benchmark(
     The global random generators and the loader's declared state are put back afterwards.
     """
     loader = InTurn.if_several(loader)
-    timer = BatchTimer(loader, n_batches, n_warmup, timeout, verbose)
+    timer = BatchTimer(loader, Recorder(Detail.WAITS), n_batches, n_warmup, timeout, verbose)
     with one_at_a_time, DeclaredState(loader), timer:
         for _ in timer:
             pass

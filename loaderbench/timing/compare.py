@@ -5,17 +5,16 @@ import gc
 import math
 import platform
 import random
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 from typing import Any
 
 import psutil
 
+from loaderbench import clock
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.generators import Generators, seed, seed_globally
 from loaderbench.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
@@ -23,46 +22,18 @@ from loaderbench.loaders.state import DeclaredState
 from loaderbench.memory import tree_pss
 from loaderbench.output.entropy import Entropy
 from loaderbench.output.outputs import Difference
-from loaderbench.timing import outputs, paired, render
+from loaderbench.timing import outputs, paired
 from loaderbench.timing.benchmark import one_at_a_time
+from loaderbench.timing.comparison import LoaderComparison
+from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.diagnose import diagnose
 from loaderbench.timing.epochs import Epochs, EpochTurn, Seen, Step, share_that_fits
 from loaderbench.timing.outputs import EpochOutputs, Extent, Piece, Stream
-from loaderbench.timing.result import Result
 from loaderbench.timing.timeouts import Stuck, within
-from loaderbench.timing.timer import InTurn, check_arguments
+from loaderbench.timing.timer import check_arguments
 
 FEWEST_PAIRS = 5  # before a verdict is taken, so that it comes with a useful interval
 READING = 0.5  # of the budget, for which each side's batches are read
-
-
-@dataclass(frozen=True, repr=False)
-class LoaderComparison(Result):
-    """Lists hold a's figure, and then b's."""
-
-    ratio: float  # how many times as long b takes as a
-    low: float | None  # its 95 % interval; None with fewer than three pairs of turns
-    high: float | None
-    verdict: str  # of b: slower, faster, same or inconclusive
-    output_changed: bool
-    output_difference: str
-    not_comparable: list[str]  # parts of a batch that differ between two runs of one side
-    seconds: list[float]
-    unit: str  # what those are for: "batch", or "item" if the batches differ in size
-    memory: list[int] | None  # bytes that each adds to the process tree (PSS), on Linux
-    stage: str | None  # whose cost differs most, unless the two take the same time
-    stage_seconds: list[float] | None
-    pairs: int
-    threshold: float
-    notes: list[str]
-    share_compared: float | None  # of the batches in each of two epochs. None if it is not known
-    share_timed: float | None  # of an epoch, in each turn
-    _compared: Seen | None
-    _timed: Seen
-    names: list[str] = field(default_factory=lambda: ["a", "b"])
-
-    def __repr__(self) -> str:
-        return render.comparison_text(self)
 
 
 def compare(
@@ -220,12 +191,12 @@ def _outputs(sides: list[_ComparedLoader], seconds: float) -> tuple[list[Differe
     second = b.read(entropy, seconds, extent)
 
     def side_by_side() -> outputs.Pairs:
-        deadline = time.perf_counter() + 2 * (first.seconds + second.seconds)
+        deadline = clock.now() + 2 * (first.seconds + second.seconds)
         with ExitStack() as undo:
             old, new = (side.pieces(entropy, extent, undo) for side in (a, b))
             for pair in zip(old, new, strict=True):
                 yield pair
-                if second.is_cut and time.perf_counter() > deadline:
+                if second.is_cut and clock.now() > deadline:
                     return
 
     def rerun(number: int) -> EpochOutputs:
@@ -238,11 +209,11 @@ def _paired(
     sides: list[_ComparedLoader], step: Step, budget: float, threshold: float, strict: bool
 ) -> tuple[paired.Estimate, list[list[EpochTurn]], bool]:
     """Unless the budget is `strict`, there are at least enough pairs for an interval."""
-    deadline, chance = time.monotonic() + budget, random.SystemRandom()
+    deadline, chance = clock.monotonic() + budget, random.SystemRandom()
     room = budget / (3 * FEWEST_PAIRS if strict else FEWEST_PAIRS)  # for a pair of turns
 
     def limit() -> float | None:
-        return max(deadline - time.monotonic(), 0.001) if strict else None
+        return max(deadline - clock.monotonic(), 0.001) if strict else None
 
     def pair(before: Sequence[EpochTurn]) -> list[EpochTurn]:
         share = share_that_fits(sum(turn.epoch or 0 for turn in before), room)
@@ -258,7 +229,7 @@ def _paired(
     logs: list[float] = []
     found = paired.Estimate(1)
     while len(logs) < FEWEST_PAIRS or found.verdict(threshold) == "inconclusive":
-        if time.monotonic() > deadline and len(logs) >= (1 if strict else paired.LEAST_BLOCKS):
+        if clock.monotonic() > deadline and len(logs) >= (1 if strict else paired.LEAST_BLOCKS):
             break
         try:
             latest = within(limit(), partial(pair, latest))

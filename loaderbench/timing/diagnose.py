@@ -16,9 +16,12 @@ from loaderbench.memory import tree_pss
 from loaderbench.timing import guard, probes
 from loaderbench.timing.attribution import BatchCost
 from loaderbench.timing.benchmark import one_at_a_time
-from loaderbench.timing.observer import Observer
-from loaderbench.timing.report import Diagnosis, EpochStart, Report, Usage
-from loaderbench.timing.timer import BatchTimer, InTurn
+from loaderbench.timing.consumer import InTurn
+from loaderbench.timing.diagnosis import Diagnosis, EpochStart
+from loaderbench.timing.recorder import Detail, Recorder
+from loaderbench.timing.report import Report, Usage
+from loaderbench.timing.step import StepTimer
+from loaderbench.timing.timer import BatchTimer
 
 _REBUILT = (
     "The loader's workers were already running, so a rebuilt copy was measured. "
@@ -51,43 +54,46 @@ def diagnose(
     if step is not None and not callable(step):
         raise LoaderError(f"step must be a function of a batch, not {step!r}.")
     loader = InTurn.if_several(loader)
-    timer, diagnosis = BatchTimer(loader, n_batches, n_warmup, timeout), Diagnosis()
+    recorder, diagnosis = Recorder(Detail.STAGES), Diagnosis()
+    timer = BatchTimer(loader, recorder, n_batches, n_warmup, timeout)
+    step_timer = None if step is None else StepTimer(step)
     costs: list[BatchCost] = []
     with one_at_a_time, ExitStack() as undo:
-        before, observer = guard.attempt(guard.LOAD, _counters) or [], Observer()
-        undo.enter_context(observer.observing())
+        before = guard.attempt(guard.LOAD, _counters) or []
+        undo.enter_context(recorder.recording())
         if "torch.utils.data" in sys.modules:
-            from loaderbench.timing.iterators import patched
+            from loaderbench.timing import patches
 
-            undo.enter_context(patched())
+            undo.enter_context(patches.for_recording(recorder.detail))
+            if step_timer:
+                patches.wrap_passes(step_timer.time_pass, undo)
         state = undo.enter_context(DeclaredState(loader))
-        undo.enter_context(_probes(loader, observer))
-        run_step = probes.timed_step(step, undo) if step is not None else None
+        undo.enter_context(_probes(loader, recorder))
         with timer:
             for wait in timer:
-                if run_step:
-                    run_step(timer.batch)
-                costs.append(diagnosis.cost_of(wait, observer.tracer.take()))
+                if step_timer:
+                    step_timer.run(timer.batch)
+                costs.append(diagnosis.cost_of(wait, recorder.tracer.take()))
             # While the workers are still there.
-            usage, machine = _usage(before, len(costs)), observer.load.machine()
+            usage, machine = _usage(before, len(costs)), recorder.load.machine()
             for wait in timer.timed:
                 diagnosis.add(wait, costs[wait.number])
-            epochs = None if isinstance(loader, Iterator) else _epochs(timer, diagnosis, observer)
+            epochs = None if isinstance(loader, Iterator) else _epochs(timer, diagnosis, recorder)
 
     diagnosis.first = timer.first_batch_time
     for wait in timer.waits:
         if wait.restart:
             diagnosis.restarts.add(wait.seconds)
-    notes = ([_REBUILT] if state.had_workers else []) + sorted(observer.notes)
-    if timer.timed and not (observer.passes or notes or "fetch" in diagnosis.totals.stages()):
+    notes = ([_REBUILT] if state.had_workers else []) + sorted(recorder.notes)
+    if timer.timed and not (recorder.passes or notes or "fetch" in diagnosis.totals.stages()):
         notes.append(_CONSUMER_ONLY)
-    loaders = [one.settings for one in observer.passes]
+    loaders = [one.settings for one in recorder.passes]
     return diagnosis.report(
         loaders, machine, epochs, notes, timer.notes, usage=usage, rebuilt=state.had_workers
     )
 
 
-def _probes(loader: Any, observer: Observer) -> ExitStack:
+def _probes(loader: Any, recorder: Recorder) -> ExitStack:
     """Timers for what loads with no DataLoader. Those inside one are set by its iterator."""
     inside, objects = list(inner_loaders(loader)), list(loaders_in(loader))
     found = [probes.Probes(one.dataset) for one in inside if not is_torch_loader(one)]
@@ -96,7 +102,7 @@ def _probes(loader: Any, observer: Observer) -> ExitStack:
     for node in objects:
         if is_node(node) and hasattr(node, "method"):
             if node.method == "process" and node.num_workers:
-                observer.notes.add(_NODE_PROCESSES)
+                recorder.notes.add(_NODE_PROCESSES)
             else:
                 found.append(probes.Probes(getattr(node.map_fn, "__self__", None)))
                 found[-1].add(node, "map_fn", "fetch")
@@ -106,7 +112,7 @@ def _probes(loader: Any, observer: Observer) -> ExitStack:
     return stack
 
 
-def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> EpochStart | None:
+def _epochs(timer: BatchTimer, diagnosis: Diagnosis, recorder: Recorder) -> EpochStart | None:
     if not timer.timed:
         return None
     if restarts := [wait for wait in timer.waits if wait.restart]:
@@ -119,7 +125,7 @@ def _epochs(timer: BatchTimer, diagnosis: Diagnosis, observer: Observer) -> Epoc
         return None
     if not timer.length:
         if timer.first_batch_time > 0.25:
-            observer.notes.add(_NO_END)
+            recorder.notes.add(_NO_END)
         return None
     # The first start may have done what no later one does, so time another.
     start = timer.time_a_start()

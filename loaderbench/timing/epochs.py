@@ -2,15 +2,14 @@
 
 import math
 import random
-import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import count, islice, pairwise
+from itertools import pairwise
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
+from loaderbench import clock
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import (
     burst_of,
@@ -21,13 +20,14 @@ from loaderbench.loaders.introspection import (
     sampler_of_batches,
     setting,
 )
-from loaderbench.timing.timeouts import Stuck, dead_worker, within
-from loaderbench.timing.timer import Sizer, cuda_devices, end_stuck_workers, finish_cuda, length_of
+from loaderbench.timing.consumer import Consumer, Sizer, length_of
+from loaderbench.timing.recorder import Detail, Recorder, Wait
 
 Step = Callable[[Any], object] | None
 Wanted = Callable[[int], bool]  # by a batch's position in its epoch
-STRETCHES = 8  # of neighbouring batches, in a sample that is timed
-_END = object()
+STRETCHES = 8  # runs of neighbouring batches in a sample, so that each eighth of an epoch has one
+_SIZED_BATCHES = 3  # whose items are counted, so that the median passes over one odd batch
+_FEWEST_TIMED = 4  # batches after the warm-up, before an epoch may be cut short
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ class Epochs(AbstractContextManager["Epochs"]):
         self.loader, self._make, self._timeout = loader, make, timeout
         self.length = length_of(loader)
         self._thinned: _Thinned | None = None
-        self._begun = 0
+        self._begun = 0  # epochs
+        self._recorder = Recorder(Detail.WAITS)
         self._undo = ExitStack()
 
     def __enter__(self) -> "Epochs":
@@ -125,39 +126,38 @@ class Epochs(AbstractContextManager["Epochs"]):
         return self.loader
 
     def batches(self, wanted: Wanted | None = None) -> Generator[tuple[int, Any], None, None]:
-        """One epoch's, with their positions. If it cannot be sampled, the others are loaded too."""
+        """Yield the wanted batches of one epoch, each after its position.
+
+        If the epoch cannot be sampled, the other batches are loaded too.
+        """
+        with self._epoch(wanted) as (consumer, waits):
+            for wait in waits:
+                if self._thinned and wanted:
+                    yield self._thinned.positions[wait.position], consumer.batch
+                elif not wanted or wanted(wait.position):
+                    yield wait.position, consumer.batch
+
+    @contextmanager
+    def _epoch(self, wanted: Wanted | None) -> Iterator[tuple[Consumer, Iterator[Wait]]]:
+        """Begin an epoch. Give its consumer, and an iterator over the waits for its batches."""
         loader = self.next_loader()
         if self._thinned:
             self._thinned.wanted = wanted
-        iterator, number = None, 0
         try:
-            iterator = within(self._timeout, partial(iter, loader))
-            # A cycler raises when it is asked for more than its length.
-            for number in islice(count(), self.length if repeats_sessions(loader) else None):
-                batch = within(self._timeout, partial(next, iterator, _END))
-                if batch is _END:
-                    break
-                finish_cuda(cuda_devices(batch))
-                if self._thinned and wanted:
-                    yield self._thinned.positions[number], batch
-                elif not wanted or wanted(number):
-                    yield number, batch
-            else:
-                return
-        except Stuck:
-            end_stuck_workers(iterator)
-            raise
-        except Exception as error:
-            if explained := dead_worker(error):
-                raise explained from error
-            raise
+            with Consumer(loader, self._recorder, self._timeout) as consumer:
+                yield consumer, self._waits(consumer)
         finally:
-            del iterator  # which ends the workers, unless they are meant to persist
             if self._thinned:
                 self._thinned.wanted = None
-        if not number and self._begun > 1:
+
+    def _waits(self, consumer: Consumer) -> Iterator[Wait]:
+        # A loader that cycles over sessions raises when it is asked for more than its length.
+        last = self.length if repeats_sessions(self.loader) else None
+        while consumer.position != last and not (wait := consumer.next()).ends_epoch:
+            yield wait
+        if not consumer.position and self._begun > 1:
             raise LoaderError("the loader gives no second epoch. Name a function that makes it.")
-        if not number:
+        if not consumer.position:
             raise LoaderError("the loader gives no batch. Check its data, and drop_last.")
 
     def time(
@@ -179,30 +179,36 @@ class Epochs(AbstractContextManager["Epochs"]):
         if share is not None and self.can_be_sampled and self.length:
             sample, seconds = _sample(self.length, share, warmup, burst, seed), math.inf
         sizer, sizes = Sizer(self.loader), list[int | None]()
+        fewest_timed = max(_FEWEST_TIMED, 2 * burst)
+        weighed_at = min(warmup, self.length or warmup)
         number, is_cut = 0, False
-        began = warm = last = time.perf_counter()
-        with closing(self.batches(sample.__contains__ if sample else None)) as batches:
-            for number, (_, batch) in enumerate(batches, 1):
+        began = warm = last = clock.now_ns()  # of the epoch, the timed part and the latest batch
+        with self._epoch(sample.__contains__ if sample else None) as (consumer, waits):
+            for number, wait in enumerate(waits, 1):
+                last = wait.end
                 if step:
-                    step(batch)
-                    finish_cuda(cuda_devices(batch))
-                if number <= 3:
-                    sizes.append(sizer.of(batch)[0])
-                if weigh and number == min(warmup, self.length or warmup):
-                    paused = time.perf_counter()
+                    step(consumer.batch)
+                    consumer.finish_step()
+                    last = clock.now_ns()
+                if number <= _SIZED_BATCHES:
+                    sizes.append(sizer.of(consumer.batch)[0])
+                if weigh and number == weighed_at:
                     weigh()
-                    began += time.perf_counter() - paused
-                last, timed = time.perf_counter(), number - warmup
-                warm = last if timed <= 0 else warm
-                is_due = timed >= max(4, 2 * burst) and not timed % burst and last - warm >= seconds
-                if is_due and number != self.length:
-                    is_cut = True
-                    break
-        elapsed = (last if is_cut else time.perf_counter()) - began
+                    paused = clock.now_ns() - last
+                    began, last = began + paused, last + paused
+                timed = number - warmup
+                if timed <= 0:
+                    warm = last
+                elif last - warm >= seconds * 1e9 and timed >= fewest_timed:
+                    is_cut = not timed % burst and number != self.length
+                    if is_cut:
+                        break
+            _kept = consumer.batch  # since freeing the last batch is no part of the epoch
+        elapsed = ((last if is_cut else clock.now_ns()) - began) / 1e9
         items = median(filter(None, sizes)) if any(sizes) else None
         if not (is_cut or sample):
             return EpochTurn(elapsed, elapsed / number, items, Seen("whole", number, number))
-        pace = (last - warm) / max(1, number - warmup)
+        pace = (last - warm) / 1e9 / max(1, number - warmup)
         seen = Seen("first" if is_cut else "sampled", number, self.length)
         if not self.length or self.length < number:
             return EpochTurn(None, pace, items, seen)

@@ -5,7 +5,6 @@ import os
 import random
 import sys
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import sub
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderbench import system
+from loaderbench import clock, system
 from loaderbench.batches import digest, leaf_digests
 from loaderbench.loaders.generators import Generators, differ, is_generator, state_of
 from loaderbench.loaders.introspection import datasets_in
@@ -109,11 +108,11 @@ class RepeatCheck:
         for item in items[: _MOST_ITEMS - self._items]:
             if self._items >= _FEWEST_ITEMS and self._seconds > _DIGEST_SECONDS:
                 break
-            start = time.perf_counter()
+            start = clock.now()
             digests.append(leaf_digests(item))
             self._items, self._seconds = (
                 self._items + 1,
-                self._seconds + time.perf_counter() - start,
+                self._seconds + clock.now() - start,
             )
         return [Streamed(self._worker, digests, self._asked)] if digests else []
 
@@ -150,7 +149,7 @@ class VitalsCheck:
     """In a worker: readings at ever longer intervals, as each takes some milliseconds."""
 
     def __init__(self) -> None:
-        self.batches, self._due, self._began = 0, 1, time.monotonic()
+        self.batches, self._due, self._began = 0, 1, clock.monotonic()
         self._thread = threading.get_native_id()
         self._start = system.scheduled(self._thread)
 
@@ -160,7 +159,7 @@ class VitalsCheck:
             self._due = batches + 1 + batches // 2
             with suppress(OSError, KeyError):  # not Linux
                 running, queued = map(sub, system.scheduled(self._thread), self._start)
-                cores, age = system.allowed_cores(self._thread), time.monotonic() - self._began
+                cores, age = system.allowed_cores(self._thread), clock.monotonic() - self._began
                 memory, threads = (
                     ProcessMemory().private_anonymous,
                     self._computing(running + queued),

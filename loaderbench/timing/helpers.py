@@ -9,16 +9,15 @@ import multiprocessing
 import os
 import random
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from loaderbench import clock
 from loaderbench.timing.stacks import Frame, Stack, stack_of
 
-OUR_THREADS = "loaderbench"  # their name
 _PAUSE = 0.05  # seconds between two looks at a child process
 _WAITING = "threading", "queue", "selectors", "concurrent", "multiprocessing"
 _POOLS = "concurrent.futures", "multiprocessing.pool"
@@ -67,7 +66,7 @@ def _hands_over(stack: Stack) -> bool:
 
 
 def _threads() -> list[Helper]:
-    others = (thread for thread in threading.enumerate() if thread.name != OUR_THREADS)
+    others = (thread for thread in threading.enumerate() if thread.name != clock.OUR_THREADS)
     found = [Helper(stack_of(thread.ident or 0), thread.native_id) for thread in others]
     return [one for one in found if one.stack and not _waits(one.stack)]
 
@@ -89,7 +88,7 @@ def publish(is_wanted: Callable[[], bool]) -> None:
     """Keep this process's stack where its parent reads it, while `is_wanted`. It needs a thread."""
     shown: Stack = ()
     while folder and is_wanted():
-        time.sleep(_PAUSE)
+        clock.sleep(_PAUSE)
         stack = stack_of(threading.main_thread().ident or 0)
         # What lies outside the process's start is the parent's, which a fork has too.
         own = list(takewhile(lambda frame: not _starts_a_process(frame), reversed(stack)))

@@ -1,23 +1,20 @@
-"""The patches by which every iterator of a DataLoader reports, however deeply it is wrapped.
+"""Making each iterator of a DataLoader report to the recorders, however deeply it is wrapped.
 
 An iterator gets a subclass of its own class. No loader is changed, and no random number is drawn.
 """
 
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from torch.utils.data import dataloader
-
-from loaderbench import stages
+from loaderbench import clock, stages
 from loaderbench.loaders.epoch import Epoch
-from loaderbench.stages import now, stage
-from loaderbench.timing import guard, observer, workers
-from loaderbench.timing.observer import Observer, Pass, settings_of
+from loaderbench.stages import stage
+from loaderbench.timing import guard, recorder, workers
 from loaderbench.timing.probes import Probes
+from loaderbench.timing.recorder import Pass, Recorder
+from loaderbench.timing.settings import settings_of
 
 _OTHER_TORCH = (
     "The internals of this torch differ from those that the timers know, so only the consumer's "
@@ -28,149 +25,138 @@ _TOO_LATE = (
     "The loader's workers had started before, so only the consumer's side was measured. Begin "
     "before the loader does, and give the DataLoader itself, not an iterator over it."
 )
-_lock, _undo = threading.Lock(), ExitStack()
-_users = 0
-_ORDER = 16  # draws from an epoch's sampler that are remembered
+_REMEMBERED_DRAWS = 16  # from an epoch's sampler. Two shuffled epochs differ long before that
 
 
-@contextmanager
-def patched() -> Iterator[None]:
-    global _users
-    with _lock:
-        if not _users:
-            guard.attempt(guard.BATCHES, _patch)
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
+def adopt_new(iterator: Any, loader: Any, began: int, patch_worker: Callable[[], None]) -> None:
+    """Make an iterator report, before it has made its fetcher or started its workers.
 
-
-def _patch() -> None:
-    def replace(owner: Any, name: str, new: Any) -> None:
-        _undo.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, new)
-
-    base, kind = (
-        getattr(dataloader, name, None) for name in ("_BaseDataLoaderIter", "_DatasetKind")
-    )
-    known = {"__init__", "__next__"} <= getattr(base, "__dict__", {}).keys()
-    for each in (Epoch, base) if known else (Epoch,):
-        replace(each, "__init__", _adopting(vars(each)["__init__"]))
-        replace(each, "__next__", _adopting_late(vars(each)["__next__"]))
-    if kind and known and "create_fetcher" in vars(kind):
-        replace(kind, "create_fetcher", staticmethod(workers.timed_creation(kind.create_fetcher)))
-    else:
-        guard.turn_off(guard.STAGES, "finding that this torch's internals differ from those known")
-
-
-def _adopting(init: Callable[..., None]) -> Callable[..., None]:
-    def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        began = now()
-        init(self, loader, *args, **kwargs)
-        guard.attempt(guard.BATCHES, _adopt_new, self, loader, began)
-
-    return __init__
-
-
-def _adopting_late(advance: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def __next__(self: Any) -> Any:
-        if "_pass" in vars(self) or not guard.attempt(guard.BATCHES, _adopt_running, self):
-            return advance(self)
-        return next(self)
-
-    return __next__
-
-
-def _adopt_new(iterator: Any, loader: Any, began: int) -> None:
-    asked = now()
-    if not (watcher := observer.current()):
+    `began` is the ns at which it was asked for. A spawned worker calls `patch_worker` first.
+    """
+    asked = clock.now_ns()
+    tracing = recorder.current()
+    if not (tracing or recorder.of_waits):
         return
-    began += now() - asked  # it may only just have started
-    is_first = watcher.is_new(loader)
-    one = _adopt(iterator, loader, watcher, began)
-    if not (isinstance(iterator, Epoch) or one.unseen or guard.STAGES in guard.failures):
+    source = Pass(weakref.ref(loader), weakref.ref(iterator), began)
+    source.began += clock.now_ns() - asked  # the recorder may only just have started
+    if tracing:
+        _trace(iterator, loader, source, tracing)
+    _adopt(iterator, source)
+    for timing in recorder.of_waits:
+        if timing.listener:
+            timing.listener.on_iterator(source, loader)
+    if not tracing:
+        return
+    is_first_epoch = tracing.is_new(loader)
+    if not (isinstance(iterator, Epoch) or source.unseen or guard.STAGES in guard.failures):
         iterator._collate_fn = workers.Collate(
             inner=iterator._collate_fn,
-            ticks=watcher.sampler.ticks,
-            packages=set(watcher.sampler.packages),
-            compare=is_first,
+            ticks=tracing.sampler.ticks,
+            packages=set(tracing.sampler.packages),
+            compare=is_first_epoch,
             has_init=loader.worker_init_fn is not None,
-            started=None if loader.num_workers else one.mark_started,
+            patch_worker=patch_worker,
+            started=None if loader.num_workers else source.mark_started,
         )
 
 
-def _adopt_running(iterator: Any) -> bool:
-    if not (watcher := observer.current()):
+def adopt_old(iterator: Any) -> bool:
+    """Make an iterator report that is under way already. Return False if no recorder traces."""
+    if not recorder.current():
         return False
-    one = _adopt(iterator, getattr(iterator, "_loader", iterator), watcher, now())
-    if hasattr(iterator, "_dataset_fetcher") and not one.unseen:
-        workers.time_fetcher(iterator._dataset_fetcher, Probes(iterator._dataset))
-    elif not isinstance(iterator, Epoch):
-        one.unseen = one.unseen or _TOO_LATE
+    loader = getattr(iterator, "_loader", iterator)  # torch's iterators do not keep theirs
+    _adopt(iterator, Pass(weakref.ref(loader), weakref.ref(iterator), clock.now_ns()))
     return True
 
 
-def _adopt(iterator: Any, loader: Any, watcher: Observer, began: int) -> Pass:
+def _adopt(iterator: Any, source: Pass) -> None:
+    iterator._pass = source
     kind: Any = type(iterator)
-    one = iterator._pass = Pass(
-        weakref.ref(loader), weakref.ref(iterator), settings_of(loader), began
-    )
+    iterator.__class__ = _reporting(kind)
+    source.mark_started()
+
+
+def _trace(iterator: Any, loader: Any, source: Pass, tracing: Recorder) -> None:
+    """Read an iterator's settings, find out whether timers fit into it, and follow its workers."""
+    source.settings = settings_of(loader)
+    kind = type(iterator)
     if isinstance(iterator, Epoch):
         probes = Probes(loader.dataset)
         probes.__enter__()
-        watcher.on_exit(weakref.finalize(iterator, probes.__exit__))
+        tracing.on_exit(weakref.finalize(iterator, probes.__exit__))
     elif not kind.__module__.startswith(("torch.", "torchdata.")):
-        one.unseen = _OTHER_ITERATOR.format(kind.__name__)  # it might look into a TimedBatch
+        source.unseen = _OTHER_ITERATOR.format(kind.__name__)  # it might look into a TimedBatch
     elif not hasattr(iterator, "_collate_fn"):
-        one.unseen = _OTHER_TORCH
+        source.unseen = _OTHER_TORCH
     if hasattr(loader, "uses_threads"):
-        watcher.notes.add(f"{type(loader).__name__} loaded with {loader.describe_workers()}.")
-    watcher.add(iterator, getattr(loader, "dataset", getattr(iterator, "_dataset", None)))
-    iterator.__class__ = _reporting(kind)
-    one.mark_started()
-    return one
+        tracing.notes.add(f"{type(loader).__name__} loaded with {loader.describe_workers()}.")
+    tracing.follow(iterator, getattr(loader, "dataset", getattr(iterator, "_dataset", None)))
+    source.is_traced = True
+
+
+def _recorder_for(iterator: Any) -> Recorder | None:
+    """Return the recorder that traces now. An iterator that is older gets its timers first."""
+    tracing, source = recorder.current(), iterator._pass
+    if tracing and not source.is_traced:
+        _trace(iterator, getattr(iterator, "_loader", iterator), source, tracing)
+        if hasattr(iterator, "_dataset_fetcher") and not source.unseen:
+            workers.time_fetcher(iterator._dataset_fetcher, Probes(iterator._dataset))
+        elif not isinstance(iterator, Epoch):
+            source.unseen = source.unseen or _TOO_LATE
+    return tracing
 
 
 @cache
 def _reporting(kind: Any) -> type:
+    """Return a subclass of an iterator's class that has the recorders time each request."""
+
     class Reporting(kind):
         def __next__(self) -> Any:
-            advance = partial(_unwrapped, super().__next__)
-            watcher = guard.attempt(guard.BATCHES, observer.current)
-            return watcher.next(self._pass, advance) if watcher else advance()
+            source, advance = self._pass, super().__next__
+            tracing = guard.attempt(guard.BATCHES, _recorder_for, self)
+            if source.is_traced:
+                advance = partial(_unwrapped, advance)
+            if tracing:
+                advance = partial(tracing.next, source, advance)
+            for timing in recorder.of_waits:
+                advance = partial(timing.next, source, advance)
+            batch = advance()
+            source.position += 1
+            return batch
 
         def _next_index(self) -> Any:
-            tracer = stages.active
-            if tracer and tracer.thread.open[-1][1] == ("wait",):
+            """Draw from the sampler under a timer, and remember the start of the epoch's order."""
+            source, tracer = self._pass, stages.active
+            if tracer and tracer.thread.path == ("wait",):
                 with stage("sampler"):
                     indices = super()._next_index()
             else:
                 indices = super()._next_index()
-            if self._pass.settings.needs_set_epoch and len(self._pass.order) < _ORDER:
-                self._pass.order.append(guard.attempt(guard.STAGES, repr, indices))
+            keeps_order = source.is_traced and source.settings.needs_set_epoch
+            if keeps_order and len(source.order) < _REMEMBERED_DRAWS:
+                source.order.append(guard.attempt(guard.STAGES, repr, indices))
             return indices
 
         def _reset(self, loader: Any, first_iter: bool = False, *args: Any, **kwargs: Any) -> None:
+            """Begin a new pass. With persistent workers, torch reuses the iterator."""
             if not first_iter:
-                self._pass.began = self._pass.started = now()
+                self._pass.began = self._pass.started = clock.now_ns()
                 self._pass.position, self._pass.order = 0, []
             super()._reset(loader, first_iter, *args, **kwargs)
 
         def _try_put_index(self) -> None:
-            """Filling the queues is the last thing that `iter(loader)` does with workers."""
+            """Note the end of `iter(loader)`, whose last act is to fill the workers' queues."""
             super()._try_put_index()
             self._pass.mark_started()
 
     Reporting.__name__, Reporting.__qualname__ = kind.__name__, kind.__qualname__
+    Reporting.__module__ = kind.__module__
     return Reporting
 
 
 def _unwrapped(advance: Callable[[], Any]) -> Any:
-    workers.ready.since = now()
+    """Return the next batch without its TimedBatch, whose spans and faults are taken over."""
+    workers.ready.since = clock.now_ns()
     timed = advance()
     if type(timed) is not workers.TimedBatch:
         return timed

@@ -1,32 +1,38 @@
 """Sampling which line each loading thread is at, and whether it computes or waits there."""
 
-import ctypes
-import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
-from time import perf_counter_ns
 from typing import NamedTuple
 
+from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
 from loaderbench.stages import Open, StagePath, Tracer
 from loaderbench.timing import guard
-from loaderbench.timing.helpers import OUR_THREADS, helper_of
-from loaderbench.timing.stacks import Stack, stack_of
+from loaderbench.timing.helpers import helper_of
+from loaderbench.timing.stacks import Frame, Stack, stack_of
 
 Place = tuple[str, int, str]  # file, line and function
 
-# A thread that holds the GIL is asked for it after this time. With Python's 5 ms, nearly every
+# Seconds after which a thread that holds the GIL is asked for it. With Python's 5 ms, nearly every
 # sample would fall on the next line that lets go of it.
 _SWITCH_INTERVAL = 1e-5
-_AMONG_THREADS = 1e-4  # which would otherwise spend their time on switching
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.004, 0.1  # seconds between samples, which grow with the run
-_SAMPLES_A_BATCH = 4  # more tell little, and each delays the loading thread
-# Frames outside these are the trainer's, which a forked worker has too.
-_ENTRIES = {f"loaderbench.timing.{name}" for name in ("timer", "watch.run", "iterators", "workers")}
+_SWITCH_AMONG_THREADS = 1e-4  # seconds. Several threads would else spend their time on switching
+
+# Each sample delays the thread that it looks at, so the pauses grow as samples add up.
+_FIRST_PAUSE = 0.004  # seconds, so that a run of a tenth of a second has enough to name a line
+_LONGEST_PAUSE = 0.1  # seconds, at which a sample costs a thread some tenths of a percent
+_TICKS_TO_DOUBLE = 200  # ticks, each so many of which add the first pause once more
+_SAMPLES_A_BATCH = 4  # of the first batches. More tell little
+_SAMPLES_TO_HALVE = 8  # samples of loading, after which a batch gets half as many, then a third
+_BACK_OFF = 1.5  # times the pause, after a sample that found the consumer waiting for its workers
+_REST = 1  # seconds for which an idle worker's sampler rests, unless a batch begins
+
+# Loading begins within these modules. Frames outside are the trainer's, which a fork has too.
+_ENTRIES = {f"loaderbench.timing.{one}" for one in ("consumer", "recorder", "iterators", "workers")}
 
 
 class Sample(NamedTuple):
@@ -37,8 +43,17 @@ class Sample(NamedTuple):
     queued: float  # of the thread's recent time awake, the share in line for a core
 
 
+class _Loading(NamedTuple):
+    """Where a loading thread was found."""
+
+    thread: int | None  # the system's id of the one that does the work, if it is in this process
+    key: Hashable  # of its batch
+    path: StagePath
+    place: Place | None
+
+
 class Sampler:
-    """A thread that adds a Sample to the log of each batch that is being made."""
+    """Adds a Sample to the log of each batch that is being made, from a thread of its own."""
 
     def __init__(
         self,
@@ -47,157 +62,148 @@ class Sampler:
         on_tick: Callable[[float], None] | None = None,
         in_worker: bool = False,
     ) -> None:
-        """`on_tick` is given the ns that each tick stands for.
+        """Start sampling, as slowly as after so many `ticks`.
 
-        In a worker, time outside any stage is sampled too.
+        `on_tick` is given the ns that each tick stands for. In a worker, time outside any stage
+        is sampled too.
         """
         self.ticks = ticks
         self.fetch_seconds = 0.0  # of the latest batch
         self.least_pause = 0.0  # seconds, where a training loop is followed throughout
         self.packages: set[str] = set()  # installed ones that count as the user's
         self._tracer, self._on_tick, self._in_worker = tracer, on_tick, in_worker
-        self._files: dict[int, ThreadFiles] = {}
-        self._stopped, self._interval = threading.Event(), sys.getswitchinterval()
-        self._woken = threading.Event()
-        self._thread = threading.Thread(
-            target=guard.attempt, args=(guard.SAMPLES, self._run), name=OUR_THREADS, daemon=True
-        )
-        guard.attempt(guard.SAMPLES, self._thread.start)
+        self._follows_loop = on_tick is not None and not in_worker
+        self._states: dict[int, clock.ThreadState] = {}
+        self._samples = 0  # that found a thread loading
+        self._idle_pause = 0.0  # seconds, while the consumer only waits for its workers
+        self._is_resting = self._was_woken = False
+        self._pauses = self._sample_between_pauses(sys.getswitchinterval())
+        self._ticker = clock.Ticker(partial(guard.attempt, guard.SAMPLES, next, self._pauses))
+        guard.attempt(guard.SAMPLES, self._ticker.start)
 
     def stop(self) -> None:
-        self._stopped.set()
-        self.wake()
-        if self._thread.is_alive():
-            self._thread.join()
-        for files in self._files.values():
-            files.close()
+        self._ticker.stop()
+        self._pauses.close()
+        for state in self._states.values():
+            state.close()
 
     def wake(self) -> None:
-        """Loading begins. In a worker, the thread rests whenever none is under way."""
-        self._woken.set()
+        """Hear that a batch begins. In a worker, the sampler rests whenever none is under way."""
+        self._was_woken = True
+        if self._is_resting:
+            self._ticker.wake()
 
-    def _run(self) -> None:
-        if sys.platform == "linux":  # or the switch interval lasts 50 µs longer
-            ctypes.CDLL(None).prctl(29, 1, 0, 0, 0)  # PR_SET_TIMERSLACK
-        sys.setswitchinterval(_SWITCH_INTERVAL)
-        try:
-            for ns in self._ticks():
-                self._sample(ns)
-        finally:
-            sys.setswitchinterval(self._interval)
+    def _sample_between_pauses(self, usual_interval: float) -> Generator[float, None, None]:
+        """Yield the seconds of each pause, and take a sample after it.
 
-    def _ticks(self) -> Iterator[float]:
-        """Pause, and give the ns that the next sample stands for.
-
-        The pauses are random, so that samples keep no rhythm with the batches. Where the thread
+        The pauses are random, so that samples keep no rhythm with the batches. Where the sampler
         rests, only exponential ones give the start of a batch its share. Where it follows a
         training loop throughout, more even ones tell as much with half the samples.
         """
-        chance = random.Random()
-        is_even = self._on_tick is not None and not self._in_worker
-        previous = perf_counter_ns()
-        while True:
-            mean = _FIRST_PAUSE * (1 + self.ticks / 200) * (2 if is_even else 1)
-            if is_even:
-                mean = max(mean, self.least_pause)
-            else:
-                mean = max(mean, self.fetch_seconds / _SAMPLES_A_BATCH)
-            mean = min(mean, _LONGEST_PAUSE)
-            pause = mean * (chance.uniform(0.5, 1.5) if is_even else chance.expovariate(1))
-            start = perf_counter_ns()
-            if self._stopped.wait(pause):
-                return
-            end = perf_counter_ns()
-            # A call that never lets go of the GIL has held this sample up, and gets that time.
-            yield end - previous if is_even else max(0, end - start - pause * 1e9) + mean * 1e9
-            previous = end
+        ended = clock.now_ns()
+        chance = random.Random(ended)
+        sys.setswitchinterval(_SWITCH_INTERVAL)
+        try:
+            while True:
+                mean = self._mean_pause()
+                factor = chance.uniform(0.5, 1.5) if self._follows_loop else chance.expovariate(1)
+                previous, began = ended, clock.now_ns()
+                yield mean * factor
+                ended = clock.now_ns()
+                # A call that never lets go of the GIL has held this sample up, and gets that time.
+                delay = max(0, ended - began - mean * factor * 1e9)
+                self._was_woken = False
+                is_busy = self._sample(
+                    ended - previous if self._follows_loop else mean * 1e9 + delay
+                )
+                self._is_resting = self._in_worker and not is_busy
+                if self._is_resting and not self._was_woken:
+                    yield _REST
+                self._is_resting = False
+        finally:
+            sys.setswitchinterval(usual_interval)
 
-    def _sample(self, ns: float) -> None:
-        sys.setswitchinterval(_AMONG_THREADS if self._threads()[1:] else _SWITCH_INTERVAL)
-        self._woken.clear()
+    def _mean_pause(self) -> float:
+        """Return the seconds that the next pause has on average."""
+        by_age = _FIRST_PAUSE * (1 + self.ticks / _TICKS_TO_DOUBLE)
+        if self._follows_loop:
+            return min(_LONGEST_PAUSE, max(2 * by_age, self.least_pause))
+        samples_a_batch = _SAMPLES_A_BATCH / (1 + self._samples / _SAMPLES_TO_HALVE)
+        by_batch = self.fetch_seconds / samples_a_batch
+        return min(_LONGEST_PAUSE, max(by_age, by_batch, self._idle_pause))
+
+    def _sample(self, ns: float) -> bool:
+        """Take a sample that stands for so many ns. Return whether any thread may be loading."""
+        has_threads = len(self._tracer.threads) > 1
+        sys.setswitchinterval(_SWITCH_AMONG_THREADS if has_threads else _SWITCH_INTERVAL)
         # The stacks come first: their threads move on while this one works.
-        found = list(self._look()) if self._in_worker or self._may_load() else []
+        may_load = self._in_worker or self._may_load()
+        found = list(self._loading_threads()) if may_load else []
         if self._on_tick:
             self._on_tick(ns)
         for thread, key, path, place in found:
-            if thread and thread not in self._files:
-                self._files[thread] = ThreadFiles(thread)
-            state = self._files[thread].read() if thread and place else (None, 0)
+            if thread and thread not in self._states:
+                self._states[thread] = clock.ThreadState(thread)
+            asleep, queued = self._states[thread].read() if thread and place else (None, 0)
             with self._tracer.lock:
-                self._tracer.log(key).facts.append(Sample(path, place, ns, *state))
+                self._tracer.log(key).facts.append(Sample(path, place, ns, asleep, queued))
+        if found:
+            self._samples, self._idle_pause = self._samples + 1, 0
+        elif may_load and not (self._in_worker or has_threads):
+            self._idle_pause = _BACK_OFF * self._mean_pause()
         self.ticks += 1
-        if self._in_worker and not (found or self._threads()[1:] or self._stopped.is_set()):
-            self._woken.wait(1)
+        return bool(found) or has_threads
 
     def _may_load(self) -> bool:
+        """Return False if the only thread is in its step, which saves reading its stack."""
         threads = self._threads()
         return len(threads) > 1 or any(opened[-1][1][:1] != ("step",) for _, opened in threads)
 
     def _threads(self) -> list[tuple[int, list[Open]]]:
+        """List the system's id and the open stages of each thread that has used a timer."""
         return list(self._tracer.threads.values())
 
-    def _look(self) -> Iterator[tuple[int | None, Hashable, StagePath, Place | None]]:
-        """For each thread that loads: who does the work, and in which batch, stage and line."""
+    def _forget_ended_threads(self) -> None:
         threads = self._tracer.threads
         # A copy first, or a thread that starts meanwhile would be taken for one that has ended.
         for ident in set(threads) - {thread.ident for thread in threading.enumerate()}:
             threads.pop(ident, None)
-        for thread in self._files.keys() - {thread for thread, _ in self._threads()}:
-            self._files.pop(thread).close()
-        for ident, (thread, opened) in list(threads.items()):
+        for thread in self._states.keys() - {thread for thread, _ in self._threads()}:
+            self._states.pop(thread).close()
+
+    def _loading_threads(self) -> Iterator[_Loading]:
+        """Yield the batch, the stage and the line of each thread that is loading now."""
+        self._forget_ended_threads()
+        for ident, (thread, opened) in list(self._tracer.threads.items()):
             _, path, key, _ = opened[-1]
             if path[:1] == ("step",) or not (path or self._in_worker):
                 continue
             stack = _inside_loading(stack_of(ident))
-            if path in ((), ("wait",)):
-                if place := self._place(stack, least=2):
-                    yield thread, key, ("unexplained",), place
+            if path in ((), ("wait",)):  # outside any stage, only the user's code is of interest
+                if place := self._place([frame for frame in stack if self._closeness(frame)]):
+                    yield _Loading(thread, key, ("unexplained",), place)
             elif path[-1] == "sampler":  # its own line, and not that of the dataset which it reads
-                yield thread, key, path, self._place(stack[::-1])
+                yield _Loading(thread, key, path, self._place(stack[::-1]))
             elif helper := helper_of(stack):
-                yield helper.thread, key, path, self._place(stack + helper.stack)
+                yield _Loading(helper.thread, key, path, self._place(stack + helper.stack))
             else:
-                yield thread, key, path, self._place(stack)
+                yield _Loading(thread, key, path, self._place(stack))
 
-    def _place(self, stack: Stack, least: int = 1) -> Place | None:
-        """The innermost line of the user's (3), or else of the dataset's package (2), or of any."""
-        best, rank = None, least - 1
-        for frame in reversed(stack):
-            own = 3 if is_users(frame.file) else 2 if frame.package in self.packages else 1
-            if own > rank and not frame.is_ours:
-                best, rank = (frame.file, frame.line, frame.function), own
-        return best
+    def _place(self, stack: Sequence[Frame]) -> Place | None:
+        """Return the innermost line of the user's, or else of the dataset's package, or of any."""
+        frames = [frame for frame in reversed(stack) if not frame.is_ours]
+        best = max(frames, key=self._closeness, default=None)
+        return (best.file, best.line, best.function) if best else None
+
+    def _closeness(self, frame: Frame) -> int:
+        """Return 2 for a frame of the user's, 1 for one of the dataset's package, and else 0."""
+        return 2 if is_users(frame.file) else int(frame.package in self.packages)
 
 
 def _inside_loading(stack: Stack) -> Stack:
+    """Return the frames below the innermost call of ours that asked for a batch."""
     inner = takewhile(
         lambda frame: frame.module not in _ENTRIES and frame.function != "_worker_loop",
         reversed(stack),
     )
     return tuple(inner)[::-1]
-
-
-class ThreadFiles:
-    """What Linux says of a thread. The files stay open: each call costs the thread the GIL."""
-
-    def __init__(self, thread: int) -> None:
-        self._open: list[int] = []
-        self._clocks, self._queued = [0, 0], 0.0
-        with suppress(OSError):
-            for name in "stat", "schedstat":
-                self._open.append(os.open(f"/proc/self/task/{thread}/{name}", os.O_RDONLY))
-        self.read()
-
-    def read(self) -> tuple[bool | None, float]:
-        asleep = None
-        with suppress(OSError, IndexError):
-            # Reading lets go of the GIL, so a thread that only waited for it is running again.
-            asleep = os.pread(self._open[0], 64, 0).rpartition(b")")[2][1:2] != b"R"
-            before, self._clocks = self._clocks, [*map(int, os.pread(self._open[1], 64, 0).split())]
-            running, queued = self._clocks[0] - before[0], self._clocks[1] - before[1]
-            self._queued = queued / (running + queued) if running + queued else self._queued
-        return asleep, self._queued
-
-    def close(self) -> None:
-        while self._open:
-            os.close(self._open.pop())

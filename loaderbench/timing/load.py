@@ -4,7 +4,6 @@ import os
 import platform
 import sys
 import threading
-import time
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from loaderbench import system
+from loaderbench import clock, system
 from loaderbench.memory import total_memory
 from loaderbench.timing import guard
 from loaderbench.timing.result import Result
@@ -61,7 +60,7 @@ class Load:
         for pid in pids:
             with suppress(psutil.Error):
                 ours += sum(psutil.Process(pid).cpu_times()[:4])  # with children that have ended
-        return [time.monotonic(), busy, ours, system.scheduled(self._thread)[1]]
+        return [clock.monotonic(), busy, ours, system.scheduled(self._thread)[1]]
 
     def machine(self) -> Machine:
         seconds = busy = ours = queued = 0.0

@@ -5,7 +5,6 @@ Each is read once and summarised. Only if the summaries differ are the two read 
 
 import math
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing
@@ -16,11 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaderbench import clock
 from loaderbench.output import spread, values
 from loaderbench.output.outputs import PRIVATE, VARIES, Difference, Output, between
 from loaderbench.output.spread import Summary
+from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.epochs import Epochs, Seen, Wanted
-from loaderbench.timing.timer import InTurn
 
 EPOCHS = 2
 GRACE = 0.25  # of an epoch's seconds, before a batch is left out to keep to them
@@ -70,17 +70,17 @@ class Stream:
         self._parts: set[str] = set()
 
     def read(self) -> EpochOutputs:
-        reading, began = EpochOutputs(), time.perf_counter()
+        reading, began = EpochOutputs(), clock.now()
         limit = PATIENCE * self._seconds + 10 if self.extent else math.inf
         with closing(self.pieces()) as pieces:
             for number, piece in enumerate(pieces):
                 for name, output in piece.parts.items():
                     reading.parts.setdefault(name, Summary()).add(number, output)
                     reading.is_partial |= output.private == values.UNKNOWN
-                if time.perf_counter() - began > limit:
+                if clock.now() - began > limit:
                     reading.is_cut = True
                     break
-        reading.extent, reading.seconds = self.extent, time.perf_counter() - began
+        reading.extent, reading.seconds = self.extent, clock.now() - began
         return reading
 
     def pieces(self) -> Generator[Piece, None, None]:
@@ -115,16 +115,16 @@ class Stream:
         def is_on_time(position: int) -> bool:
             assert length
             due = seconds * (GRACE + (1 - GRACE) * position / length)
-            return time.perf_counter() - began <= due or position == length - 1
+            return clock.now() - began <= due or position == length - 1
 
         wanted: Wanted | None = is_on_time if self._epochs.can_be_sampled else None
         positions: list[int] = []
         with closing(self._epochs.batches(wanted)) as batches:
             for position, batch in batches:
-                began = min(began, time.perf_counter())  # the workers' start does not count
+                began = min(began, clock.now())  # the workers' start does not count
                 positions.append(position)
                 yield position, batch
-                is_late = time.perf_counter() - began > seconds and len(positions) != length
+                is_late = clock.now() - began > seconds and len(positions) != length
                 if is_late and not wanted:
                     self.extent = Extent(Seen("first", len(positions), length))
                     return

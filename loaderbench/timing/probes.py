@@ -1,17 +1,12 @@
-"""Timers that are put around the known parts of a dataset and of a step, and taken off again."""
+"""Timers that are put around the known parts of a dataset, and taken off again."""
 
-import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import wraps
 from operator import getitem
 from typing import Any
 
 from loaderbench.loaders.introspection import datasets_in
 from loaderbench.loaders.multisession import device_methods
 from loaderbench.stages import stage
-from loaderbench.timing.timer import cuda_devices, finish_cuda
 
 MEMBER = "· "  # begins the name of a stage that is one member of a Compose
 _TRANSFORMS = "transform", "transforms", "target_transform"
@@ -130,51 +125,3 @@ def _exchange(holder: Any, key: Any, old: Any, new: Any) -> None:
             del holder[key]
         else:
             holder[key] = new
-
-
-def timed_step(step: Callable[[Any], object], undo: ExitStack) -> Callable[[Any], None]:
-    """The step under its timers, with the forward and backward passes of torch apart."""
-    # The step's thread, while it is in the step and in neither pass. Modules that run inside
-    # another, or as a dataset's transform, are thus left alone.
-    watched: list[int] = []
-    devices: set[Any] = set()  # on which a batch, or the input of a pass, has been
-
-    def watch(owner: Any, attribute: str, name: str) -> None:
-        original = getattr(owner, attribute)
-        compiling = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
-
-        @wraps(original)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or not watched or watched[0] != threading.get_ident():
-                return original(*args, **kwargs)
-            thread = watched.pop()
-            try:
-                inputs = args[1:] if name == "forward" else args
-                devices.update(cuda_devices((inputs, kwargs)))
-                finish_cuda(devices)
-                with stage(name):
-                    result = original(*args, **kwargs)
-                    finish_cuda(devices)
-                return result
-            finally:
-                watched.append(thread)
-
-        setattr(owner, attribute, timed)
-        undo.callback(setattr, owner, attribute, original)
-
-    if torch := sys.modules.get("torch"):
-        # Global module hooks would put every inner module on torch's slow path.
-        watch(torch.nn.Module, "__call__", "forward")
-        watch(torch.autograd, "backward", "backward")
-
-    def run(batch: Any) -> None:
-        watched.append(threading.get_ident())
-        devices.update(cuda_devices(batch))
-        try:
-            with stage("step"):
-                step(batch)
-                finish_cuda(devices)
-        finally:
-            watched.clear()
-
-    return run

@@ -1,28 +1,23 @@
-"""A diagnosis: adding up a loader's batches, and the report on them."""
+"""The report on a loader, as plain text for a terminal and as HTML for a notebook."""
 
 import json
 import math
 import os
-from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
-from statistics import median
 
-from loaderbench.stages import Span, SpanLog
-from loaderbench.timing import advice, remedies, render
-from loaderbench.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
-from loaderbench.timing.benchmark import Timing, Waits
-from loaderbench.timing.evidence import Fetched
-from loaderbench.timing.faults import Symptoms, recurring_stall
+from loaderbench.stages import Span
+from loaderbench.timing.attribution import Profile, Stage
+from loaderbench.timing.benchmark import Timing, timing_lines
+from loaderbench.timing.faults import Symptoms
 from loaderbench.timing.load import Machine
-from loaderbench.timing.observer import LoaderSettings
+from loaderbench.timing.render import advice_text, bar, chrome_trace, lines_text, printable, wrapped
 from loaderbench.timing.result import Result
-from loaderbench.timing.series import Series
-from loaderbench.timing.timer import Wait
-from loaderbench.units import duration
-
-MAX_TRACE = 200_000
-_MAKING = "sampler", "prefetch", "handover"
+from loaderbench.timing.settings import LoaderSettings
+from loaderbench.units import milliseconds as _ms
+from loaderbench.units import plural, size
 
 
 @dataclass(frozen=True)
@@ -59,151 +54,99 @@ class Report(Result):
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace, to open in Perfetto."""
-        Path(path).write_text(json.dumps(render.chrome_trace(self._spans)))
+        Path(path).write_text(json.dumps(chrome_trace(self._spans)))
 
     def __repr__(self) -> str:
-        return render.report_text(self)
+        return report_text(self)
 
     def _repr_html_(self) -> str:
-        return render.report_html(self)
+        return report_html(self)
 
 
-@dataclass(frozen=True)
-class EpochStart:
-    """How the start of an epoch weighs on the loop."""
-
-    start: float  # seconds, until the first batch of an epoch
-    length: float  # batches
-    once: str = ""  # words for a start that does not come again
-    end: float = 0  # seconds, after its last batch, where that is timed apart
+def report_text(report: Report) -> str:
+    remarks = [*_remarks(report), *(f"Warning: {text}" for text in report.warnings)]
+    parts = advice_text(report.verdict), profile_text(report), stages_text(report), wrapped(remarks)
+    return "\n\n".join(filter(None, parts))
 
 
-@dataclass(frozen=True)
-class Watched:
-    """What is known of a loader in a training run. Its step is all that lies between batches."""
-
-    batches: int  # more than were added, if the first of each epoch were not
-    step: float  # seconds
-    sharing: float  # how many loaders take turns in the loop
-    wrapper: float  # seconds of the step that went into passing a batch on
-    wrapper_profile: Profile | None
-
-
-class Diagnosis:
-    """With a `window`, only so many of the latest batches are kept one by one."""
-
-    def __init__(self, window: int | None = None) -> None:
-        self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Symptoms()
-        self.first, self.restarts = math.nan, Series(window)
-        self._spans: deque[tuple[int, Span]] = deque(maxlen=window or MAX_TRACE)
-
-    def cost_of(self, wait: Wait, log: SpanLog) -> BatchCost:
-        """Call it for every batch, and then `add` those that count."""
-        cost = attribute(log, wait)
-        self.evidence.add(cost.facts)
-        self._spans.extend([(wait.number, span) for span in log.spans])
-        # torch's own count is better than a look at the shapes. Several batches may be zipped.
-        if counts := [fact.items for fact in cost.facts if type(fact) is Fetched]:
-            wait.items = None if counts[1:] else counts[0] or wait.items
-        return cost
-
-    def add(self, wait: Wait, cost: BatchCost) -> None:
-        self.totals.add(cost)
-        self.waits.add(wait, sum(ns for path, ns in cost.own.items() if path[0] == "step") / 1e9)
-
-    def report(
-        self,
-        loaders: list[LoaderSettings],
-        machine: Machine,
-        epochs: EpochStart | None,
-        notes: list[str],
-        cautions: list[str],
-        *,
-        usage: Usage | None = None,
-        rebuilt: bool = False,
-        watched: Watched | None = None,
-    ) -> Report:
-        timing = self.waits.timing(self.first, list(self.restarts.recent), cautions)
-        if not self.totals.count:
-            words = "There is nothing to diagnose."
-            return Report({}, None, math.nan, words, timing, usage, rebuilt, notes, cautions, [])
-        sharing = watched.sharing if watched else 1
-        stages, wait, start = self.totals.stages(sharing=sharing), timing.avg_time, 0.0
-        step = watched.step if watched else stages["step"].mean if "step" in stages else 0
-        apart = {}
-        if epochs:
-            wait += (epochs.start + epochs.end - wait) / epochs.length
-            making = sum(stages[name].mean for name in _MAKING if name in stages)
-            start = max(0, epochs.start - making)
-            apart = {"start": start / epochs.length, "end": epochs.end / epochs.length}
-        loop = wait + step
-        if watched and watched.wrapper > 0.05 * step:
-            apart["wrapper"] = min(step, watched.wrapper)
-        apart = {name: seconds for name, seconds in apart.items() if seconds > 0.01 * loop}
-        stages = self.totals.stages(apart, sharing)
-        wait += apart.get("wrapper", 0)
-
-        workers, evidence = sum(one.num_workers for one in loaders), self.evidence
-        busy = evidence.busy_machine(workers, machine)
-        period, seconds = recurring_stall(self.waits.seconds, self.waits.numbers, loop) or (0, 0)
-        fetching = stages["fetch"].mean * self.totals.count if "fetch" in stages else 0
-        faults = [
-            evidence.repeated_items() if len(loaders) == 1 else None,
-            evidence.repeated_draws(),
-            evidence.growth(self.waits.batch_bytes, max(1, workers)),
-            busy,
-            evidence.too_few_cores(workers, machine),
-            evidence.too_many_threads(workers, machine),
-            None if busy else evidence.slow_items(fetching),
-            _recurring(period, seconds)
-            if period > max(workers, len(loaders)) and not busy
-            else None,
-        ]
-        facts = advice.Facts(
-            stages=stages,
-            loaders=loaders,
-            wait=wait,
-            loop=loop,
-            start=start,
-            end=epochs.end if epochs else 0,
-            once=epochs.once if epochs else "",
-            item=median(evidence.item_ns.recent) / 1e9 if evidence.item_ns.count else None,
-            cores=math.ceil(machine.usable_cores),
-            busy=bool(busy),
-            together=period == workers > 1,
-            knows_the_step=watched is None,
-        )
-        worst = max(stages, key=lambda name: stages[name].cost)
-        # Starting and handing over have no lines. A stage of their size may be the next to mend.
-        loading = advice.loading_by_cost(stages)
-        large = (name for name in loading if stages[name].own >= stages[loading[0]].own / 2)
-        sampled = {"wrapper": watched.wrapper_profile} if watched else {}
-        profiles = (sampled.get(name) or self.totals.profile(name) for name in large)
-        profile = next(filter(None, profiles), None)
-        return Report(
-            stages=stages,
-            bottleneck=worst,
-            stall=wait / loop,
-            verdict=advice.verdict(facts, worst, profile),
-            timing=timing,
-            usage=usage,
-            rebuilt=rebuilt,
-            notes=notes,
-            warnings=cautions + list(filter(None, faults)),
-            _spans=list(self._spans),
-            batches=watched.batches if watched else self.totals.count,
-            seconds_per_batch=loop,
-            profile=profile,
-            transforms=self.totals.members(),
-            settings=loaders,
-            machine=machine,
-            remedy=advice.remedy(facts, profile),
-            _evidence=evidence,
-        )
+def stages_text(report: Report) -> str:
+    rows = list(stage_rows(report))
+    width = max((len(label) for label, *_ in rows), default=0)
+    table = [f"{'ms a batch':{width}} {'mean':>9} {'p95':>9}"] if rows else []
+    for label, mean, p95, share, worst in rows:
+        marked = bar(share) + (" ◀ bottleneck" if worst else "")
+        table.append(f"{label:{width}} {mean:>9} {p95:>9}  {marked}".rstrip())
+    head = wrapped(timing_lines(report.timing, report.batches))
+    return "\n\n".join(filter(None, [head, "\n".join(table)]))
 
 
-def _recurring(period: int, seconds: float) -> str:
-    return (
-        f"A stall of {duration(seconds)} recurs every {period} batches. Look for what the loader "
-        f"does that often, such as opening a shard or refilling a buffer. {remedies.PREPARE_ITEMS}"
+def profile_text(report: Report, with_lines: bool = True) -> str:
+    if (profile := report.profile) is None:
+        return ""
+    states = (
+        (profile.computing, "computing"),
+        (profile.waiting_on_storage, "waiting on storage or asleep"),
+        (profile.waiting_for_a_core, "waiting for a core"),
     )
+    said = ", ".join(f"{share:.0%} {words}" for share, words in states if share and share >= 0.1)
+    title = f"In {profile.stage}, by {plural(profile.samples, 'sample')}: {said}".rstrip(": ")
+    if not with_lines:
+        return printable(title) if said else ""
+    return f"{printable(title)}\n{lines_text(profile.lines)}"
+
+
+def report_html(report: Report) -> str:
+    rows = "".join(
+        f'<tr><td style="text-align:left;white-space:pre">{escape(label)}</td>'
+        f'<td>{mean}</td><td>{p95}</td><td style="width:20em"><div style="height:1em;'
+        f'width:{share:.1%};background:{"#d55e00" if worst else "#0072b2"}"></div></td>'
+        f"<td>{'bottleneck' if worst else ''}</td></tr>"
+        for label, mean, p95, share, worst in stage_rows(report)
+    )
+    head = '<tr><th style="text-align:left">ms a batch</th><th>mean</th><th>p95</th></tr>'
+    before = "<br>".join(map(escape, timing_lines(report.timing, report.batches)))
+    remarks = [*_remarks(report), *(f"Warning: {text}" for text in report.warnings)]
+    after = "".join(f"<p>{escape(remark)}</p>" for remark in remarks)
+    lines = f"<pre>{escape(profile_text(report))}</pre>" if report.profile else ""
+    verdict = f"<p>{escape(report.verdict)}</p>"
+    return f"<div>{verdict}{lines}<p>{before}</p><table>{head}{rows}</table>{after}</div>"
+
+
+def stage_rows(report: Report) -> Iterator[tuple[str, str, str, float, bool]]:
+    """Label, mean, p95, length of the bar from 0 to 1, and whether it is the bottleneck."""
+    longest = max((stage.mean for stage in report.stages.values()), default=0) or 1
+
+    def rows(parent: str | None, indent: str) -> Iterator[tuple[str, str, str, float, bool]]:
+        for name, stage in report.stages.items():
+            if stage.parent == parent:
+                inner = list(rows(name, indent + "  "))
+                worst = name == report.bottleneck
+                label = indent + (name if name.isprintable() else repr(name))
+                share = stage.mean / longest
+                yield label, _ms(stage.mean), _ms(stage.p95), share, worst and not inner
+                yield from inner
+                for member, seconds in report.transforms.items() if name == "transform" else ():
+                    yield (
+                        f"{indent}  · {printable(member)}",
+                        _ms(seconds),
+                        "",
+                        seconds / longest,
+                        False,
+                    )
+                if inner and (worst or stage.own > 0.01 * stage.mean):
+                    yield f"{indent}  (the rest)", _ms(stage.own), "", stage.own / longest, worst
+
+    return rows(None, "")
+
+
+def _remarks(report: Report) -> list[str]:
+    remarks = []
+    if usage := report.usage:
+        source = f"{size(usage.storage_bytes / usage.batches)} read from storage"
+        if usage.from_cache:
+            source = "almost nothing from storage: the data was in memory or in the page cache"
+        remarks.append(
+            f"All processes: {size(usage.pss)} of memory (PSS); for each batch, "
+            f"{usage.page_faults / usage.batches:,.0f} page faults and {source}."
+        )
+    return remarks + [f"Note: {note}" for note in report.notes]

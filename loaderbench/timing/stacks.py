@@ -9,6 +9,8 @@ from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any, NamedTuple
 
+from loaderbench import clock
+
 _MOST_FRAMES = 20_000  # that are remembered
 _HANDING_OVER = {"put", "put_nowait", "set", "set_result", "notify", "notify_all", "release"}
 _INSTALLED_IN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -80,7 +82,7 @@ def _raw_frames(thread: int) -> list[tuple[CodeType, int | None, int, dict[str, 
     no other thread moves on, and none forks with the collector off.
     """
     call = methodcaller("__call__")
-    innermost = map(methodcaller("get", thread), map(call, [sys._current_frames]))
+    innermost = map(methodcaller("get", thread), map(call, [clock.frames]))
     frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
     read: Any = partial(list, map(attrgetter("f_code", "f_lineno", "f_lasti", "f_globals"), frames))
     return list(map(call, [gc.disable, read, gc.enable if gc.isenabled() else gc.disable]))[1]

@@ -2,12 +2,12 @@
 
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from loaderbench import clock
 from loaderbench.errors import UserError
 from loaderbench.memory import available_memory, available_shm
 from loaderbench.timing import remedies
@@ -46,7 +46,7 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
         raise _TimeoutSignal
 
     handler = signal.signal(signal.SIGALRM, ring)
-    started, theirs, interval = time.monotonic(), *signal.getitimer(signal.ITIMER_REAL)
+    started, theirs, interval = clock.monotonic(), *signal.getitimer(signal.ITIMER_REAL)
     try:
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -59,7 +59,7 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
     finally:
         signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
         if theirs:
-            left = max(theirs - (time.monotonic() - started), 1e-6)
+            left = max(theirs - (clock.monotonic() - started), 1e-6)
             signal.setitimer(signal.ITIMER_REAL, left, interval)
 
 
@@ -116,7 +116,7 @@ def _death_during_a_handover(error: BaseException) -> RuntimeError | None:
     if "rebuild_storage_fd" not in frames:
         return None
     try:
-        time.sleep(2)
+        clock.sleep(2)
     except RuntimeError as from_signal_handler:
         return from_signal_handler
     # The handler's error is lost if it comes while a finalizer runs.

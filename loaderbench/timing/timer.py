@@ -1,105 +1,22 @@
-"""The consumer's loop: warm-up, restarts and the time that it waits for each batch."""
+"""Timing a given number of batches: the warm-up, restarts of the loader, and progress."""
 
 import sys
-import time
 import warnings
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
 
-from loaderbench.batches import is_tensor, leaves, size_of
+from loaderbench import clock
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import inner_loaders, setting
-from loaderbench.stages import now, stage
-from loaderbench.timing.timeouts import Stuck, dead_worker, within
+from loaderbench.timing.consumer import Consumer, Sizer, length_of
+from loaderbench.timing.recorder import Recorder, Wait
+from loaderbench.timing.timeouts import Stuck, dead_worker
 
-
-@dataclass(slots=True)
-class Wait:
-    """The wait for one batch, with its start and end in ns."""
-
-    number: int  # in the run
-    position: int  # in this pass over the loader
-    start: int
-    end: int
-    restart: bool
-    items: int | None = None
-    bytes: int | None = None
-
-    @property
-    def seconds(self) -> float:
-        return (self.end - self.start) / 1e9
-
-
-def uses_cuda() -> bool:
-    return (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized()
-
-
-def cuda_devices(batch: Any) -> set[Any]:
-    found = leaves(batch, repeats=0) if uses_cuda() else ()
-    return {leaf.device for _, leaf in found if is_tensor(leaf) and leaf.is_cuda}
-
-
-def finish_cuda(devices: Collection[Any]) -> None:
-    """Wait for these devices, or else the current one.
-
-    Only for their current streams: a loader may be copying ahead on another.
-    """
-    for device in devices or ([None] if uses_cuda() else []):
-        sys.modules["torch"].cuda.current_stream(device).synchronize()
-
-
-class InTurn:
-    """A dict or list of loaders, as one loader that takes a batch from each in turn."""
-
-    def __init__(self, loaders: list[Any], names: list[Any]) -> None:
-        self.loaders, self.names = loaders, names
-
-    @staticmethod
-    def if_several(loader: Any) -> Any:
-        if not isinstance(loader, dict | list | tuple):
-            return loader
-        parts = loader.values() if isinstance(loader, dict) else loader
-        loaders = []
-        for part in map(InTurn.if_several, parts):
-            if next(inner_loaders(part), None) is None:
-                return loader
-            loaders.append(part)
-        names = [*loader] if isinstance(loader, dict) else []
-        return InTurn(loaders, names) if loaders else loader
-
-    def __len__(self) -> int:
-        return sum(map(len, self.loaders))
-
-    def __iter__(self) -> Iterator[Any]:
-        running = deque(map(iter, self.loaders))
-        while running:
-            batches = running.popleft()
-            for batch in islice(batches, 1):
-                running.append(batches)
-                yield batch
-
-
-class Sizer:
-    """Counts the items and the bytes in a loader's batches."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader, self._inner = loader, list(inner_loaders(loader))
-        orders = [getattr(one, "_index_sampler", None) for one in self._inner]
-        self._batch_size = max((setting(o, "batch_size") for o in self._inner + orders), default=0)
-        collates = {getattr(getattr(o, "collate_fn", None), "__name__", "") for o in self._inner}
-        self._stacked = collates == {"default_collate"}
-
-    def of(self, batch: Any) -> tuple[int | None, int | None]:
-        """Each is None where it is in doubt."""
-        items, nbytes = size_of(batch, self._batch_size or None, self._stacked)
-        keyed = isinstance(batch, tuple) and isinstance(next(iter(batch), None), str)
-        several = len(self._inner) > 1 and not (keyed or isinstance(self._loader, InTurn))
-        return None if several or isinstance(self._loader, zip) else items, nbytes  # maybe zipped
+_LONGEST_TIMEOUT = 1e9  # seconds. The system's timers refuse much more
+_PROGRESS_AFTER = 1  # seconds, so that a short run shows none
+_PROGRESS_EVERY = 0.25  # seconds: often enough to look alive
 
 
 class BatchTimer(AbstractContextManager["BatchTimer"]):
@@ -108,43 +25,39 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
     def __init__(
         self,
         loader: Iterable[Any],
+        recorder: Recorder,
         n_batches: int | None,
         n_warmup: int,
         timeout: float | None,
         verbose: bool = False,
-        quiet: bool = False,
     ) -> None:
-        """If `quiet`, it gives no warnings and shows no progress."""
         check_arguments(loader, n_batches, n_warmup, timeout)
-        self.batch: Any = None
         self.waits: list[Wait] = []
         self.first_batch_time = float("nan")
         self.notes: list[str] = []
-        self._loader, self._timeout, self._verbose = loader, timeout, verbose
+        self._consumer, self._verbose = Consumer(loader, recorder, timeout), verbose
         self.length = length_of(loader)
         self._one_epoch = n_batches is None
         self._wanted = self.length if n_batches is None else n_batches
         self._warmup = n_warmup if self._wanted is None else min(n_warmup, self._wanted)
-        self._iterator: Iterator[Any] | None = None
-        self._position = 0
         self._inner = list(inner_loaders(loader))
         self._sizer = Sizer(loader)
-        self._devices: set[Any] = set()
-        self._quiet, self._progress = quiet, _Progress()
+        self._progress = _Progress()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._progress.clear()
-        if isinstance(error, Stuck):
-            end_stuck_workers(self._iterator)
-        self._iterator = self.batch = None  # ends the workers, unless they are meant to persist
-        if explained := dead_worker(error):
-            raise explained from error
-        if error is None and not self._quiet:
+        self._consumer.__exit__(kind, error, traceback)
+        if error is None:
             for note in self.notes:
                 warnings.warn(note, RuntimeWarning, stacklevel=3)
 
     @property
+    def batch(self) -> Any:
+        return self._consumer.batch
+
+    @property
     def timed(self) -> list[Wait]:
+        """List the waits that count, which are those of neither the warm-up nor a restart."""
         return [wait for wait in self.waits[self._warmup :] if not wait.restart]
 
     def __iter__(self) -> Iterator[Wait]:
@@ -153,8 +66,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
             return
         timed = restarts = 0
         while self._wanted is None or timed < self._wanted:
-            finish_cuda(self._devices)
-            wait = within(self._timeout, self._wait)
+            wait = self._next_batch()
             if wait is None:
                 self._ran_out()
                 break
@@ -167,7 +79,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
                 label = f"batch {timed}"
             if self._verbose:
                 print(f"{label}: {wait.seconds * 1e3:.3f} ms", flush=True)
-            elif not self._quiet:
+            else:
                 self._progress.show(timed, self._wanted)
             yield wait
             if restarts > 1 and restarts >= (self._wanted or 0):
@@ -179,56 +91,46 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         self._check_prefetch()
 
     def time_a_start(self) -> float | None:
-        """The seconds from `iter(loader)` to the first batch of one more epoch."""
-        self._iterator = None
-        wait = within(self._timeout, self._wait)
+        """Return the seconds from `iter(loader)` to the first batch of one more epoch."""
+        self._consumer.leave_epoch()
+        wait = self._next_batch()
         return wait.seconds if wait else None
 
-    def _finish_transfer(self) -> None:
-        """Whatever the GPU still has to do is the loader's own work."""
-        self._devices = cuda_devices(self.batch)
-        with stage("transfer") if self._devices else nullcontext():
-            finish_cuda(self._devices)
+    def _next_batch(self) -> Wait | None:
+        """Wait for a batch, in a new epoch if this one is over. Return None if none comes."""
+        wait = self._next_or_end()
+        asked = wait.start - wait.starting
+        if wait.ends_epoch:  # this may also be an epoch that an earlier loop left unfinished
+            if self._wanted is None and wait.position:  # now we know how long an epoch is
+                self._wanted, self._warmup = wait.position, min(self._warmup, wait.position)
+            wait = self._next_or_end()
+            if wait.ends_epoch:
+                return None
+            wait.restart = bool(self.waits)
+        wait.number = len(self.waits)
+        if self.waits:
+            wait.start = asked
+        else:
+            self.first_batch_time = (wait.end - asked) / 1e9
+        return wait
 
-    def _wait(self) -> Wait | None:
-        with stage("wait"):
-            called = start = now()
-            # Twice, as the first may find the end of a pass, or of an epoch left unfinished.
-            for attempt in range(2):
-                if self._iterator is None:
-                    self._iterator, self._position = iter(self._loader), 0
-                    start = start if self.waits else now()
-                if self._advance(self._iterator):
-                    self._finish_transfer()
-                    restart = bool(attempt and self.waits)
-                    wait = Wait(len(self.waits), self._position - 1, start, now(), restart)
-                    if not self.waits:
-                        self.first_batch_time = (wait.end - called) / 1e9
-                    return wait
-                self._iterator = None
-                if self._wanted is None and self._position:  # now we know how long an epoch is
-                    self._wanted, self._warmup = self._position, min(self._warmup, self._position)
-        return None
-
-    def _advance(self, iterator: Iterator[Any]) -> bool:
+    def _next_or_end(self) -> Wait:
+        """Wait once. An error that follows the last batch is taken as the end of the epoch."""
         try:
-            batch = next(iterator)
-        except StopIteration:
-            return False
+            return self._consumer.next()
         except Exception as error:
-            if self._position != self.length or dead_worker(error):
+            is_past_the_end = self._consumer.position == self.length
+            if not is_past_the_end or isinstance(error, Stuck) or dead_worker(error):
                 raise
             note = (
                 f"The loader raised {type(error).__name__} after its last batch, "
                 "which was taken as the end of the epoch."
             )
-            if note not in self.notes:
-                self.notes.append(note)
-            return False
-        with stage("release"):  # a training loop, too, frees a batch when the next one comes
-            self.batch = batch
-        self._position += 1
-        return True
+        if note not in self.notes:
+            self.notes.append(note)
+        self._consumer.leave_epoch()
+        self._consumer.wait.ends_epoch = True
+        return self._consumer.wait
 
     def _ran_out(self) -> None:
         count = len(self.waits)
@@ -261,34 +163,21 @@ def check_arguments(
     for name, count in ("n_batches", 0 if n_batches is None else n_batches), ("n_warmup", n_warmup):
         if not isinstance(count, Integral) or count < 0:
             raise LoaderError(f"{name} must be a whole number, 0 or more, not {count!r}.")
-    if timeout is not None and not 0 < timeout < 1e9:
+    if timeout is not None and not 0 < timeout < _LONGEST_TIMEOUT:
         raise LoaderError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader) or None  # an empty loader shows itself, and a wrong 0 does no harm
-    except Exception:
-        return None
-
-
-def end_stuck_workers(iterator: Any) -> None:
-    """torch would give each of them five seconds more."""
-    if not getattr(iterator, "_persistent_workers", True):
-        for worker in getattr(iterator, "_workers", ()):
-            worker.terminate()
 
 
 class _Progress:
     """A line on the terminal, drawn between batches: a thread would disturb the measurement."""
 
     def __init__(self) -> None:
-        self._due = time.monotonic() + 1 if sys.stderr and sys.stderr.isatty() else None
+        is_a_terminal = sys.stderr and sys.stderr.isatty()
+        self._due = clock.monotonic() + _PROGRESS_AFTER if is_a_terminal else None
         self._shown = False
 
     def show(self, done: int, total: int | None) -> None:
-        if self._due is not None and time.monotonic() > self._due:
-            self._due, self._shown = time.monotonic() + 0.25, True
+        if self._due is not None and clock.monotonic() > self._due:
+            self._due, self._shown = clock.monotonic() + _PROGRESS_EVERY, True
             print(f"\rtimed {done} of {total or '?'} batches", end="", file=sys.stderr, flush=True)
 
     def clear(self) -> None:

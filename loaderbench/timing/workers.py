@@ -17,10 +17,10 @@ from typing import Any
 import torch.utils.data
 from torch.utils.data import IterableDataset, _utils
 
-from loaderbench import stages, system
+from loaderbench import clock, stages, system
 from loaderbench.loaders.introspection import reads_in_bulk
-from loaderbench.stages import Row, SpanLog, now, stage
-from loaderbench.timing import evidence, guard, observer
+from loaderbench.stages import Row, SpanLog, stage
+from loaderbench.timing import evidence, guard, recorder
 from loaderbench.timing.lines import Sampler
 from loaderbench.timing.probes import Probes
 
@@ -37,7 +37,8 @@ class Collate:
     ticks: int  # of the consumer's sampler, whose pace the workers take up
     packages: set[str]
     compare: bool  # whether the workers' first items and draws are wanted
-    has_init: bool
+    has_init: bool  # whether the loader has a worker_init_fn
+    patch_worker: Callable[[], None]
     started: Callable[[], None] | None = None  # with no workers: called once there is a fetcher
     pid: int = field(default_factory=os.getpid)
 
@@ -45,10 +46,9 @@ class Collate:
         return self.inner(items)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A spawned worker has none of the consumer's patches."""
+        """Arrive in a spawned worker, which has none of the consumer's patches yet."""
         vars(self).update(state)
-        kind: Any = torch.utils.data.dataloader._DatasetKind
-        kind.create_fetcher = staticmethod(timed_creation(kind.create_fetcher))
+        self.patch_worker()
 
 
 def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,11 +121,13 @@ def time_fetcher(fetcher: Any, probes: Probes | None, worker: _WorkerRecord | No
 def _timed(kind: Any) -> type:
     class TimedFetcher(kind):
         def fetch(self, indices: Any) -> Any:
-            began = now()
+            began = clock.now_ns()
             if stages.active and (timer := guard.attempt(guard.STAGES, _Fetch, self, indices)):
                 batch = timer.run(super().fetch)
                 if timed := guard.attempt(guard.STAGES, timer.finish, batch):
-                    timed.log.overhead = 0 if self._worker else now() - began - timer.working
+                    timed.log.overhead = (
+                        0 if self._worker else clock.now_ns() - began - timer.working
+                    )
                     return timed
             else:
                 batch = super().fetch(indices)
@@ -142,9 +144,9 @@ class _Stamped(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         note = self.stamps.append
         for index in super().__iter__():
-            note(now())
+            note(clock.now_ns())
             yield index
-        note(now())
+        note(clock.now_ns())
 
 
 class _Fetch:
@@ -173,17 +175,17 @@ class _Fetch:
         self._fetcher.collate_fn = lambda items: items
         try:
             with _in_place(self._fetcher._probes), stage("prefetch"), stage("fetch"):
-                self._start = now()
+                self._start = clock.now_ns()
                 items = fetch(self._asked)
-                self._end = now()
+                self._end = clock.now_ns()
         finally:
             self._fetcher.collate_fn = self._collate
         guard.attempt(guard.STAGES, self._look_at, items)
         with stage("prefetch"), stage("batchify"):
-            collating = now()
+            collating = clock.now_ns()
             batch = self._collate(items)
             del items
-            self.working = self._end - self._start + now() - collating  # ns
+            self.working = self._end - self._start + clock.now_ns() - collating  # ns
         return batch
 
     def _look_at(self, items: Any) -> None:
@@ -200,8 +202,8 @@ class _Fetch:
         # The first item may open files, and any may have to wait for the garbage collector.
         disturbed = not fetcher._warm or self._collections != gc.get_stats()[1:]
         facts.append(evidence.fetched(indices, self._count, stamps, disturbed, self._queued))
-        if fetcher._warm and (watcher := worker or observer.current()):
-            watcher.sampler.fetch_seconds = (self._end - self._start) / 1e9
+        if fetcher._warm and (owner := worker or recorder.current()):
+            owner.sampler.fetch_seconds = (self._end - self._start) / 1e9
         fetcher._warm = True
         if worker is None:
             return TimedBatch(batch, SpanLog(), facts)
@@ -225,15 +227,15 @@ class TimedBatch:
 
     def pin_memory(self, *device: Any) -> "TimedBatch":
         """torch calls this on what it does not know how to pin."""
-        start = now()
+        start = clock.now_ns()
         self.batch = _utils.pin_memory.pin_memory(self.batch, *device)
         self.note("pin", start)
         return self
 
     def note(self, name: str, start: int) -> None:
-        ready.since = now()
+        ready.since = clock.now_ns()
         if tracer := stages.active:
-            path = (*tracer.thread.open[-1][1], name)
+            path = (*tracer.thread.path, name)
             self.log.add(path, start, ready.since, tracer.thread.row)
 
 
@@ -241,11 +243,11 @@ class _Stamp:
     """Unpickles as the times at which it was pickled and unpickled."""
 
     def __reduce__(self) -> Any:
-        return _stamped, (now(),)
+        return _stamped, (clock.now_ns(),)
 
 
 def _stamped(pickled: int) -> tuple[int, int]:
-    return pickled, now()
+    return pickled, clock.now_ns()
 
 
 def _arrive(

@@ -56,7 +56,8 @@ WRAPPED = {
 @pytest.mark.parametrize("name", WRAPPED)
 def test_the_slow_line_is_seen_through_a_wrapper(name):
     report = diagnose(WRAPPED[name](), n_batches=30)
-    assert report.bottleneck == "fetch" and "planted" in report.profile.lines[0].code
+    assert report.bottleneck == "fetch"
+    assert "planted" in report.profile.lines[0].code
     assert report.notes == []
 
 
@@ -82,7 +83,8 @@ def test_a_stateful_loader_keeps_its_place():
     next(batches)
     before = repr(loader.state_dict())
     diagnose(loader, n_batches=12)
-    assert repr(loader.state_dict()) == before and next(batches).tolist() == [4, 5, 6, 7]
+    assert repr(loader.state_dict()) == before
+    assert next(batches).tolist() == [4, 5, 6, 7]
 
 
 def resuming_sampler():
@@ -120,7 +122,8 @@ def test_torchvisions_compose_is_taken_apart():
             return self.transform(torch.ones(3, 16, 16))
 
     members = diagnose(DataLoader(Pictures(), 4), n_batches=9).transforms
-    assert max(members, key=members.get) == "2 Lambda" and "1 Resize" in members
+    assert max(members, key=members.get) == "2 Lambda"
+    assert "1 Resize" in members
 
 
 DATA = """
@@ -188,7 +191,8 @@ def test_a_run_gives_the_same_weights_and_names_the_line(code, launcher, tmp_pat
     assert len(saved) == (2 if launcher else 1)
     for file in saved:
         [report] = json.loads(file.read_text())["loaders"]
-        assert "planted" in report["profile"]["lines"][0]["code"] and report["stall"] > 0.5
+        assert "planted" in report["profile"]["lines"][0]["code"]
+        assert report["stall"] > 0.5
 
 
 def test_batches_ends_all_of_lightnings_ranks(tmp_path):

@@ -117,10 +117,10 @@ def test_memory_does_not_grow_with_spans_names_or_batches():
     tracemalloc.start()
     try:
         with tracing() as tracer:
-            early, late = record_some(range(3000)), record_some(range(3000, 15000))
+            early, late = record_some(range(1000)), record_some(range(1000, 7000))
     finally:
         tracemalloc.stop()
-    assert late - early < 100_000
+    assert late - early < 50_000
     assert len(tracer.logs) == MAX_BATCHES
     with tracing() as tracer:
         for _ in range(2 * MAX_SPANS):
@@ -136,7 +136,7 @@ def test_a_decorator_without_a_name_is_refused():
 
 def test_no_span_is_lost_when_threads_race_with_the_reader(monkeypatch):
     clock = threading.local()  # on which every span takes 1 ns
-    monkeypatch.setattr("loaderbench.stages.now", lambda: next(clock.ticks))
+    monkeypatch.setattr("loaderbench.clock.now_ns", lambda: next(clock.ticks))
 
     def work():
         clock.ticks = itertools.count()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from loaderbench.loaders import LoaderError
-from loaderbench.timing import observer
+from loaderbench.timing import recorder
 from loaderbench.timing.watch.run import Run
 
 
@@ -20,9 +20,10 @@ def watch(sources: Iterable[str] = ()) -> Iterator[Run]:
     `sources` are the names of functions that load data, where their names do not tell.
     """
     sources = [sources] if isinstance(sources, str) else sources
-    if isinstance(outer := observer.current(), Run):  # under `loaderbench run`, say
-        outer.sources.update(sources)
-        yield outer
+    outer = recorder.current()
+    if outer and isinstance(outer.listener, Run):  # under `loaderbench run`, say
+        outer.listener.sources.update(sources)
+        yield outer.listener
         return
     try:
         import_module("torch.utils.data")
@@ -31,7 +32,7 @@ def watch(sources: Iterable[str] = ()) -> Iterator[Run]:
             "watch looks for torch's DataLoaders and steps, and there is no torch here. Give any "
             "other loader to harness.diagnose."
         ) from None
-    from loaderbench.timing.watch.hooks import hooked
+    from loaderbench.timing import patches
 
-    with hooked(), Run(sources=sources).watching() as run:
+    with patches.for_recording(recorder.Detail.LOOP), Run(sources=sources).watching() as run:
         yield run

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from loaderbench.stages import SpanLog
 from loaderbench.timing import remedies
 from loaderbench.timing.attribution import OTHERS, Profile
+from loaderbench.timing.diagnosis import Diagnosis, EpochStart, Watched
 from loaderbench.timing.load import Machine
-from loaderbench.timing.observer import LoaderSettings, Pass
-from loaderbench.timing.report import Diagnosis, EpochStart, Report, Watched
+from loaderbench.timing.recorder import Pass, Wait
+from loaderbench.timing.report import Report
 from loaderbench.timing.series import Series
-from loaderbench.timing.timer import Wait
+from loaderbench.timing.settings import LoaderSettings
 from loaderbench.timing.watch.activities import Caller
 from loaderbench.timing.watch.timeline import FIRST_TURNS, is_slow_start
 

@@ -1,45 +1,19 @@
-"""What a watched run found in one process."""
+"""The result of watching one process: its findings, with their verdict and text."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from loaderbench.timing.load import Machine
-from loaderbench.timing.report import Report
-from loaderbench.timing.result import Result
-from loaderbench.timing.watch.account import Loop
-from loaderbench.timing.watch.memory import Growth
-
-
-@dataclass(frozen=True)
-class ProcessIdentity(Result):
-    """Which process of a job it was."""
-
-    rank: int | None = None
-    ranks: int = 1  # that the job has, on all machines
-    is_joined: bool = False  # whether they were seen to be in a process group
-    host: str = ""
-    pid: int = 0
-
-    @property
-    def name(self) -> str:
-        return f"process {self.pid}" if self.rank is None else f"rank {self.rank}"
+from loaderbench.timing.watch.findings import ProcessFindings
+from loaderbench.timing.watch.text import job_text
+from loaderbench.timing.watch.verdict import verdict_on
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnoses(Result):
-    loaders: list[Report]  # in the order of their first batches
-    stall: float  # the share of the training loop that waits for data
-    machine: Machine
-    notes: list[str]
-    loop: Loop | None = None
-    process: ProcessIdentity = field(default_factory=ProcessIdentity)
-    growth: list[Growth] = field(default_factory=list)
-    is_whole: bool = True  # whether every part of the watcher worked
+class Diagnoses(ProcessFindings):
+    """What `run.result()` returns, and `run --save` writes."""
 
     @property
     def verdict(self) -> str:
-        from loaderbench.timing.watch.verdict import verdict_on
-
         return str(verdict_on([self]))
 
     def to_dict(self) -> dict[str, Any]:
@@ -47,6 +21,4 @@ class Diagnoses(Result):
         return {"verdict": self.verdict} | super().to_dict() | {"loaders": loaders}
 
     def __repr__(self) -> str:
-        from loaderbench.timing.watch.text import job_text
-
         return job_text([self])

@@ -6,29 +6,30 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from loaderbench import clock
 from loaderbench.batches import size_of
-from loaderbench.stages import SpanLog, for_batch, now, stage
+from loaderbench.stages import SpanLog, for_batch
 from loaderbench.timing import guard
 from loaderbench.timing.helpers import helper_of
-from loaderbench.timing.lines import ThreadFiles
 from loaderbench.timing.load import Machine
-from loaderbench.timing.observer import Observer, Pass
+from loaderbench.timing.recorder import NO_BATCH, Detail, Listener, Pass, Recorder, Wait
 from loaderbench.timing.report import Report
 from loaderbench.timing.series import Series
 from loaderbench.timing.stacks import Frame, Stack, stack_of
-from loaderbench.timing.timer import Wait
 from loaderbench.timing.watch import activities
 from loaderbench.timing.watch.account import Account
 from loaderbench.timing.watch.activities import DATA, Function, function_of
 from loaderbench.timing.watch.device import IdleTime, uses_gpu
+from loaderbench.timing.watch.findings import ProcessIdentity
 from loaderbench.timing.watch.loaders import WINDOW, LoaderLog, Waited
 from loaderbench.timing.watch.memory import Memory
-from loaderbench.timing.watch.result import Diagnoses, ProcessIdentity
+from loaderbench.timing.watch.result import Diagnoses
 from loaderbench.timing.watch.roles import roles
 from loaderbench.timing.watch.timeline import Period, SampledStack, Timeline, joined
 
@@ -36,31 +37,33 @@ _THREAD = (
     "Another thread read this loader ahead of the training loop, so its waits and steps are that "
     "thread's."
 )
-_NO_BATCH = object()
+
+# The stack is read at the first steps and batches, to learn which functions hold the loop.
+_FIRST_STEPS = 8  # steps, which cover the branches of most loops
+_STEP_PERIOD = 31  # steps between later readings. It is prime, so that it meets every branch
+_FIRST_BATCHES = 2  # of each epoch, since a wrapper may fetch the first one in another way
+_MOST_CALLERS = 100  # functions between the loop and a loader, which bounds the memory
+
+# A sample costs the loop 0.3 ms. Many are needed only where they, and no timer, measure the waits.
+_RARELY_PASSING = 0.05  # of the samples, up to which code that passes batches on does not matter
+_TIMED_PAUSE = 0.06  # seconds at most, where timers measure the waits: 0.5 % of the loop
+_TIMED_PAUSE_TURNS = 1.2  # usual turns at most, so that a quick loop still has samples
+_SAMPLED_PAUSE = 0.02  # seconds at most, where samples measure the waits
+_SAMPLED_PAUSE_TURNS = 0.3  # usual turns at most, so that each turn has a few samples
 
 
 class Enough(SystemExit):
     """The run has had the batches that were asked for."""
 
 
-class _BatchRequest(NamedTuple):
-    """A request for a batch. Times are in ns."""
-
-    source: Pass
-    log: LoaderLog
-    is_trainers: bool  # made by the training loop's own thread
-    starting: int  # what `iter(loader)` took, before an epoch's first
-    time: int
-
-
-class Run(Observer):
+class Run(Listener):
     """The reports on a watched run. They may be read while it goes on."""
 
     def __init__(
         self, limit: float = math.inf, sources: Iterable[str] = (), job: int | None = None
     ) -> None:
         """The run is ended after `limit` batches. `job` is the process that started all ranks."""
-        super().__init__(job)
+        self._recorder, self._job = Recorder(Detail.LOOP, self), job
         self.sources, self.was_cut = set(sources), False
         self.batches = self.steps = 0
         self._limit = limit
@@ -71,12 +74,11 @@ class Run(Observer):
         self._machine: Machine | None = None  # once the run is over
         self._was_interrupted = False
         self._ended = 0
-        self.on_tick = self._sample
 
         # The training loop's thread, and where it is.
         self._trainer: threading.Thread = threading.current_thread()
-        self._files: ThreadFiles | None = None
-        self._request: _BatchRequest | None = None
+        self._trainer_state: clock.ThreadState | None = None
+        self._request: Wait | None = None  # that it is in now
         self._waited = Waited()
         self._latest: LoaderLog | None = None  # whose batch came last
         self._untrained: set[LoaderLog] = set()  # that gave a batch since the last step
@@ -89,13 +91,15 @@ class Run(Observer):
         self._passing: set[Function] = set()  # that may pass batches on
         self._passing_samples = 0
         self._update_waits, self._waited_at_update = Series(WINDOW), 0
+        self._steps_at_capture = weakref.WeakKeyDictionary[Any, int]()  # by CUDA graph
+        self._graphs_with_a_step = weakref.WeakSet[Any]()
 
     @contextmanager
     def watching(self, trainer: threading.Thread | None = None) -> Iterator["Run"]:
         """The `trainer` is taken to be the loop's thread, until a step shows which that is."""
         self._trainer = trainer or self._trainer
         path = ("step",) if self._is_trainer() else None
-        with self.observing(), for_batch(None, path):
+        with self._recorder.recording(self._job), for_batch(None, path):
             try:
                 yield self
             except KeyboardInterrupt:
@@ -111,12 +115,12 @@ class Run(Observer):
 
     def _finish(self) -> None:
         with self._lock:
-            self._ended = now()
+            self._ended = clock.now_ns()
             for log in list(self._logs.values()):
                 self._end_step(log, self._ended, None)
-            self._machine = self.load.machine()
-            if self._files:
-                self._files.close()
+            self._machine = self._recorder.load.machine()
+            if self._trainer_state:
+                self._trainer_state.close()
 
     def _is_trainer(self) -> bool:
         return threading.get_ident() == self._trainer.ident
@@ -130,91 +134,90 @@ class Run(Observer):
 
     # Batches
 
-    def next(self, one: Pass, advance: Callable[[], Any]) -> Any:
-        if not (request := guard.attempt(guard.BATCHES, self._ask, one)):
-            return advance()
-        batch, has_ended = _NO_BATCH, False
-        try:
-            with for_batch(request.log, ()), stage("wait"):
-                batch = advance()
-            return batch
-        except StopIteration:
-            has_ended = True
-            raise
-        finally:
-            guard.attempt(guard.BATCHES, self._receive, request, batch, has_ended)
-            if request.is_trainers:
-                self._request = None
+    def on_request(self, source: Pass, wait: Wait) -> LoaderLog | None:
+        return guard.attempt(guard.BATCHES, self._ask, source, wait)
 
-    def _ask(self, one: Pass) -> _BatchRequest | None:
-        called = now()
+    def on_wait(self, log: LoaderLog, source: Pass, wait: Wait, batch: Any) -> None:
+        guard.attempt(guard.BATCHES, self._receive, log, source, wait, batch)
+        if self._request is wait:
+            self._request = None
+
+    def _ask(self, source: Pass, wait: Wait) -> LoaderLog | None:
+        """End the step of the loader's last batch, and begin the wait for its next one."""
+        called = clock.now_ns()
         # A loader inside another's dataset is a part of that one's fetch.
-        if self.tracer.thread.open[-1][1][:1] in (("wait",), ("fetch",)):
+        if self._recorder.tracer.thread.path[:1] in (("wait",), ("fetch",)):
             return None
         with self._lock:
-            if (number := self.number_of(one)) is None:
+            if (number := self._recorder.number_of(source)) is None:
                 return None
             if number not in self._logs:
-                self._logs[number] = LoaderLog(number, one.settings)
-            log, is_trainers = self._logs[number], self._is_trainer()
-            starting = 0 if one.position else one.started - one.began
-            self._end_step(log, called - starting, one)
-            if is_trainers and self._untrained and not self._step_event:
+                self._logs[number] = LoaderLog(number, source.settings)
+            log, is_trainer = self._logs[number], self._is_trainer()
+            self._end_step(log, called - wait.starting, source)
+            if is_trainer and self._untrained and not self._step_event:
                 self._timeline.end_turn(called)
             self._stop_at_the_limit(self.batches)
-            if not one.position:
-                log.notes.update(filter(None, [one.unseen, "" if is_trainers else _THREAD]))
+            if not (wait.position and log.batches):
+                log.notes.update(filter(None, [source.unseen, "" if is_trainer else _THREAD]))
                 self._note_process()
-            if is_trainers and one.position < 2 and len(log.callers) < 100:
-                log.callers.update(activities.callers_of_loader(sys._getframe()))
-                self._passing |= {one.function for one in log.callers} - self._step_functions
-                self._loader_functions |= activities.functions_in([stack_of(threading.get_ident())])
-            if not is_trainers:
+            if not is_trainer:
                 if not self._timeline.has_begun:
                     self._timeline.event(called)
-                return _BatchRequest(one, log, False, starting, now())
+                return log
+            if wait.position < _FIRST_BATCHES and len(log.callers) < _MOST_CALLERS:
+                self._note_callers(log)
             # Later starts of an epoch are sampled, as is all outside `next`.
-            self._timeline.event(called, 0 if self._timeline.has_begun else starting)
+            self._timeline.event(called, 0 if self._timeline.has_begun else wait.starting)
             guard.attempt(guard.GPU, self._gpu.begin_wait)
-            self._request = _BatchRequest(one, log, True, starting, now())
-            self._timeline.leave_out(self._request.time - called)
-            return self._request
+            self._request = wait
+            self._timeline.leave_out(clock.now_ns() - called)
+            return log
 
-    def _receive(self, request: _BatchRequest, batch: Any, has_ended: bool) -> None:
-        end, log = now(), request.log
+    def _note_callers(self, log: LoaderLog) -> None:
+        """Learn from the stack which functions lie between the loop and this loader."""
+        log.callers.update(activities.callers_of_loader(sys._getframe()))
+        self._passing |= {one.function for one in log.callers} - self._step_functions
+        self._loader_functions |= activities.functions_in([stack_of(threading.get_ident())])
+
+    def _receive(self, log: LoaderLog, source: Pass, wait: Wait, batch: Any) -> None:
+        """Add a wait that is over to the loop's timeline, and its batch to the loader's log."""
+        is_trainer = self._request is wait
         with self._lock:
-            spans = self.tracer.take(log)
-            waited = max(0, end - request.time - spans.overhead)
-            if request.is_trainers:
+            spans = self._recorder.tracer.take(log)
+            waited = max(0, wait.end - wait.start - spans.overhead)
+            if is_trainer:
                 guard.attempt(guard.GPU, self._gpu.end_wait, waited / 1e9)
                 self._timeline.leave_out(spans.overhead)
-                self._timeline.event(end, waited)
-                total = self._waited.ns + waited + request.starting
+                self._timeline.event(wait.end, waited)
+                total = self._waited.ns + waited + wait.starting
                 self._waited = Waited(total, self._waited.times + 1)
-            if has_ended:
-                log.end_epoch(waited + request.starting)
+            if wait.ends_epoch:
+                log.end_epoch(waited + wait.starting)
                 self._untrained.discard(log)
-            if batch is not _NO_BATCH:
-                self._add(request, batch, spans, end - waited - request.starting, end)
-            if request.is_trainers:
-                self._timeline.leave_out(now() - end)
+            if batch is not NO_BATCH:
+                # For the loader's report, a wait has the start of its epoch and none of our work.
+                start = wait.end - waited - wait.starting
+                shown = Wait(wait.position, start, wait.end, restart=not wait.position)
+                self._add(log, source, shown, batch, spans, is_trainer)
+            if is_trainer:
+                self._timeline.leave_out(clock.now_ns() - wait.end)
 
     def _add(
-        self, request: _BatchRequest, batch: Any, spans: SpanLog, start: int, end: int
+        self, log: LoaderLog, source: Pass, wait: Wait, batch: Any, spans: SpanLog, is_trainer: bool
     ) -> None:
-        source, log = request.source, request.log
-        wait = Wait(log.batches, source.position, start, end, restart=not source.position)
+        """Count a batch that has come, and begin its step."""
+        wait.number = log.batches
         with suppress(Exception):  # a strange batch has no size
             settings = log.settings
             wait.items, wait.bytes = size_of(batch, settings.batch_size, settings.default_collate)
-        log.add(source, wait, spans, self._waited if request.is_trainers else Waited())
+        log.add(source, wait, spans, self._waited if is_trainer else Waited())
         self._latest = log
         self._untrained.add(log)
-        source.position += 1
         self.batches += 1
 
     def _end_step(self, log: LoaderLog, end: int, following: Pass | None) -> None:
-        stepped = self.tracer.take()  # the user's own stages
+        stepped = self._recorder.tracer.take()  # the user's own stages
         if self._latest and self._latest.pending:
             self._latest.pending.log.merge(stepped)
         log.end_step(end, following, Waited() if _THREAD in log.notes else self._waited)
@@ -248,19 +251,26 @@ class Run(Observer):
                 self._stop_at_the_limit(self.steps)
 
     def on_stream(self, stream: Any) -> None:
-        """The loop is about to queue work on this CUDA stream."""
         if self._is_trainer():
             guard.attempt(guard.GPU, self._gpu.follow_stream, stream)
 
-    def after_replay(self, holds_a_step: bool) -> None:
-        """A CUDA graph was replayed. Python sees nothing of a step that is captured in it."""
+    def on_capture_begin(self, graph: Any) -> None:
+        self._steps_at_capture[graph] = self.steps
+        self._graphs_with_a_step.discard(graph)
+
+    def on_capture_end(self, graph: Any) -> None:
+        if self.steps > self._steps_at_capture.get(graph, 0):
+            self._graphs_with_a_step.add(graph)
+
+    def on_replay(self, graph: Any) -> None:
+        """Count a step if one was captured in the graph, since Python sees nothing of it now."""
         if self._is_trainer():
             guard.attempt(guard.GPU, self._gpu.follow_replay)
-        if holds_a_step and self.before_backward():
+        if graph in self._graphs_with_a_step and self.before_backward():
             self.after_backward()
 
     def _is_a_step(self, event: str) -> bool:
-        if self.tracer.thread.open[-1][1][:1] == ("wait",):
+        if self._recorder.tracer.thread.path[:1] == ("wait",):
             return False  # a dataset's own
         if not self._step_event:
             with self._lock:
@@ -270,11 +280,11 @@ class Run(Observer):
 
     def _count_step(self) -> None:
         with self._lock:
-            self._timeline.end_turn(now())
+            self._timeline.end_turn(clock.now_ns())
             for log in self._untrained:
                 log.trained += 1
             self._untrained.clear()
-            if self.steps < 8 or not self.steps % 31:
+            if self.steps < _FIRST_STEPS or not self.steps % _STEP_PERIOD:
                 self._step_functions |= activities.functions_in([stack_of(threading.get_ident())])
                 self._passing -= self._step_functions
                 self._note_process()
@@ -294,33 +304,37 @@ class Run(Observer):
 
     # Samples
 
-    def _sample(self, ns: float) -> None:
-        """In the sampler's thread."""
+    def on_sample(self, ns: float) -> None:
         if self._request is None and not self._ended:
-            waited = self._waited
-            stack = stack_of(self._trainer.ident or 0)
-            latest = (
-                self._latest.number if self._latest and self._latest in self._untrained else None
-            )
-            is_between_waits = self._request is None and self._waited is waited
-            if is_between_waits and not any(map(_is_bookkeeping, stack)):
-                waits = self._waits_for_ranks(stack)
-                if helper := helper_of(stack):
-                    stack += helper.stack
-                with self._lock:
-                    self._note_source(stack)
-                    self._passing_samples += not self._passing.isdisjoint(map(function_of, stack))
-                    self._timeline.sample(SampledStack(stack, latest, waits), ns)
+            self._sample_the_loop(ns)
         if self._memory.is_due() and self._timeline.has_begun:
             self._set_the_pace()
-            guard.attempt(guard.MEMORY, self._memory.read, self.load.workers())
+            guard.attempt(guard.MEMORY, self._memory.read, self._recorder.load.workers())
+
+    def _sample_the_loop(self, ns: float) -> None:
+        """Add the loop's stack to the timeline, unless it is in a timed wait or in our code."""
+        waited = self._waited
+        stack = stack_of(self._trainer.ident or 0)
+        latest = self._latest
+        loader = latest.number if latest and latest in self._untrained else None
+        has_waited_meanwhile = self._request is not None or self._waited is not waited
+        if has_waited_meanwhile or any(map(_is_bookkeeping, stack)):
+            return
+        waits_for_ranks = self._waits_for_ranks(stack)
+        if helper := helper_of(stack):
+            stack += helper.stack
+        with self._lock:
+            self._note_source(stack)
+            self._passing_samples += not self._passing.isdisjoint(map(function_of, stack))
+            self._timeline.sample(SampledStack(stack, loader, waits_for_ranks), ns)
 
     def _set_the_pace(self) -> None:
-        """A sample costs the loop 0.3 ms. Many are needed only where they, and no timer, measure
-        the wait for data."""
-        is_timed = self._waited.times and self._passing_samples < 0.05 * self.sampler.ticks
-        turn = self._timeline.usual_turn
-        self.sampler.least_pause = min(0.06, 1.2 * turn) if is_timed else min(0.02, 0.3 * turn)
+        """Sample less often where timers, and not samples, measure the wait for data."""
+        sampler, turn = self._recorder.sampler, self._timeline.usual_turn
+        if self._waited.times and self._passing_samples < _RARELY_PASSING * sampler.ticks:
+            sampler.least_pause = min(_TIMED_PAUSE, _TIMED_PAUSE_TURNS * turn)
+        else:
+            sampler.least_pause = min(_SAMPLED_PAUSE, _SAMPLED_PAUSE_TURNS * turn)
 
     def _waits_for_ranks(self, stack: Stack) -> bool:
         """On the CPU, a backward pass and DDP sleep only while the ranks exchange data."""
@@ -328,23 +342,23 @@ class Run(Observer):
             return False
         if not (stack and stack[-1].module.startswith(("torch.autograd", "torch.nn.parallel"))):
             return False
-        self._files = self._files or ThreadFiles(self._trainer.native_id or 0)
-        return bool(self._files.read()[0])
+        self._trainer_state = self._trainer_state or clock.ThreadState(self._trainer.native_id or 0)
+        return bool(self._trainer_state.read()[0])
 
     def _note_source(self, stack: Stack) -> None:
         """With no step and no loader in sight, a turn ends where a declared source is entered."""
         if self.sources and not (self._step_event or self._waited.times):
             is_in_source = any(activities.is_source(frame, self.sources) for frame in stack)
             if is_in_source and not self._was_in_source and self._timeline.has_begun:
-                self._timeline.end_turn(now())
+                self._timeline.end_turn(clock.now_ns())
             elif is_in_source:
-                self._timeline.event(now())
+                self._timeline.event(clock.now_ns())
             self._was_in_source = is_in_source
 
     # Results
 
     def result(self) -> Diagnoses:
-        machine = self._machine or self.load.machine()
+        machine = self._machine or self._recorder.load.machine()
         with self._lock:
             logs, seen = list(self._logs.values()), self._timeline.seen
             start, periods = self._timeline.split(self._unfinished())
@@ -373,7 +387,7 @@ class Run(Observer):
                 updates=self._update_waits.count,
                 update_waits=list(self._update_waits.recent),
             )
-            notes = sorted(self.notes | set(guard.notes()))
+            notes = sorted(self._recorder.notes | set(guard.notes()))
             return Diagnoses(
                 loaders=[report for report in reports if report.stages],
                 stall=loop.share(DATA) if loop else math.nan,
@@ -389,7 +403,7 @@ class Run(Observer):
         """The time since the loop's latest event, if it is still going, or stuck."""
         if self._ended and not self._was_interrupted:
             return None
-        length = self._timeline.since_event(self._ended or now())
+        length = self._timeline.since_event(self._ended or clock.now_ns())
         return Period(length=length, waited=length if self._request else 0)
 
     def _unseen_sources(self) -> list[str]:

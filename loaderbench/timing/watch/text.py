@@ -1,23 +1,20 @@
 """The report on a training job, as plain text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from loaderbench.timing import render
 from loaderbench.timing.attribution import Line
-from loaderbench.timing.report import Report
+from loaderbench.timing.report import Report, profile_text, stages_text
 from loaderbench.timing.watch import ranks, verdict
 from loaderbench.timing.watch.account import Loop
 from loaderbench.timing.watch.activities import ACTIVITIES, GPU
+from loaderbench.timing.watch.findings import ProcessFindings
 from loaderbench.units import plural
-
-if TYPE_CHECKING:
-    from loaderbench.timing.watch.result import Diagnoses
 
 _MOST_REPORTS = 4  # of loaders, that are shown in full
 
 
-def verdict_text(runs: Sequence["Diagnoses"]) -> str:
+def verdict_text(runs: Sequence[ProcessFindings]) -> str:
     """The verdict, the line, the remedy and the warnings."""
     found = verdict.verdict_on(runs)
     warnings = [f"Warning: {text}" for text in verdict.warnings_on(runs)]
@@ -30,7 +27,7 @@ def verdict_text(runs: Sequence["Diagnoses"]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def job_text(runs: Sequence["Diagnoses"]) -> str:
+def job_text(runs: Sequence[ProcessFindings]) -> str:
     parts = [verdict_text(runs)]
     if runs[1:]:
         parts.append(_ranks_text(runs))
@@ -43,7 +40,7 @@ def job_text(runs: Sequence["Diagnoses"]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def in_detail(runs: Sequence["Diagnoses"]) -> list["Diagnoses"]:
+def in_detail(runs: Sequence[ProcessFindings]) -> list[ProcessFindings]:
     """Ranks are much alike, so of those only the straggler or the one that waits most is shown."""
     ranked = [run for run in runs if run.process.rank is not None and run.loop]
     others = [run for run in runs if run.process.rank is None or not run.loop]
@@ -55,7 +52,7 @@ def in_detail(runs: Sequence["Diagnoses"]) -> list["Diagnoses"]:
     return [*sorted(ranked, key=lambda run: -run.stall)[:1], *others][:_MOST_REPORTS]
 
 
-def shares_by_process(runs: Sequence["Diagnoses"]) -> list[tuple[str, dict[str, float]]]:
+def shares_by_process(runs: Sequence[ProcessFindings]) -> list[tuple[str, dict[str, float]]]:
     """For each process with a loop, its name and the share of each activity that any has."""
     together = verdict.joined(runs)
     compared = ranks.compared([run.loop for run in together if run.loop]).shares if together else []
@@ -71,7 +68,7 @@ def shares_by_process(runs: Sequence["Diagnoses"]) -> list[tuple[str, dict[str, 
     return [(label, {name: own[name] for name in shown}) for label, own in rows]
 
 
-def _ranks_text(runs: Sequence["Diagnoses"]) -> str:
+def _ranks_text(runs: Sequence[ProcessFindings]) -> str:
     if not (rows := shares_by_process(runs)):
         return ""
     width = max(len(label) for label, _ in rows)
@@ -97,14 +94,14 @@ def _loop_text(title: str, loop: Loop) -> str:
     return "\n".join(filter(None, [*map(render.printable, table), start]))
 
 
-def _loaders_texts(run: "Diagnoses", shown: list[Line]) -> list[str]:
+def _loaders_texts(run: ProcessFindings, shown: list[Line]) -> list[str]:
     """Lines that have been `shown` with the verdict are not shown again."""
     waited = [verdict.seconds_waited(report) for report in run.loaders]
     least = min(sorted(waited)[-_MOST_REPORTS:], default=0)
     texts = []
     for number, (report, seconds) in enumerate(zip(run.loaders, waited, strict=True), 1):
         is_new = not (report.profile and report.profile.lines == shown)
-        parts = [render.stages_text(report), render.profile_text(report, with_lines=is_new)]
+        parts = [stages_text(report), profile_text(report, with_lines=is_new)]
         parts = parts if seconds >= least else []
         remarks = [report.verdict] if run.loaders[1:] or not run.loop else []
         parts.append(render.wrapped([*remarks, *(f"Note: {note}" for note in report.notes)]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from loaderbench.timing import remedies
 from loaderbench.timing.advice import gain, loading_by_cost
@@ -23,10 +22,8 @@ from loaderbench.timing.watch.activities import (
     STEP,
     VALIDATION,
 )
+from loaderbench.timing.watch.findings import ProcessFindings
 from loaderbench.units import long_duration, plural, size
-
-if TYPE_CHECKING:
-    from loaderbench.timing.watch.result import Diagnoses
 
 _FEWEST_SAMPLES = 20  # to say that the step fills the loop
 _FULL = 0.8  # of the loop, for the step to fill it
@@ -62,7 +59,7 @@ class LoopVerdict(Result):
         return " ".join(filter(None, [self.text, line, self.remedy]))
 
 
-def verdict_on(runs: Sequence["Diagnoses"]) -> LoopVerdict:
+def verdict_on(runs: Sequence[ProcessFindings]) -> LoopVerdict:
     """`runs` are the processes of one job, on one machine or several."""
     looping = [run for run in runs if run.loop]
     if not looping:
@@ -84,14 +81,14 @@ def verdict_on(runs: Sequence["Diagnoses"]) -> LoopVerdict:
     return replace(found, text=f"{part} {found.text}")
 
 
-def joined(runs: Sequence["Diagnoses"]) -> list["Diagnoses"]:
+def joined(runs: Sequence[ProcessFindings]) -> list[ProcessFindings]:
     """The ranks of one process group, if at least two were watched."""
     found = [run for run in runs if run.loop and run.process.is_joined and run.process.ranks > 1]
     distinct = len({run.process.rank for run in found}) == len(found)  # or several jobs ran in turn
     return found if len(found) > 1 and distinct else []
 
 
-def _on_ranks(runs: Sequence["Diagnoses"]) -> LoopVerdict | None:
+def _on_ranks(runs: Sequence[ProcessFindings]) -> LoopVerdict | None:
     """None unless they hold each other up."""
     loops = [run.loop for run in runs if run.loop]
     if not loops:
@@ -117,7 +114,7 @@ def _on_ranks(runs: Sequence["Diagnoses"]) -> LoopVerdict | None:
     return None
 
 
-def _on_the_worst(runs: Sequence["Diagnoses"], is_whole: bool) -> LoopVerdict:
+def _on_the_worst(runs: Sequence[ProcessFindings], is_whole: bool) -> LoopVerdict:
     """Of processes that do not wait for each other, or all alike."""
     loops = [(run, run.loop) for run in runs if run.loop]
     longest = max(loop.seconds for _, loop in loops)
@@ -135,7 +132,7 @@ def _computing(loop: Loop) -> float:
     return loop.share(STEP, GPU, DATA) - loop.lost
 
 
-def _keeps_up(run: "Diagnoses", loop: Loop) -> bool:
+def _keeps_up(run: ProcessFindings, loop: Loop) -> bool:
     """What is "other" may be loading, so it counts against the loader."""
     if not (loop.saw_step and run.is_whole and loop.samples >= _FEWEST_SAMPLES):
         return False
@@ -143,7 +140,7 @@ def _keeps_up(run: "Diagnoses", loop: Loop) -> bool:
     return max(named, loop.lost + loop.share(OTHER)) < STARVED and _computing(loop) >= _FULL
 
 
-def _on_one(run: "Diagnoses", loop: Loop, keeps_up: bool) -> LoopVerdict:
+def _on_one(run: ProcessFindings, loop: Loop, keeps_up: bool) -> LoopVerdict:
     words = [f"The loop waits for data {loop.share(DATA):.0%} of the time."]
     if loop.hidden is not None and loop.share(DATA) - loop.lost >= 0.01:
         words.append(
@@ -188,7 +185,7 @@ def _gain(loop: Loop) -> str:
     )
 
 
-def _about(run: "Diagnoses", loop: Loop, activity: str, text: str) -> LoopVerdict:
+def _about(run: ProcessFindings, loop: Loop, activity: str, text: str) -> LoopVerdict:
     text = " ".join(text.split())
     in_loaders = loop.in_loaders / loop.seconds >= loop.share(DATA) / 2
     if activity == DATA and in_loaders and (report := slowest_loader(run)):
@@ -208,15 +205,15 @@ def seconds_waited(report: Report) -> float:
     return report.stall * report.seconds_per_batch * report.batches
 
 
-def slowest_loader(run: "Diagnoses") -> Report | None:
+def slowest_loader(run: ProcessFindings) -> Report | None:
     return max(run.loaders, key=seconds_waited, default=None)
 
 
-def _is_busy(run: "Diagnoses") -> bool:
+def _is_busy(run: ProcessFindings) -> bool:
     return bool(Symptoms().busy_machine(0, run.machine))
 
 
-def warnings_on(runs: Sequence["Diagnoses"]) -> list[str]:
+def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
     """Each kind of fault once, with the first process and loader that had it."""
     found: dict[object, str] = {}
     trainers = {(run.process.host, run.process.pid) for run in runs}

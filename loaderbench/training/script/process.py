@@ -11,12 +11,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loaderbench import clock
 from loaderbench.importing import once_imported
 from loaderbench.timing import guard
 from loaderbench.training.script import endings
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 WATCHING, REPORTING = "watching the training", "reporting"
 ASKED = "results"  # claimed once the job wants them, whether its processes have ended or not
-_THREAD = "loaderbench"
 _POLL = 0.2  # seconds
 
 _hooks = ExitStack()  # which stay for as long as the process
@@ -77,15 +76,15 @@ class WatchedProcess:
 
     def serve(self) -> None:
         """From now on, a thread reports at intervals, on a signal, and when the job asks."""
-        self._serving = threading.Thread(target=self._serve, name=_THREAD, daemon=True)
+        self._serving = threading.Thread(target=self._serve, name=clock.OUR_THREADS, daemon=True)
         self._serving.start()
         endings.listen()
 
     def _serve(self) -> None:
         every = self.options.every or math.inf
-        due = time.monotonic() + every
+        due = clock.monotonic() + every
         while not self._leaves:
-            if number := endings.heard(min(_POLL, max(0, due - time.monotonic()))):
+            if number := endings.heard(min(_POLL, max(0, due - clock.monotonic()))):
                 # So that nothing which the report waits for keeps the signal from acting.
                 deadline = threading.Timer(20, endings.act, [number])
                 deadline.daemon = True
@@ -101,9 +100,9 @@ class WatchedProcess:
                     self._leaves = True
             elif not self.is_root and guard.attempt(REPORTING, self.job.is_claimed, ASKED):
                 guard.attempt(REPORTING, self._answer)
-            elif time.monotonic() >= due:
+            elif clock.monotonic() >= due:
                 guard.attempt(REPORTING, self.on_interval or self.publish)
-                due = time.monotonic() + every
+                due = clock.monotonic() + every
 
     def stop_serving(self) -> None:
         endings.stop_listening()
@@ -214,24 +213,16 @@ def _install() -> None:
 
         _hooks.enter_context(fast.speeding_up(_at_exit, _current.options.root))
     if _current.options.watches:
-        from loaderbench.timing import helpers, observer
-        from loaderbench.timing.watch.hooks import hooked
+        from loaderbench.timing import helpers, patches, recorder
 
-        _hooks.enter_context(hooked())
-        observer.on_demand, helpers.folder = _begin, _current.job.folder
-        _note_spawned_ranks()
+        _hooks.enter_context(patches.for_recording(recorder.Detail.LOOP))
+        recorder.on_demand, helpers.folder = _begin, _current.job.folder
+        patches.tell_of_spawned_ranks(_note_spawned_ranks, _hooks)
 
 
-def _note_spawned_ranks() -> None:
-    context = sys.modules["torch.multiprocessing"].ProcessContext
-    init = context.__init__
-
-    def __init__(self: Any, processes: list[Any], *args: Any, **kwargs: Any) -> None:
-        if _current:
-            _current.spawned.update(process.pid for process in processes)
-        init(self, processes, *args, **kwargs)
-
-    context.__init__ = __init__
+def _note_spawned_ranks(processes: list[Any]) -> None:
+    if _current:
+        _current.spawned.update(process.pid for process in processes)
 
 
 def _begin() -> None:
@@ -254,7 +245,7 @@ def _offer_stack() -> None:
 
     def publish() -> None:
         assert process
-        time.sleep(_POLL)  # by then, a DataLoader's worker shows as one
+        clock.sleep(_POLL)  # by then, a DataLoader's worker shows as one
         if not _is_a_loaders_worker():
             from loaderbench.timing import helpers
 
@@ -263,7 +254,7 @@ def _offer_stack() -> None:
                 helpers.publish(lambda: process.run is None)
 
     with suppress(RuntimeError):  # no thread is left
-        threading.Thread(target=publish, name=_THREAD, daemon=True).start()
+        threading.Thread(target=publish, name=clock.OUR_THREADS, daemon=True).start()
 
 
 def _is_a_loaders_worker() -> bool:

@@ -1,34 +1,35 @@
 """Which DataLoaders a script builds, where, and how long it waits for each: at almost no cost.
 
-`--fast` and `--tune` need no more than that, and must not be slowed by the full watcher.
+`--fast` and `--tune` need no more than that, and must not be slowed by stage timers.
 """
 
 import linecache
-import sys
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from itertools import dropwhile
-from time import perf_counter, thread_time
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import IterableDataset
 
+from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
 from loaderbench.loaders.rows import Rows
-from loaderbench.timing import guard
+from loaderbench.timing import guard, patches
+from loaderbench.timing.recorder import NO_BATCH, Detail, Listener, Pass, Recorder, Wait
 from loaderbench.timing.render import short
 
 NOTING = "noting the DataLoaders"
-_MOST_SITES = 500
+_MOST_SITES = 500  # lines that build loaders, which bounds the memory
+_MOST_STEPS = 1000  # of a loader, whose times are kept for the tuner: enough for a steady mean
 
 
-@dataclass
+@dataclass(eq=False)
 class Use:
     """The loaders that one line builds. Times are in seconds."""
 
@@ -38,7 +39,8 @@ class Use:
     batches: int = 0
     waited: float = 0
     between: float = 0  # from a batch to the request for the next of its epoch
-    steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=1000))
+    # The length of each step, on the clock and on the loop's thread, if there is an `on_request`.
+    steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))
 
     @property
     def place(self) -> str:
@@ -53,79 +55,79 @@ class Use:
         return self.waited / (self.waited + self.between or 1)
 
 
-class Uses:
-    """`on_request` is called before a loader is asked for a batch. With it, the length of each step
-    is noted too, on the clock and on the loop's thread."""
+@dataclass(slots=True)
+class _Stepping:
+    """An iterator's Use, and when the step of its latest batch began."""
+
+    use: Use
+    since: int | None = None  # ns. None while no step is under way
+    thread_time: float = 0  # seconds for which the loop's thread had computed by then
+
+
+class Uses(Listener):
+    """Adds up a recorder's waits for torch's DataLoaders, by the line that built each loader."""
 
     def __init__(self, on_request: Callable[[Use], None] | None = None) -> None:
+        """`on_request` is called before a loader is asked for a batch. It may end the script."""
         self.by_site: dict[tuple[str, int, object], Use] = {}
         self._on_request = on_request
         self._sites: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
+        self._iterators: weakref.WeakKeyDictionary[Pass, _Stepping] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            guard.attempt(NOTING, self._patch, undo)
+        """Note every DataLoader that is built or looped over within `with`."""
+        recorder = Recorder(Detail.WAITS, self)
+        with patches.for_recording(recorder.detail), recorder.recording(), ExitStack() as undo:
+            note_site = partial(guard.attempt, NOTING, self._note_site)
+            guard.attempt(NOTING, patches.tell_of_loaders, note_site, undo)
             yield
 
-    def _patch(self, undo: ExitStack) -> None:
-        loaders: Any = dataloader.DataLoader
-        iterators: Any = dataloader._BaseDataLoaderIter
-        check, start, advance = (
-            loaders.check_worker_number_rationality,
-            iterators.__init__,
-            iterators.__next__,
-        )
+    def on_iterator(self, source: Pass, loader: Any) -> None:
+        is_torchs = not getattr(loader, "uses_threads", False)
+        if is_torchs and (use := guard.attempt(NOTING, self.of, loader)):
+            self._iterators[source] = _Stepping(use)
 
-        @wraps(check)
-        def built(loader: Any) -> None:
-            """torch's `__init__` ends with this call. Lightning reads that one's signature."""
-            guard.attempt(NOTING, self._note_site, loader, sys._getframe())
-            check(loader)
-
-        def started(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            start(iterator, loader, *args, **kwargs)
-            iterator._use, iterator._given = guard.attempt(NOTING, self.of, loader), None
-
-        def timed(iterator: Any) -> Any:
-            if (use := vars(iterator).get("_use")) is None:
-                return advance(iterator)
-            given, iterator._given = iterator._given, None
-            if given:
-                step = perf_counter() - given[0]
-                use.between += step
-                if self._on_request:
-                    use.steps.append((step, thread_time() - given[1]))
+    def on_request(self, source: Pass, wait: Wait) -> Use | None:
+        if (stepping := self._iterators.get(source)) is None:
+            return None
+        use, since, stepping.since = stepping.use, stepping.since, None
+        if since is not None and wait.position:
+            step = (clock.now_ns() - since) / 1e9
+            use.between += step
             if self._on_request:
-                self._on_request(use)
-            asked = perf_counter()
-            batch = advance(iterator)
-            iterator._given = perf_counter(), thread_time() if self._on_request else 0
-            use.batches += 1
-            use.waited += iterator._given[0] - asked
-            return batch
+                use.steps.append((step, clock.thread_time() - stepping.thread_time))
+        if self._on_request:
+            self._on_request(use)
+        return use
 
-        for owner, name, new in (
-            (loaders, "check_worker_number_rationality", built),
-            (iterators, "__init__", started),
-            (iterators, "__next__", timed),
-        ):
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, new)
+    def on_wait(self, log: Use, source: Pass, wait: Wait, batch: Any) -> None:
+        if batch is not NO_BATCH:
+            log.batches += 1
+            log.waited += wait.seconds
+            stepping = self._iterators[source]
+            stepping.since = wait.end
+            if self._on_request:
+                stepping.thread_time = clock.thread_time()
 
-    def _note_site(self, loader: Any, check: FrameType) -> None:
-        """The user's innermost line. A framework that rebuilds a loader keeps its dataset, by
-        which the first line is found again."""
+    def _note_site(self, loader: Any, init: FrameType) -> None:
+        """Note the user's innermost line on the way to `init`, the frame that builds a loader.
+
+        A framework that rebuilds a loader keeps its dataset, by which the first line is found.
+        """
         if loader in self._sites:
             return
-        frames = [frame for frame, _ in traceback.walk_stack(check.f_back)]
+        frames = [frame for frame, _ in traceback.walk_stack(init)]
         callers = list(dropwhile(partial(_builds, loader), frames))
         own = next((frame for frame in callers if is_users(frame.f_code.co_filename)), callers[0])
         site = own.f_code.co_filename, own.f_lineno
-        same = (at for other, at in self._sites.items() if other.dataset is loader.dataset)
-        self._sites[loader] = site if own is callers[0] else next(same, site)
+        if own is not callers[0]:  # a framework built it
+            earlier = (at for other, at in self._sites.items() if other.dataset is loader.dataset)
+            site = next(earlier, site)
+        self._sites[loader] = site
 
     def of(self, loader: Any) -> Use | None:
+        """Return the Use that a loader counts for, or None if there are too many."""
         file, line = self._sites.get(loader) or ("an unknown file", 0)
         # One line may build the loaders for training and for validation, and anew for each epoch.
         dataset = loader.dataset.dataset if type(loader.dataset) is Rows else loader.dataset

@@ -7,7 +7,6 @@ import os
 import pty
 import signal
 import statistics
-import subprocess
 import sys
 import threading
 import time
@@ -97,7 +96,8 @@ def test_starting_and_restarting_are_kept_out_of_the_batch_times(fake_clock):
 def test_nothing_to_time_is_a_warning_and_nan(loader, wanted, why):
     with pytest.warns(RuntimeWarning, match=why):
         result = benchmark(loader, wanted)
-    assert math.isnan(result["avg_time"]) and math.isnan(result["std_time"])
+    assert math.isnan(result["avg_time"])
+    assert math.isnan(result["std_time"])
     assert result["batch_times"] == []
     assert "No batch was timed" in str(result)
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["avg_time"] is None
@@ -146,10 +146,21 @@ def test_a_worker_killed_during_a_handover_is_reported_as_killed(torch_hears_of_
         handling = torch.utils.data._utils.signal_handling
         monkeypatch.setattr(handling, "_error_if_any_worker_fails", lambda: None)
 
+    may_die = multiprocessing.Semaphore(0)
+
+    def wait_for_the_death(seconds):
+        [worker] = set(multiprocessing.active_children()) - others
+        may_die.release()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGCHLD)  # which the system may deliver only later
+
+    others = set(multiprocessing.active_children())
+    monkeypatch.setattr("loaderbench.clock.sleep", wait_for_the_death)
+
     def hang_up_then_die(_):
         def send(connection, pid):
             connection.close()
-            time.sleep(0.2)
+            may_die.acquire()
             os.kill(os.getpid(), signal.SIGKILL)
 
         sharer = resource_sharer._resource_sharer  # the worker's own, which hands tensors over
@@ -168,8 +179,8 @@ def test_a_stuck_loader_times_out_even_if_it_retries(workers):
                 time.sleep(60)
 
     others, handler = multiprocessing.active_children(), signal.getsignal(signal.SIGALRM)
-    with pytest.raises(TimeoutError, match="no batch for 0.5 s"):
-        benchmark(DataLoader(Does(retry), num_workers=workers), timeout=0.5)
+    with pytest.raises(TimeoutError, match="no batch for 0.2 s"):
+        benchmark(DataLoader(Does(retry), num_workers=workers), timeout=0.2)
     assert set(multiprocessing.active_children()) <= set(others)
     assert signal.getsignal(signal.SIGALRM) == handler
 
@@ -178,7 +189,7 @@ def test_timeout_works_off_the_main_thread():
     release = threading.Event()
     with ThreadPoolExecutor() as pool:
         assert len(pool.submit(benchmark, range(50), 9, timeout=60).result().batch_times) == 9
-        error = pool.submit(benchmark, Does(release.wait), timeout=0.1).exception()
+        error = pool.submit(benchmark, Does(release.wait), timeout=0.01).exception()
     release.set()
     assert isinstance(error, TimeoutError)
 
@@ -213,16 +224,21 @@ def test_verbose_prints_each_batch(capsys):
     assert labels == ["warm-up", "batch 1", "batch 2", "restart", "batch 3"]
 
 
-def test_a_long_run_shows_progress_on_a_terminal_and_imports_no_torch():
-    code = (
-        "import harness, sys, time; harness.benchmark(map(time.sleep, [0.3] * 5), 5, 0);"
-        "assert 'torch' not in sys.modules"
-    )
+def test_a_long_run_shows_progress_on_a_terminal(fake_clock, monkeypatch):
     ours, theirs = pty.openpty()
-    subprocess.run([sys.executable, "-c", code], stderr=theirs, check=True)
-    os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert b"of 5 batches" in terminal.read(999)
+    with open(ours, "rb", buffering=0) as terminal, open(theirs, "w") as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        benchmark(map(time.sleep, [0.3] * 5), 5, 0)
+        print("the end", file=stderr, flush=True)
+        shown = b""
+        while b"the end" not in shown:
+            shown += terminal.read(999)
+    assert b"of 5 batches" in shown
+
+
+def test_it_imports_no_torch(python):
+    code = "import harness, sys; harness.benchmark(range(9)); print('torch' in sys.modules)"
+    assert python("-c", code, anew=True).stdout == "False\n"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

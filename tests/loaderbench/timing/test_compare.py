@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import random
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,16 +11,6 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness import stage
-from loaderbench import stages
-
-
-@pytest.fixture(autouse=True)
-def one_clock(request, monkeypatch):
-    if "fake_clock" in request.fixturenames:
-        seconds = lambda: stages.now() / 1e9  # noqa: E731
-        clock = SimpleNamespace(perf_counter=seconds, monotonic=seconds)
-        for module in "compare", "epochs", "outputs":
-            monkeypatch.setattr(f"loaderbench.timing.{module}.time", clock)
 
 
 class Items:
@@ -45,7 +34,8 @@ def test_a_doubled_stage_is_slower_and_named_and_nothing_is_left_changed(fake_cl
     before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     found = harness.compare(loader(), lambda: loader(decode=0.02))
     assert (found.verdict, found.stage, found.output_changed) == ("slower", "decode", False)
-    assert found.low <= found.ratio == pytest.approx(2, rel=0.01) and found.ratio <= found.high
+    assert found.low <= found.ratio == pytest.approx(2, rel=0.01)
+    assert found.ratio <= found.high
     assert "b is slower than a: it takes 2.00 times as long" in str(found)
     assert json.loads(json.dumps(found.to_dict()))["version"] == 1
     after = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
@@ -81,7 +71,8 @@ def test_a_generator_with_no_seed_is_seeded_alike(fake_clock):
 def test_random_output_is_held_against_the_spread_between_two_runs(fake_clock):
     noise = random.SystemRandom().random
     found = harness.compare(loader(noise=noise), loader(scale=255, noise=noise))
-    assert found.output_changed and "it is random, but" in found.output_difference
+    assert found.output_changed
+    assert "it is random, but" in found.output_difference
 
 
 class Numbers:
@@ -104,7 +95,8 @@ def numbers(*arguments, **options):
 
 def test_a_change_in_the_last_batch_is_found(fake_clock):
     found = harness.compare(numbers(801), numbers(801, wrong=[800]))
-    assert "batch 200 of epoch 1" in found.output_difference and found.share_compared == 1
+    assert "batch 200 of epoch 1" in found.output_difference
+    assert found.share_compared == 1
 
 
 def test_a_change_in_the_second_epoch_is_found(fake_clock):
@@ -152,14 +144,17 @@ def test_a_wrong_length_is_a_change_and_having_none_is_not(fake_clock):
 
 def test_a_slow_last_quarter_counts(fake_clock):
     found = harness.compare(numbers(800), numbers(800, slow=range(600, 800)))
-    assert found.ratio == pytest.approx(2, rel=0.01) and found.share_timed == 1
+    assert found.ratio == pytest.approx(2, rel=0.01)
+    assert found.share_timed == 1
 
 
 def test_an_epoch_that_is_too_long_is_sampled_across_and_the_share_is_said(fake_clock):
-    late = range(75_000, 100_000)
-    found = harness.compare(numbers(100_000), numbers(100_000, wrong=late, slow=late), budget=10)
-    assert found.output_changed and found.ratio == pytest.approx(2, rel=0.1)
-    assert 0 < found.share_compared < 0.1 and 0 < found.share_timed < 0.1
+    late = range(18_750, 25_000)
+    found = harness.compare(numbers(25_000), numbers(25_000, wrong=late, slow=late), budget=3)
+    assert found.output_changed
+    assert found.ratio == pytest.approx(2, rel=0.1)
+    assert 0 < found.share_compared < 0.1
+    assert 0 < found.share_timed < 0.1
     assert "sampled from start to end" in str(found)
 
 
@@ -170,12 +165,14 @@ def test_of_a_stream_with_no_end_only_the_first_batches_are_spoken_of(fake_clock
             yield 1
 
     found = harness.compare(endless, endless, budget=2)
-    assert found.share_compared is None and "the first" in str(found)
+    assert found.share_compared is None
+    assert "the first" in str(found)
 
 
 def test_other_batch_sizes_are_compared_by_the_item_and_the_step_counts(fake_clock):
     found = harness.compare(loader(4), loader(8), lambda _: time.sleep(0.04))
-    assert found.unit == "item" and found.ratio == pytest.approx(0.75, rel=0.01)
+    assert found.unit == "item"
+    assert found.ratio == pytest.approx(0.75, rel=0.01)
 
 
 def test_the_start_of_an_epoch_counts(fake_clock):
@@ -185,15 +182,19 @@ def test_the_start_of_an_epoch_counts(fake_clock):
             return super().__iter__()
 
     found = harness.compare(DataLoader(Items(), 4), Slow(Items(), 4))
-    assert found.ratio == pytest.approx(2, rel=0.01) and found.stage == "start"
+    assert found.ratio == pytest.approx(2, rel=0.01)
+    assert found.stage == "start"
 
 
-def test_workers_are_compared_and_ended():
+def test_workers_are_compared_and_ended(fake_workers):
     items = Items(0.005, noise=float)
-    workers = DataLoader(items, 4, num_workers=2, persistent_workers=True)
+    workers = DataLoader(items, 8, num_workers=2, persistent_workers=True)
     before = multiprocessing.active_children()
-    found = harness.compare(DataLoader(items, 4), workers, budget=3)
-    assert not found.output_changed and found.memory[1] > 0 and found.pairs >= 3
+    found = harness.compare(DataLoader(items, 8), workers, budget=1)
+    assert not found.output_changed
+    assert found.memory[1] > 0
+    assert found.pairs >= 3
+    assert found.ratio == pytest.approx(0.5, rel=0.02)
     assert multiprocessing.active_children() == before
 
 
@@ -210,12 +211,13 @@ def test_the_command_gives_each_file_its_own_neighbours(loaderbench, tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "data.py").write_text(f"BATCH = {name!r}")
         (tmp_path / name / "train.py").write_text("from data import BATCH\nloader = [BATCH] * 99")
-    arguments = "old/train.py:loader", "--against", "new/train.py:loader", "--budget", 1, "--json"
+    arguments = "old/train.py:loader", "--against", "new/train.py:loader", "--budget", 0.2, "--json"
     found = json.loads(loaderbench("loader", *arguments, cwd=tmp_path).stdout)
-    assert found["output_changed"] and found["names"][1] == f"new{os.sep}train.py:loader"
+    assert found["output_changed"]
+    assert found["names"][1] == f"new{os.sep}train.py:loader"
 
 
-def test_the_memory_of_a_dataset_of_small_files_is_counted():
+def test_the_memory_of_a_dataset_of_small_files_is_counted(fake_clock):
     def make():
         return DataLoader(Files(), 500)
 

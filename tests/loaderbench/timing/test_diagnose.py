@@ -1,4 +1,4 @@
-"""Planted costs are sleeps. In workers they are real and can run long: bounds are from below."""
+"""Planted costs are sleeps on the fake clock, in real workers too."""
 
 import copy
 import json
@@ -66,19 +66,19 @@ def no_worker_is_left():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("slow", ["read", "transform", "fetch", "batchify"])
-def test_a_planted_cost_is_found(slow, workers, request):
-    if not workers:
-        request.getfixturevalue("fake_clock")
+def test_a_planted_cost_is_found(slow, workers, fake_workers):
     report = diagnose(loader_of(Items(slow), num_workers=workers), n_batches=8, n_warmup=2)
     assert report.bottleneck == slow
     assert len(report.stages[slow].samples) == 8
     assert min(report.stages[slow].samples) >= COST
+    assert report.stages[slow].mean == pytest.approx(COST, rel=0.01)
     assert report.stages["prefetch"].mean >= report["stages"][slow]["mean"]
     assert ("handover" in report.stages) == bool(workers)
-    assert report.stall == 1 and not report.notes
+    assert report.stall == 1
+    assert not report.notes
 
 
-def test_a_slow_handover_is_found():
+def test_a_slow_handover_is_found(fake_workers):
     loader = DataLoader(range(99), num_workers=1, collate_fn=lambda _: SlowToSend())
     report = diagnose(loader, n_batches=8, n_warmup=2)
     assert report.bottleneck == "handover"
@@ -97,10 +97,18 @@ def test_time_in_no_stage_is_shown_as_unexplained(fake_clock):
 
 
 class Marked(Items):
+    """Item 0 is finished only after item 1, so that batches finish out of order."""
+
+    def __init__(self, count):
+        super().__init__(count=count)
+        self.second_is_done = multiprocessing.Semaphore(0)
+
     def __getitem__(self, index):
         with stage(f"item {index}"):
-            if index % 3 == 0:
-                time.sleep(0.02)  # so that batches finish out of order
+            if index == 0:
+                assert self.second_is_done.acquire(timeout=60)
+        if index == 1:
+            self.second_is_done.release()
         return index
 
 
@@ -138,7 +146,7 @@ def test_spawned_workers_report_too(tmp_path, monkeypatch):
     assert (stages["mine"].parent, stages["transform"].parent) == ("fetch", "mine")
 
 
-def test_an_iterable_dataset_and_its_worker_init_work_as_ever():
+def test_an_iterable_dataset_and_its_worker_init_work_as_ever(fake_workers):
     class Stream(IterableDataset):
         def __iter__(self):
             return map(self.transform, range(self.start, 6, 2))
@@ -178,12 +186,13 @@ def test_running_workers_are_left_alone_and_a_copy_is_measured():
     running = iter(loader)
     assert next(running) == 0
     report = diagnose(loader, n_batches=9)
-    assert report.rebuilt and "rebuilt copy" in str(report)
+    assert report.rebuilt
+    assert "rebuilt copy" in str(report)
     assert "transform" in report.stages
     assert [int(next(running)) for _ in range(29)] == list(range(1, 30))
 
 
-def test_what_cannot_be_rebuilt_gives_the_consumers_side():
+def test_what_cannot_be_rebuilt_gives_the_consumers_side(fake_workers):
     report = diagnose(iter(loader_of(Items(), num_workers=1)), Pause(0.002), 9)
     assert set(report.stages) == {"release", "wait", "unexplained", "step"}
     assert "consumer's side" in report.notes[0]
@@ -241,7 +250,8 @@ def test_the_step_trains_and_its_passes_are_timed_apart(slow, fake_clock):
     items.transform = torch.nn.Identity()
     report = diagnose(DataLoader(items), step, 5, 1)
     stages = report.stages
-    assert report.bottleneck == slow and stages[slow].own >= COST
+    assert report.bottleneck == slow
+    assert stages[slow].own >= COST
     assert stages["forward"].parent == stages["backward"].parent == "step"
     assert stages["transform"].own == pytest.approx(stages["transform"].mean)  # not a forward pass
     wait = stages["wait"].mean
@@ -249,18 +259,20 @@ def test_the_step_trains_and_its_passes_are_timed_apart(slow, fake_clock):
     assert model[0].bias != before
 
 
-def test_work_that_the_workers_hide_is_not_blamed():
+def test_work_that_the_workers_hide_is_not_blamed(fake_workers):
     report = diagnose(loader_of(Items("read"), num_workers=2), Pause(0.9 * COST), 8, 3)
-    assert report.bottleneck == "step" and report.stall < 0.3
+    assert report.bottleneck == "step"
+    assert report.stall < 0.3
     assert report.stages["read"].mean >= COST > 4 * report.stages["read"].cost
 
 
-def test_the_consumer_is_not_blamed_while_the_workers_set_the_pace():
+def test_the_consumer_is_not_blamed_while_the_workers_set_the_pace(fake_workers):
     items = Items("read")
     items.transform = items.other = items.collate = Pause(0.6 * COST)
     report = diagnose(loader_of(items, num_workers=1), Pause(1.2 * COST), 4, 1)
     assert report.bottleneck == "read"
-    assert "Read less" in report.verdict and f"{report.stall:.0%} of the time" in report.verdict
+    assert "Read less" in report.verdict
+    assert f"{report.stall:.0%} of the time" in report.verdict
 
 
 def test_the_report_saves_as_json_and_as_a_trace_with_a_row_for_each_worker(tmp_path):
@@ -269,7 +281,8 @@ def test_the_report_saves_as_json_and_as_a_trace_with_a_row_for_each_worker(tmp_
     saved = json.loads((tmp_path / "report.json").read_text())
     assert saved["version"] == 1
     assert saved["stages"]["read"]["samples"] == report.stages["read"].samples
-    assert saved["usage"]["pss"] > 1e7 and saved["usage"]["page_faults"] > 0
+    assert saved["usage"]["pss"] > 1e7
+    assert saved["usage"]["page_faults"] > 0
 
     report.save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
@@ -284,8 +297,11 @@ def test_a_stages_name_stays_text(fake_clock):
     name = "<b>[red]\x1b[2J"
     report = diagnose(map(stage(name)(Pause(0.005)), range(99)), None, 3, 0)
     assert report.bottleneck == name
-    assert "<b>[red]" in str(report) and "█" in str(report) and "\x1b" not in str(report)
-    assert "&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
+    assert "<b>[red]" in str(report)
+    assert "█" in str(report)
+    assert "\x1b" not in str(report)
+    assert "&lt;b&gt;" in report._repr_html_()
+    assert "<b>" not in report._repr_html_()
 
 
 def test_it_says_when_the_page_cache_serves_the_run_and_not_when_storage_does(tmp_path):
@@ -301,7 +317,8 @@ def test_it_says_when_the_page_cache_serves_the_run_and_not_when_storage_does(tm
                 yield file.read()
 
     cached = diagnose(reads(cold=False), None, 20, 0)
-    assert cached.usage.from_cache and "page cache" in " ".join(str(cached).split())
+    assert cached.usage.from_cache
+    assert "page cache" in " ".join(str(cached).split())
     cold = diagnose(reads(cold=True), None, 3, 0)
     if cold.usage.storage_bytes < 4_000_000:
         pytest.skip("the temporary folder is not on a disk")
@@ -311,7 +328,8 @@ def test_it_says_when_the_page_cache_serves_the_run_and_not_when_storage_does(tm
 def test_an_empty_loader_gives_an_empty_report():
     with pytest.warns(RuntimeWarning, match="empty"):
         report = diagnose(DataLoader([]))
-    assert report.stages == {} and report.bottleneck is None
+    assert report.stages == {}
+    assert report.bottleneck is None
     assert "nothing to diagnose" in str(report)
 
 
@@ -321,4 +339,5 @@ def test_pinning_is_timed(workers):
     pinned = []
     loader = DataLoader(Items(), num_workers=workers, pin_memory=True)
     report = diagnose(loader, lambda batch: pinned.append(batch.is_pinned()))
-    assert all(pinned) and min(report.stages["pin"].samples) > 0
+    assert all(pinned)
+    assert min(report.stages["pin"].samples) > 0

@@ -1,4 +1,4 @@
-"""Each usual fault is named, and its healthy twin draws no warning."""
+"""Each usual fault is named, and its healthy twin draws no warning. The clock is the fake one."""
 
 import gc
 import os
@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,21 +26,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(prefetch queue|worker process
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
-def faults(report):
-    """Other tests may well keep the machine busy."""
-    return [text for text in report.warnings if "machine is busy" not in text]
+@pytest.fixture(autouse=True)
+def on_the_fake_clock(request):
+    if not request.node.get_closest_marker("slow"):
+        request.getfixturevalue("fake_workers")
 
 
 @pytest.fixture(autouse=True)
 def small_heap():
-    """Collecting all that earlier tests have left outlasts an epoch, and a worker copies it."""
-    gc.collect()
+    """A worker copies all that its garbage collector walks, which would pass for growth."""
     gc.freeze()
-
-
-@pytest.fixture
-def quiet(monkeypatch):
-    monkeypatch.setattr("loaderbench.timing.load.Load._read", lambda self: [0, 0, 0, 0])
 
 
 class Items:
@@ -79,15 +75,17 @@ def spin(index):
     return sum(range(30_000))
 
 
-def test_a_slow_start_of_every_epoch_is_in_the_stall(quiet):
+def test_a_slow_start_of_every_epoch_is_in_the_stall():
     loader = DataLoader(range(48), 4, num_workers=2, worker_init_fn=pause(0.5))
     report = diagnose(loader, pause(0.02), n_batches=14)
-    assert report.bottleneck == "start" and report.stall > 0.55
-    assert "persistent_workers=True" in report.verdict and "keeps up" not in report.verdict
+    assert report.bottleneck == "start"
+    assert report.stall > 0.55
+    assert "persistent_workers=True" in report.verdict
+    assert "keeps up" not in report.verdict
 
 
 @pytest.mark.parametrize("batches", [5, 30])
-def test_the_start_counts_by_the_epochs_length_whether_or_not_one_ends(batches, fake_clock):
+def test_the_start_counts_by_the_epochs_length_whether_or_not_one_ends(batches):
     class Slow(list):
         def __iter__(self):
             time.sleep(1)
@@ -98,10 +96,11 @@ def test_the_start_counts_by_the_epochs_length_whether_or_not_one_ends(batches, 
 
 
 @pytest.mark.parametrize("rows", [2048, 8192])  # the garbage collector runs in each larger batch
-def test_rows_from_memory_are_told_to_come_at_once(quiet, rows):
+def test_rows_from_memory_are_told_to_come_at_once(rows):
     data = TensorDataset(torch.rand(80_000, 16), torch.rand(80_000))
-    verdict = diagnose(DataLoader(data, rows), n_batches=8, n_warmup=1).verdict
-    assert "BatchSampler" in verdict and "Try more workers" not in verdict
+    verdict = diagnose(DataLoader(data, rows), n_batches=3, n_warmup=1).verdict
+    assert "BatchSampler" in verdict
+    assert "Try more workers" not in verdict
 
 
 @pytest.mark.parametrize("kind, grows", [(list, True), (np.array, False)])
@@ -114,13 +113,15 @@ def test_workers_that_copy_a_list_are_seen_to_grow(kind, grows):
 
 @pytest.mark.parametrize("make", [int, lambda n: (torch.rand(3), n)])
 def test_an_unsharded_stream_is_found_also_behind_augmentation(make):
-    warning, *_ = faults(diagnose(DataLoader(Stream(False, make), 4, num_workers=2)))
-    assert "same items" in warning and "get_worker_info" in warning
+    warning, *_ = diagnose(DataLoader(Stream(False, make), 4, num_workers=2)).warnings
+    assert "same items" in warning
+    assert "get_worker_info" in warning
 
 
-def test_more_workers_are_not_advised_blindly_for_a_stream(quiet):
+def test_more_workers_are_not_advised_blindly_for_a_stream():
     verdict = diagnose(DataLoader(Stream(False, pause(0.001)), 4), n_batches=8).verdict
-    assert "Try more workers" not in verdict and "get_worker_info" in verdict
+    assert "Try more workers" not in verdict
+    assert "get_worker_info" in verdict
 
 
 @pytest.mark.parametrize(
@@ -138,20 +139,34 @@ def test_workers_that_draw_the_same_numbers_are_found(dataset, init):
 
 
 @two_cores
-def test_workers_on_one_core_are_found():
+def test_workers_on_one_core_are_found(fake_clock):
+    items = Items(lambda _: fake_clock.compute(0.001, queued=0.001) or 0)
     core = min(os.sched_getaffinity(0))
     init = lambda _: os.sched_setaffinity(0, [core])  # noqa: E731
-    report = diagnose(DataLoader(Items(spin), 4, num_workers=2, worker_init_fn=init))
+    report = diagnose(DataLoader(items, 4, num_workers=2, worker_init_fn=init), n_batches=12)
     assert any("fewer cores" in text and "affinity" in text for text in report.warnings)
 
 
 def test_more_threads_than_cores_are_found():
     init = lambda _: torch.set_num_threads(os.cpu_count())  # noqa: E731
-    report = diagnose(DataLoader(Items(spin), 4, num_workers=2, worker_init_fn=init))
+    report = diagnose(DataLoader(Items(pause(0.002)), 4, num_workers=2, worker_init_fn=init))
     assert any("more threads" in text for text in report.warnings) == (os.cpu_count() > 1)
 
 
-def test_a_busy_machine_is_named_and_the_loader_is_not_blamed():
+def test_a_busy_machine_is_named_and_the_loader_is_not_blamed(fake_clock, monkeypatch):
+    def full_cores(each):
+        return [SimpleNamespace(user=100 * fake_clock.seconds(), system=0)] * os.cpu_count()
+
+    monkeypatch.setattr("psutil.cpu_times", full_cores)
+    items = Items(lambda _: fake_clock.compute(0.001, queued=0.003) or 0)
+    report = diagnose(DataLoader(items, 4, num_workers=1), n_batches=20)
+    assert any("machine is busy" in text for text in report.warnings)
+    assert "Other work held the cores" in report.verdict
+    assert report.profile.waiting_for_a_core == pytest.approx(0.75)
+
+
+@pytest.mark.slow  # the kernel's own counts of busy cores, and of a thread in line for one
+def test_real_programs_on_the_same_core_are_seen():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     others = [subprocess.Popen([sys.executable, "-S", "-c", "while 1: pass"]) for _ in range(3)]
@@ -167,31 +182,29 @@ def test_a_busy_machine_is_named_and_the_loader_is_not_blamed():
     assert report.profile.waiting_for_a_core > report.profile.computing
 
 
-def test_slow_items_are_named_by_index(fake_clock, quiet):
+def test_slow_items_are_named_by_index():
     items = Items(lambda index: pause(0.3 if index in (41, 106) else 0.001)(index))
     [warning] = diagnose(DataLoader(items, 4)).warnings
-    assert "41 (300 ms)" in warning and "106 (300 ms)" in warning
+    assert "41 (300 ms)" in warning
+    assert "106 (300 ms)" in warning
 
 
-def test_an_item_that_waited_for_a_core_is_not_called_slow(fake_clock, quiet, monkeypatch):
-    queued = [0.0]
-    monkeypatch.setattr("loaderbench.system.scheduled", lambda thread: (0, sum(queued)))
-
+def test_an_item_that_waited_for_a_core_is_not_called_slow(fake_clock):
     def work(index):
-        queued.append(0.3 * (index == 41))
-        return pause(0.3 if index in (41, 106) else 0.001)(index)
+        fake_clock.compute(0.3 if index == 106 else 0.001, queued=0.3 * (index == 41))
+        return index
 
-    [warning] = faults(diagnose(DataLoader(Items(work), 4)))
+    [warning] = diagnose(DataLoader(Items(work), 4)).warnings
     assert "index 106 (300 ms), where" in warning
 
 
-def test_a_stall_is_named_by_its_period(fake_clock, quiet):
+def test_a_stall_is_named_by_its_period():
     stream = Stream(False, lambda n: pause(0.2 if n % 28 == 0 else 0.001)(n))
-    [warning] = faults(diagnose(DataLoader(stream, 4), pause(0.01)))
+    [warning] = diagnose(DataLoader(stream, 4), pause(0.01)).warnings
     assert "every 7 batches" in warning
 
 
-def test_three_evenly_spaced_delays_are_no_recurring_stall(fake_clock, quiet):
+def test_three_evenly_spaced_delays_are_no_recurring_stall():
     stream = Stream(False, lambda n: pause(0.2 if n in (40, 56, 72) else 0.001)(n))
     assert diagnose(DataLoader(stream, 4), pause(0.01)).warnings == []
 
@@ -203,7 +216,7 @@ def seeded_by_index(generator, index):
 
 TABLE = TensorDataset(torch.rand(4000, 8), torch.rand(4000))
 HEALTHY = {
-    "plain": lambda: DataLoader(Items(spin), 4),
+    "plain": lambda: DataLoader(Items(pause(0.001)), 4),
     "workers": lambda: DataLoader(Items(pause(0.001)), 4, True, num_workers=2),
     "persistent": lambda: DataLoader(Items(int, 80), 4, num_workers=2, persistent_workers=True),
     "augmented": lambda: DataLoader(Items(lambda _: np.random.rand(9)), 4, num_workers=2),
@@ -212,16 +225,12 @@ HEALTHY = {
     "constant": lambda: DataLoader(Stream(True, lambda _: torch.zeros(2)), 4, num_workers=2),
     "large": lambda: DataLoader(Items(lambda _: torch.ones(500_000)), 4, num_workers=2),
     "whole": lambda: DataLoader(TABLE, None, sampler=BatchSampler(RandomSampler(TABLE), 32, False)),
-    "threads": lambda: ThreadedDataLoader(Items(pause(0.001)), 4, thread_safe=True),
+    "threads": lambda: ThreadedDataLoader(Items(pause(0.0002)), 4, num_workers=2, thread_safe=True),
 }
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_loader_draws_no_warning(name):
-    for _ in range(4):  # other tests can take the core away for long enough to cause a warning
-        report = diagnose(HEALTHY[name](), pause(0.01), 30)
-        if not faults(report):
-            break
-    assert faults(report) == []
-    expected = "loaded with", "No epoch ended"  # the second where workers were slow to start
-    assert [note for note in report.notes if not any(words in note for words in expected)] == []
+    report = diagnose(HEALTHY[name](), pause(0.01), 30)
+    assert report.warnings == []
+    assert [note for note in report.notes if "loaded with" not in note] == []

@@ -125,7 +125,7 @@ def test_the_next_epoch_is_the_same(name, measure, earlier_epochs):
     [benchmark, diagnose, lambda loader, n_batches: compare(loader, loader, budget=0.1)],
     ids=["benchmark", "diagnose", "compare"],
 )
-def test_a_dataset_that_keeps_its_shard_in_one_buffer_stays_consistent(measure):
+def test_a_dataset_that_keeps_its_shard_in_one_buffer_stays_consistent(measure, fake_clock):
     class Shards:
         def __init__(self):
             self.rows = np.empty(16, "f4")

@@ -262,7 +262,7 @@ def test_a_remedy_names_the_case_in_which_it_would_change_the_data(name, warning
     assert warning in getattr(remedies, name).only_if
 
 
-def test_a_diagnosis_gives_the_condition_and_the_effect():
+def test_a_diagnosis_gives_the_condition_and_the_effect(fake_clock):
     data = torch.utils.data.TensorDataset(torch.ones(4096, 3))
     report = harness.diagnose(DataLoader(data, 256), n_batches=8, n_warmup=1)
     assert "__getitem__" in report.remedy

@@ -7,6 +7,7 @@ import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import harness
 from loaderbench.timing.watch.verdict import verdict_on, warnings_on
+from tests.support.clock import until_waiting
+
+pytestmark = pytest.mark.usefixtures("fake_workers")
 
 
 class Model(torch.nn.Linear):
@@ -87,6 +91,7 @@ def from_get_batch(model):
 
 def from_a_pool(model):
     def tokenize(_):
+        until_waiting(threading.main_thread())
         time.sleep(0.03)  # planted
         return torch.ones(4)
 
@@ -101,14 +106,16 @@ def from_a_pool(model):
 
 
 def from_a_thread_beside_an_idle_one(model):
-    ready, over = queue.Queue(2), []
+    ready, over = queue.Queue(2), threading.Lock()
+    over.acquire()
 
     def heartbeat():
-        while not over:
-            time.sleep(0.01)
+        while not over.acquire(timeout=0.01):
+            pass
 
     def produce():
         for batch in loader(15):
+            until_waiting(threading.main_thread())
             ready.put(augment(batch))
 
     threads = [threading.Thread(target=work) for work in (heartbeat, produce)]
@@ -116,8 +123,7 @@ def from_a_thread_beside_an_idle_one(model):
         thread.start()
     for _ in range(15):
         model(ready.get()).sum().backward()
-        time.sleep(0)
-    over.append(True)
+    over.release()
     for thread in threads:
         thread.join()
 
@@ -237,7 +243,7 @@ class Items:
 
 
 @pytest.mark.parametrize("slow", [0, 2])
-def test_a_slow_first_step_is_apart_from_the_steady_state(fake_clock, slow):
+def test_a_slow_first_step_is_apart_from_the_steady_state(slow):
     with harness.watch() as run:
         for number, _ in enumerate(DataLoader(Items(0.02))):
             time.sleep(15 if number == slow else 0.01)
@@ -248,7 +254,7 @@ def test_a_slow_first_step_is_apart_from_the_steady_state(fake_clock, slow):
     assert "That leaves out the start, which took 15" in " ".join(str(run).split())
 
 
-def test_a_loop_that_is_stuck_in_a_wait_does_not_keep_up(fake_clock):
+def test_a_loop_that_is_stuck_in_a_wait_does_not_keep_up():
     class Stuck(Items):
         def __getitem__(self, index):
             if index == 30:
@@ -280,11 +286,18 @@ def test_a_slow_end_of_an_epoch_is_not_blamed_on_its_start(monkeypatch):
     def linger(_):
         threading.Thread(target=threading.Event().wait).start()
 
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.7)
+    def join(worker, timeout=None):
+        """Let torch's wait for a worker that cannot exit pass on the fake clock."""
+        real_join(worker, timeout and 0.01)
+        time.sleep(timeout or 0)
+
+    real_join = BaseProcess.join
+    monkeypatch.setattr(BaseProcess, "join", join)
     batches = DataLoader(range(20), 2, num_workers=1, worker_init_fn=linger)
     _, verdict = watched(lambda: [list(batches) for _ in range(2)])
     assert "the end of an epoch" in verdict.remedy
     assert "stops the workers" in verdict.remedy
+    assert "no daemon" in verdict.remedy
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import harness
-from loaderbench.timing.watch import run as watching
+from loaderbench import clock
 from loaderbench.timing.watch.activities import _only_synchronizes
 
 
@@ -21,7 +21,7 @@ class Queue:
         self.device = torch.device(device)
 
     def now(self):
-        return watching.now() / 1e9
+        return clock.now()
 
     def launch(self, seconds):
         self.free, self.busy = max(self.free, self.now()) + seconds, self.busy + seconds

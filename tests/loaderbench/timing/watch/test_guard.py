@@ -2,6 +2,7 @@
 
 import signal
 import time
+from functools import cache
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ import harness
 from loaderbench.timing import guard
 
 HOOKS = [
-    "iterators._patch",
+    "patches._adopting",
     "iterators.settings_of",
-    "observer.current",
-    "observer.Observer.number_of",
+    "recorder.current",
+    "recorder.Recorder.number_of",
     "workers.Probes.__init__",
     "workers.Probes.__enter__",
     "workers.reads_in_bulk",
@@ -22,7 +23,7 @@ HOOKS = [
     "evidence.fetched",
     "lines.Sampler._may_load",
     "load.psutil.cpu_times",
-    "watch.hooks._hook_steps",
+    "patches.import_module",
     "watch.run.Run._receive",
     "watch.run.Run.before_backward",
     "watch.run.Run.after_backward",
@@ -35,7 +36,7 @@ HOOKS = [
     "watch.device.IdleTime.follow_backward",
     "watch.memory.Memory.read",
 ]
-IN_WORKERS = ["workers._Worker.__init__", "evidence.fetched", "evidence.VitalsCheck.read"]
+IN_WORKERS = ["workers._WorkerRecord.__init__", "evidence.fetched", "evidence.VitalsCheck.read"]
 
 
 class Items:
@@ -43,6 +44,7 @@ class Items:
         return 24
 
     def __getitem__(self, index):
+        time.sleep(0.002)
         return torch.randn(3)
 
 
@@ -58,6 +60,11 @@ def train(workers=0):
     return model.weight.tolist()
 
 
+@cache
+def unwatched(workers):
+    return train(workers)
+
+
 def fail(*_, **__):
     raise OSError("planted\n\x1b[31m")
 
@@ -65,10 +72,10 @@ def fail(*_, **__):
 @pytest.mark.parametrize(
     "hook, workers", [(hook, 0) for hook in HOOKS] + [(hook, 2) for hook in IN_WORKERS]
 )
-def test_training_goes_on_after_a_fault(hook, workers, monkeypatch, capfd):
-    expected = train(workers)
+def test_training_goes_on_after_a_fault(hook, workers, fake_workers, monkeypatch, capfd):
+    expected = unwatched(workers)
     with monkeypatch.context() as patch:
-        if hook != "observer.current":
+        if hook != "recorder.current":
             patch.setattr(f"loaderbench.timing.{hook}", fail)
         with harness.watch() as run:
             patch.setattr(f"loaderbench.timing.{hook}", fail)

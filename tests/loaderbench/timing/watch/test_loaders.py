@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness import ThreadedDataLoader
-from loaderbench.timing import stacks
 
 
 class Items:
@@ -47,9 +46,11 @@ def test_training_gives_the_same_weights(options):
     before = multiprocessing.active_children()
     with harness.watch() as run:
         watched = train()
-    assert watched == train() and multiprocessing.active_children() == before
+    assert watched == train()
+    assert multiprocessing.active_children() == before
     [report] = run.loaders
-    assert report.batches == 18 and len(report.timing.restart_times) == 2
+    assert report.batches == 18
+    assert len(report.timing.restart_times) == 2
     assert {"fetch", "transform", "step"} <= set(report.stages)
 
 
@@ -70,7 +71,8 @@ def test_training_and_validation_are_told_apart(fake_clock, tmp_path):
     saved = json.loads((tmp_path / "run.json").read_text())
     assert saved["version"] == saved["loaders"][0]["version"] == 1
     assert saved["stall"] == pytest.approx(1.44 / 18.84, abs=0.01)  # of the whole loop
-    assert saved["loaders"][1]["settings"][0]["length"] == 8 and saved["machine"]["cores"] > 0
+    assert saved["loaders"][1]["settings"][0]["length"] == 8
+    assert saved["machine"]["cores"] > 0
 
 
 def test_loaders_that_take_turns_do_not_each_keep_up(fake_clock):
@@ -101,18 +103,18 @@ def test_a_new_iterator_for_every_step_is_diagnosed(fake_clock):
     assert run.loaders[0].bottleneck == "fetch"
 
 
-def test_time_in_a_wrapper_is_waiting_and_not_the_step():
+def test_time_in_a_wrapper_is_waiting_and_not_the_step(fake_clock):
     class Mixing(DataLoader):
         def __iter__(self):
             for batch in super().__iter__():
                 time.sleep(0.06)  # planted
                 yield batch
 
-    gc.collect()  # or a collection of the earlier tests' objects may fall into a fetch
     with harness.watch() as run:
         steps(Mixing(Items()), 0.003)
     [report] = run.loaders
-    assert report.bottleneck == "wrapper" and report.stall > 0.5, str(run)
+    assert report.bottleneck == "wrapper"
+    assert report.stall > 0.9
     assert "planted" in report.profile.lines[0].code
 
 
@@ -128,16 +130,13 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
     assert all(type(batch) is torch.Tensor for batch in [*running, *started])
 
 
-def test_memory_is_bounded(monkeypatch):
+def test_memory_is_bounded(fake_clock, monkeypatch):
+    """Real samples would fall on ever new lines of torch, and fill the cache of frames."""
     monkeypatch.setattr("loaderbench.timing.watch.loaders.WINDOW", 50)
-    monkeypatch.setattr("loaderbench.timing.watch.timeline._MOST_STACKS", 10)
-    # Earlier tests have filled the cache of frames. A copy with room to spare does not resize.
-    roomy = dict.fromkeys(range(6000 - len(stacks._frames))) | stacks._frames
-    monkeypatch.setattr(stacks, "_frames", roomy)
 
     def after(epochs):
         for _ in range(epochs):
-            list(DataLoader(range(10)))
+            steps(DataLoader(range(10)), 0.01)
         gc.collect()
         sys._clear_type_cache()  # which holds on to the names that were looked up
         return tracemalloc.get_traced_memory()[0]
@@ -145,13 +144,15 @@ def test_memory_is_bounded(monkeypatch):
     tracemalloc.start()
     try:
         with harness.watch() as run:
-            early, late = after(60), after(200)
+            early, late = after(60), after(100)
     finally:
         tracemalloc.stop()
-    assert late - early < 50_000 and run.loaders[0].batches == 2600
+    assert late - early < 25_000
+    assert run.loaders[0].batches == 1600
+    assert run.result().loop.samples > 100
 
 
-def test_a_loader_whose_workers_start_once_is_not_told_to_keep_them():
+def test_a_loader_whose_workers_start_once_is_not_told_to_keep_them(fake_workers):
     class MultiEpochs(DataLoader):
         def __init__(self):
             super().__init__(range(8), num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))

@@ -1,10 +1,13 @@
 """One verdict on several ranks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 from loaderbench.timing.load import Load
 from loaderbench.timing.watch.account import Loop, Part
-from loaderbench.timing.watch.result import Diagnoses, ProcessIdentity
+from loaderbench.timing.watch.findings import ProcessIdentity
+from loaderbench.timing.watch.ranks import compared, in_lockstep
+from loaderbench.timing.watch.result import Diagnoses
 from loaderbench.timing.watch.verdict import verdict_on
 
 
@@ -44,6 +47,15 @@ def test_a_rank_that_computes_longer_is_told_from_one_that_waits():
     verdict = verdict_on([rank(0, step=100), rank(1, step=40, other_ranks=60)])
     assert verdict.text.startswith("Rank 0 holds up the job")
     assert "its step" in verdict.text
+
+
+def test_ranks_that_were_timed_apart_get_the_report_of_the_same_ranks_in_one_job():
+    fast = SimpleNamespace(seconds_per_batch=0.25, stall=0)
+    slow = SimpleNamespace(seconds_per_batch=1, stall=0.75)
+    apart = in_lockstep([fast, slow])
+    together = [rank(0, step=25, other_ranks=75), rank(1, step=25, data=75)]
+    assert apart == compared([one.loop for one in together])
+    assert (apart.straggler, apart.stragglers, apart.cause) == (1, [1], "data")
 
 
 def test_ranks_that_take_turns_to_wait_do_not_keep_up():

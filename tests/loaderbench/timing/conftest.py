@@ -1,0 +1,1 @@
+from tests.support.clock import fake_workers  # noqa: F401
