@@ -18,10 +18,14 @@ from loaderbench.git import resolve
 def with_packages(
     gate: Gate, base: str, head: str | None, named: Sequence[str], declared: bool
 ) -> tuple[Wanted, Wanted, list[str]]:
-    """The two sides, and remarks on them. `named` are the upgrades for head."""
+    """Return the base and the head with their packages, and remarks on them.
+
+    If `declared` is true, each gets what it declares. The head also gets the upgrades that are
+    `named`.
+    """
     layout = gate.layout
     if named:
-        _require_a_known_index(gate, head)
+        _require_a_known_index(gate, head, [upgrades.parsed(text).name for text in named])
     provision = layout.provide(base, head) if declared else None
     old, new = provision.packages if provision else ({}, {})
     remarks = []
@@ -37,18 +41,23 @@ def with_packages(
     return upgraded(base, old), upgraded(head, new), remarks
 
 
-def _require_a_known_index(gate: Gate, revision: str | None) -> None:
-    """A name alone does not say whether the package is a private one."""
+def _require_a_known_index(gate: Gate, revision: str | None, names: Sequence[str]) -> None:
+    """Refuse to look these names up if they may be private, unless PIP_INDEX_URL says where."""
     if os.getenv("PIP_INDEX_URL"):
         return
     with gate.sides(revision) as [side]:
         private = indexes.private_in(side)
+        addressed = gate.layout.addressed(side).intersection(names)
     if private:
-        raise UserError(
-            f"{private} names a source of packages other than PyPI, so --upgrade could fetch a "
-            "stranger's package of the same name. Set PIP_INDEX_URL to the index that has it, "
-            "such as https://pypi.org/simple."
-        )
+        cause = f"{private} may name a source of packages other than PyPI"
+    elif addressed:
+        cause = f"{min(addressed)} comes from an address, and not from an index"
+    else:
+        return
+    raise UserError(
+        f"{cause}, so --upgrade could fetch a stranger's package of the same name. Set "
+        "PIP_INDEX_URL to the index that has it, such as https://pypi.org/simple."
+    )
 
 
 def line_to_search(
@@ -63,7 +72,10 @@ def line_to_search(
 
 
 def as_declared(gate: Gate, first: str, last: str) -> Callable[[str], Wanted]:
-    """For the commits between these: each gets what it declares of the packages that change."""
+    """Return a function that turns a commit from `first` to `last` into a side.
+
+    Each commit gets what it declares of the packages that change within that range.
+    """
 
     @cache
     def provided(base: str, head: str) -> tuple[dict[str, Package], dict[str, Package]]:
@@ -77,14 +89,19 @@ def as_declared(gate: Gate, first: str, last: str) -> Callable[[str], Wanted]:
         return provision.packages if provision else ({}, {})
 
     def side_of(commit: str) -> Wanted:
-        still, already = provided(commit, last)[0], provided(first, commit)[1]
-        return upgraded(commit, still | already)
+        changing_later = provided(commit, last)[0]
+        changed_so_far = provided(first, commit)[1]
+        return upgraded(commit, changing_later | changed_so_far)
 
     return side_of if any(provided(first, last)) else str
 
 
 def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
-    """A sentence on which difference gives the first objection. Groups of packages are halved."""
+    """Say in a sentence which package causes the first objection, or that the code has a part.
+
+    The packages that differ are halved until no half shows it. The sentence is empty if there is no
+    objection or if no package differs.
+    """
     case = next((case for case in result.cases if result.objections(case)), None)
     if not (case and result.packages):
         return ""
@@ -92,6 +109,7 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
     old, new = packages_of(base), packages_of(head)
 
     def shows(other: Wanted) -> bool:
+        """Tell whether the case gets worse in the same way from the base to this other side."""
         with suppress(UserError):  # these releases may not go together
             again = gate.compare(
                 base, other, [case.name], None, result.threshold, timing=kind == "time", final=False
@@ -128,9 +146,12 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
 def over_releases(
     gate: Gate, revision: str, text: str
 ) -> tuple[list[str], Callable[[str], Wanted]]:
-    """The labels from the installed release to the one that `text` names, and each one's side."""
+    """Return a label for each release from the installed one to the one that `text` names.
+
+    The function that comes with them turns a label into a side.
+    """
     requirement = upgrades.parsed(text)
-    _require_a_known_index(gate, revision)
+    _require_a_known_index(gate, revision, [requirement.name])
     installer, name = gate.layout.installer, requirement.name
     last = upgrades.newest(installer, requirement).partition("==")[2]
     if name not in gate.layout.installed:

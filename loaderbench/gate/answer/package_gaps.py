@@ -18,8 +18,11 @@ def between(
     """
     differing = set(base.upgrades) ^ set(head.upgrades)
     used = set[str]().union(*filter(None, imports if differing else ()))
-    for name in sorted({package.name for package in differing}):
-        if used.isdisjoint(m for one in differing if one.name == name for m in one.modules):
+    names = {package.name for package in differing}
+    for name in sorted(names):
+        modules = (module for one in differing if one.name == name for module in one.modules)
+        if used.isdisjoint(modules):
             yield Gap(f"no case uses {name}", USE_IT)
     for unmet in layout.unmet(base, head):
-        yield Gap(f"{unmet.file}: {unmet.cause}", unmet.remedy)
+        if unmet.upgrade not in names:
+            yield Gap(f"{unmet.file}: {unmet.cause}", unmet.remedy)

@@ -25,6 +25,8 @@ class Package:
 
 @dataclass(frozen=True)
 class Side:
+    """One revision in a folder of its own, with all that a worker needs to import it."""
+
     folder: Path  # the top of the checkout
     import_paths: tuple[Path, ...]
     packages: tuple[str, ...] = ()  # that must come from this side, wherever else they are
@@ -46,7 +48,7 @@ class Side:
 
     @property
     def root(self) -> Path:
-        """The folder that holds all of the side. For a user's repository, it stands for "/"."""
+        """Return the folder that holds all of the side. In a user's repository it mirrors "/"."""
         if self.working_tree is None:
             return self.folder
         return self.folder.parents[len(self.working_tree.parts) - 2]
@@ -60,17 +62,18 @@ class Repository(Protocol):
 
     @property
     def protection(self) -> Protection:
-        """Of the user's files."""
+        """Return how the user's files are kept read-only while a side runs."""
 
     @property
     def default_revision(self) -> str | None:
-        """None for the working tree."""
+        """Return the head to compare if none is named. None means the working tree."""
 
     def side(self, revision: str | None, new_files: bool = False) -> AbstractContextManager[Side]:
-        """With no revision, the working tree, with its edits and the files that git would add.
+        """Lay a revision out, for as long as `with` lasts.
 
-        With `new_files`, a commit may take those of them that are no code for its data.
+        None means the working tree, with its edits and the files that git would add. If `new_files`
+        is true, a commit may take those of them that are no code for its data.
         """
 
     def interpreter(self) -> tuple[str, dict[str, str]]:
-        """The Python, and its environment variables."""
+        """Return the Python that runs the sides, and its environment variables."""

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import zipfile
@@ -19,7 +20,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from loaderbench.folders import build_once, cache_root, digest
-from loaderbench.gate.sides import Side, export
+from loaderbench.gate.sides import Side, export, indexes
 from loaderbench.git import git, place_in
 from loaderbench.process import clean_environment, die_with_parent, installed_packages
 
@@ -27,6 +28,7 @@ COMPILED_SOURCES = {
     *(".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".rs"),
     *(".pyx", ".pxd", ".pxi", ".f", ".f90"),
 }
+_FIRST_ZIP_DATE = "315532800"  # 1980, in seconds since 1970. A fixed date gives the same bytes
 _BUILD_FILES = "pyproject.toml", "setup.py"
 _COMPILERS = re.compile(
     rb"Extension\(|ext[_-]modules|cythonize|mypyc|mesonpy|scikit.build|maturin|setuptools.rust"
@@ -41,14 +43,16 @@ _VERSIONS = (
 
 
 class Failed(Exception):
-    """The message is the end of what the build said."""
+    """A build has failed. The message is the end of what it said."""
 
 
 def is_possible(project: Path) -> bool:
+    """Tell whether the folder holds a project that can be built."""
     return any((project / name).is_file() for name in _BUILD_FILES)
 
 
 def compiles(project: Path, packages: Mapping[str, Path]) -> bool:
+    """Tell whether the project has compiled code. `packages` gives the folder that holds each."""
     files = (project / name for name in _BUILD_FILES)
     if any(_COMPILERS.search(file.read_bytes()) for file in files if file.is_file()):
         return True
@@ -59,7 +63,11 @@ def compiles(project: Path, packages: Mapping[str, Path]) -> bool:
 def wheel(
     clone: Path, revision: str | None, subfolder: Path, benchmarks: Path | None, side: Side
 ) -> Path:
-    """From the cache, if the same files were built with the same packages before."""
+    """Build a revision's wheel, and return its file.
+
+    It comes from the cache if the same files, apart from `benchmarks`, were built with the same
+    packages before.
+    """
     home = cache_root() / "builds" / digest(clone)
     home.mkdir(parents=True, exist_ok=True)
     # Always in one place, since its path gets into the binaries. Those that the change leaves
@@ -82,7 +90,10 @@ def wheel(
 
 
 def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]:
-    """Put each file into the folder that holds its package. Returns the importable names."""
+    """Put each file of a wheel beside its package's sources, and return the importable names.
+
+    `packages` gives the folder that holds each package. Other files go into `default`.
+    """
     names = set()
     with zipfile.ZipFile(wheel) as archive:
         for entry in archive.infolist():
@@ -98,7 +109,8 @@ def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]
             target = place_in(folder, path)
             target.unlink(missing_ok=True)
             target.write_bytes(archive.read(entry))
-            target.chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
+            mode = entry.external_attr >> 16
+            target.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
     return names
 
 
@@ -108,13 +120,17 @@ def pretending(version: str) -> dict[str, str]:
 
 
 def version_of(clone: Path, revision: str | None) -> str:
-    """That of the latest tag. With the commit's hash in it, every change would reach every case."""
+    """Return the version in a revision's latest tag, or 0.0.0.
+
+    With the commit's hash in the version, every change would reach every case.
+    """
     tag = git(clone, "describe", "--tags", "--abbrev=0", revision or "HEAD", check=False)
     number = re.search(r"\d+(\.\d+)+", tag)
     return number[0] if number else "0.0.0"
 
 
 def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
+    """Return a digest of all that can change a build: sources, packages, compilers and settings."""
     installed = installed_packages()
     flags = [os.getenv(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")]
     total = hashlib.sha256(repr([sys.version, sys.prefix, installed, flags, settings]).encode())
@@ -126,11 +142,14 @@ def _key(source: Path, benchmarks: Path | None, settings: list[object]) -> str:
 
 
 def _build(project: Path, work: Path, version: str, side: Side) -> None:
-    """With the user's packages if they are enough, and else with those that the project names."""
+    """Build a wheel into `work`, or raise Failed.
+
+    It tries with the user's packages first, and then with those that the project names.
+    """
     (work / "tmp").mkdir()
     variables = {name: value for name, value in side.built_with.items() if value is not None}
     environment = clean_environment() | pretending(version) | variables
-    environment |= {"TMPDIR": str(work / "tmp"), "SOURCE_DATE_EPOCH": "315532800"}
+    environment |= {"TMPDIR": str(work / "tmp"), "SOURCE_DATE_EPOCH": _FIRST_ZIP_DATE}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.getenv('PATH', '')}"
     command = [sys.executable, "-m", "build", "--wheel", "--outdir", str(work / "wheel")]
 
@@ -138,7 +157,10 @@ def _build(project: Path, work: Path, version: str, side: Side) -> None:
         die_with_parent()
         side.protection.allowing(work).enforce()
 
-    for options in ["--no-isolation"], []:
+    # An isolated build has pip look up the names of what it needs, which may be private ones.
+    private = None if os.getenv("PIP_INDEX_URL") else indexes.private_in(side)
+    attempts = [["--no-isolation"]] if private else [["--no-isolation"], []]
+    for options in attempts:
         with subprocess.Popen(
             [*command, *options, str(project)],
             cwd=work,
@@ -158,4 +180,10 @@ def _build(project: Path, work: Path, version: str, side: Side) -> None:
             return
     lines = [line.strip() for line in said.replace(f"{project}/", "").splitlines() if line.strip()]
     errors = [line for line in lines if "error" in line.lower()]
-    raise Failed(f"it cannot be built: {' | '.join((errors or lines)[-3:])}")
+    cause = " | ".join((errors or lines)[-3:])
+    if private:
+        cause += (
+            f". PyPI was not asked for what the build needs, as {private} may name another source. "
+            "Install that, or set PIP_INDEX_URL to the index that has it"
+        )
+    raise Failed(f"it cannot be built: {cause}")

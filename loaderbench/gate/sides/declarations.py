@@ -4,12 +4,15 @@ Nothing here runs an installer, or decides what a declaration means.
 """
 
 import configparser
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from packaging.utils import canonicalize_name, is_normalized_name
 from pip_requirements_parser import RequirementsFile
 
 from loaderbench.gate.sides import Side
@@ -49,10 +52,11 @@ _DEPENDENCY_KEYS = (
     "tool.poetry.extras",
 )
 _INDEX_OPTIONS = "index_url", "extra_index_urls", "find_links"
+_NAME_AT_ADDRESS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*@\s*[\w+]+:")
 
 
 class Unreadable(Exception):
-    """The message says why a file gives no packages. `remedy` says what would help."""
+    """A file gives no packages. The message says why, and `remedy` what would help."""
 
     def __init__(self, cause: str, remedy: str = "Mending that file would cover it") -> None:
         super().__init__(cause)
@@ -66,10 +70,27 @@ class RequirementLine(NamedTuple):
     requirement: str  # as PEP 508 writes it, or empty if the line names no package
     is_constraint: bool
 
+    @property
+    def options(self) -> frozenset[str]:
+        """Return the options that follow the requirement, such as its hashes."""
+        return frozenset(" ".join(one.split()) for one in re.split(r"\s--", self.text)[1:])
+
+    def addressed_names(self) -> Iterator[str]:
+        """Yield the name of a package that the line takes from an address.
+
+        If the line is only an address, its last part stands for the name.
+        """
+        if self.requirement:
+            yield from _NAME_AT_ADDRESS.findall(self.requirement)[:1]
+        else:
+            address = re.split(r"\s--|[#;\[]", self.text)[0].split()[-1]
+            last_part = Path(address).name.partition("@")[0].removesuffix(".git")
+            yield re.split(r"-\d", last_part)[0]  # less the version in an archive's name
+
 
 @dataclass
 class RequirementLines:
-    """A requirements file and those that it includes, less their comments."""
+    """The lines of a requirements file and of those that it includes, less their comments."""
 
     files: list[Path] = field(default_factory=list)
     requirements: list[RequirementLine] = field(default_factory=list)
@@ -78,6 +99,7 @@ class RequirementLines:
     invalid: list[str] = field(default_factory=list)
 
     def add(self, file: Path, is_constraint: bool = False) -> "RequirementLines":
+        """Read a file and all that it includes into these lists, and return self."""
         if file in self.files:
             return self
         self.files.append(file)
@@ -104,6 +126,7 @@ class RequirementLines:
         return self
 
     def _include(self, file: Path, name: str, is_constraint: bool) -> None:
+        """Follow a `-r` or `-c` line of `file`. One that is no local path is kept as an option."""
         if "://" in name or "${" in name:  # Only pip can open it, and it may name any index.
             self.options.append(f"{'-c' if is_constraint else '-r'} {name}")
             self.indexes += [] if is_constraint else [name]
@@ -120,14 +143,17 @@ class Declaration:
     content: str | bytes  # the part that is about dependencies
     rest: str = field(default="", compare=False)  # all else that it says
     lines: RequirementLines | None = field(default=None, compare=False)
+    # The packages that it takes from an address, such as a git repository, and not from an index.
+    addressed: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def is_required(self) -> bool:
+        """Tell whether the project needs this file's packages, unlike those for its docs."""
         return self.kind != "requirements" or Path(self.file).name in _MAIN_FILES
 
 
 class ChangedDeclaration(NamedTuple):
-    """None means that a side does not have the file."""
+    """A file that the two sides declare differently. None means that a side lacks it."""
 
     file: str
     base: Declaration | None
@@ -182,23 +208,49 @@ def changed_files(base: Side, head: Side) -> set[str]:
 
 
 def _read(file: Path, name: str, kind: Kind) -> Declaration:
+    """Read one declaration. A file that cannot be split counts as a whole."""
     if kind == "requirements":
         lines = RequirementLines().add(file.parent.resolve() / file.name)
         content = repr([lines.requirements, lines.options, lines.invalid])
-        return Declaration(name, kind, content, lines=lines)
-    try:
-        if file.name == "pyproject.toml":
-            return Declaration(name, kind, *_split_project(read_toml(file)))
-        if file.name == "setup.cfg":
-            return Declaration(name, kind, *_split_setup(file))
-    except Unreadable:
-        pass
+        names = (name for line in lines.requirements for name in line.addressed_names())
+        return Declaration(name, kind, content, lines=lines, addressed=_canonical(names))
+    split = {"pyproject.toml": _split_project, "setup.cfg": _split_setup}.get(file.name)
+    if split:
+        with suppress(Unreadable):
+            declared, rest = split(file)
+            addressed = _canonical(_addressed_in(declared))
+            return Declaration(
+                name, kind, repr(declared) if declared else "", rest, None, addressed
+            )
     raw = file.read_bytes()
-    return Declaration(name, kind, raw, rest=repr(raw) if kind == "project" else "")
+    if kind == "lock":
+        return Declaration(name, kind, raw)
+    addressed = _canonical(_addressed_in(raw.decode(errors="replace")))
+    return Declaration(name, kind, raw, repr(raw) if kind == "project" else "", None, addressed)
 
 
-def _split_project(content: dict[str, Any]) -> tuple[str, str]:
-    declared = {}
+def _canonical(names: Iterable[str]) -> frozenset[str]:
+    """Normalize these packages' names, and leave out what is no name."""
+    return frozenset(filter(is_normalized_name, map(canonicalize_name, names)))
+
+
+def _addressed_in(value: object, key: str = "") -> Iterator[str]:
+    """Yield the packages that a text, or a table of dependencies, takes from an address."""
+    if isinstance(value, str):
+        yield from _NAME_AT_ADDRESS.findall(value)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _addressed_in(inner, key)
+    elif isinstance(value, dict):
+        if value.keys() & {"git", "path", "url"}:  # as Poetry writes it
+            yield key
+        for name, inner in value.items():
+            yield from _addressed_in(inner, name)
+
+
+def _split_project(file: Path) -> tuple[dict[str, Any], str]:
+    """Return the tables of dependencies in a pyproject.toml, and all the rest as text."""
+    content, declared = read_toml(file), {}
     for key in _DEPENDENCY_KEYS:
         *parents, last = key.split(".")
         table: Any = content
@@ -206,10 +258,11 @@ def _split_project(content: dict[str, Any]) -> tuple[str, str]:
             table = table.get(parent) if isinstance(table, dict) else None
         if isinstance(table, dict) and (value := table.pop(last, None)):
             declared[key] = value
-    return repr(declared) if declared else "", repr(content)
+    return declared, repr(content)
 
 
-def _split_setup(file: Path) -> tuple[str, str]:
+def _split_setup(file: Path) -> tuple[dict[str, Any], str]:
+    """Return the dependencies in a setup.cfg, and all the rest as text."""
     settings = configparser.ConfigParser(interpolation=None)
     try:
         settings.read(file, "utf-8")
@@ -218,11 +271,12 @@ def _split_setup(file: Path) -> tuple[str, str]:
     sections = {name: dict(section) for name, section in settings.items()}
     required = sections.get("options", {}).pop("install_requires", "")
     extras = sections.pop("options.extras_require", {})
-    return repr([required, extras]) if required or extras else "", repr(sections)
+    declared = {"required": required, "extras": extras} if required or extras else {}
+    return declared, repr(sections)
 
 
 def read_toml(file: Path) -> dict[str, Any]:
-    """A file that is not there counts as empty."""
+    """Parse a TOML file, or raise Unreadable. A file that is not there counts as empty."""
     try:
         return tomllib.loads(file.read_text("utf-8-sig")) if file.is_file() else {}
     except (ValueError, RecursionError) as error:

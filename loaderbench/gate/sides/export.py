@@ -19,7 +19,8 @@ from loaderbench.gate.sides.tracked import new_files, stored_in_lfs, trees, work
 from loaderbench.git import listed, place_in, write_blobs
 
 MOST_LINKS = 20_000  # for single files. Beyond that, a whole folder is one link
-MOST_COPIED = 128_000_000  # bytes in all
+MOST_NEIGHBOURS = 2000  # links in each folder above the clone, which may be a crowded one
+MOST_COPIED = 128_000_000  # bytes in all, so that laying a side out stays quick
 DATA_FOLDER = 200  # entries. The files in a larger folder are items of a dataset
 _MADE = "__pycache__", ".git", ".asv"
 _BUILT = ".py", ".so", ".o", ".a"  # where git ignores them, a build has made them
@@ -34,9 +35,10 @@ def tracked(
     wanted: Callable[[Path, float], bool] = lambda path, size: True,
     copied: Filter = lambda path: True,
 ) -> dict[str, str]:
-    """Write the files of a revision that are `wanted`, by their path and size.
+    """Write the files of a revision that are `wanted`, by their path and size, into `top`.
 
-    Returns the commit of each submodule that was never fetched, and so stays an empty folder.
+    A file that the working tree has as it is needed is linked to, unless it is to be `copied`. The
+    result gives the commit of each submodule that was never fetched, and so stays an empty folder.
     """
     top.mkdir(parents=True, exist_ok=True)
     absent: dict[str, str] = {}
@@ -66,6 +68,7 @@ def tracked(
 
 
 def require_the_same_absent(base: Side, head: Side) -> None:
+    """Raise UserError if the sides differ in a submodule that the clone has not fetched."""
     for name in {*base.absent, *head.absent}:
         if base.absent.get(name) != head.absent.get(name):
             raise UserError(
@@ -75,12 +78,15 @@ def require_the_same_absent(base: Side, head: Side) -> None:
 
 
 def top_in(root: Path, clone: Path) -> Path:
-    """A folder for the checkout, among links to the clone's neighbours, for paths like ../data."""
+    """Make a folder for the checkout under `root`, at the clone's own path, and return it.
+
+    Each folder above it gets links to what the real one holds, so that paths like ../data work.
+    """
     top = root / clone.relative_to(clone.anchor)
     top.mkdir(parents=True)
     for there, here in zip(clone.parents, top.parents, strict=False):
         with suppress(OSError):
-            for name in os.listdir(there)[:2000]:
+            for name in os.listdir(there)[:MOST_NEIGHBOURS]:
                 if not os.path.lexists(here / name):
                     (here / name).symlink_to(there / name)
     return top
@@ -96,10 +102,11 @@ def with_data(
     replaced: Path | None = None,
     built: bool = False,
 ) -> dict[str, str]:
-    """As `tracked`, and with the files that git ignores, where the code expects to find them.
+    """Write a revision as `tracked` does, and add the files that git ignores, in their places.
 
-    The working tree gives the file `where_absent`, and all of the folder `replaced`. If the side
-    will be `built`, it gets nothing that a build of the working tree has made.
+    The working tree gives its new files that are no code if `with_new_data` is true, the file
+    `where_absent` if the revision lacks it, and all of the folder `replaced`. If the side will be
+    `built`, it gets nothing that a build of the working tree has made.
     """
     ignored = _listed_everywhere(
         clone, "--others", "--ignored", "--exclude-standard", "--directory"
@@ -125,13 +132,13 @@ def with_data(
 
 
 def new_data(clone: Path) -> tuple[str, ...]:
-    """The working tree's new files that git does not ignore, less the code."""
+    """List the working tree's new files that git does not ignore, less the code."""
     paths = (one / name for one in working_trees(clone) for name in new_files(one))
     return tuple(str(path.relative_to(clone)) for path in paths if path.suffix != ".py")
 
 
 def _listed_everywhere(clone: Path, *options: str) -> list[str]:
-    """By `git ls-files`, in the submodules too."""
+    """List what `git ls-files` does with these options, in the submodules too."""
     return [
         str(one.relative_to(clone) / name)
         for one in working_trees(clone)
@@ -140,11 +147,15 @@ def _listed_everywhere(clone: Path, *options: str) -> list[str]:
 
 
 def _size(path: Path) -> float:
+    """Return the bytes of a file or link. Anything else counts as too large to be wanted."""
     return path.lstat().st_size if path.is_file() or path.is_symlink() else math.inf
 
 
 def _small_files(clone: Path, names: list[str]) -> set[Path]:
-    """Those that are worth a copy, the smallest first: statistics, indices and settings."""
+    """Choose the files among and under `names` that are worth a copy, the smallest first.
+
+    They are statistics, indices and settings, which a revision may well write.
+    """
     sizes: dict[Path, int] = {}
     queue = deque(map(Path, names))
     while queue and len(sizes) < MOST_LINKS:
@@ -168,6 +179,7 @@ def _small_files(clone: Path, names: list[str]) -> set[Path]:
 
 
 def _is_environment(names: list[str]) -> bool:
+    """Tell whether a folder with these entries is a virtualenv or a conda environment."""
     return "pyvenv.cfg" in names or "conda-meta" in names
 
 
@@ -178,7 +190,10 @@ def _mirror(
     copied: Filter,
     left_out: Filter = lambda path: False,
 ) -> None:
-    """From the working tree. Folders are real ones as far as that is quick, to take writes."""
+    """Copy or link these paths from the working tree into `top`, where they are missing.
+
+    Folders are real ones as far as that is quick, so that they can take writes.
+    """
     queue, links = deque(paths), 0
     while queue:
         source, target = clone / (path := queue.popleft()), top / path

@@ -21,13 +21,16 @@ for name in sys.argv[1:]:
 
 
 def import_environment(side: Side, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which a new Python imports this side."""
+    """Return the variables under which a new Python imports this side."""
     paths = [*map(str, side.import_paths), *filter(None, [environment.get("PYTHONPATH")])]
     return {**environment, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def prove_for_new_processes(side: Side) -> None:
-    """An editable install can put itself ahead of PYTHONPATH, which is all that they are told."""
+    """Raise UserError if a new Python would import one of the side's packages from elsewhere.
+
+    New processes are told only PYTHONPATH, and an editable install can put itself ahead of that.
+    """
     done = subprocess.run(
         [sys.executable, "-c", _WHERE, *side.packages],
         env=import_environment(side, os.environ),
@@ -52,7 +55,7 @@ _real_folder = cache(os.path.realpath)
 
 
 def _real_path(path: str) -> str:
-    """Quicker than `Path.resolve`, which every fork would call for each of a thousand modules."""
+    """Resolve links more quickly than `Path.resolve`, as each fork does so for every module."""
     folder, name = os.path.split(os.path.abspath(path))
     if os.path.islink(path):
         return os.path.realpath(path)
@@ -60,7 +63,7 @@ def _real_path(path: str) -> str:
 
 
 class Imports:
-    """From its creation on, this process imports the side."""
+    """An import hook. From its creation on, this process imports the side."""
 
     def __init__(self, side: Side) -> None:
         self._side, self._checkout = side, side.folder
@@ -78,7 +81,10 @@ class Imports:
                 del sys.modules[name]
 
     def _moved(self, path: str) -> Path | None:
-        """Its place in the checkout, if it is of the repository and not of an environment in it."""
+        """Return the place in the side's checkout of a path in the user's working tree.
+
+        The answer is None for a path elsewhere, or in a virtualenv that lies in the working tree.
+        """
         top = self._side.working_tree
         if top is None or _is_in(path, self._checkout):
             return None
@@ -90,7 +96,10 @@ class Imports:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        """An editable install finds the working tree in many ways, so look at what was found."""
+        """Find a module as Python would, but take the side's copy of what is the project's.
+
+        An editable install finds the working tree in many ways, so we look at what was found.
+        """
         own_package = name.partition(".")[0] in self._side.packages
         found = PathFinder.find_spec(name, path or self._own_paths) if own_package else None
         if found and found.has_location:
@@ -101,27 +110,29 @@ class Imports:
             return spec
         origin, own = Path(spec.origin), self._moved(spec.origin)
         if name in self._side.packages and not origin.is_relative_to(self._checkout):
-            copies = self._checkout.rglob(
-                f"{name}/__init__.py" if origin.stem != name else origin.name
-            )
-            own = min(
-                copies, key=lambda file: ("build" in file.parts, len(file.parts)), default=None
-            )
+            own = self._search_for(name, origin)
         elif own is None:
             return spec
-        folder = own and str(own.parents[spec.submodule_search_locations is not None])
+        is_package = spec.submodule_search_locations is not None
+        folder = own and str(own.parent.parent if is_package else own.parent)
         if not folder or not (found := PathFinder.find_spec(name, [folder])):
             raise ModuleNotFoundError(f"this revision has no module {name}", name=name)
         if path is None:
             sys.path.insert(0, folder)  # for spawned workers too
         return found
 
+    def _search_for(self, name: str, installed: Path) -> Path | None:
+        """Return the checkout's file for an installed module: the topmost that no build made."""
+        pattern = installed.name if installed.stem == name else f"{name}/__init__.py"
+        copies = self._checkout.rglob(pattern)
+        return min(copies, key=lambda file: ("build" in file.parts, len(file.parts)), default=None)
+
     @property
     def _own_paths(self) -> list[str]:
         return [str(path) for path in self._side.import_paths]
 
     def prove(self) -> None:
-        """No module may have come from the working tree, nor a package from an installed copy."""
+        """Raise UserError if the project's code came from the working tree or an installed copy."""
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
             if not isinstance(file, str) or not os.path.isabs(file) or self._is_own(file):

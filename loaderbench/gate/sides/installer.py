@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -29,7 +29,7 @@ LONGEST_CAUSE = 300  # characters of an installer's error, which has to fit into
 
 
 class CannotInstall(UserError):
-    pass
+    """An installer has failed. The message is its own last error."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def release_at(
     subdirectory: str | None = None,
     **more: Any,
 ) -> Release:
+    """Return the release in the file or commit at `url`. `more` sets its other fields."""
     name = canonicalize_name(name)
     url += f"#subdirectory={subdirectory}" if subdirectory else ""
     sha256 = hashes.get("sha256")
@@ -71,21 +72,24 @@ def release_at(
 
 
 def folder_release(name: str, folder: Path) -> Release:
+    """Return a release that is a folder of sources. It is never installed."""
     return Release(canonicalize_name(name), "", str(folder), "", is_direct=True, folder=folder)
 
 
 def path_of(url: str) -> Path:
+    """Return the path that a file: URL names."""
     return Path(unquote(urlsplit(url).path))
 
 
 @dataclass(frozen=True)
 class Installer:
-    """It installs for the Python that runs the sides."""
+    """A runner of pip and the lock tools, which installs for the Python that runs the sides."""
 
     python: str
     environment: Mapping[str, str]
     protection: Protection  # A package's own build code runs too.
     folder: Path | None = None  # in which commands start
+    constraints: tuple[str, ...] = ()  # that hold whenever it resolves
 
     def on_top_of(self, packages: Sequence[Package]) -> "Installer":
         """Return an installer to which these count as installed."""
@@ -98,7 +102,8 @@ class Installer:
         with scratch_folder() as scratch:
             file = scratch / "report.json"
             options = "--dry-run", "--quiet", "--report", str(file)
-            self.pip(["install", *options, *arguments], indexes, scratch)
+            (constraints := scratch / "constraints.txt").write_text("\n".join(self.constraints))
+            self.pip(["install", *options, "-c", str(constraints), *arguments], indexes, scratch)
             return json.loads(file.read_bytes())["install"]
 
     def resolve(self, arguments: Sequence[str], indexes: Indexes) -> dict[str, Release]:
@@ -106,7 +111,18 @@ class Installer:
         releases = (_reported(entry, indexes) for entry in self.report(arguments, indexes))
         return {release.name: release for release in releases}
 
+    def locate(self, addresses: Iterable[str], indexes: Indexes) -> dict[str, Release]:
+        """Return the releases at these addresses, each written as a line of a requirements file.
+
+        `resolve` leaves one out if its version is installed, though another commit is other code.
+        """
+        with scratch_folder() as scratch:
+            (file := scratch / "addresses.txt").write_text("\n".join(addresses), "utf-8")
+            return self.resolve(["--no-deps", "--ignore-installed", "-r", str(file)], indexes)
+
     def install(self, release: Release) -> Package:
+        """Install a release, without its dependencies, into a folder of its own in the cache."""
+
         def build(folder: Path) -> None:
             with scratch_folder() as scratch:
                 file = scratch / "requirements.txt"
@@ -123,6 +139,7 @@ class Installer:
         return _package_in(folder, release.name)
 
     def pip(self, arguments: Sequence[str], indexes: Indexes, writes: Path | None = None) -> str:
+        """Run pip with only these indexes, and return its output. It may write in `writes`."""
         options = ["--disable-pip-version-check", "--no-input"]
         if self.python != sys.executable:  # With this option, pip starts twice.
             options += ["--python", self.python]
@@ -154,6 +171,7 @@ class Installer:
     def _run(
         self, command: Sequence[str], variables: Mapping[str, str], writes: Path | None = None
     ) -> str:
+        """Run a module as a command, with its caches in ours and the user's files read-only."""
         downloads = cache_root() / "downloads"
         downloads.mkdir(parents=True, exist_ok=True)
         with scratch_folder() as scratch:
@@ -194,6 +212,7 @@ _RUN_MODULE = (
 
 
 def _reported(entry: Mapping[str, Any], indexes: Indexes) -> Release:
+    """Turn an entry of pip's report into a release."""
     name, version = entry["metadata"]["name"], entry["metadata"]["version"]
     origin = entry["download_info"]
     url = origin["url"]
@@ -207,6 +226,7 @@ def _reported(entry: Mapping[str, Any], indexes: Indexes) -> Release:
 
 
 def _package_in(folder: Path, name: str) -> Package:
+    """Describe the package that pip has installed into this folder."""
     found = next(iter(metadata.distributions(name=name, path=[str(folder)])), None)
     if found is None:
         raise CannotInstall(f"pip installed nothing for {name}")

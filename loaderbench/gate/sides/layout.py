@@ -31,16 +31,20 @@ def revision_of(wanted: Wanted) -> str | None:
 
 
 def packages_of(wanted: Wanted) -> dict[str, Package]:
+    """Return the packages that a side has in place of the installed ones, by name."""
     return {one.name: one for one in wanted.packages} if isinstance(wanted, Upgraded) else {}
 
 
 def upgraded(revision: str | None, packages: Mapping[str, Package]) -> Wanted:
+    """Return the side that has this revision and these packages."""
     in_order = tuple(packages[name] for name in sorted(packages))
     return Upgraded(revision, in_order) if packages else revision
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The sides that are open, and what it takes to give them their packages."""
+
     repository: Repository
     read_installed: Callable[[], dict[str, str]]
     progress: Progress
@@ -57,7 +61,7 @@ class Layout:
 
     @contextmanager
     def sides(self, *wanted: Wanted) -> Iterator[list[Side]]:
-        """Lay these sides out. Within `with`, all that needs one of them uses the same.
+        """Lay these sides out. Within `with`, all who ask for one of them get the same folder.
 
         The working tree's new files are part of its change. To two commits they are data.
         """
@@ -71,10 +75,12 @@ class Layout:
 
     @contextmanager
     def side(self, wanted: Wanted, new_files: bool) -> Iterator[Side]:
+        """Lay one side out anew, for as long as `with` lasts. See `Repository.side`."""
         revision = revision_of(wanted)
         self.progress(f"Preparing {revision[:8] if revision else 'the working tree'}")
         with self.repository.side(revision, new_files) as side:
-            commit = git(self.repository.clone, "rev-parse", f"{revision or 'HEAD'}^{{commit}}")
+            name = f"{revision or 'HEAD'}^{{commit}}"  # a new repository has no HEAD yet
+            commit = git(self.repository.clone, "rev-parse", "--verify", name, check=False)
             commit += "" if revision else "-dirty"
             yield replace(side, commit=commit, upgrades=tuple(packages_of(wanted).values()))
 
@@ -102,6 +108,7 @@ class Layout:
         revisions: tuple[str | None, str | None],
         installer: Installer | None,
     ) -> Provision:
+        """Give the changed declarations to the installer. With none, only find what is unmet."""
         private = indexes.private_in(sides[1]) or indexes.private_in(sides[0])
         with ExitStack() as closing:
 
@@ -109,13 +116,24 @@ class Layout:
                 version = partial(build.version_of, self.repository.clone, revisions[at])
                 return DeclaringSide(sides[at], version, installer, bool(private), closing)
 
-            provision = Provision((declaring(0), declaring(1)), self.installed, private)
+            pair, addressed = (declaring(0), declaring(1)), frozenset[str]()
+            if installer:
+                addressed = addressed.union(*map(self.addressed, sides))
+                addressed -= {one.name for one in pair}  # Each side is its own project.
+            provision = Provision(pair, self.installed, private, addressed)
             provision.follow(changes)
         return provision
+
+    def addressed(self, side: Side) -> frozenset[str]:
+        """Return the packages that a side declares by an address, or has installed from one."""
+        project = self.repository.clone / side.subfolder
+        installed = indexes.installed_from_addresses(self.installer, project)
+        return indexes.addressed_in(side) | installed
 
     def versions_that_differ(
         self, base: Side, head: Side
     ) -> dict[str, tuple[str | None, str | None]]:
+        """Return the base's and the head's version of each package in which they differ."""
         if base.upgrades == head.upgrades:
             return {}
         old, new = versions_of(base, self.installed), versions_of(head, self.installed)

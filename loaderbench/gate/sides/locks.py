@@ -1,7 +1,6 @@
 """Asking the tool that owns a lock file which releases it holds for this machine."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +26,8 @@ class Owner(NamedTuple):
     packages: tuple[str, ...]
     as_pylock: str  # which gives each file's address, so that no index is asked for a name
     as_requirements: str  # which gives each file's hash, and needs no network
-    required: str
-    optional: str
+    required: str  # more arguments, for the packages that the project always needs
+    optional: str  # more arguments, for all extras and groups too
 
 
 OWNERS = {
@@ -66,12 +65,17 @@ OWNERS = {
 def releases(
     installer: Installer, file: Path, is_private: bool, with_optional: bool
 ) -> dict[str, Release]:
-    """`file` lies in a copy of the side, as the tools write beside it."""
+    """Return the releases that a lock file holds for this machine, by name.
+
+    `file` must lie in a copy of the side, as the tools write beside it. `is_private` says that the
+    project names a private index.
+    """
     if not (owner := OWNERS.get(file.name)):
         found = _in_pylock(file, is_private, with_optional)
         return {release.name: release for release in found}
-    as_pylock = owner.as_pylock if is_private or not owner.as_requirements else ""
-    command = as_pylock or owner.as_requirements
+    # Where no index may be asked for a name, we need each file's address.
+    as_pylock = bool(owner.as_pylock) and (is_private or not owner.as_requirements)
+    command = owner.as_pylock if as_pylock else owner.as_requirements
     arguments = f"{command} {owner.optional if with_optional else owner.required}".split()
     exported = file.with_name("loaderbench-export")
     exported.unlink(missing_ok=True)
@@ -84,6 +88,7 @@ def releases(
 
 
 def _in_pylock(file: Path, is_private: bool, with_optional: bool) -> Iterator[Release]:
+    """Yield the releases in a file of the standard lock format, each with its own address."""
     try:
         lock = pylock.Pylock.from_dict(read_toml(file))
         groups = [*(lock.default_groups or ()), *(lock.dependency_groups or ())]
@@ -113,6 +118,7 @@ def _in_pylock(file: Path, is_private: bool, with_optional: bool) -> Iterator[Re
 
 
 def _in_requirements(file: Path, is_private: bool) -> Iterator[Release]:
+    """Yield the releases in a lock that its tool has exported as a requirements file."""
     lines = RequirementLines().add(file)
     if lines.invalid:
         raise Unreadable(f"its tool exported a line that pip does not take: {lines.invalid[0]}")
@@ -137,7 +143,8 @@ def _in_requirements(file: Path, is_private: bool) -> Iterator[Release]:
 
 def indexes_for(lines: RequirementLines, is_private: bool) -> Indexes:
     """Return where pip may look for the names in a requirements file."""
-    allowed = Indexes(tuple(lines.options))
-    if is_private or indexes.has_private(lines.indexes):
-        return replace(allowed, defaults=False, any_index=not indexes.has_pypi(lines.indexes))
-    return allowed
+    sources = indexes.sources_in(lines)
+    if not (is_private or indexes.has_private(sources)):
+        return Indexes(tuple(lines.options))
+    any_index = not indexes.may_be_mixed_up(sources)
+    return Indexes(tuple(lines.options), defaults=False, any_index=any_index)

@@ -37,14 +37,20 @@ _ALL_WRITES = _WRITE_FILE | sum(1 << bit for bit in range(4, 14)) | _TRUNCATE
 
 @dataclass(frozen=True)
 class Protection:
+    """A plan to make all read-only but some folders. With no mechanism, it does nothing."""
+
     mechanisms: tuple[Mechanism, ...] = ()
     writable: tuple[Path, ...] = ()  # folders, whose paths hold no links
 
     def allowing(self, *folders: Path) -> "Protection":
+        """Return the same protection, with these folders writable too."""
         return Protection(self.mechanisms, (*self.writable, *(one.resolve() for one in folders)))
 
     def enforce(self) -> None:
-        """For good. The process must have one thread, as it has right after a fork."""
+        """Restrict this process and its children, for good.
+
+        The process must have one thread, as it has right after a fork.
+        """
         if "mounts" in self.mechanisms:
             # A file system that is mounted later, as by autofs, would be writable but for Landlock.
             _mount_read_only(self.writable, follow_new_mounts="landlock" in self.mechanisms)
@@ -53,14 +59,14 @@ class Protection:
 
 
 def available() -> tuple[Mechanism, ...]:
-    """The mechanisms that work on this machine."""
+    """Return the mechanisms that work on this machine."""
     return tuple(mechanism for mechanism in get_args(Mechanism) if _works(mechanism))
 
 
 def mount_read_only(paths: Iterable[Path]) -> bool:
     """Make only these files and folders read-only, for this process and its children, for good.
 
-    False where that cannot be done.
+    It returns False where that cannot be done.
     """
     if not (psutil.LINUX and _works("mounts")):
         return False
@@ -78,16 +84,16 @@ def mount_read_only(paths: Iterable[Path]) -> bool:
 
 
 def can_lock(paths: Iterable[Path]) -> bool:
-    """Whether `lock` would protect these paths."""
+    """Tell whether `lock` would protect these paths."""
     in_shared_memory = any(path.is_relative_to(SHARED_MEMORY) for path in paths)
     return psutil.LINUX and not in_shared_memory and _works("landlock")
 
 
 def lock(paths: Collection[Path]) -> None:
-    """As `mount_read_only`, with Landlock, which can only name what may be written.
+    """Make these paths read-only as `mount_read_only` does, but with Landlock.
 
-    That is all which now lies beside the paths or beside a folder above them. So nothing new can
-    be made directly in those folders.
+    Landlock can only name what may be written. That is all which now lies beside the paths or
+    beside a folder above them. So nothing new can be made directly in those folders.
     """
     paths = {path for path in paths if set(path.parents).isdisjoint(paths)}
     above = {folder for path in paths for folder in path.parents}
@@ -101,7 +107,7 @@ def lock(paths: Collection[Path]) -> None:
 
 
 def _works(mechanism: Mechanism) -> bool:
-    """Try it in a child, since it cannot be undone."""
+    """Tell whether a mechanism works here. It is tried in a child, since it cannot be undone."""
     child = os.fork()
     if child == 0:
         try:
@@ -113,6 +119,7 @@ def _works(mechanism: Mechanism) -> bool:
 
 
 def _mount_read_only(writable: Sequence[Path], follow_new_mounts: bool) -> None:
+    """Remount all but the writable folders read-only, in a mount namespace of our own."""
     _enter_mount_namespace()
     _mount(None, Path("/"), _MS_REC | (_MS_SLAVE if follow_new_mounts else _MS_PRIVATE))
     # Only a mount point can be read-only, or writable, apart from what is around it.
@@ -144,6 +151,7 @@ def _is_within(path: Path, folders: Sequence[Path]) -> bool:
 
 
 def _enter_mount_namespace() -> None:
+    """Give this process mounts of its own, through a user namespace unless it is root."""
     with suppress(PermissionError):
         _call("unshare", _CLONE_NEWNS)  # root needs no user namespace, and would lose rights in one
         return
@@ -159,6 +167,7 @@ def _mount(source: Path | None, target: Path, flags: int) -> None:
 
 
 def _restrict_with_landlock(writable: Sequence[Path]) -> None:
+    """Allow writes only to these paths, to /dev/shm, and to the files in /dev and /proc."""
     handled = struct.pack("=Q", _ALL_WRITES)
     ruleset = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     rights = dict.fromkeys(_KERNELS_OWN, _WRITE_FILE | _TRUNCATE)

@@ -8,18 +8,22 @@ from loaderbench.units import plural
 
 
 def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tuple[str, ...]]:
-    """The two hashes, and a remark if the base has moved on. With no head, the working tree."""
+    """Return the hashes of the base and the head, and a remark if the base has moved on.
+
+    `base` may name both, as A..B or A...B. A head of None means the working tree.
+    """
     dots = "..." if "..." in base else ".."
     if dots in base:
         if head is not None:
             raise UserError(f"{base} names both revisions. Leave {head} out.")
-        base, head = (name or None for name in base.split(dots, 1))  # type: ignore[assignment]
+        base, _, last = base.partition(dots)
+        head = last or None
     old, new = resolve(clone, base or "HEAD"), head and resolve(clone, head)
     common = git(clone, "merge-base", old, new or "HEAD", check=False)
     if dots == "...":
         if not common:
             raise UserError(
-                f"{base} and {head or 'HEAD'} have no commit in common in {clone}. "
+                f"{base or 'HEAD'} and {head or 'HEAD'} have no commit in common in {clone}. "
                 "A shallow clone may need: git fetch --unshallow"
             )
         return common, new, ()
@@ -33,7 +37,7 @@ def named(clone: Path, base: str, head: str | None) -> tuple[str, str | None, tu
 
 
 def between(clone: Path, good: str, bad: str) -> list[str]:
-    """From `good` to `bad` along first parents."""
+    """List the commits from `good` to `bad` along first parents, with both ends."""
     first, last = resolve(clone, good), resolve(clone, bad)
     if first == last:
         raise UserError(f"{good} and {bad} are the same commit. Name an older one first.")

@@ -3,8 +3,8 @@
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,11 +13,12 @@ from typing import Any
 from packaging.dependency_groups import resolve_dependency_groups
 from packaging.markers import Marker
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from loaderbench.folders import scratch_folder
-from loaderbench.gate.sides import Package, Side, build, declarations, locks
+from loaderbench.gate.sides import Side, build, declarations, locks
 from loaderbench.gate.sides.declarations import Declaration, Unreadable, read_toml
 from loaderbench.gate.sides.installer import Indexes, Installer, Release
 
@@ -28,16 +29,31 @@ class DependencySelection:
 
     requirements: frozenset[Requirement] = frozenset()  # that hold on this machine
     constraints: frozenset[Requirement] = frozenset()
+    unnamed: frozenset[str] = frozenset()  # lines that name a folder or an address, and no package
     other_lines: tuple[str, ...] = ()  # that only the installer can make sense of
     options: tuple[str, ...] = ()  # such as its index
+    line_options: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by requirement
+    indexes: Indexes = Indexes()
     is_required: bool = False
     always: frozenset[str] = frozenset()  # the names that the project needs in any case
-    # It gives the releases to install on top of some packages. A lock gives all that it holds.
-    resolve: Callable[[Sequence[Package]], dict[str, Release]] = lambda packages: {}
+    # It gives the releases that the installer would add. A lock gives all that it holds.
+    resolve: Callable[[Installer], dict[str, Release]] = lambda installer: {}
     is_locked: bool = False
+
+    @property
+    def addresses(self) -> frozenset[str]:
+        """Return the lines that take a package from an address, less the editable ones."""
+        named = (str(one) for one in self.requirements if one.url)
+        return frozenset([*named, *(line for line in self.unnamed if not line.startswith("-"))])
+
+    def versions_allowed(self, name: str) -> SpecifierSet:
+        """Return what all its requirements and constraints on one package allow together."""
+        own = (one for one in self.requirements | self.constraints if one.name == name)
+        return SpecifierSet(",".join(str(one.specifier) for one in own))
 
 
 def name_of(requirement: Requirement) -> str:
+    """Return the normalized name of the package that a requirement is about."""
     return canonicalize_name(requirement.name)
 
 
@@ -59,8 +75,21 @@ class ProjectMetadata:
     requires: list[str] = field(default_factory=list)
     extras: list[str] = field(default_factory=list)
 
+    def resolve(
+        self, installer: Installer, indexes: Indexes, extra: str, group: str
+    ) -> dict[str, Release]:
+        """Return the releases that the project needs, with an extra or a group if one is named."""
+        arguments = ["--group", group] if group else []
+        with scratch_folder() as scratch:
+            if self.name:
+                wheel = self.write_wheel(scratch)
+                arguments.append(f"{wheel}[{extra}]" if extra else str(wheel))
+            found = installer.resolve(arguments, indexes)
+        found.pop(canonicalize_name(self.name), None)
+        return found
+
     def write_wheel(self, folder: Path) -> Path:
-        """From a wheel with no code, pip learns the dependencies without building the project."""
+        """Write a wheel with no code, from which pip learns the dependencies without a build."""
         stem = f"{canonicalize_name(self.name).replace('-', '_')}-{self.version}"
         lines = [
             *("Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"),
@@ -89,7 +118,16 @@ class DeclaringSide:
         return declarations.of(self.side.folder, self.side.subfolder)
 
     @cached_property
+    def name(self) -> str:
+        """Return the project's name in its pyproject.toml, or the empty string."""
+        with suppress(Unreadable, AttributeError):
+            content = read_toml(self.side.folder / self.side.subfolder / "pyproject.toml")
+            return canonicalize_name(content.get("project", {}).get("name", ""))
+        return ""
+
+    @cached_property
     def _top(self) -> Path:
+        """Copy the side on first use, and return the top of the copy's checkout."""
         root = self.closing.enter_context(scratch_folder()) / "copy"
         shutil.copytree(self.side.root, root, symlinks=True)
         return root / self.side.folder.relative_to(self.side.root)
@@ -114,7 +152,10 @@ class DeclaringSide:
         )
 
     def others(self, releases: dict[str, Release]) -> dict[str, Release]:
-        """Leave the project itself out, and know a folder by its place in the checkout."""
+        """Return the releases less the project itself, with each folder known by its place.
+
+        The two sides lie in unlike copies, so a folder's whole path would always differ.
+        """
         found = {}
         for name, release in releases.items():
             if not release.folder:
@@ -142,10 +183,10 @@ class DeclaringSide:
         )
 
     def _of_a_lock(self, declaration: Declaration) -> dict[str, DependencySelection]:
-        installer = self.installer_in(declaration.file)
-        file = self._top / declaration.file
+        """Return two selections: what the project always needs, and all that the lock holds."""
 
-        def resolve(with_optional: bool, _: Sequence[Package]) -> dict[str, Release]:
+        def resolve(with_optional: bool, installer: Installer) -> dict[str, Release]:
+            file = self._top / declaration.file
             return locks.releases(installer, file, self.is_private, with_optional)
 
         return {
@@ -160,46 +201,43 @@ class DeclaringSide:
     def _of_requirements(self, declaration: Declaration) -> DependencySelection:
         lines = declaration.lines or declarations.RequirementLines()
         named = [line for line in lines.requirements if line.requirement]
-        unnamed = (line.text for line in lines.requirements if not line.requirement)
+        indexes = locks.indexes_for(lines, self.is_private)
 
-        def resolve(packages: Sequence[Package]) -> dict[str, Release]:
-            installer = self.installer_in(declaration.file).on_top_of(packages)
-            arguments = ["-r", str(self._top / declaration.file)]
-            return installer.resolve(arguments, locks.indexes_for(lines, self.is_private))
+        def resolve(installer: Installer) -> dict[str, Release]:
+            return installer.resolve(["-r", str(self._top / declaration.file)], indexes)
 
         return DependencySelection(
             requirements=holding(one.requirement for one in named if not one.is_constraint),
             constraints=holding(one.requirement for one in named if one.is_constraint),
-            other_lines=(*unnamed, *lines.options, *lines.invalid),
+            unnamed=frozenset(line.text for line in lines.requirements if not line.requirement),
+            other_lines=(*lines.options, *lines.invalid),
             options=tuple(lines.options),
+            line_options={line.requirement: line.options for line in named},
+            indexes=indexes,
             is_required=declaration.is_required,
             resolve=resolve,
         )
 
     def _of_a_project(self, declaration: Declaration) -> dict[str, DependencySelection]:
+        """Return a selection for the project's dependencies, and one for each extra and group."""
         file = Path(declaration.file).with_name("pyproject.toml")
         content = read_toml(self.side.folder / file)
         project = self._metadata(declaration, content)
         required = holding(project.requires)
         always = frozenset(map(name_of, required))
+        indexes = Indexes(defaults=not self.is_private)
 
         def selection(
             own: frozenset[Requirement], extra: str = "", group: str = ""
         ) -> DependencySelection:
-            def resolve(packages: Sequence[Package]) -> dict[str, Release]:
-                installer = self.installer_in(declaration.file).on_top_of(packages)
-                arguments = ["--group", group] if group else []
-                with scratch_folder() as scratch:
-                    if project.name:
-                        wheel = project.write_wheel(scratch)
-                        arguments.append(f"{wheel}[{extra}]" if extra else str(wheel))
-                    found = installer.resolve(arguments, Indexes(defaults=not self.is_private))
-                found.pop(canonicalize_name(project.name), None)
-                return found
-
             others = frozenset(one for one in own if one.name != canonicalize_name(project.name))
-            itself = tuple(sorted(map(str, own - others)))  # such as mine[plots] in an extra
-            return DependencySelection(others, other_lines=itself, always=always, resolve=resolve)
+            return DependencySelection(
+                others,
+                other_lines=tuple(sorted(map(str, own - others))),  # such as mine[plots]
+                indexes=indexes,
+                always=always,
+                resolve=partial(project.resolve, indexes=indexes, extra=extra, group=group),
+            )
 
         found = {"": replace(selection(required), is_required=True)}
         for extra in project.extras:
@@ -211,7 +249,7 @@ class DeclaringSide:
         return found
 
     def _metadata(self, declaration: Declaration, content: dict[str, Any]) -> ProjectMetadata:
-        """The standard table says all, unless it leaves the dependencies to the build backend."""
+        """Read the standard table, or ask the build backend if the dependencies are left to it."""
         table = content.get("project")
         if table and {"dependencies", "optional-dependencies"}.isdisjoint(table.get("dynamic", ())):
             return _in_table(table, self.version)
@@ -227,6 +265,7 @@ class DeclaringSide:
 
 
 def _in_table(table: dict[str, Any], version: Callable[[], str]) -> ProjectMetadata:
+    """Turn the table [project] into core metadata. `version` is called if it gives none."""
     name = canonicalize_name(table.get("name", "unnamed-project"), validate=True)
     project = ProjectMetadata(name, str(Version(table.get("version") or version())))
     project.requires += _texts(table.get("dependencies", []))
@@ -240,12 +279,14 @@ def _in_table(table: dict[str, Any], version: Callable[[], str]) -> ProjectMetad
 
 
 def _texts(value: object) -> list[str]:
+    """Check a list of requirements, and return them in their normal form."""
     if not isinstance(value, list):
         raise TypeError(f"{value!r:.60} is not a list of requirements")
     return [str(Requirement(text)) for text in value]
 
 
 def _in_group(groups: dict[str, Any], group: str) -> Sequence[str]:
+    """Return the requirements of a dependency group, with those of the groups that it includes."""
     try:
         return resolve_dependency_groups(groups, group)
     except Exception as error:  # It is a group of errors, which Python 3.10 has no class for.

@@ -14,11 +14,14 @@ _POINTER = re.compile(
     rb"version https://git-lfs\.github\.com/spec/v1\r?\n"
     rb"(?:ext-.*\n)*oid sha256:(\w{64})\r?\nsize \d+"
 )
-LONGEST_POINTER = 1024  # bytes
+SHORTEST_POINTER = 100  # bytes. Its first line and its hash take more
+LONGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 
 
 @dataclass(frozen=True)
 class Blob:
+    """A file in git's store."""
+
     mode: str
     key: str
     size: int | None  # None if the clone lacks it
@@ -36,9 +39,10 @@ class Tree:
 
 
 def trees(clone: Path, revision: str | None, at: Path = Path()) -> Iterator[Tree]:
-    """The repository's own, and then its submodules'.
+    """Yield the files of a revision: the repository's own, and then each submodule's.
 
-    With no revision it is the working tree, with its edits and the new files that git would add.
+    A revision of None means the working tree, with its edits and the new files that git would add.
+    `at` is the repository's place in the outermost one.
     """
     tree, submodules = Tree(clone, at), dict[str, str]()
     index = _index(clone)
@@ -80,7 +84,7 @@ def trees(clone: Path, revision: str | None, at: Path = Path()) -> Iterator[Tree
 
 
 def working_trees(clone: Path) -> Iterator[Path]:
-    """The clone's, and that of each submodule that is checked out."""
+    """Yield the clone's working tree, and that of each submodule that is checked out."""
     yield clone
     for name, (_, mode, *_) in _index(clone).items():
         if mode == _SUBMODULE and (clone / name / ".git").exists():
@@ -88,6 +92,7 @@ def working_trees(clone: Path) -> Iterator[Path]:
 
 
 def new_files(clone: Path) -> list[str]:
+    """List the files that git does not track yet, and does not ignore."""
     return listed(clone, "ls-files", "--others", "--exclude-standard") if _has_files(clone) else []
 
 
@@ -96,17 +101,21 @@ def _has_files(clone: Path) -> bool:
 
 
 def _index(clone: Path) -> dict[str, list[str]]:
+    """Map each path in git's index to its flag, mode, hash and stage. A bare clone has none."""
     return _entries(clone, "ls-files", "-v", "--stage") if _has_files(clone) else {}
 
 
 def _entries(clone: Path, *command: str) -> dict[str, list[str]]:
-    """Each path that a git command lists, with the fields before it."""
+    """Map each path that a git command lists to the fields before it."""
     lines = (entry.split("\t", 1) for entry in listed(clone, *command))
     return {name: about.split() for about, name in lines}
 
 
 def _submodule(clone: Path, path: str, revision: str | None) -> Path | None:
-    """Its repository. git keeps that under its name, also once it is moved or removed."""
+    """Return a submodule's repository, or None if it was never fetched.
+
+    git keeps that under the submodule's name, also once it is moved or removed.
+    """
     if (clone / path / ".git").exists():
         return clone / path
     options = "--blob", f"{revision or ''}:.gitmodules", "-z", "--get-regexp", r"\.path$"
@@ -121,8 +130,11 @@ def _submodule(clone: Path, path: str, revision: str | None) -> Path | None:
 
 
 def stored_in_lfs(tree: Tree, name: str, file: Path, revision: str | None) -> Path | None:
-    """Where the content lies, if this file is only a pointer of Git LFS."""
-    if not file.is_file() or not 100 < file.stat().st_size <= LONGEST_POINTER:
+    """Return where the content lies if this file is a pointer of Git LFS, and else None.
+
+    It is an error if the clone has only the pointer.
+    """
+    if not file.is_file() or not SHORTEST_POINTER < file.stat().st_size <= LONGEST_POINTER:
         return None
     if not (pointer := _POINTER.match(file.read_bytes())):
         return None

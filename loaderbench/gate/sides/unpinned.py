@@ -26,7 +26,7 @@ def unpinned(folder: Path, pins: Collection[str]) -> list[str]:
         side = Side(copy, ())
         if private := indexes.private_in(side):
             raise UserError(
-                f"{private} names a source of packages other than PyPI, so a name alone could "
+                f"{private} may name a source of packages other than PyPI, so a name alone could "
                 "fetch a stranger's package. Name each public package with --with."
             )
         version = partial(build.version_of, folder, revision)
@@ -40,5 +40,6 @@ def unpinned(folder: Path, pins: Collection[str]) -> list[str]:
                         f"{declaration.file} cannot be read: {error}. Use --with instead."
                     ) from None
                 names |= {one.name for one in required if not one.url}
+        names -= indexes.addressed_in(side)
     # OpenCV comes under several names, which must not be installed together.
     return sorted(name for name in names - {*pins} if not name.startswith("opencv-"))

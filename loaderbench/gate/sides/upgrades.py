@@ -15,7 +15,7 @@ _CHECK = "Check the name, the version and the network."
 
 
 def parsed(text: str) -> Requirement:
-    """What --upgrade names."""
+    """Parse a value of --upgrade, or raise UserError."""
     try:
         requirement = Requirement(text.strip())
     except InvalidRequirement:
@@ -29,13 +29,14 @@ def parsed(text: str) -> Requirement:
 
 
 def check(texts: Sequence[str]) -> None:
+    """Raise UserError if a value of --upgrade is malformed, or if two name one package."""
     names = [parsed(text).name for text in texts]
     for name in {name for name in names if names.count(name) > 1}:
         raise UserError(f"--upgrade names {name} twice. Keep one version of it.")
 
 
 def releases_between(every: Sequence[Version], first: str, last: str) -> list[str]:
-    """With both ends, in that order. `last` may be the older."""
+    """List the versions from `first` to `last`, with both ends. `last` may be the older."""
     start, end = Version(Version(first).public), Version(Version(last).public)
     if start == end:
         return [first]
@@ -44,11 +45,12 @@ def releases_between(every: Sequence[Version], first: str, last: str) -> list[st
 
 
 def versions_of(side: Side, installed: Mapping[str, str]) -> dict[str, str]:
+    """Map each package that a side can import to its version."""
     return {**installed, **{package.name: package.version for package in side.upgrades}}
 
 
 def releases(installer: Installer, name: str) -> list[Version]:
-    """Return those that this Python can have, oldest first, without pre-releases."""
+    """List a package's versions that this Python can have, oldest first, less pre-releases."""
     try:
         listed = installer.pip(["index", "versions", "--json", name], Indexes())
     except CannotInstall as error:
@@ -57,7 +59,7 @@ def releases(installer: Installer, name: str) -> list[Version]:
 
 
 def newest(installer: Installer, requirement: Requirement) -> str:
-    """Return the requirement with one exact version."""
+    """Return the requirement pinned to the newest version that it allows."""
     exact = [one.version for one in requirement.specifier if one.operator == "=="]
     allowed = [version for version in exact if "*" not in version]
     if not allowed:
@@ -69,7 +71,7 @@ def newest(installer: Installer, requirement: Requirement) -> str:
 
 
 def packages_for(installer: Installer, requirements: Sequence[str]) -> list[Package]:
-    """Install what these need, less all that is installed already."""
+    """Install what these requirements need, less all that is installed already."""
     try:
         found = installer.resolve(["--", *requirements], Indexes()) if requirements else {}
         return [*map(installer.install, found.values())]

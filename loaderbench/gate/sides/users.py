@@ -42,7 +42,10 @@ for name in sys.argv[1:]:
 
 @dataclass(frozen=True)
 class UsersRepository:
-    """Its sides have the data that git does not track, and `file` where a revision lacks it."""
+    """A user's repository as a source of sides.
+
+    Each side has the data that git does not track, and the working tree's `file` if it lacks that.
+    """
 
     clone: Path
     protection: read_only.Protection
@@ -86,6 +89,7 @@ class BenchmarkedRepository(UsersRepository):
     build_variables: Mapping[str, str | None] = field(default_factory=dict)  # None means unset
 
     def _laid_out(self, revision: str | None, top: Path, new_files: bool) -> Side:
+        """Export a revision into `top`, and build it if it does not run as it stands."""
         absent = export.with_data(
             self.clone, revision, top, new_files, replaced=self.benchmarks, built=True
         )
@@ -122,7 +126,7 @@ class BenchmarkedRepository(UsersRepository):
         return self.benchmarks.name if self.benchmarks else ""
 
     def _packages_in(self, project: Path) -> dict[str, Path]:
-        """The project's packages and modules, each with the folder that holds it."""
+        """Map each of the project's packages and modules to the folder that holds it."""
         found: dict[str, Path] = {}
         for folder in (project / name for name in _SOURCE_FOLDERS):
             if not folder.is_dir() or (folder != project and (folder / "__init__.py").exists()):
@@ -136,7 +140,10 @@ class BenchmarkedRepository(UsersRepository):
         return found
 
     def _lacks_generated_files(self, side: Side, found: dict[str, Path]) -> bool:
-        """Such as a version file. A module that lies alone may be a script, and is not tried."""
+        """Tell whether importing the side fails for want of a file that a build makes.
+
+        A version file is one. A module that lies alone may be a script, and is not tried.
+        """
         packages = [name for name, folder in found.items() if (folder / name).is_dir()]
         python, environment = self.interpreter()
         done = subprocess.run(
@@ -151,12 +158,12 @@ class BenchmarkedRepository(UsersRepository):
 
 
 def top_of(path: Path) -> Path | None:
-    """The top of the git repository that holds this file or folder."""
+    """Return the top of the git repository that holds this file or folder, if one does."""
     return next((folder for folder in (path, *path.parents) if (folder / ".git").exists()), None)
 
 
 def protection_of(repository: Path, writable: Sequence[Path]) -> read_only.Protection:
-    """How the user's files will be protected on this machine. It is an error if they cannot be."""
+    """Return how the user's files will be protected here, or raise UserError if they cannot be."""
     folders = tuple(map(_existing_folder, writable))
     if Path("/") in folders:
         return read_only.Protection((), folders)
@@ -183,7 +190,7 @@ def _existing_folder(name: Path) -> Path:
 
 
 def installed_from(top: Path) -> Iterator[str]:
-    """The modules that `pip install .` has copied out of the repository."""
+    """Yield the modules that `pip install .` has copied out of the repository."""
     for package in metadata.distributions():
         origin = urlparse(json.loads(package.read_text("direct_url.json") or "{}").get("url", ""))
         if origin.scheme == "file" and Path(unquote(origin.path)).resolve().is_relative_to(top):

@@ -42,7 +42,7 @@ class Confinement:
             vars(torch)["save"] = _opening_in_python(torch.save)
 
     def refusal(self, error: BaseException) -> str | None:
-        """The message for an error that comes from a refused write, and else None."""
+        """Return the message for an error that comes from a refused write, and else None."""
         cause = cause_of(error).replace(str(self._root), "")
         if not self._is_active or not any(words in cause for words in _REFUSALS):
             return None
@@ -55,6 +55,7 @@ class Confinement:
         )
 
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
+        """Note each database that is opened, and prepare each file that is opened for writing."""
         if event == "sqlite3.connect":
             self._database = os.fsdecode(args[0])
         elif event == "open" and not isinstance(args[0], int):
@@ -77,7 +78,10 @@ class Confinement:
 
 
 def _opening_in_python(save: Callable[..., None]) -> Callable[..., None]:
-    """torch.save opens its file in C++, unseen by the audit hook, and its error names no file."""
+    """Wrap torch.save so that Python opens the file first.
+
+    torch opens it in C++, unseen by the audit hook, and its error names no file.
+    """
 
     @wraps(save)
     def opening_first(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import json
 import os
 import runpy
 import subprocess
@@ -9,18 +10,21 @@ import sys
 import threading
 import zipfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from loaderbench.errors import UserError
-from loaderbench.gate.sides import Side, declarations, locks
+from loaderbench.gate.answer import package_gaps
+from loaderbench.gate.sides import Package, Side, build, declarations, indexes, installer, locks
 from loaderbench.gate.sides.layout import Layout
 from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.unpinned import unpinned
 from loaderbench.git import git
 from loaderbench.progress import silent
+from tests.support.forkserver import ForkServer
 
 FAST = 'Provides-Extra: fast\nRequires-Dist: accel; extra == "fast"\n'
 RELEASES = [
@@ -88,11 +92,15 @@ class Revisions:
     def interpreter(self):
         return sys.executable, os.environ | {"PYTHONPATH": str(self.clone / "site")}
 
-    def install(self, name, version):
+    def install(self, name, version, origin=None, by="pip"):
         self.installed[name] = version
         file = self.served.top / f"public/{name}/{name}-{version}-py3-none-any.whl"
         with zipfile.ZipFile(file) as wheel:
             wheel.extractall(self.clone / "site")
+        about = self.clone / f"site/{name}-{version}.dist-info"
+        (about / "INSTALLER").write_text(f"{by}\n")
+        if origin:
+            (about / "direct_url.json").write_text(json.dumps({"url": origin, "dir_info": {}}))
 
     def write(self, files, base="", head=""):
         """`@@` in a file stands for the text of each side."""
@@ -132,8 +140,27 @@ class Revisions:
         return [path for path in self.served.asked if path.startswith("/public/dep")]
 
 
+@pytest.fixture(scope="module")
+def run_in_a_fork():
+    """Stands for `subprocess.run` in the installer. Most of a run of pip is its imports."""
+    parts = "cli.main", "commands.install", "resolution.resolvelib.resolver", "network.session"
+    server = ForkServer([f"pip._internal.{part}" for part in parts])
+
+    def run(command, env, cwd, **_):
+        env = dict(env)
+        paths = [*filter(None, env.pop("PYTHONPATH", "").split(os.pathsep))]
+        code = f"import sys; sys.path[:0] = {paths!r}\n{command[2]}"
+        return server.run(["-c", code, *command[3:]], cwd, env)
+
+    yield run
+    server.close()
+
+
 @pytest.fixture
-def revisions(tmp_path, served, monkeypatch):
+def revisions(tmp_path, served, run_in_a_fork, monkeypatch):
+    forking = SimpleNamespace(run=run_in_a_fork, DEVNULL=subprocess.DEVNULL)
+    monkeypatch.setattr(installer, "subprocess", forking)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -163,7 +190,6 @@ def test_an_extra_of_an_installed_package_is_installed(revisions):
     assert revisions.follow() == ({}, {"accel": "public 1"}, [])
 
 
-@pytest.mark.slow
 def test_what_a_new_package_needs_is_given_to_both_sides(revisions):
     revisions.write({"requirements.txt": "accel\nhuge\n@@"}, "", "needy")
     assert revisions.follow() == (
@@ -173,7 +199,6 @@ def test_what_a_new_package_needs_is_given_to_both_sides(revisions):
     )
 
 
-@pytest.mark.slow
 def test_a_project_in_a_subfolder_is_read_there(revisions):
     revisions.subfolder = Path("python")
     revisions.install("dep", "1")
@@ -190,14 +215,12 @@ def test_optional_sets_are_resolved_apart_and_may_name_the_project(revisions, ta
     assert "/public/mine/" not in revisions.served.asked
 
 
-@pytest.mark.slow
 def test_an_optional_package_that_is_not_installed_stays_out(revisions):
     revisions.write({"requirements/docs.txt": "dep==@@"}, "1", "2")
     unmet = "requirements/docs.txt: it changes what is optional and not installed here: dep"
     assert revisions.follow() == ({}, {}, [unmet])
 
 
-@pytest.mark.slow
 def test_a_build_backend_is_asked_for_dynamic_dependencies(revisions):
     backend = """
 import pathlib
@@ -217,7 +240,6 @@ def prepare_metadata_for_build_wheel(folder, config_settings=None):
     assert "setup.py" not in revisions.changed_files()  # It is code too.
 
 
-@pytest.mark.slow
 def test_a_pinned_file_has_the_say_over_a_bound(revisions):
     revisions.install("dep", "1")
     files = {"requirements.txt": "dep==@@", "pyproject.toml": PROJECT.format('["dep>=@@"]')}
@@ -225,7 +247,6 @@ def test_a_pinned_file_has_the_say_over_a_bound(revisions):
     assert revisions.follow() == ({}, {"dep": "public 2"}, [])
 
 
-@pytest.mark.slow
 def test_files_that_contradict_each_other_are_named(revisions):
     revisions.install("dep", "1")
     revisions.write({"requirements.txt": "dep==@@"}, "1", "2")
@@ -264,12 +285,140 @@ def test_a_name_that_may_be_private_is_not_looked_up_in_public(revisions, files)
     assert revisions.served.asked == []
 
 
-def test_a_file_that_names_pypi_beside_a_private_index_may_use_neither():
-    lines = declarations.RequirementLines(indexes=["https://pypi.org/simple", "file:///lab"])
-    assert not locks.indexes_for(lines, is_private=False).any_index
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"uv.toml": 'index-url = "PRIVATE"'},
+        {"requirements.in": "--extra-index-url PRIVATE\ndep"},
+        {"requirements/base.in": "-i PRIVATE\ndep"},
+        {"requirements-lab.txt": "--extra-index-url PRIVATE --an-option-of-a-newer-pip"},
+        {"Pipfile": '[[source]]\nurl = "PRIVATE"'},
+        {"pdm.toml": '[pypi.lab]\nurl = "PRIVATE"'},
+        {"pyproject.toml": '[[tool.rye.sources]]\nurl = "PRIVATE"'},
+        {"pyproject.toml": f"<<<<<<< HEAD\n{UV_INDEX}"},
+        {"environment.yml": "dependencies:\n- pip:\n  - --extra-index-url PRIVATE"},
+        {"pip.conf": "[global]\nextra-index-url = PRIVATE"},
+    ],
+)
+def test_a_private_index_is_found_wherever_a_project_names_it(revisions, files):
+    revisions.write(files)
+    assert indexes.private_in(Side(revisions.clone / "head", ())) == [*files][0]
 
 
-@pytest.mark.slow
+def test_public_indexes_are_not_taken_for_private_ones(revisions):
+    files = {
+        "Pipfile": '[[source]]\nurl = "https://pypi.org/simple"',
+        "environment.yml": "- pip:\n  - -f https://download.pytorch.org/whl\n  - scikit-image",
+    }
+    revisions.write(files)
+    assert indexes.private_in(Side(revisions.clone / "head", ())) is None
+
+
+def test_an_index_that_only_uv_is_told_of_is_private(revisions, monkeypatch):
+    side = Side(revisions.clone, ())
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"{revisions.served.url}/public/")  # as pip's
+    assert indexes.private_in(side) is None
+    monkeypatch.setenv("UV_INDEX", f"{revisions.served.url}/private")
+    assert indexes.private_in(side) == "UV_INDEX"
+
+
+@pytest.mark.parametrize(
+    "other, allowed",
+    [
+        ("https://pypi.org/simple", False),
+        ("https://mirror.invalid/simple", False),
+        ("https://download.pytorch.org/whl", True),
+    ],
+)
+def test_a_private_index_is_not_asked_beside_one_that_may_be_open_to_all(other, allowed):
+    lines = declarations.RequirementLines(indexes=[other, "file:///lab"])
+    assert locks.indexes_for(lines, is_private=False).any_index == allowed
+
+
+@pytest.mark.parametrize(
+    "origin, files",
+    [
+        ("file:///home/me/dep", {}),
+        (None, {"requirements.txt": "dep @ git+https://lab.invalid/dep.git@v1"}),
+        (None, {"requirements.txt": "git+https://lab.invalid/dep.git@v1"}),
+        (None, {"requirements-dev.txt": "-e ../dep"}),
+        (None, {"setup.py": "setup(install_requires=['Dep @ https://lab.invalid/dep.zip'])"}),
+    ],
+)
+def test_a_package_that_comes_from_an_address_is_taken_from_no_index(revisions, origin, files):
+    if origin:
+        revisions.install("dep", "1", origin)
+    revisions.write({"pyproject.toml": PROJECT.format('["dep>=@@"]'), **files}, "1", "2")
+    old, new, [unmet] = revisions.follow()
+    assert (old, new) == ({}, {})
+    assert "No index may supply dep" in unmet
+    assert not [path for path in revisions.asked_in_public if path.endswith(".whl")]
+
+
+def test_such_a_package_does_not_keep_others_from_the_index(revisions):
+    revisions.install("dep", "1", "file:///home/me/dep")
+    revisions.install("accel", "1", "file:///conda/work", by="conda")
+    revisions.install("mine", "1", "file:///another/clone")
+    project = PROJECT.replace('version = "1"', 'version = "2"').format('["dep", @@]')
+    revisions.write({"pyproject.toml": project}, "", '"huge"')
+    assert revisions.follow() == ({}, {"huge": "public 1"}, [])
+    layout = Layout(revisions, dict, silent)
+    assert "accel" not in layout.addressed(Side(revisions.clone / "head", ()))
+
+
+def test_a_change_may_itself_move_a_package_from_an_address_to_the_index(revisions):
+    revisions.install("dep", "1", "file:///home/me/dep")
+    address = f" @ {revisions.served.url}/private/dep/dep-1-py3-none-any.whl"
+    revisions.write({"requirements.txt": "dep@@"}, address, "==2")
+    assert revisions.follow() == ({"dep": "private 1"}, {"dep": "public 2"}, [])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"requirements.txt": "dep @ @@"},
+        {"requirements.txt": "@@"},
+        {"pyproject.toml": PROJECT.format('["dep @ @@"]')},
+    ],
+)
+def test_another_address_is_installed_though_its_version_is_the_installed_one(revisions, files):
+    revisions.install("dep", "1")
+    address = f"{revisions.served.url}/{{}}/dep/dep-1-py3-none-any.whl"
+    revisions.write(files, address.format("public"), address.format("private"))
+    assert revisions.follow() == ({"dep": "public 1"}, {"dep": "private 1"}, [])
+
+
+def test_a_build_does_not_look_up_what_it_needs_where_that_may_be_private(revisions, monkeypatch):
+    monkeypatch.delenv("PIP_INDEX_URL")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", f"{revisions.served.url}/public/dep/")
+    revisions.write({"pyproject.toml": f'[build-system]\nrequires = ["dep"]\n{UV_INDEX}'})
+    revisions.served.asked.clear()
+    project = revisions.clone / "head"
+    with pytest.raises(build.Failed, match="PyPI was not asked"):
+        build._build(project, revisions.clone, "1", Side(project, ()))
+    assert revisions.served.asked == []
+
+
+def test_a_stale_lock_does_not_speak_for_the_project(revisions):
+    revisions.install("dep", "1")
+    revisions.write({"pyproject.toml": PROJECT.format('["dep==@@"]')}, "1", "2")
+    revisions.lock()
+    revisions.write({"pyproject.toml": PROJECT.format('["dep==@@"]')}, "1", "3")
+    [unmet] = revisions.follow()[2]
+    assert unmet.endswith("uv.lock does not hold dep==3")
+
+
+def test_a_lifted_bound_is_covered_only_by_an_upgrade(revisions):
+    revisions.install("dep", "1")
+    revisions.write({"requirements.txt": "dep<@@"}, "2", "3")
+    layout = Layout(revisions, lambda: revisions.installed, silent)
+    with layout.sides("base", "head") as (base, head):
+        assert len([*package_gaps.between(base, head, [], layout)]) == 1
+        upgraded = replace(head, upgrades=(Package("dep", "2", Path(), ("dep",)),))
+        assert [*package_gaps.between(base, upgraded, [{"dep"}], layout)] == []
+
+
 def test_a_base_that_lacked_the_private_index_does_not_ask_in_public(revisions):
     revisions.write({"requirements.txt": "@@\ndep==2"}, "", "-i PRIVATE")
     old, new, unmet = revisions.follow()
@@ -293,7 +442,6 @@ def test_a_lock_keeps_to_an_index_that_only_it_names(revisions):
     assert revisions.asked_in_public == []
 
 
-@pytest.mark.slow
 def test_a_locks_group_is_followed_where_it_is_installed(revisions):
     revisions.install("dep", "1")
     group = "[dependency-groups]\ndev = [@@]"
@@ -304,7 +452,6 @@ def test_a_locks_group_is_followed_where_it_is_installed(revisions):
     assert revisions.follow() == ({}, {"dep": "public 2"}, [unmet])
 
 
-@pytest.mark.slow
 def test_a_lock_that_did_not_change_does_not_speak_for_the_project(revisions):
     revisions.install("dep", "1")
     revisions.write({"pyproject.toml": PROJECT.format('["dep==@@"]'), "uv.lock": "a = 1"}, "1", "2")
@@ -327,7 +474,6 @@ def test_a_file_that_is_not_the_locked_one_is_refused(revisions):
     assert "DO NOT MATCH THE HASHES" in unmet
 
 
-@pytest.mark.slow
 def test_a_wheel_in_the_repository_is_installed(revisions):
     revisions.write({"requirements.txt": "./wheels/dep-@@-py3-none-any.whl"}, "1", "2")
     for side, version in ("base", "1"), ("head", "2"):
@@ -342,6 +488,11 @@ def test_a_wheel_in_the_repository_is_installed(revisions):
         ({"requirements.txt": "dep@@"}, "[fast]", "", "it drops dep[fast], but"),
         ({"requirements.txt": "-i PRIVATE@@\ndep"}, "", "/new", "how packages are installed"),
         ({"requirements.txt": "@@\ndep"}, "", "--no-binary dep", "how packages are installed"),
+        ({"requirements.txt": "dep==1 --hash=sha256:@@"}, "a" * 64, "b" * 64, "how packages are"),
+        ({"requirements.txt": "dep@@"}, "<2", "", "allows newer releases of dep, but both"),
+        ({"requirements.txt": "dep@@"}, "~=1.0.0", "~=1.0", "allows newer releases"),
+        ({"requirements.txt": "dep@@"}, "==1", ">=1", "allows newer releases"),
+        ({"requirements.txt": "-c c.txt\ndep", "c.txt": "@@"}, "dep!=3", "", "allows newer"),
         ({"setup.cfg": "[options]\ninstall_requires = dep==@@"}, "1", "2", "not installable"),
         ({"pyproject.toml": '[tool.poetry.dependencies]\ndep = "^@@"'}, "1", "2", "poetry.lock"),
         ({"requirements.txt": "dep==@@"}, "1", "7", "No matching distribution found for dep==7"),
@@ -371,6 +522,7 @@ def test_what_cannot_be_followed_is_named_with_its_cause(revisions, files, base,
         {"requirements.txt": "dep==3\nhuge", "uv.lock": "a = 1", "labels.txt": "@@", "a.py": "@@"},
         {"requirements.txt": "dep==3  # since @@"},
         {"requirements.txt": "dep>=0.@@"},
+        {"requirements.txt": "dep>=0.@@,<4,!=0.7"},
         {"requirements.txt": "dep==@@; os_name == 'nt'"},
         {"pyproject.toml": PROJECT.format('["huge"]') + "[tool.ruff]\nline-length = @@"},
         {"setup.cfg": "[options]\ninstall_requires = huge\n[flake8]\nmax-line-length = @@"},
@@ -379,7 +531,7 @@ def test_what_cannot_be_followed_is_named_with_its_cause(revisions, files, base,
 def test_no_installer_runs_for_a_change_that_asks_for_nothing_new(revisions, monkeypatch, files):
     revisions.install("dep", "1")
     revisions.write(files, "1", "2")
-    monkeypatch.setattr(subprocess, "Popen", None)
+    monkeypatch.setattr(installer, "subprocess", None)
     assert revisions.follow() == ({}, {}, [])
     assert revisions.follow(install=False) == ({}, {}, [])
 
@@ -395,6 +547,8 @@ def test_declared_names_follow_includes_and_never_stand_for_private_packages(rev
     git(clone := revisions.clone / "head", "init", "--quiet")
     commit(clone)
     assert unpinned(clone, ["numpy"]) == ["dep"]
+    revisions.write({"requirements-lab.txt": "dep @ https://lab.invalid/dep.zip"})
+    assert unpinned(clone, ["numpy"]) == []
     revisions.write({"a.txt": "-i PRIVATE\ndep\n"})
     with pytest.raises(UserError, match="stranger's package"):
         unpinned(clone, ["numpy"])
