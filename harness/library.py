@@ -25,11 +25,12 @@ MODULES = ("interpolators", "experiment", "datasets", "dataloaders", "utils", "c
 
 @dataclass(frozen=True)
 class Library:
-    """experanto, or a package with its calls, as it is found on `sys.path`."""
+    """An adapter to experanto, or to a package with its calls, as it is found on `sys.path`."""
 
     package: str
 
     def module(self, name: str) -> ModuleType:
+        """Import one of the library's modules, or raise Skip if this commit lacks it."""
         try:
             return import_module(f"{self.package}.{name}")
         except ModuleNotFoundError as error:
@@ -46,13 +47,14 @@ class Library:
             ) from None
 
     def feature(self, module: str, name: str) -> Any:
+        """Return a class, function or value of the library's, or raise Skip if it lacks it."""
         if not hasattr(self.module(module), name):
             raise Skip(f"this commit has no {module}.{name}")
         return getattr(self.module(module), name)
 
     @property
     def checkout(self) -> Path:
-        """The folder that holds the package."""
+        """Return the folder that holds the package."""
         return Path(str(self.module("interpolators").__file__)).parents[1]
 
     def require(self, kind: str) -> None:
@@ -80,6 +82,7 @@ class Library:
     def experiment(
         self, folder: Path | str, devices: Mapping[str, Any], cache_data: bool = False
     ) -> Any:
+        """Open a session as an Experiment. `devices` is its modality_config."""
         experiment = self.feature("experiment", "Experiment")
         caching = self._caching(cache_data)
         if len(inspect.signature(experiment).parameters) == 1:
@@ -87,25 +90,29 @@ class Library:
         return experiment(str(folder), self.config(devices), **caching)
 
     def config(self, content: Mapping[str, Any]) -> Any:
-        """A configuration as the library wants it: experanto takes only OmegaConf objects."""
+        """Convert a configuration as the library wants it: experanto takes only OmegaConf's."""
         if self.package.endswith("refanto"):
             return content
         self.module("experiment")  # skips or names the missing package where OmegaConf would fail
         return import_module("omegaconf").OmegaConf.create(content)
 
     def default_config(self) -> Any:
+        """Return the configuration that this commit ships."""
         if self == REFERENCE:
             raise Skip("no default is right or wrong, so the reference has no say")
         return self.feature("configs", "DEFAULT_CONFIG")
 
     def dataset(self, folder: Path | str, config: Any) -> Any:
-        """A ChunkDataset. Here and below, `config` comes from `config` or `default_config`."""
+        """Open a session as a ChunkDataset. `config` comes from `config` or `default_config`."""
         chunk_dataset = self.feature("datasets", "ChunkDataset")
         self._caching(config["dataset"].get("cache_data", False))
         return chunk_dataset(str(folder), **config["dataset"])
 
     def loader(self, kind: str, folders: Sequence[Path | str], config: Any) -> Any:
-        """A "multi_epoch" loader of the first session, or a "multisession" or "concat" loader."""
+        """Make a "multi_epoch" loader of the first session, or a "multisession" or "concat" one.
+
+        `config` comes from `config` or `default_config`.
+        """
         self._caching(config["dataset"].get("cache_data", False))
         paths = [str(folder) for folder in folders]
         # It defaults to true in one era, and true raises in the next.
@@ -123,14 +130,16 @@ class Library:
         return loader
 
     def session_loader(self, dataset: Any, **arguments: Any) -> Any:
-        """With `cycler`, what the "multisession" loader is made of."""
+        """Make the loader of one session, as the "multisession" loader does for each."""
         multi_epoch = self.feature("utils", "MultiEpochsDataLoader")
         return multi_epoch(dataset, **{"shuffle_each_epoch": False, **arguments})
 
     def cycler(self, loaders: Mapping[str, Any]) -> Any:
+        """Join the loaders of several sessions, as the "multisession" loader does."""
         return self.feature("utils", "LongCycler")(loaders)
 
     def _caching(self, cache_data: bool) -> dict[str, bool]:
+        """Return the keyword that turns caching on, if wanted. A commit without it is skipped."""
         if not cache_data:
             return {}
         create = self.feature("interpolators", "Interpolator").create
@@ -140,29 +149,29 @@ class Library:
 
 
 def values(result: Any) -> Any:
-    """The values in what `interpolate` returned: older eras add the valid positions."""
+    """Return the values in what `interpolate` returned. Older eras add the valid positions."""
     return result[0] if isinstance(result, tuple) else result
 
 
 def tensors(batch: Any) -> Any:
-    """A batch without the session key that multi-session loaders put before it."""
+    """Return a batch without the session key that multi-session loaders put before it."""
     return batch[1] if isinstance(batch, tuple | list) else batch
 
 
 def session_key(folder: Path | str, number: int) -> str:
-    """The key that the "multisession" loader gives the session at this place in its list."""
+    """Return the key that the "multisession" loader gives the session at this place in its list."""
     named = re.search(r"dynamic(.*?)(?:-Video|dynamic|$)", str(folder))
     return named[1] if named else f"session_{number}"
 
 
 def installed() -> Path | None:
-    """Where experanto is installed. A clone of that name in the current folder does not count."""
+    """Return where experanto is installed. A clone in the current folder does not count."""
     spec = find_spec("experanto")
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def measured() -> Library:
-    """The library that LOADERBENCH_PACKAGE names, or else an installed one, or else the bundled."""
+    """Return the library that LOADERBENCH_PACKAGE names, or an installed one, or the bundled."""
     package = os.environ.get("LOADERBENCH_PACKAGE")
     if not package:
         package = "experanto" if installed() else "refanto"

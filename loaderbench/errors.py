@@ -4,6 +4,8 @@ import re
 import traceback
 from typing import NamedTuple
 
+LONGEST_REASON = 300  # characters, since a reason is stored and shown with each case
+
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the remedy."""
@@ -20,7 +22,7 @@ class TracebackFrame(NamedTuple):
 
 
 def frames_of(error: BaseException) -> list[TracebackFrame]:
-    """Where the error came from, innermost last, and then where its cause did.
+    """List where the error came from, innermost last, and then where its cause did.
 
     torch passes a worker's frames on only as text in the message, so those are read from there.
     """
@@ -37,20 +39,21 @@ def frames_of(error: BaseException) -> list[TracebackFrame]:
 
 
 def cause_of(error: BaseException) -> str:
-    """The error in one line, without any traceback that its message holds."""
+    """Return the error in one line, without any traceback that its message holds."""
     text = str(error) if isinstance(error, Skip | UserError) else f"{type(error).__name__}: {error}"
     if "Original Traceback" in text:  # a worker's, which torch passes on
         text = re.sub(r"(?s)^.*?Original Traceback[^\n]*\n", "", text.replace("\\n", "\n"))
+        # The last of a chain of errors counts. Its indented lines are frames.
         last = re.split(r"\n(?:The above exception|During handling).*\n+Traceback.*\n", text)[-1]
         text = re.sub(r"^([ \t].*\n)*", "", last)
     return " ".join(re.split(r"Traceback \(most recent|\[start of ", text)[0].split())
 
 
 def explain(error: BaseException) -> str:
-    """Its cause, without the paths of this machine."""
+    """Return the error in one short line, without the folders of this machine."""
     return without_paths(cause_of(error))
 
 
 def without_paths(text: str) -> str:
-    """At most 300 characters, in which files have only their names."""
-    return re.sub(r"(?<![\w./])/(?!dev/shm)(?:[^/'\"\n:,()]+/)+", "", text)[:300]
+    """Shorten a text, and cut each path in it down to the file's name, except in /dev/shm."""
+    return re.sub(r"(?<![\w./])/(?!dev/shm)(?:[^/'\"\n:,()]+/)+", "", text)[:LONGEST_REASON]

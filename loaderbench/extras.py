@@ -18,6 +18,7 @@ FILE = "loaderbench.toml"
 
 @cache
 def read(benchmark_dir: Path) -> Extras:
+    """Read and check the suite's loaderbench.toml. A suite without one declares nothing."""
     file = benchmark_dir / FILE
     if not file.exists():
         return Extras()

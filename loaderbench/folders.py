@@ -25,7 +25,7 @@ _SCRATCH = ".loaderbench-scratch"  # marks a temporary folder as ours
 
 
 def expanded(path: str | Path) -> Path:
-    """With ~ as a shell reads it."""
+    """Return the path with ~ expanded as a shell would, or raise UserError."""
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -35,24 +35,28 @@ def expanded(path: str | Path) -> Path:
 
 
 def home() -> Path:
-    """The folder for the chosen library, `results` and `.asv`."""
+    """Return the folder that holds the choice of library, `results` and `.asv`."""
     default = SUITE if IN_CHECKOUT else Path.cwd()
     return expanded(os.environ.get("LOADERBENCH_HOME") or default).absolute()
 
 
 def cache_root() -> Path:
+    """Return the folder for all that can be made again: data, packages and builds."""
     chosen = os.environ.get("LOADERBENCH_CACHE")
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "loaderbench"
     return expanded(chosen or default).absolute()
 
 
 def digest(*parts: object) -> str:
-    """A short name for a folder or file that depends on `parts`."""
+    """Return a short hash of `parts`, for the name of a folder or file."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:8]
 
 
 def importable(*only: str) -> Path:
-    """A folder from which our packages can be imported, and nothing else that is installed here."""
+    """Return a folder of links to our packages, or to those named, for use on PYTHONPATH.
+
+    Unlike site-packages, it brings nothing else that is installed here.
+    """
     packages = tuple(one for one in PACKAGES if not only or one.name in only)
 
     def link(folder: Path) -> None:
@@ -64,7 +68,7 @@ def importable(*only: str) -> Path:
 
 @contextmanager
 def scratch_folder(prefix: str = "loaderbench-") -> Iterator[Path]:
-    """An empty temporary folder. One that a killed run left behind goes when the next is made."""
+    """Give an empty temporary folder, and first remove those that killed runs left behind."""
     for mark in Path(tempfile.gettempdir()).glob(f"l*/{_SCRATCH}"):
         with suppress(OSError, Timeout):
             if mark.stat().st_uid == os.getuid() and not mark.parent.is_symlink():
@@ -81,7 +85,7 @@ def scratch_folder(prefix: str = "loaderbench-") -> Iterator[Path]:
 
 
 def _remove(folder: Path) -> None:
-    """Also where the code that ran there has made a folder read-only."""
+    """Delete a folder, also where the code that ran there has made a part of it read-only."""
     for parent, folders, _ in os.walk(folder):
         for path in (Path(parent, name) for name in folders):
             if not (path.is_symlink() or os.access(path, os.R_OK | os.W_OK | os.X_OK)):
@@ -91,10 +95,15 @@ def _remove(folder: Path) -> None:
 
 
 def require_replaceable(folder: Path, mark: str = "", ours: Collection[str] | None = None) -> None:
-    """Refuse a folder unless it is new, empty, or has our `mark` and, if given, only `ours`."""
+    """Raise UserError if filling this folder anew could lose a file of the user's.
+
+    It may be new or empty. Otherwise it must hold the file `mark`, which shows that we wrote it,
+    and if `ours` is given, no other names than those.
+    """
     names = set(os.listdir(folder)) - KEPT if folder.exists() else set()
-    marked = mark in names or (ours and _WORK in names)  # a kill may have come before the mark
-    foreign = (names - set(ours or names) if marked else names) - {_WORK}
+    foreign = names - {_WORK}
+    if mark in names or (ours and _WORK in names):  # a kill may have come before the mark
+        foreign = foreign - set(ours) if ours else set()
     if foreign:
         raise UserError(
             f"{folder} is not an empty folder: it holds other files, such as {min(foreign)!r}, "
@@ -163,7 +172,7 @@ def view(recording: Path, destination: Path) -> Path:
 
 
 def write_named_file(file: Path, text: str) -> None:
-    """Atomically, for a file that the user has named. It may be a link, a pipe or /dev/null."""
+    """Write a file that the user named, atomically if it is no pipe or device. A link stays."""
     if file.exists() and not file.is_file():
         file.write_text(text, encoding="utf-8")
     else:
@@ -171,7 +180,7 @@ def write_named_file(file: Path, text: str) -> None:
 
 
 def write_atomically(file: Path, text: str) -> None:
-    """A kill or a full disk leaves the file as it was."""
+    """Write a file so that a kill or a full disk leaves it as it was."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:

@@ -9,12 +9,15 @@ from loaderbench.errors import UserError
 
 
 def git(clone: Path, *args: str, check: bool = True) -> str:
-    """Git's output in `clone` itself, never in a repository around it. On an error without
-    `check`, the empty string."""
+    """Run git in `clone` itself, never in a repository around it, and return its output.
+
+    A failure raises UserError, or without `check` gives the empty string.
+    """
     return git_bytes(clone, *args, check=check).decode(errors="replace").rstrip("\n")
 
 
 def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -> bytes:
+    """Run git as `git` does, and return its output as it is."""
     hooks = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when a git hook calls us
     environment = {name: value for name, value in os.environ.items() if name not in hooks} | {
         "GIT_CEILING_DIRECTORIES": str(clone.resolve().parent),
@@ -35,11 +38,15 @@ def git_bytes(clone: Path, *args: str, check: bool = True, stdin: bytes = b"") -
 
 
 def listed(clone: Path, command: str, *options: str) -> list[str]:
+    """Run a git command that lists entries, such as ls-files, and return them unquoted."""
     return os.fsdecode(git_bytes(clone, command, "-z", *options)).split("\0")[:-1]
 
 
 def write_blobs(clone: Path, blobs: list[tuple[str, str, Path]], folder: Path) -> None:
-    """Each is its mode in git, its key, and its path in `folder`. Each is as in a checkout."""
+    """Write files from git's store into `folder`, as a checkout would.
+
+    Each blob is given as its mode in git, its hash, and its path in `folder`.
+    """
     converted = _converted(clone, [path for _, _, path in blobs])
     keys = "".join(f"{key}\n" for _, key, _ in blobs).encode()
     contents = io.BytesIO(git_bytes(clone, "cat-file", "--batch=%(objectsize)", stdin=keys))
@@ -57,7 +64,10 @@ def write_blobs(clone: Path, blobs: list[tuple[str, str, Path]], folder: Path) -
 
 
 def _converted(clone: Path, paths: list[Path]) -> set[Path]:
-    """Those whose attributes change them in a checkout, but not Git LFS, which would download."""
+    """Return the paths whose attributes change their content in a checkout.
+
+    Files in Git LFS are left out, since converting them would download.
+    """
     names = b"".join(os.fsencode(path) + b"\0" for path in paths)
     attributes = "filter", "ident", "working-tree-encoding", "eol"
     said = git_bytes(clone, "check-attr", "-z", "--stdin", *attributes, stdin=names, check=False)
@@ -69,6 +79,7 @@ def _converted(clone: Path, paths: list[Path]) -> set[Path]:
 
 
 def place_in(folder: Path, path: Path) -> Path:
+    """Return `folder / path`, with its parents made. It refuses a path that leads outside."""
     if not (folder / path).resolve().is_relative_to(folder.resolve()):
         raise UserError(f"the path {path} leads out of the repository. Choose another revision.")
     (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -84,18 +95,18 @@ def is_shallow(clone: Path) -> bool:
 
 
 def branch(clone: Path) -> str:
-    """The branch that is checked out, or HEAD when none is."""
+    """Return the branch that is checked out, or HEAD when none is."""
     return git(clone, "symbolic-ref", "--short", "-q", "HEAD", check=False) or "HEAD"
 
 
 def find(clone: Path, revision: str) -> str:
-    """The full hash of a commit, or the empty string if the clone lacks it."""
+    """Return the full hash of a commit, or the empty string if the clone lacks it."""
     arguments = "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"
     return git(clone, "rev-parse", *arguments, check=False)
 
 
 def resolve(clone: Path, revision: str) -> str:
-    """The full hash of a commit that the user named."""
+    """Return the full hash of a commit that the user named, or raise UserError."""
     if commit := find(clone, revision):
         return commit
     fetch = "get the whole history: git fetch --unshallow" if is_shallow(clone) else "fetch it."
@@ -106,18 +117,21 @@ def resolve(clone: Path, revision: str) -> str:
 
 
 def log(clone: Path, form: str, *paths: str) -> list[str]:
-    """A line for each first parent of HEAD, oldest first. With paths, for those that change one."""
+    """Return a line in git's format `form` for each first parent of HEAD, oldest first.
+
+    If paths are given, only the commits that change one of them count.
+    """
     options = "--first-parent", "--no-show-signature", "--reverse", f"--format={form}"
     return git(clone, "log", *options, "HEAD", "--", *paths).split("\n")
 
 
 def first_parents(clone: Path, revisions: str) -> list[str]:
-    """The commits of a range, newest first. A merged branch counts as its merge."""
+    """List the commits of a range, newest first. A merged branch counts as its merge."""
     return git(clone, "rev-list", "--first-parent", "--end-of-options", revisions, "--").split()
 
 
 def commits_in(clone: Path, revisions: str) -> list[str]:
-    """The first parents of a range that the user named, which must lie in HEAD's history."""
+    """List the first parents of a range that the user named, which must be in HEAD's history."""
     try:
         commits = first_parents(clone, revisions)
     except UserError:

@@ -9,12 +9,14 @@ from typing import Any
 
 @contextmanager
 def once_imported(package: str, call: Callable[[], None]) -> Iterator[None]:
+    """Within `with`, call `call` right after the package is imported, or now if it has been."""
     if package in sys.modules:
         call()
         yield
         return
 
     def find(name: str, path: Any = None, target: Any = None) -> Any:
+        """Find the package as the other finders do, and hook the execution of its module."""
         if name != package:
             return None
         others = (other for other in sys.meta_path if getattr(other, "find_spec", find) is not find)

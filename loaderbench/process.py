@@ -21,10 +21,11 @@ THIRD_PARTY = (
 )
 # Cases are forked from this process, and share its pages.
 FIRST_PID = os.getpid()
+_PR_SET_PDEATHSIG = 1
 
 
 def thread_limits() -> dict[str, str]:
-    """Environment variables for one thread in every pool. They must be set before the imports."""
+    """Return the variables that give every pool one thread. Set them before the imports."""
     # numba's default threading layer kills a process that is forked after its first kernel.
     return {f"{pool}_NUM_THREADS": "1" for pool in THREAD_COUNTS} | {
         "NUMBA_THREADING_LAYER": "workqueue"
@@ -45,7 +46,7 @@ def with_variables(environment: Mapping[str, str], variables: Mapping[str, str])
 
 
 def clean_environment() -> dict[str, str]:
-    """This process's environment, without what would change which code runs."""
+    """Return this process's variables, without those that would change which code runs."""
     # With a prefix, bytecode outlives the checkout and one commit silently runs another's code.
     dropped = ("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "PYTHONPATH")
     kept = {name: value for name, value in os.environ.items() if name not in dropped}
@@ -53,23 +54,27 @@ def clean_environment() -> dict[str, str]:
 
 
 def installed_packages() -> list[str]:
-    """Each as its name and its version."""
+    """List the packages in this Python, each as its name and its version."""
     return sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
 
 
 def installed_versions() -> dict[str, str]:
-    """By each package's normalized name. Of two copies, the first on the path counts."""
+    """Map each package's normalized name to its version. Of two copies, the first counts."""
     packages = reversed([*metadata.distributions()])
     return {re.sub(r"[-_.]+", "-", one.name or "").lower(): one.version for one in packages}
 
 
 def die_with_parent(by: int = signal.SIGKILL) -> None:
+    """Have Linux send this process the signal `by` when its parent ends."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, by)  # PR_SET_PDEATHSIG
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
 def end_forks_with_us() -> None:
-    """Only those of the main thread: Linux ends a child when the thread that forked it ends."""
+    """Make each child that the main thread forks from now on end with this process.
+
+    Other threads' children are left alone, since Linux would end them with their thread.
+    """
     by_main = [False]
 
     def before() -> None:
@@ -90,7 +95,10 @@ def preload(packages: Iterable[str] = THIRD_PARTY) -> None:
 
 
 def import_for_forks(packages: Iterable[str]) -> None:
-    """Like `preload`, in a process that was started with the variables that it should have."""
+    """Import packages for the forks to share, and make the forks end with this process.
+
+    Unlike `preload`, it leaves the environment variables as they are.
+    """
     # On a time-out asv kills only its own child, which would leave the loader's workers behind.
     die_with_parent()
     os.register_at_fork(after_in_child=die_with_parent)

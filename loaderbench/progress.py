@@ -13,11 +13,12 @@ Progress = Callable[[str], object]
 
 
 def silent(_: str) -> None:
-    """Progress that nobody watches."""
+    """Ignore a message of progress."""
 
 
 @contextmanager
 def status() -> Iterator[Progress]:
+    """Give a function that shows a text in one line, which is erased at the end."""
     # No spinner: its thread would take the processor from what is measured.
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as line:
 

@@ -21,12 +21,18 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-LARGEST = 64_000_000  # bytes
-DEEPEST, MOST_REPEATED = 50, 100_000  # levels of a file, and values that its aliases stand for
+LARGEST = 64_000_000  # bytes. A larger file is data that was named by mistake
+DEEPEST = 50  # levels of nesting, far below those at which a parser overflows its stack
+MOST_REPEATED = 100_000  # values that a file's aliases stand for, so that they fit in memory
+LARGEST_NUMBER = 1e30  # so that sums and products of a few stay finite
+MISSPELT = 0.8  # likeness, from 0 to 1, above which an unknown key is taken for a known one
+MEANT = 0.7  # likeness for a key that is missing. It is lower, since that is an error anyway
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def _remedy(words: str) -> pydantic.WrapValidator:
+    """Make a validator that replaces pydantic's message by one that says to write `words`."""
+
     def validate(value: Any, handler: Any) -> Any:
         try:
             return handler(value)
@@ -37,7 +43,7 @@ def _remedy(words: str) -> pydantic.WrapValidator:
 
 
 def _sensible(number: float) -> float:
-    if abs(number) > 1e30:
+    if abs(number) > LARGEST_NUMBER:
         raise ValueError
     return number
 
@@ -63,18 +69,22 @@ Count = Annotated[Whole, Field(gt=0), _remedy("a whole number above 0")]
 
 @dataclass(frozen=True)
 class _Unexpected:
-    """Stands for a value that failed its check, so that the other values are still converted."""
+    """A stand-in for a value that failed its check, so that the others are still converted."""
 
     value: Any
     error: Mapping[str, Any]  # as pydantic describes one
 
 
 class Section(pydantic.BaseModel):
-    """Validates to a plain dict in the file's order. Other keys pass, unless they look misspelt."""
+    """A table in a user's file. It validates to a plain dict in the file's order.
+
+    Keys that are no field pass, unless they look like a misspelt one.
+    """
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
     def _marked(cls, value: Any, handler: Any) -> Any:
+        """Convert a field's value, or mark it as unexpected in place of raising."""
         try:
             return handler(value)
         except ValidationError as errors:
@@ -83,6 +93,7 @@ class Section(pydantic.BaseModel):
     @pydantic.model_validator(mode="wrap")
     @classmethod
     def _as_dict(cls, content: Any, handler: Any) -> Any:
+        """Return the content with its known keys converted, and its misspelt keys marked."""
         if not isinstance(content, dict):
             found = "empty" if content is None else f"{content!r:.60}"
             words = f"is {found}, with no keys. Check that the file is whole"
@@ -99,6 +110,10 @@ class Section(pydantic.BaseModel):
 
 
 def check(section: type[Section], content: Any, file: Path, under: str = "") -> dict[str, Any]:
+    """Return the content with its values converted, or raise UserError on its first problem.
+
+    The message names `file`, and the key `under` which the content lies in it.
+    """
     checked, errors = _validated(section, content)
     if errors:
         raise UserError(_problem(errors[0], file, under))
@@ -112,9 +127,10 @@ def check_with_notes(
     notes: list[str],
     needed: Collection[str] = (),
 ) -> dict[str, Any]:
-    """For another program's file: what is not as expected stays as it is, with a note.
+    """Check another program's file. An unexpected value stays, and adds a line to `notes`.
 
-    Only a section with no keys, or a bad value for a key that is `needed`, is an error.
+    Only a section with no keys, a missing key, or a bad value for a key that is `needed` is an
+    error.
     """
     checked, errors = _validated(section, content)
     for error in errors:
@@ -126,7 +142,7 @@ def check_with_notes(
 
 
 def _validated(section: type[Section], content: Any) -> tuple[dict[str, Any], list[Any]]:
-    """The content with each sound value converted, and the errors of the others."""
+    """Return the content with each sound value converted, and the errors of the others."""
     errors: list[Any] = []
 
     def unmarked(value: Any, keys: tuple[Any, ...]) -> Any:
@@ -144,6 +160,7 @@ def _validated(section: type[Section], content: Any) -> tuple[dict[str, Any], li
 
 
 def _problem(error: Any, file: Path, under: str = "") -> str:
+    """Word one of pydantic's errors for the user. A missing key raises UserError at once."""
     keys, details = [*filter(None, [under]), *map(str, error["loc"])], error.get("ctx", {})
     if error["type"] == "misspelt":
         return f"{file}: unknown key {'.'.join(keys)}. Did you mean {error['meant']}?"
@@ -154,15 +171,16 @@ def _problem(error: Any, file: Path, under: str = "") -> str:
 
 
 def require(content: Mapping[str, Any], keys: Iterable[str], file: Path, under: str = "") -> None:
-    """For keys that are needed only beside some others."""
+    """Raise UserError if one of these keys is missing, and name a key that may have been meant."""
     for key in keys:
         if content.get(key) is None:
-            near = nearest(key, [str(other) for other in content if other != key], 0.7)
+            near = nearest(key, [str(other) for other in content if other != key], MEANT)
             remedy = f"Is {near} meant to be {key}?" if near else "Add it."
             raise UserError(f"{file}: {f'{under}.{key}'.lstrip('.')} is missing. {remedy}")
 
 
-def nearest(word: str, known: Iterable[str], likeness: float = 0.8) -> str | None:
+def nearest(word: str, known: Iterable[str], likeness: float = MISSPELT) -> str | None:
+    """Return the known word that is most like this one, or None if none is alike enough."""
     by_lower = {name.lower(): name for name in known}
     close = get_close_matches(word.lower(), by_lower, 1, likeness)
     return by_lower[close[0]] if close else None
@@ -222,7 +240,10 @@ def parse_toml(data: bytes) -> Any:
 
 
 def parse_yaml(data: bytes) -> Any:
-    """Its size is found first: a few lines of anchors can stand for more than fits in memory."""
+    """Parse YAML, once it is clear that it is within our limits.
+
+    A few lines of anchors can stand for more than fits in memory, so its size is found first.
+    """
     sizes: dict[str | None, float] = {}
     opened, total, repeated = list[tuple[str | None, float]](), 0.0, 0.0
     for event in yaml.parse(data, _YAML_LOADER):

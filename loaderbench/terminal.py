@@ -7,5 +7,5 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """With each control code as Python would write it."""
+    """Return the text with each control code escaped, as Python would write it."""
     return _CONTROLS.sub(lambda code: ascii(code[0])[1:-1], text)

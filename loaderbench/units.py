@@ -6,14 +6,14 @@ _SECONDS = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")
 
 
 def duration(seconds: float) -> str:
-    """Three digits and a unit."""
+    """Write seconds with three digits and a fitting unit, such as 1.25 ms."""
     seconds = float(f"{seconds:.3g}")
     scale, unit = next((step for step in _SECONDS if abs(seconds) >= step[0]), _SECONDS[-1])
     return f"{number(seconds / scale)} {unit}" if seconds else "0"
 
 
 def long_duration(seconds: float) -> str:
-    """In minutes, hours or days, where seconds would be many."""
+    """Write seconds as minutes, hours or days, if they make at least two of those."""
     for scale, unit in (86_400, "days"), (3600, "hours"), (60, "minutes"):
         if seconds >= 2 * scale:
             return f"{seconds / scale:,.0f} {unit}"
@@ -21,17 +21,18 @@ def long_duration(seconds: float) -> str:
 
 
 def number(value: float) -> str:
-    """Three digits or all that come before the point, and never an exponent."""
+    """Write a number with three digits, or all before the point, and never with an exponent."""
     places = 2 - math.floor(math.log10(abs(value))) if value and math.isfinite(value) else 0
     return f"{value:,.{places}f}".rstrip("0").rstrip(".") if places > 0 else f"{value:,.0f}"
 
 
 def milliseconds(seconds: float) -> str:
-    """For a column whose heading has the unit."""
+    """Write seconds as milliseconds with no unit, for a column whose heading has it."""
     return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 2}f}"
 
 
 def size(nbytes: float) -> str:
+    """Write bytes in a decimal unit, such as 142 MB."""
     if nbytes >= 1e9:
         return f"{nbytes / 1e9:,.1f} GB"
     if 0 < nbytes < 1e6:
@@ -40,11 +41,13 @@ def size(nbytes: float) -> str:
 
 
 def times(ratio: float) -> str:
+    """Write a ratio, such as 1.25×, with fewer decimals the larger it is."""
     if ratio < 2:
         return f"{ratio:.2f}×"
     return f"{ratio:.1f}×" if ratio < 20 else f"{ratio:.0f}×"
 
 
 def plural(count: int, word: str) -> str:
+    """Write a count with its noun, such as 1 batch or 2 batches."""
     ending = "" if count == 1 else "es" if word.endswith(("ch", "ss")) else "s"
     return f"{count:,} {word}{ending}"

@@ -34,12 +34,13 @@ from harness.synthetic import store
 from harness.workloads import cases, scale, training
 from loaderbench import process
 from loaderbench.errors import Skip
+from loaderbench.undisturbed import UndisturbedClock
 
 EXACT_UNITS = "error", "errors"  # the other tracked values are measurements
 
 
 class Observer:
-    """Notes the recordings that a case opens, and its own calls into the library and torch."""
+    """A log of the recordings that a case opens, and of its calls into the library and torch."""
 
     def __init__(self) -> None:
         self.folders: set[Path] = set()
@@ -47,6 +48,7 @@ class Observer:
         self._inside = False
 
     def watch(self, owner: Any, attribute: str, name: str) -> None:
+        """Wrap a function so that its outermost calls are logged under `name`."""
         original = getattr(owner, attribute)
 
         @functools.wraps(original)
@@ -63,6 +65,7 @@ class Observer:
         setattr(owner, attribute, watched)
 
     def install(self) -> None:
+        """Wrap the entry points of the library, of torch and of the harness."""
         library, build_once = measured(), store.build_once
         self.watch(library.feature("interpolators", "Interpolator"), "create", "create")
         for name in "get_multisession_dataloader", "get_multisession_concat_dataloader":
@@ -87,7 +90,7 @@ class Observer:
 
 
 def plain(value: Any, exact: bool = True) -> Any:
-    """JSON that holds on any machine. Unless `exact`, an array has only its shape and type."""
+    """Turn a value into JSON that holds on any machine. Unless `exact`, arrays have no values."""
     if isinstance(value, np.ndarray | torch.Tensor):
         array = np.asarray(value)
         flat = np.nan_to_num(array.astype(float).ravel(), nan=-1)
@@ -113,7 +116,10 @@ def digest(seen: Any) -> str:
 
 @functools.cache
 def contents(folder: Path) -> str:
-    """Compressed files count by what they hold and how: their bytes depend on the machine."""
+    """Return a hash of a folder's files.
+
+    Compressed files count by what they hold and how, since their bytes depend on the machine.
+    """
     total = hashlib.sha256()
     for file in sorted(filter(Path.is_file, folder.rglob("*"))):
         content = file.read_bytes()
@@ -129,6 +135,7 @@ def contents(folder: Path) -> str:
 
 
 def observe(benchmark: Any, params: tuple[Any, ...], observer: Observer) -> dict[str, Any]:
+    """Run one case once, and return its data, its calls and its output."""
     observer.folders.clear()
     observer.calls.clear()
     training._SHARED.truncate(0)
@@ -147,6 +154,7 @@ def observe(benchmark: Any, params: tuple[Any, ...], observer: Observer) -> dict
 
 
 def declared() -> Iterator[Any]:
+    """Yield each benchmark class that declares a revision."""
     for module in pkgutil.iter_modules(import_module("benchmarks").__path__, "benchmarks."):
         for member in vars(import_module(module.name)).values():
             own = isinstance(member, type) and member.__module__ == module.name
@@ -170,7 +178,10 @@ def main(pattern: str) -> None:
     for benchmark in declared():
         conditions: list[Any] = [process.thread_limits(), sizes]
         if issubclass(benchmark, cases.Timed):
-            conditions.append([cases.SAMPLE_SECONDS, benchmark.timer.__module__.split(".")[0]])
+            # The recorded digests know our own timer by the package that offers the benchmarks.
+            is_ours = isinstance(benchmark.timer, UndisturbedClock)
+            timer = "harness" if is_ours else benchmark.timer.__module__.split(".")[0]
+            conditions.append([cases.SAMPLE_SECONDS, timer])
         if benchmark.__module__.endswith(".scale"):
             conditions.append(many)
         for params in itertools.product(*benchmark.params):

@@ -18,7 +18,6 @@ import re
 import shutil
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -27,10 +26,13 @@ from typing import Any
 import numpy as np
 
 from harness import synthetic
+from loaderbench import clock
 from reference.refanto.configs import DEFAULT_CONFIG
 
-ALLOWED = 1.5
-TURNS, TURN_SECONDS = 12, 0.03
+ALLOWED = 1.5  # times the floor, which is the target for the bundled library
+TURNS = 12  # for each library, so that its best call is likely an undisturbed one
+TURN_SECONDS = 0.03  # short, so that a drift of the machine's speed meets both libraries
+SAMPLE_STEP = 997  # values between two that are compared. A prime meets every row and column
 SIZE = dataclasses.replace(synthetic.SIZES["standard"], videos=30)
 TIMES = 3.01 + np.arange(60) / 30  # inside the first trial
 
@@ -39,6 +41,7 @@ Opener = Callable[[str, Path], Operation]
 
 
 def call(library: str, name: str) -> Any:
+    """Return a library's class or function, which is named as MODULE.NAME."""
     module, _, attribute = name.partition(".")
     return getattr(importlib.import_module(f"{library}.{module}"), attribute)
 
@@ -53,6 +56,8 @@ def config(**screen_options: Any) -> Any:
 
 
 def query(device: str, **options: Any) -> Opener:
+    """Return an opener of one device, whose operation asks it for a chunk."""
+
     def opener(library: str, root: Path) -> Operation:
         folder = str(root / "dynamic0-Video" / device)
         interpolator = call(library, "interpolators.Interpolator").create(folder, **options)
@@ -68,6 +73,8 @@ def experiment(library: str, root: Path) -> Operation:
 
 
 def item(**screen_options: Any) -> Opener:
+    """Return an opener of a ChunkDataset, whose operation takes one item."""
+
     def opener(library: str, root: Path) -> Operation:
         settings = config(**screen_options).dataset
         dataset = call(library, "datasets.ChunkDataset")(str(root / "dynamic0-Video"), **settings)
@@ -77,6 +84,8 @@ def item(**screen_options: Any) -> Opener:
 
 
 def batch(function: str) -> Opener:
+    """Return an opener of the loader that `function` makes, whose operation takes a batch."""
+
     def opener(library: str, root: Path) -> Operation:
         paths = [str(path) for path in sorted(root.iterdir())]
         batches = iter(call(library, f"dataloaders.{function}")(paths, config()))
@@ -108,7 +117,7 @@ CASES: list[tuple[str, float, Opener]] = [
 
 
 def link_sessions(root: Path) -> None:
-    """Two sessions of links into the cache, since experanto writes into a screen folder."""
+    """Make two sessions of links into the cache, since experanto writes into a screen folder."""
     session = synthetic.cached(synthetic.Session(SIZE, complete=True))
     plain = synthetic.cached(synthetic.Sequence(SIZE.seconds, SIZE.neurons))
     for number in range(2):
@@ -120,20 +129,21 @@ def link_sessions(root: Path) -> None:
 
 
 def serve(opener: Opener, library: str, root: Path, pipe: Any) -> None:
+    """Send a sample of an operation's output, and then its best time in each turn asked for."""
     operation = opener(library, root)
     output = np.asarray(operation())
-    pipe.send(output.ravel()[::997].copy())
+    pipe.send(output.ravel()[::SAMPLE_STEP].copy())
     del output
     while pipe.recv():
-        marks = [time.perf_counter()]
+        marks = [clock.now()]
         while len(marks) < 3 or marks[-1] - marks[0] < TURN_SECONDS:
             operation()
-            marks.append(time.perf_counter())
+            marks.append(clock.now())
         pipe.send(min(after - before for before, after in itertools.pairwise(marks)))
 
 
 def measure(opener: Opener, root: Path) -> tuple[float, float, bool]:
-    """Both libraries' least seconds a call, and whether a sample of their outputs agrees."""
+    """Return both libraries' least seconds a call, and whether a sample of their outputs agrees."""
     context, pipes, processes = multiprocessing.get_context("fork"), [], []
     # A process each, or one side's large arrays would change the other's allocator.
     for library in ("experanto", "reference.refanto"):

@@ -23,7 +23,10 @@ Cases = dict[str, dict[str, int | str]]  # each case's revision, and a digest of
 
 
 def observed(pattern: str) -> Cases:
-    """With the bundled library's pinned packages, so that no upgrade changes a digest."""
+    """Run the matching cases, and return their digests.
+
+    They run with the bundled library's pinned packages, so that no upgrade changes a digest.
+    """
     python, environment = ChosenLibrary().interpreter()
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, str(Path(__file__).with_name("observe_cases.py")), pattern]

@@ -16,30 +16,35 @@ from loaderbench.output.outputs import Promises
 
 Options = dict[str, Any]
 PLAIN = bool, int, float, str, type(None)
+_TRIES = 20  # random rows, of which the one that covers the most pairs is kept
 
 
 def feature(module: str, name: str) -> Any:
+    """Return a class or function of the measured library, or raise Skip if it lacks it."""
     return measured().feature(module, name)
 
 
 def member(owner: Any, name: str) -> Any:
+    """Return an attribute, or raise Skip if this commit lacks it."""
     if not hasattr(owner, name):
         raise Skip(f"this commit has no {getattr(owner, '__name__', type(owner).__name__)}.{name}")
     return getattr(owner, name)
 
 
 def members(owner: Any, *names: str) -> dict[str, Any]:
+    """Return these attributes by name, or raise Skip if this commit lacks one."""
     return {name: member(owner, name) for name in names}
 
 
 def require_options(module: str, options: Mapping[str, Any]) -> None:
-    """An unknown option may be ignored in silence, so look for it in the signatures."""
+    """Raise Skip unless the module's classes take these options. They might ignore them."""
     for name in options.keys() - _parameters_in(module):
         raise Skip(f"this commit's {module} have no option {name}")
 
 
 @cache
 def _parameters_in(module: str) -> set[str]:
+    """Return the parameters of all constructors and `create` methods in a library's module."""
     opened = measured().module(module)
     classes = (one for one in vars(opened).values() if inspect.isclass(one))
     own = (one for one in classes if one.__module__ == opened.__name__)
@@ -50,12 +55,13 @@ def _parameters_in(module: str) -> set[str]:
 
 
 def interpolator(folder: str, **options: Any) -> Any:
+    """Open one device, or raise Skip if this commit lacks one of the options."""
     require_options("interpolators", options)
     return feature("interpolators", "Interpolator").create(folder, **options)
 
 
 def answers(device: Any, queries: Mapping[str, Any]) -> dict[str, Any]:
-    """To each query, with and without the positions of its valid times."""
+    """Return a device's answer to each query, with and without the positions of valid times."""
     found: dict[str, Any] = {}
     with_valid = "return_valid" in inspect.signature(device.interpolate).parameters
     for name, times in queries.items():
@@ -68,7 +74,10 @@ def answers(device: Any, queries: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def over_options(run: Callable[..., object], what: str, **choices: Sequence[Any]) -> Checks:
-    """A check with no option, one for each alone, and then enough to have every pair together."""
+    """Make checks that call `run` with no option, with each alone, and with every pair.
+
+    `choices` gives each option's values, and `what` begins the checks' names.
+    """
     alone = ({name: value} for name, values in choices.items() for value in values)
     checks: Checks = {}
     for options in {}, *alone, *_in_pairs(choices):
@@ -78,7 +87,10 @@ def over_options(run: Callable[..., object], what: str, **choices: Sequence[Any]
 
 
 def _in_pairs(choices: Mapping[str, Sequence[Any]]) -> Iterator[Options]:
-    """Greedily, and always the same ones."""
+    """Yield a few settings of all options, in which every pair of values comes together.
+
+    They are chosen greedily, and are always the same ones.
+    """
     names, chance = list(choices), random.Random(0)
     picks = [[(name, index) for index in range(len(choices[name]))] for name in names]
     left = {
@@ -90,7 +102,7 @@ def _in_pairs(choices: Mapping[str, Sequence[Any]]) -> Iterator[Options]:
         first = dict(min(left))
         tries = (
             [(name, first.get(name, chance.randrange(len(choices[name])))) for name in names]
-            for _ in range(20)
+            for _ in range(_TRIES)
         )
         best = max(tries, key=lambda row: len(left.intersection(itertools.combinations(row, 2))))
         left.difference_update(itertools.combinations(best, 2))
@@ -98,7 +110,7 @@ def _in_pairs(choices: Mapping[str, Sequence[Any]]) -> Iterator[Options]:
 
 
 def without_an_oracle(checks: Mapping[str, Callable[[], object]]) -> Checks:
-    """For what the library decides itself, where the reference library has no say."""
+    """Make these checks skip on the reference library, for what the library decides itself."""
 
     def run(check: Callable[[], object]) -> object:
         if measured() == REFERENCE:
@@ -109,7 +121,7 @@ def without_an_oracle(checks: Mapping[str, Callable[[], object]]) -> Checks:
 
 
 def errors(actions: Checks) -> Checks:
-    """For each action, the built-in class by which its error is caught. Its words may change."""
+    """Make a check of each action's error, by its built-in class, since its words may change."""
 
     def error_of(action: Callable[[], object]) -> str:
         try:
@@ -126,6 +138,8 @@ def errors(actions: Checks) -> Checks:
 
 
 def user_warnings(actions: Checks) -> Checks:
+    """Make a check of whether each action gives a UserWarning."""
+
     def warns(action: Callable[[], object]) -> bool:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -137,13 +151,13 @@ def user_warnings(actions: Checks) -> Checks:
 
 
 def how_it_is_mapped(file: str) -> list[str]:
-    """The permissions with which this process holds the file in its memory, if it does."""
+    """Return the permissions with which this process has the file mapped, if it has."""
     with open("/proc/self/maps") as maps:
         return sorted({line.split()[1] for line in maps if line.rstrip().endswith(f"/{file}")})
 
 
 def kept_arguments(made: object) -> Promises:
-    """The arguments that an object offers as attributes of the same name."""
+    """Return the arguments that an object offers as attributes of the same name."""
     found = Promises()
     for name in inspect.signature(type(made)).parameters.keys() & vars(made).keys():
         value = vars(made)[name]

@@ -20,7 +20,7 @@ STATISTICS = {"means": [[1.5, -2, 30, 0.1]], "stds": [[0.5, 3, 700, 0.02]]}
 
 
 def devices(**settings: Any) -> dict[str, Any]:
-    """A modality_config. A setting is DEVICE__KEY, or one of the screen's keys."""
+    """Return a modality_config. A setting is DEVICE__KEY, or one of the screen's keys."""
     rates = {"screen": (9.1, 4), "responses": (6.1, 3), "eye_tracker": (12.3, 5)}
     rates["treadmill"] = 17.9, 6
     config: dict[str, Any] = {
@@ -53,7 +53,7 @@ def devices(**settings: Any) -> dict[str, Any]:
 
 
 def _open(recording: Session | str = SESSION, config: Any = None, **settings: Any) -> Any:
-    """Settings that are not the devices' are arguments of the dataset."""
+    """Open a recording as a ChunkDataset. Settings that are no device's are its arguments."""
     chunk_dataset = feature("datasets", "ChunkDataset")
     own = {
         key: value for key, value in settings.items() if "__" in key or key in devices()["screen"]
@@ -67,7 +67,7 @@ def _open(recording: Session | str = SESSION, config: Any = None, **settings: An
 
 
 def items_of(dataset: Any, count: int = 3) -> dict[str, Any]:
-    """Its length, and so many items from its first to its last."""
+    """Return a dataset's length, and so many items from its first to its last."""
     indices = np.unique(np.linspace(0, len(dataset) - 1, min(count, len(dataset))).astype(int))
     return {"len": len(dataset)} | {f"item {index}": dataset[index] for index in indices.tolist()}
 
@@ -77,6 +77,7 @@ def _items(recording: Session = SESSION, **settings: Any) -> dict[str, Any]:
 
 
 def _starts_of(dataset: Any) -> dict[str, Any]:
+    """Return a dataset's length and some items' timestamps, which show what was selected."""
     found = items_of(dataset, 6)
     return {key: item if key == "len" else item["timestamps"] for key, item in found.items()}
 
@@ -174,15 +175,18 @@ def scenario_normalization() -> Checks:
 
 
 def _with_filter(given: Any) -> dict[str, Any]:
+    """Return the chunks of a dataset whose eye tracker has this as its filter."""
     config = devices(eye_tracker__filters={"mine": given})
     return _starts_of(_open(config=_Attributes.of(config)))
 
 
 def _first_seconds(device_: Any) -> list[Any]:
+    """Keep only the start of a device. It is a filter as a user would write one."""
     return [feature("intervals", "TimeInterval")(device_.start_time, device_.start_time + 2.2)]
 
 
 def _selection_by_its_methods() -> dict[str, Any]:
+    """Return what each of the dataset's public methods for selecting chunks gives."""
     dataset = _open(eye_tracker__nan_filter=0.2, treadmill__nan_filter=0.3)
     conditions = [{"tier": "train", "modality": "video"}, {"tier": "test"}]
     of_trials = member(dataset, "get_condition_mask_from_meta_conditions")
@@ -200,13 +204,14 @@ def _selection_by_its_methods() -> dict[str, Any]:
 
 
 def _with_margins_that_meet() -> Any:
+    """Open a dataset whose margins at both ends leave exactly no time."""
     whole = _open(aligned_session(), safe_interval_threshold=0)
     half = (member(whole, "end_time") - whole.start_time) / 2
     return _open(aligned_session(), safe_interval_threshold=half, chunk_size=1)
 
 
 def scenario_selection() -> Checks:
-    """Which chunks a dataset has."""
+    """Check which chunks a dataset has."""
     feature("datasets", "ChunkDataset")
     checks = common.over_options(
         partial(_starts, SESSION),
@@ -259,6 +264,7 @@ def scenario_selection() -> Checks:
 
 
 def _shuffled(seed: int | None) -> dict[str, Any]:
+    """Return the chunks of a seeded dataset after each of two shuffles."""
     dataset = _open(seed=seed, sample_stride=3)
     shuffle, found = member(dataset, "shuffle_valid_screen_times"), {}
     for epoch in "first", "second":
@@ -268,6 +274,7 @@ def _shuffled(seed: int | None) -> dict[str, Any]:
 
 
 def _resumed(seed: int | None, new_seed: int | None) -> dict[str, Any]:
+    """Return the chunks of a new dataset that is given the state of a shuffled one."""
     dataset, new = (_open(seed=one, sample_stride=3) for one in (seed, new_seed))
     member(dataset, "shuffle_valid_screen_times")()
     state = member(dataset, "get_state")()
@@ -279,6 +286,7 @@ def _resumed(seed: int | None, new_seed: int | None) -> dict[str, Any]:
 
 
 def _key(name: str, meta: Any) -> str:
+    """Return the key of a session in a folder of this name, with this as its meta.json."""
     text = meta if meta is None or isinstance(meta, str) else json.dumps(meta)
     return _open(written(replace(SESSION, meta=text), name)).data_key
 
@@ -289,6 +297,7 @@ def _simple(recording: Session) -> dict[str, Any]:
 
 
 def _with_the_defaults() -> dict[str, Any]:
+    """Return an item under the configuration that the commit ships."""
     config = measured().default_config()
     if "modality_config" not in config["dataset"]:
         raise Skip("this commit's default configuration has no dataset")
@@ -298,7 +307,7 @@ def _with_the_defaults() -> dict[str, Any]:
 
 
 def scenario_state() -> Checks:
-    """Seeds, saving and resuming, and the rest of a dataset's interface."""
+    """Check seeds, saving and resuming, and the rest of a dataset's interface."""
     feature("datasets", "ChunkDataset")
     scan = {"scan_key": {"animal_id": 29, "session": 4, "scan_idx": 7}}
     keys = {

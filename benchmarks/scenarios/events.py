@@ -33,12 +33,14 @@ def _ask(spec: Any, query: str = "a chunk", **options: Any) -> Any:
 
 
 def _about(spec: Any, *names: str) -> dict[str, Any]:
+    """Return a device's time range and the named attributes."""
     device = interpolator(written(spec))
     found = members(device, "start_time", "end_time", *names)
     return found | {"valid_interval": tuple(device.valid_interval)}
 
 
 def _cached(spec: Any) -> Any:
+    """Query a cached device after its files are overwritten, which must change nothing."""
     device = interpolator(folder := written(spec, "cached"), cache_data=True)
     spoil(folder, lambda file: file.suffix in (".npy", ".mem"))
     return device.interpolate(QUERIES["exact edges"])
@@ -58,6 +60,7 @@ def scenario_time_intervals() -> Checks:
 
 
 def _closed(spec: Spikes, **options: Any) -> dict[str, Any]:
+    """Return whether the file of spikes is mapped while it is open, and afterwards."""
     folder = written(spec, f"closed-{spec.memmap}-{len(options)}")
     with interpolator(folder, **options) as device:
         while_open = common.how_it_is_mapped(f"{folder}/spikes.mem")
@@ -66,7 +69,7 @@ def _closed(spec: Spikes, **options: Any) -> dict[str, Any]:
 
 
 def scenario_spikes() -> Checks:
-    """A kernel takes seconds to compile for each type of array, so there are only two."""
+    """Check spikes, with only two types of array, as a kernel takes seconds to compile for each."""
     measured().require("spikes")
     mapped = Spikes(memmap=True)
     checks = common.over_options(

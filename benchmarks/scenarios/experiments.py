@@ -26,6 +26,7 @@ INTERPOLATION: dict[str, Any] = {
 
 
 def _open(devices: dict[str, Any], cache_data: bool = False, plain: bool = False) -> Any:
+    """Open the session with each device's options. `plain` passes them as a plain dict."""
     config = {name: {"interpolation": options} for name, options in devices.items()}
     if plain:
         return feature("experiment", "Experiment")(written(SESSION), config)
@@ -33,11 +34,13 @@ def _open(devices: dict[str, Any], cache_data: bool = False, plain: bool = False
 
 
 def _of_some(devices: tuple[str, ...] = tuple(INTERPOLATION), **options: Any) -> dict[str, Any]:
+    """Return the answers of an Experiment that has only these devices."""
     opened = _open({name: INTERPOLATION[name] for name in devices}, **options)
     return answers(opened, QUERIES) | {"device_names": sorted(opened.device_names)}
 
 
 def _of_one_device() -> dict[str, Any]:
+    """Return what an Experiment gives when it is asked for a single device."""
     opened, times = _open(INTERPOLATION), QUERIES["both ends"]
     return {
         name: [opened.interpolate(times, name), opened.interpolate(times, name, return_valid=True)]
@@ -46,6 +49,7 @@ def _of_one_device() -> dict[str, Any]:
 
 
 def _ranges(devices: dict[str, Any], plain: bool = False) -> dict[str, Any]:
+    """Return the time range of an Experiment and of each of its devices."""
     opened = _open(devices, plain=plain)
     valid_range = member(opened, "get_valid_range")
     ranges = {name: valid_range(name) for name in sorted(opened.device_names)}
@@ -53,20 +57,21 @@ def _ranges(devices: dict[str, Any], plain: bool = False) -> dict[str, Any]:
 
 
 def _with_a_target(name: str, mode: str = "linear", **options: Any) -> dict[str, Any]:
+    """Return the answers of an Experiment whose interpolator's class is named by `_target_`."""
     target = name if "." in name else f"{measured().package}.interpolators.{name}"
     devices = {"responses": {"_target_": target, "interpolation_mode": mode}}
     return answers(_open(devices, **options), QUERIES)
 
 
 def _given(start: float | None, end: float | None, **others: Any) -> dict[str, Any]:
-    """An interpolator of the user's in place of its options."""
+    """Return the ranges of an Experiment that is given a ready interpolator with these ends."""
     device = interpolator(written(Sequence(2)))
     device.start_time, device.end_time = start, end
     return _ranges({"treadmill": device, **others}, plain=True)
 
 
 def _of_a_users_class() -> Any:
-    """The base class alone, as one that derives from it finds it."""
+    """Make the interpolators' base class alone, as a class that derives from it finds it."""
     return feature("interpolators", "Interpolator")(written(Sequence()))
 
 

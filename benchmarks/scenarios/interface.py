@@ -24,7 +24,7 @@ FRAMEWORKS = "torch", "torchvision", "tensorflow", "jax"  # which take seconds t
 
 
 def _functions(module: Any) -> Iterator[tuple[str, Any]]:
-    """The public ones that the library defines, also where a class inherits them."""
+    """Yield a module's public functions and methods, also those inherited within the library."""
     package = module.__name__.partition(".")[0]
     for name, value in vars(module).items():
         if name.startswith("_") or getattr(value, "__module__", None) != module.__name__:
@@ -40,7 +40,10 @@ def _functions(module: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _signatures(name: str) -> Promises:
-    """A new function, or a new argument with a default that comes last, breaks no promise."""
+    """Return a module's functions, with their arguments' order and defaults, as promises.
+
+    A new function, or a new argument with a default that comes last, breaks no promise.
+    """
     found = Promises()
     for path, function in _functions(measured().module(name)):
         found[path] = "is there"
@@ -55,6 +58,8 @@ def _signatures(name: str) -> Promises:
 
 
 def _defaults() -> Promises:
+    """Return each setting of the library's default configurations as a promise."""
+
     def settings(value: Any) -> Mapping[Any, Any] | None:
         return value if isinstance(value, Mapping) else None
 
@@ -71,6 +76,8 @@ def scenario_signatures() -> Checks:
 
 
 def scenario_attributes() -> Checks:
+    """Check that each class keeps its arguments as attributes, as it did."""
+
     def kept(module: str, name: str, *arguments: Any, **options: Any) -> Promises:
         return common.kept_arguments(common.feature(module, name)(*arguments, **options))
 
@@ -97,7 +104,7 @@ def scenario_attributes() -> Checks:
 
 
 def _does_without(name: str) -> Promises:
-    """The frameworks that importing this module does not ask for."""
+    """Return the frameworks that importing this module does not ask for, as promises."""
     package, asked = measured().package, set[str]()
     usual = builtins.__import__
 

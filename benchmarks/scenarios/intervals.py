@@ -44,14 +44,17 @@ def _one_interval() -> dict[str, Any]:
 
 
 def _on_each(name: str) -> dict[str, Any]:
+    """Call the library's function of this name on each list of intervals."""
     return {one: _function(name)(_list(one)) for one in LISTS}
 
 
 def _on_pairs(name: str) -> dict[Any, Any]:
+    """Call the library's function of this name on each pair of lists."""
     return {pair: _function(name)(*map(_list, pair)) for pair in itertools.product(LISTS, LISTS)}
 
 
 def _on_several(name: str) -> dict[Any, Any]:
+    """Call the library's function of this name on each group of up to three lists."""
     groups = (group for count in (1, 2, 3) for group in itertools.combinations(LISTS, count))
     return {group: _function(name)([*map(_list, group)]) for group in groups}
 
@@ -62,7 +65,7 @@ def _complements() -> dict[Any, Any]:
 
 
 def _statistics() -> dict[Any, Any]:
-    """The figures in its text, whose words may change."""
+    """Return the figures in the library's text on intervals. Its words may change."""
     describe = _function("get_stats_for_valid_interval")
     texts = {(one, ends): describe(_list(one), *ends) for one in LISTS for ends in RANGES}
     return {key: " ".join(re.findall(r"-?\d+\.?\d*|\bnan\b", text)) for key, text in texts.items()}

@@ -20,6 +20,7 @@ def _paths(count: int = 3) -> list[str]:
 
 
 def _config(dataset: dict[str, Any] | None = None, stride: int = 7, /, **loading: Any) -> Any:
+    """Return a configuration with more settings for the dataset and for the loader."""
     modalities = devices(sample_stride=stride, responses__offset=0.01 * stride)
     content = {
         "dataset": {"global_sampling_rate": None, "global_chunk_size": None}
@@ -31,13 +32,14 @@ def _config(dataset: dict[str, Any] | None = None, stride: int = 7, /, **loading
 
 
 def _unlike_configs(**loading: Any) -> list[Any]:
+    """Return a configuration for each of three sessions, with unlike strides and batches."""
     return [
         _config(None, 5 + 2 * number, **loading | {"batch_size": 3 - number}) for number in range(3)
     ]
 
 
 def _epochs(loader: Any) -> dict[str, Any]:
-    """Two. It asks a cycler for no more than its length, since some commits then raise."""
+    """Return two epochs. A cycler is asked for only its length, as some commits then raise."""
     most = len(loader) if hasattr(loader, "max_batches") else 100
     return {"len": len(loader)} | {f"epoch {n}": [*islice(loader, most)] for n in (1, 2)}
 
@@ -82,7 +84,7 @@ def _concatenated(
 
 
 def _seeds(in_config: dict[str, Any], **arguments: Any) -> list[Any]:
-    """Of the sessions' datasets."""
+    """Return the seeds that the concat loader gives its sessions' datasets."""
     build = feature("dataloaders", "get_multisession_concat_dataloader")
     datasets = build(_paths(), _config(in_config), **arguments).dataset.datasets
     return [member(dataset, "seed") for dataset in datasets]

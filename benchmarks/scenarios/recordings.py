@@ -21,7 +21,10 @@ class Recording(Protocol):
 
 
 def written(recording: Recording, name: str = "") -> str:
-    """Its folder. A check that changes the files gives it a `name` of its own."""
+    """Write a recording once, and return its folder.
+
+    A check that changes the files gives it a `name` of its own.
+    """
     folder = Path(name or f"{type(recording).__name__.lower()}-{digest(recording)}")
     if not folder.exists():
         folder.mkdir(parents=True)
@@ -30,7 +33,7 @@ def written(recording: Recording, name: str = "") -> str:
 
 
 def _write_meta(file: Path, **content: Any) -> None:
-    """JSON is YAML too, and much quicker to write. None stands for a key that is left out."""
+    """Write metadata as JSON, which is YAML too and much quicker. None leaves a key out."""
     file.write_text(json.dumps({key: value for key, value in content.items() if value is not None}))
 
 
@@ -129,7 +132,7 @@ class Screen:
     seed: int = 0
 
     def onsets(self) -> Iterator[np.ndarray]:
-        """Of each trial's frames."""
+        """Yield the onsets of each trial's frames."""
         start = self.start
         for trial in self.trials:
             frames = int(trial.seconds * self.rate) if trial.modality == "video" else 1
@@ -232,13 +235,14 @@ class Session:
             (folder / "meta.json").write_text(self.meta)
 
     def changed(self, device: str, **changes: Any) -> "Session":
+        """Return the session with some fields of one device replaced."""
         return replace(
             self, devices={**self.devices, device: replace(self.devices[device], **changes)}
         )
 
 
 def session(number: int = 0) -> Session:
-    """Each is of another length, and has other values and another number of neurons."""
+    """Describe a session. Each number gives another length, other values and more neurons."""
     devices = {
         "screen": Screen(trials=TRIALS[: len(TRIALS) - 3 * number], seed=number),
         "responses": Sequence(5 + number, shifts=(0.011, 0.12), seed=number),
@@ -249,7 +253,7 @@ def session(number: int = 0) -> Session:
 
 
 def aligned_session() -> Session:
-    """All its times are exact in binary, so a grid of 8 Hz falls on the ends of its trials."""
+    """Describe a session whose times are exact in binary, so that 8 Hz meets its trials' ends."""
     devices = {
         "screen": Screen(rate=8, start=11),
         "responses": Sequence(5, 4, 10, 60, shifts=(0, 0.125)),
@@ -260,7 +264,7 @@ def aligned_session() -> Session:
 
 
 def spoil(folder: str, matches: Callable[[Path], bool]) -> None:
-    """Overwrite the end of these files, as what is cached must not be read again."""
+    """Overwrite the end of each matching file, to show whether cached data is read again."""
     for file in filter(matches, Path(folder).rglob("*")):
         with file.open("r+b") as opened:
             opened.seek(-min(64, file.stat().st_size), 2)

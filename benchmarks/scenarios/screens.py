@@ -43,6 +43,7 @@ def _answers_of(spec: Screen, **options: Any) -> dict[str, Any]:
 
 
 def _cached() -> Any:
+    """Query a cached screen after its files are overwritten, which must change nothing."""
     device = interpolator(folder := written(SCREEN, "cached"), cache_data=True)
     spoil(folder, lambda file: file.parent.name == "data")
     return device.interpolate(ONSETS)
@@ -76,6 +77,7 @@ def scenario_frames() -> Checks:
 
 
 def _trials(**options: Any) -> list[dict[str, Any]]:
+    """Return the attributes and the data of each of the screen's trials."""
     return [
         members(trial, "modality", "image_size", "first_frame_idx", "num_frames")
         | {"tier": member(trial, "get_meta")("tier"), "data": member(trial, "get_data")()}
@@ -91,13 +93,14 @@ def _about() -> dict[str, Any]:
 
 
 def _normalized(shapes: Any = (SCREEN.size,) * 2, **options: Any) -> dict[str, Any]:
+    """Return normalized frames, from a screen whose means and deviations have these shapes."""
     device = _open(replace(SCREEN, statistics=shapes), normalize=True, **options)
     frames = device.interpolate(QUERIES["every trial"])
     return {"interpolate": frames, "normalize_data": member(device, "normalize_data")(frames[:3])}
 
 
 def _from_combined_meta() -> Any:
-    """Once it is written, that file stands for the trials' own."""
+    """Query a screen that has only its combined_meta.json left to describe its trials."""
     interpolator(folder := written(SCREEN, "combined"))
     if not Path(folder, "combined_meta.json").exists():
         return "it is not written"

@@ -43,12 +43,13 @@ def _answers(spec: Sequence, data: str = "memmap", **options: Any) -> dict[str, 
 
 
 def _many_times(spec: Sequence, mode: str) -> Any:
-    """More than a library may handle at once."""
+    """Query more times than a library may handle at once."""
     times = spec.start + 0.377 + np.arange(70_000) / 91_003
     return interpolator(written(spec), interpolation_mode=mode).interpolate(times)
 
 
 def _about(spec: Sequence) -> dict[str, Any]:
+    """Return a sequence's attributes, and which times it takes as valid."""
     device, inside = interpolator(written(spec)), np.array([0, spec.start + 1])
     return members(device, "start_time", "end_time", "n_signals", "time_delta") | {
         "valid_interval": tuple(device.valid_interval),
@@ -58,6 +59,7 @@ def _about(spec: Sequence) -> dict[str, Any]:
 
 
 def _normalized(spec: Sequence, shapes: Any = ((5,), (5,)), **options: Any) -> dict[str, Any]:
+    """Return normalized values, from a sequence whose means and deviations have these shapes."""
     spec = replace(spec, statistics=shapes)
     device = interpolator(written(spec), normalize=True, **options)
     chunk = _queries(spec)["a chunk"]
@@ -66,12 +68,14 @@ def _normalized(spec: Sequence, shapes: Any = ((5,), (5,)), **options: Any) -> d
 
 
 def _cached(spec: Sequence) -> Any:
+    """Query a cached sequence after its file is overwritten, which must change nothing."""
     device = interpolator(folder := written(spec, "cached"), cache_data=True)
     spoil(folder, lambda file: file.suffix == ".mem")
     return device.interpolate(_queries(spec)["both ends"])
 
 
 def _closed(spec: Sequence, **options: Any) -> dict[str, Any]:
+    """Return a query's values, and how the file is mapped before and after closing."""
     folder = written(spec, f"closed-{len(options)}")
     with interpolator(folder, **options) as device:
         found = {"values": device.interpolate(_queries(spec)["a chunk"])}
@@ -86,6 +90,8 @@ def _after_closing(spec: Sequence) -> Any:
 
 
 def _checks(spec: Sequence, what: str) -> Checks:
+    """Return all checks of one kind of sequence. `what` begins their names."""
+
     def ask(query: str, **options: Any) -> Any:
         return interpolator(written(spec), **options).interpolate(_queries(spec)[query])
 

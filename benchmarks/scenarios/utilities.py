@@ -25,12 +25,15 @@ def _datasets() -> dict[str, list[int]]:
 
 
 def _cycler(name: str, to_its_end: bool = False) -> dict[str, Any]:
+    """Return two epochs of a cycler. `to_its_end` asks for more than its length."""
     cycler = _utility(name)({key: items for key, items in _datasets().items() if key != "c"})
     most = MOST if to_its_end else len(cycler)
     return {"len": len(cycler)} | {f"epoch {n}": [*islice(cycler, most)] for n in (1, 2)}
 
 
 class _Reshuffled(list[int]):
+    """A dataset that moves its first item to the end whenever a loader has it shuffled."""
+
     def shuffle_valid_screen_times(self) -> None:
         self[:] = [*self[1:], self[0]]
 
@@ -60,6 +63,7 @@ def scenario_cyclers() -> Checks:
 
 
 def _joined(named: bool = True) -> Any:
+    """Join the datasets into a SessionConcatDataset, with or without their names."""
     datasets = _datasets()
     return _utility("SessionConcatDataset")([*datasets.values()], [*datasets] if named else None)
 
@@ -124,13 +128,17 @@ def _two_epochs(loader: Any) -> dict[str, Any]:
 
 
 def _counters(loader: Any) -> dict[str, Any]:
+    """Return the part of a loader's state that says how far it has come."""
     state = member(loader, "get_state")()
     names = "current_batch", "epoch", "session_positions"
     return {name: state[name] for name in names} | {"active": sorted(state["active_sessions"])}
 
 
 def _resumed(after: int = 2, lacking: str = "", **arguments: Any) -> dict[str, Any]:
-    """A new loader that gets the state of one that was stopped, and that one itself."""
+    """Stop a loader `after` so many batches, and return how it and a restored one go on.
+
+    The key `lacking` is left out of the saved state.
+    """
     loader, new = _fast(seed=3, **arguments), _fast(seed=3, **arguments)
     for _ in range(after // len(loader)):
         [*islice(loader, MOST)]
@@ -153,13 +161,14 @@ def _with_no_state() -> dict[str, Any]:
 
 
 def _worker_of(_: object) -> int:
+    """Collate a batch into the number of workers, which shows where it was made."""
     import torch
 
     return getattr(torch.utils.data.get_worker_info(), "num_workers", 0)
 
 
 def _pinning() -> list[bool]:
-    """With no GPU, only the setting can be seen."""
+    """Return each inner loader's pin_memory. With no GPU, only the setting can be seen."""
     loaders = member(_fast(pin_memory=True), "session_dataloaders")
     return [loader.pin_memory for loader in loaders.values()]
 
@@ -190,6 +199,7 @@ def scenario_resuming() -> Checks:
 
 
 def _behavior(planes: bool) -> dict[str, Any]:
+    """Add behavior to the screen as channels, from values or from whole `planes`."""
     import torch
 
     shapes = {"screen": (2, 5, 3, 4), "eye_tracker": (5, 4), "treadmill": (5, 1)}

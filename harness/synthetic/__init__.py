@@ -16,6 +16,8 @@ from loaderbench.errors import UserError
 
 @dataclass(frozen=True)
 class Size:
+    """The dimensions of a synthetic session, under a name such as smoke or standard."""
+
     name: str
     neurons: int
     height: int
@@ -25,12 +27,13 @@ class Size:
     intervals: int
 
     def screen(self, *, invalid: bool = False, encoded: bool = False, seed: int = 0) -> Screen:
+        """Return the spec of a screen of this size."""
         shape = self.videos, self.frames, self.height, self.width
         return Screen(*shape, invalid=invalid, encoded=encoded, seed=seed)
 
     @property
     def seconds(self) -> float:
-        """Longer than the screen: some libraries keep no margin at a recording's ends."""
+        """Return a session's length. It outlasts the screen, as some libraries keep no margin."""
         return self.videos * self.screen(invalid=True).period + 4
 
 
@@ -42,7 +45,7 @@ SIZES = {
 
 
 def chosen_size(name: str | None = None) -> Size:
-    """The size called `name`, or else the one that LOADERBENCH_SIZE names, or else standard."""
+    """Return the size called `name`, or the one that LOADERBENCH_SIZE names, or standard."""
     name = name or os.environ.get("LOADERBENCH_SIZE") or "standard"
     if name not in SIZES:
         raise UserError(f"there is no size {name!r}. Choose one of: {', '.join(SIZES)}.")
@@ -61,10 +64,11 @@ class Session:
 
     @property
     def name(self) -> str:
-        """A folder name from which every version of experanto can take the session's key."""
+        """Return a folder name from which every version of experanto can take the session's key."""
         return f"dynamic{self.seed}-Video"
 
     def devices(self) -> dict[str, Spec]:
+        """Return the spec of each device, by the name of its folder."""
         size, seconds, seed = self.size, self.size.seconds, self.seed
         devices: dict[str, Any] = {
             "screen": size.screen(invalid=self.complete, encoded=self.encoded, seed=seed),
@@ -107,7 +111,7 @@ class Sessions:
 
 
 def sessions(count: int, size: Size | str | None = None) -> list[Path]:
-    """The folders of `count` different sessions, from the cache."""
+    """Return the folders of `count` different sessions, from the cache."""
     size = size if isinstance(size, Size) else chosen_size(size)
     specs = [Session(size, seed) for seed in range(count)]
     return [cached(Sessions((spec,))) / spec.name for spec in specs]

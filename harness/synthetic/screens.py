@@ -27,7 +27,7 @@ class Screen:
 
     @property
     def period(self) -> float:
-        """Seconds from one video's onset to the next."""
+        """Return the seconds from one video's onset to the next."""
         return self.frames / FRAME_RATE + (1.5 if self.invalid else 1.0)
 
     @property
@@ -35,7 +35,7 @@ class Screen:
         return self.videos * ((self.frames + 1) * (self.height * self.width + 8) + 6 * 4096)
 
     def trials(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each trial's modality, and the onset of each of its frames."""
+        """Yield each trial's modality, and the onset of each of its frames."""
         for video in range(self.videos):
             onset = self.start + video * self.period
             yield "video", onset + np.arange(self.frames) / FRAME_RATE
@@ -68,6 +68,7 @@ class Screen:
         write_yaml(folder / "meta.yml", modality="screen", frame_rate=FRAME_RATE)
 
     def _write_pixels(self, stem: Path, modality: str, pixels: np.ndarray) -> dict[str, Any]:
+        """Write one trial's frames, and return what its metadata must say of them."""
         if not self.encoded:
             np.save(stem, pixels if modality == "video" else pixels[0])
             return {"tier": "train"}
@@ -81,7 +82,7 @@ class Screen:
 
 @dataclass(frozen=True)
 class Clip:
-    """The same frames in one `storage`: npy, raw, npz, npz_compressed, h264 or png."""
+    """One video, stored as npy, raw, npz, npz_compressed, h264 or png. The frames are alike."""
 
     storage: str
     frames: int
@@ -117,12 +118,12 @@ class Clip:
 
 
 def _texture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
-    """Cloud-like values in 0..127. Integer arithmetic makes them the same on every machine."""
+    """Make cloud-like values in 0..127. Integer arithmetic makes them alike on every machine."""
     total = np.zeros((height, width), np.int64)
     for scale in (3, 9, 27):
         cells = rng.integers(0, 128, (height // scale + 3, width // scale + 3))
         layer = cells.repeat(scale, axis=0).repeat(scale, axis=1)
-        for _ in range(2):
+        for _ in range(2):  # a running mean along each axis
             sums = layer.cumsum(axis=0)
             layer = ((sums[scale:] - sums[:-scale]) // scale).T
         total += layer[:height, :width] * scale
@@ -130,8 +131,8 @@ def _texture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
 
 
 def _movie(rng: np.random.Generator, frames: int, height: int, width: int) -> np.ndarray:
-    """Two textures that drift across each other, as (frames, height, width) uint8."""
-    travel = 48
+    """Make (frames, height, width) uint8 of two textures that drift across each other."""
+    travel = 48  # pixels by which the textures move, there and back
     back, front = (_texture(rng, height + travel, width + travel) for _ in range(2))
     out = np.empty((frames, height, width), np.uint8)
     for index in range(frames):

@@ -37,6 +37,7 @@ class Sequence:
         return (self.rows + 4) * self.signals * 4
 
     def write(self, folder: Path) -> None:
+        """Write the signals in blocks, so that a long recording needs no more memory."""
         rng = np.random.default_rng([self.seed, self.signals])
         total, squares, count = np.zeros(self.signals), np.zeros(self.signals), 0
         step = max(1, 2**20 // self.signals)

@@ -24,16 +24,18 @@ _WRITERS = digest(*map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"
 
 
 class Spec(Protocol):
+    """A frozen description of a recording or a part of one, which can write itself."""
+
     @property
     def nbytes(self) -> int:
-        """An upper estimate of the size on disk."""
+        """Return an upper estimate of the size on disk."""
 
     def write(self, folder: Path) -> None:
         """Fill the existing, empty `folder`."""
 
 
 def cached(spec: Spec) -> Path:
-    """The spec's folder in the cache, generated on first use. Do not write into it."""
+    """Return the spec's folder in the cache, generated on first use. Do not write into it."""
     folder = cache_root() / "data" / f"{type(spec).__name__.lower()}-{digest(spec, _WRITERS)}"
     if not folder.exists():
         require_space(folder, spec.nbytes)
@@ -50,6 +52,7 @@ def write(spec: Spec, folder: Path) -> None:
 
 
 def require_space(folder: Path, nbytes: int) -> None:
+    """Raise UserError unless the disk on which `folder` will lie has so many bytes free."""
     free = shutil.disk_usage(next(parent for parent in folder.parents if parent.exists())).free
     if nbytes > free:
         raise UserError(
@@ -64,6 +67,7 @@ def write_yaml(path: Path, **content: Any) -> None:
 
 
 def write_statistics(folder: Path, means: np.ndarray, stds: np.ndarray) -> None:
+    """Write the means and deviations by which a library normalizes a device."""
     (folder / "meta").mkdir(exist_ok=True)
     np.save(folder / "meta/means.npy", means.astype(np.float32))
     np.save(folder / "meta/stds.npy", stds.astype(np.float32))

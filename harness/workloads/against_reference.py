@@ -1,19 +1,22 @@
 """The measured library beside the reference library: is it right, and how far from the floor?"""
 
-import time
-
 import numpy as np
 
 from harness.library import REFERENCE, Library, measured
 from harness.workloads import dataloaders, interpolators
 from harness.workloads.cases import LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECONDS
+from loaderbench import clock
 from loaderbench.batches import arrays
 from loaderbench.errors import Skip
 from loaderbench.operation import Operation
 from loaderbench.output import differences
 
+LATE_START = 10.0  # seconds. A start at 0 would hide a forgotten `start_time`
+TURN_SECONDS = 0.005  # short, so that a drift of the machine's speed meets both sides
+
 
 def _operation(name: str, library: Library, start: float = 0.0) -> Operation:
+    """Set up the operation with a name such as "sequence linear" on one library."""
     kind, _, variant = name.partition(" ")
     match kind:
         case "sequence" | "phase_shifted":
@@ -31,7 +34,10 @@ def _operation(name: str, library: Library, start: float = 0.0) -> Operation:
 
 
 def difference(output: object, expected: object) -> float:
-    """The largest absolute difference, or 0 within rounding. Axes of length 1 do not count."""
+    """Return the largest absolute difference, or 0 within rounding.
+
+    Axes of length 1 do not count. Other keys, shapes or places of NaN raise ValueError.
+    """
     ours, theirs = arrays(output), arrays(expected)
     if ours.keys() != theirs.keys():
         raise ValueError(f"the output has {sorted(ours)}, and the reference {sorted(theirs)}")
@@ -54,16 +60,17 @@ def _error(ours: Operation, reference: Operation) -> float:
 
 
 def checked(name: str) -> Operation:
-    """On sequences that start at 10 s: a start at 0 hides a forgotten `start_time`."""
-    return _operation(name, measured(), start=10.0)
+    """Set up an operation of the measured library, on sequences that start late."""
+    return _operation(name, measured(), start=LATE_START)
 
 
 def error(name: str) -> float:
-    return _error(checked(name), _operation(name, REFERENCE, start=10.0))
+    """Return the largest difference of an operation's output from the reference library's."""
+    return _error(checked(name), _operation(name, REFERENCE, start=LATE_START))
 
 
 def headroom(name: str) -> list[float]:
-    """The library's time over the reference's, from turns in alternating order."""
+    """Return samples of the library's time over the reference's, from alternating turns."""
     sides = [_operation(name, library) for library in (measured(), REFERENCE)]
     try:
         same = _error(*sides) == 0
@@ -71,11 +78,12 @@ def headroom(name: str) -> list[float]:
         same = False
     if not same:
         raise Skip("the output differs from the reference's, so the times cannot be compared")
-    calls = [side.warm_up(0.005) for side in sides]
-    ratios, deadline = [], time.monotonic() + SAMPLING_SECONDS
+    calls = [side.warm_up(TURN_SECONDS) for side in sides]
+    ratios, deadline = [], clock.monotonic() + SAMPLING_SECONDS
     for turn in range(MOST_SAMPLES):
-        if turn >= LEAST_SAMPLES and turn % 2 == 0 and time.monotonic() > deadline:
+        if turn >= LEAST_SAMPLES and turn % 2 == 0 and clock.monotonic() > deadline:
             break
-        seconds = {side: sides[side].time(calls[side]) for side in (turn % 2, 1 - turn % 2)}
+        order = (1, 0) if turn % 2 else (0, 1)
+        seconds = {side: sides[side].time(calls[side]) for side in order}
         ratios.append(seconds[0] / seconds[1])
     return ratios

@@ -25,12 +25,13 @@ from loaderbench.operation import Operation
 from loaderbench.undisturbed import UndisturbedClock
 
 SAMPLE_SECONDS = 0.01  # asv's default
-# Of a case, over all rounds. It has fewer than the most only if those would take longer than this.
-LEAST_SAMPLES, MOST_SAMPLES, SAMPLING_SECONDS = 4, 10, 0.2
+LEAST_SAMPLES = 4  # of a case over all rounds, so that each of two rounds shows a spread
+MOST_SAMPLES = 10  # of a case over all rounds, if they fit into SAMPLING_SECONDS
+SAMPLING_SECONDS = 0.2  # for a case, so that slow cases do not take up the whole run
 
 
 class Benchmark:
-    """An asv class names its `workload`, a function of its parameters."""
+    """The base of our asv classes. Each names its `workload`, a function of its parameters."""
 
     workload: ClassVar[Callable[..., Any]]
     # A tracked case takes part in comparisons if this gives an Operation with its output.
@@ -47,7 +48,7 @@ class Benchmark:
 
     @property
     def version(self) -> str:
-        """What asv stores with a result. It shows only those of the present version."""
+        """Return the version that asv stores with a result. It shows only the present one's."""
         cls, size = type(self), synthetic.chosen_size().name
         if not cls.declared:  # then an edit to the workload starts a new series
             code = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(cls.workload))))
@@ -58,7 +59,7 @@ class Benchmark:
 
     @property
     def compared(self) -> bool:
-        """Whether the gate runs its cases."""
+        """Tell whether the gate runs its cases."""
         return isinstance(self, Timed) or self.check is not None
 
     @property
@@ -67,7 +68,7 @@ class Benchmark:
 
     @classmethod
     def label(cls, params: Sequence[Any], method: str = "") -> str:
-        """The name that asv gives the case, or with no method the name that notes use."""
+        """Return the name that asv gives the case, or with no method the name that notes use."""
         name = ".".join(filter(None, [cls.__module__.partition(".")[2], cls.__name__, method]))
         return f"{name}({', '.join(map(repr, params))})" if params else name
 
@@ -80,11 +81,12 @@ class Benchmark:
     def operation_for(
         cls, params: Sequence[Any], data: Data | None = None, briefly: bool = False
     ) -> Operation:
-        """What a comparison runs."""
+        """Set a case up for the gate, with its checks of output. See `checks.checked`."""
         return checks.checked(partial(cls._on, cls.check or cls.workload, params), data, briefly)
 
     @classmethod
     def _on(cls, workload: Callable[..., Any], params: Sequence[Any], data: Data | None) -> Any:
+        """Call a workload on this data, or raise Skip if it can run only on its own."""
         if data is None:
             return workload(*params)
         if "data" in inspect.signature(workload).parameters:
@@ -95,11 +97,13 @@ class Benchmark:
             return workload(*params)
 
     def _begin(self, params: Sequence[Any]) -> Any:
+        """Set a case up under asv, and return what its workload gives."""
         self._params = params
         tempfile.tempdir = os.getcwd()  # asv removes this folder, however the process ends
         return self._noting(partial(self.build, params))
 
     def _noting(self, work: Callable[[], Any]) -> Any:
+        """Call `work`. If it skips or fails, note the reason and raise what asv takes for that."""
         try:
             return work()
         except Exception as error:
@@ -112,7 +116,7 @@ class Benchmark:
             raise
 
     def _note(self, outcome: str, error: Exception) -> None:
-        """asv stores only that a case gave no number, so its plugin gets the reason in a file."""
+        """Write why a case gave no number into a file for our plugin, as asv stores no reason."""
         if pending := os.environ.get("LOADERBENCH_NOTES"):
             note = {"case": self.label(self._params), "outcome": outcome, "reason": explain(error)}
             with open(pending, "a") as file:
@@ -129,6 +133,7 @@ class Timed(Benchmark):
 
     @property
     def repeat(self) -> tuple[int, int, float]:
+        """Tell asv the fewest and the most samples in one round, and the seconds for them."""
         rounds = self.rounds
         return LEAST_SAMPLES // rounds, MOST_SAMPLES // rounds, SAMPLING_SECONDS / rounds
 
@@ -168,7 +173,7 @@ class Counted(Benchmark):
             cls.param_names = timed.param_names
 
     def setup_cache(self) -> None:
-        """With this, asv runs all of these cases in one folder, where they share their counts."""
+        """Do nothing. It makes asv run these cases in one folder, where they share their counts."""
 
     def setup(self, *params: Any) -> None:
         file = Path(f"{digest(self.label(params))}.json")
@@ -179,6 +184,7 @@ class Counted(Benchmark):
 
 
 def _count(operation: Operation) -> counts.Work:
+    """Count the work in one call, or raise Skip where it cannot be counted exactly."""
     # The stored series of `allocated` is of this coarser count, and has to stay comparable.
     if work := counts.work(operation, str(measured().checkout), by_instruction=False):
         return work

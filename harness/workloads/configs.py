@@ -3,10 +3,12 @@
 from typing import Any
 
 FRAMES = 60  # in a chunk: two seconds of video
-PREFETCH = 2
+PREFETCH = 2  # batches for each worker, as is torch's default
 
 
 def devices(stride: int = 1) -> dict[str, Any]:
+    """Return the modality_config of a session's devices. Chunks start `stride` frames apart."""
+
     def device(rate: int, chunk: int, **interpolation: Any) -> dict[str, Any]:
         return {
             "sampling_rate": rate,
@@ -37,6 +39,7 @@ def training(
     shuffle: bool = True,
     stride: int = 1,
 ) -> dict[str, Any]:
+    """Return a whole configuration, with the keys `dataset` and `dataloader`."""
     dataset = {
         "global_sampling_rate": None,
         "global_chunk_size": None,

@@ -31,23 +31,26 @@ class Data:
 
     @property
     def frame(self) -> tuple[int, ...]:
+        """Return the height and the width of the screen's frames."""
         return self.size.height, self.size.width
 
     def config(self, **settings: Any) -> dict[str, Any]:
+        """Return the configuration for this data. See `configs.training` for the settings."""
         return configs.training(**settings)
 
     def sessions(self, count: int, config: sizing.Config) -> Sequence[Path | str]:
-        """Up to so many sessions for the library, once it is clear that loading them would fit."""
+        """Return up to so many sessions' folders, or raise Skip if loading them would not fit."""
         specs = synthetic.Session(self.size).devices()
         require_room(*sizing.need([{k: _sized(v) for k, v in specs.items()}] * count, config))
         return [scratch_view(folder) for folder in synthetic.sessions(count, self.size)]
 
     def device(self, kind: str, memmap: bool | None = None, start: float = 0) -> tuple[Path, int]:
-        """A device's folder and its bytes."""
+        """Return the folder of one device of a kind such as "screen", and its bytes."""
         spec = self.spec(kind, memmap, start)
         return synthetic.cached(spec), spec.nbytes
 
     def spec(self, kind: str, memmap: bool | None, start: float = 0) -> synthetic.Spec:
+        """Describe the device that `device` writes. Only a sequence heeds `memmap` and `start`."""
         size = self.size
         spec: synthetic.Spec
         match kind:
@@ -65,7 +68,7 @@ class Data:
         return spec
 
     def queries(self) -> list[np.ndarray]:
-        """Chunks at 30 Hz, each inside a video trial, and off the frames' onsets."""
+        """Return the times of 16 chunks at 30 Hz, each in a video trial and off the onsets."""
         screen, rng = self.size.screen(), np.random.default_rng(0)
         trials = rng.permutation(16 * screen.videos)[:16] % screen.videos
         slack = (screen.frames - configs.FRAMES - 1) / 30
@@ -80,6 +83,7 @@ SYNTHETIC = Data()
 
 
 def _sized(spec: Any) -> sizing.Device:
+    """Describe a synthetic device as the estimate of memory needs it."""
     if isinstance(spec, synthetic.Screen):
         frame, trial = (spec.height, spec.width), spec.frames * spec.height * spec.width
         return sizing.Device("screen", shape=frame, nbytes=spec.nbytes, longest=trial)
@@ -90,7 +94,7 @@ _default, _taken = SYNTHETIC, False
 
 
 def default() -> Data:
-    """For a workload that calls `query` and has no `data` argument of its own to pass on."""
+    """Return the data for a workload that has no `data` argument of its own to pass on."""
     global _taken
     _taken = True
     return _default
@@ -98,6 +102,7 @@ def default() -> Data:
 
 @contextmanager
 def as_default(data: Data) -> Iterator[None]:
+    """Within `with`, make `default` give this data. It raises Skip if nothing asked for it."""
     global _default, _taken
     _default, _taken = data, False
     try:
@@ -109,7 +114,7 @@ def as_default(data: Data) -> Iterator[None]:
 
 
 def scratch_view(recording: Path) -> Path:
-    """A view of the recording, under its own name, that the library may write into."""
+    """Return a view of the recording, under its own name, that the library may write into."""
     return view(recording, Path(tempfile.mkdtemp()) / recording.name)
 
 

@@ -20,10 +20,12 @@ from loaderbench.memory import tree_pss
 from loaderbench.operation import Operation
 
 EPOCH_ITEMS = 8  # from each session, in the workloads that run a whole epoch
+MEMORY_BATCHES = 8  # over which a peak is taken, so that the workers fill their queues anew
+READING_SECONDS = 0.1  # between two readings of PSS, which are dear
 
 
 def _depth(sessions: int, config: Any) -> int:
-    """How many batches the workers make before anyone asks."""
+    """Return how many batches the workers make before anyone asks."""
     loading = config["dataloader"]
     return sessions * loading["num_workers"] * (loading.get("prefetch_factor") or configs.PREFETCH)
 
@@ -35,7 +37,7 @@ def builder(
     data: Data = SYNTHETIC,
     **settings: Any,
 ) -> Callable[..., Any]:
-    """A function that makes a new loader. Its keywords override the settings."""
+    """Return a function that makes a new loader of a kind. Its keywords override the settings."""
     import torch
 
     chosen = library or measured()
@@ -50,7 +52,7 @@ def builder(
 
 
 def _epochs(loader: Any) -> Iterator[Any]:
-    """Batches without end. It never asks for one more than an epoch has: some commits raise."""
+    """Yield batches without end. It never asks for more than an epoch has: some commits raise."""
     if not len(loader):
         raise RuntimeError("the loader has no batches")
     while True:
@@ -58,7 +60,7 @@ def _epochs(loader: Any) -> Iterator[Any]:
 
 
 def _steady(build: Callable[..., Any], depth: int, burst: int) -> Operation:
-    """One batch of a consumer that never pauses, once the prefetched ones are used up."""
+    """Make an operation that takes the next batch, once `depth` prefetched ones are used up."""
     batches = _epochs(build())
     for _ in range(depth):
         next(batches)
@@ -79,6 +81,7 @@ def steady(
     data: Data = SYNTHETIC,
     **settings: Any,
 ) -> Operation:
+    """Take one batch from a running loader of the library's, as a consumer that never pauses."""
     sessions = 1 if kind == "multi_epoch" else sessions
     build = builder(kind, sessions, library, data, workers=workers, **settings)
     depth = _depth(sessions, data.config(workers=workers))
@@ -86,19 +89,23 @@ def steady(
 
 
 def batch_size(size: int, data: Data = SYNTHETIC) -> Operation:
+    """Take one steady batch of this size, with no workers."""
     return steady("multisession", workers=0, data=data, batch_size=size)
 
 
 def sessions(count: int, data: Data = SYNTHETIC) -> Operation:
+    """Take one steady batch from so many sessions, each with one worker."""
     data.require_sessions(count)
     return steady("multisession", workers=1, sessions=count, data=data)
 
 
 def cached(workers: int, data: Data = SYNTHETIC) -> Operation:
+    """Take one steady batch from a loader with cache_data."""
     return steady("multisession", workers, data=data, cache_data=True)
 
 
 def _dataset(library: Library, data: Data, cache_data: bool = False) -> Callable[[], Any]:
+    """Return a function that opens one session as a ChunkDataset."""
     library.module("datasets")
     config = library.config(data.config(cache_data=cache_data))
     [folder] = data.sessions(1, config)
@@ -106,11 +113,13 @@ def _dataset(library: Library, data: Data, cache_data: bool = False) -> Callable
 
 
 def opening(cache_data: bool, data: Data = SYNTHETIC) -> Operation:
+    """Open one session as a ChunkDataset."""
     build = _dataset(measured(), data, cache_data)
     return Operation(build, output=lambda: len(build()))
 
 
 def items(dataset: Any) -> Operation:
+    """Make an operation that takes one item of a dataset, at seeded random places."""
     import torch
 
     indices = np.random.default_rng(0).integers(len(dataset), size=64).tolist()
@@ -120,11 +129,12 @@ def items(dataset: Any) -> Operation:
 
 
 def item(cache_data: bool, library: Library | None = None, data: Data = SYNTHETIC) -> Operation:
+    """Take one item of a ChunkDataset."""
     return items(_dataset(library or measured(), data, cache_data)())
 
 
 def default_config(unit: str, data: Data = SYNTHETIC) -> Operation:
-    """An item or a batch under the configuration that the commit itself ships."""
+    """Take an "item" or a "batch" under the configuration that the commit itself ships."""
     library = measured()
     config = library.default_config()
     folders = data.sessions(1, config)
@@ -142,7 +152,7 @@ def default_config(unit: str, data: Data = SYNTHETIC) -> Operation:
 
 
 def first_batch(kind: str, workers: int, sessions: int = 1, data: Data = SYNTHETIC) -> Operation:
-    """From nothing to the first batch: opening a session and starting the workers."""
+    """Go from nothing to the first batch, which opens the sessions and starts the workers."""
     build = builder(kind, sessions, data=data, workers=workers)
     running: list[Any] = []
 
@@ -158,12 +168,13 @@ def first_batch(kind: str, workers: int, sessions: int = 1, data: Data = SYNTHET
 
 
 def _short_epoch(kind: str, workers: int, data: Data) -> Any:
+    """Make a loader whose epoch has about EPOCH_ITEMS items from each session."""
     starts = len(_dataset(measured(), data)())
     return builder(kind, data=data, workers=workers, stride=max(1, starts // EPOCH_ITEMS))()
 
 
 def epoch(kind: str, data: Data = SYNTHETIC) -> Operation:
-    """Epochs back to back, so that what is prefetched between them is paid for in the next."""
+    """Run one short epoch after another, so that prefetching between them is paid in the next."""
     loader = _short_epoch(kind, workers=2, data=data)
 
     def call() -> int:
@@ -180,7 +191,7 @@ def epoch(kind: str, data: Data = SYNTHETIC) -> Operation:
 
 
 def epoch_end(kind: str, data: Data = SYNTHETIC) -> int:
-    """0 if a plain loop ends after `len(loader)` batches; 1 if it raises there or goes on."""
+    """Return 0 if a plain loop ends after `len(loader)` batches, and 1 if it raises or goes on."""
     loader = _short_epoch(kind, workers=0, data=data)
     batches = iter(loader)
     for _ in range(len(loader)):
@@ -195,7 +206,7 @@ def epoch_end(kind: str, data: Data = SYNTHETIC) -> int:
 
 
 def plain_loop(kind: str, data: Data = SYNTHETIC) -> Operation:
-    """As `epoch_end`, but an error at the end is raised, so that a comparison can show it."""
+    """Run the loop of `epoch_end`, but raise an error at the end, so that the gate can show it."""
 
     def loop() -> int:
         loader = _short_epoch(kind, workers=0, data=data)
@@ -206,18 +217,21 @@ def plain_loop(kind: str, data: Data = SYNTHETIC) -> Operation:
 
 
 def peak_memory(start: Callable[[], Operation]) -> int:
-    """The highest PSS of this process, its workers and the process that holds their imports."""
+    """Return the highest PSS, in bytes, while the operation that `start` makes is called.
+
+    It covers this process, its workers and the process that holds their imports.
+    """
     done, readings = threading.Event(), []
 
     def watch() -> None:
-        while not done.wait(0.1):
+        while not done.wait(READING_SECONDS):
             readings.append(tree_pss(process.FIRST_PID))
 
     operation = start()  # forks, so before the thread
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        operation.time(8)
+        operation.time(MEMORY_BATCHES)
     finally:
         done.set()
         watcher.join()
@@ -229,6 +243,7 @@ def memory(kind: str, cache_data: bool) -> int:
 
 
 def _own_loader(make: Callable[..., Any], data: Data, **arguments: Any) -> Callable[..., Any]:
+    """Return a function that makes a loader of the class `make` over the library's dataset."""
     import torch
 
     dataset = _dataset(measured(), data)()
@@ -241,6 +256,7 @@ def _own_loader(make: Callable[..., Any], data: Data, **arguments: Any) -> Calla
 
 
 def threaded(threads: int, data: Data = SYNTHETIC) -> Operation:
+    """Take one steady batch from harness.ThreadedDataLoader."""
     build = _own_loader(harness.ThreadedDataLoader, data, num_workers=threads, thread_safe=True)
     return _steady(build, threads * configs.PREFETCH + 1, burst=2)
 
@@ -250,6 +266,7 @@ def threaded_memory() -> int:
 
 
 def reusing(workers: int, data: Data = SYNTHETIC) -> Operation:
+    """Take one steady batch from harness.DataLoader, which reuses its shared memory."""
     build = _own_loader(harness.DataLoader, data, num_workers=workers)
     return _steady(build, workers * configs.PREFETCH + 1, burst=workers)
 
@@ -259,7 +276,7 @@ def reusing_memory() -> int:
 
 
 def split(shards: int, data: Data = SYNTHETIC) -> Operation:
-    """One batch, taken from each shard in turn."""
+    """Take one batch of a split loader, from each shard in turn."""
     import torch
 
     build = _own_loader(torch.utils.data.DataLoader, data)

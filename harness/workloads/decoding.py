@@ -1,4 +1,4 @@
-"""The same frames as H.264, as images and as .npy, through each reader."""
+"""Reading one video as H.264, as images and as .npy, through each reader."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -18,6 +18,7 @@ Reader = Callable[[int, int], Any]  # (first frame, count) to (count, height, wi
 
 
 def _load(package: str) -> Any:
+    """Import a package, or raise Skip if it does not load here."""
     try:
         return import_module(package)
     except Exception as error:  # torchcodec raises RuntimeError without FFmpeg's libraries
@@ -26,6 +27,7 @@ def _load(package: str) -> Any:
 
 
 def _pyav(folder: Path, threads: int) -> Reader:
+    """Open the clip's video with PyAV, and return a reader of its frames."""
     av = _load("av")
     container = av.open(str(folder / "clip.mp4"))
     converter = av.video.reformatter.VideoReformatter()  # a new one for each frame costs more
@@ -47,6 +49,7 @@ def _pyav(folder: Path, threads: int) -> Reader:
 
 
 def _opencv(folder: Path, threads: int) -> Reader:
+    """Open the clip's video with OpenCV, and return a reader of its frames."""
     cv2 = _load("cv2")
     video = cv2.VideoCapture(
         str(folder / "clip.mp4"), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, threads]
@@ -91,6 +94,7 @@ READERS = {
 
 
 def clip(storage: str, keyframe_distance: int = 30) -> Path:
+    """Return the folder of one video trial of the chosen size, stored in this way."""
     size = synthetic.chosen_size()
     shape = size.frames, size.height, size.width
     return synthetic.cached(synthetic.Clip(storage, *shape, keyframe_distance))
@@ -103,11 +107,13 @@ def opening(source: str) -> Operation:
 
 
 def sequential(source: str, threads: int = 1) -> Operation:
+    """Read every frame of the clip in order. `source` names one of the READERS."""
     read = READERS[source](clip(source.partition("_")[0]), threads)
     return over([synthetic.chosen_size().frames], lambda count: read(0, count))
 
 
 def chunk(source: str, keyframe_distance: int = 30) -> Operation:
+    """Read one chunk from the middle of the clip. `source` names one of the READERS."""
     read = READERS[source](clip(source.partition("_")[0], keyframe_distance), 1)
     # The cost depends on the start, so every sample has all of them, each after a backward seek.
     last = synthetic.chosen_size().frames - configs.FRAMES
@@ -120,8 +126,10 @@ def bytes_on_disk(storage: str) -> int:
 
 
 def through_library(cache_data: bool, data: Data = SYNTHETIC) -> Operation:
+    """Ask the library's screen interpolator for one chunk of H.264."""
     return interpolators.query("encoded", data=data, cache_data=cache_data)
 
 
 def opening_in_library(data: Data = SYNTHETIC) -> Operation:
+    """Open a screen of encoded trials in the library."""
     return interpolators.opening("encoded", data)

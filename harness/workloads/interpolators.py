@@ -22,6 +22,10 @@ def query(
     data: Data | None = None,
     **options: Any,
 ) -> Operation:
+    """Open one device of a kind, and make an operation that asks it for one chunk.
+
+    `options` go to the library's interpolator. `start` moves a sequence and its queries in time.
+    """
     library, data = library or measured(), data or default()
     library.require(kind)
     folder, nbytes = data.device(kind, memmap, start)
@@ -43,6 +47,7 @@ def phase_shifted(mode: str, storage: str, data: Data = SYNTHETIC) -> Operation:
 def screen(
     rescale: str, cache_data: bool, library: Library | None = None, data: Data = SYNTHETIC
 ) -> Operation:
+    """Ask the screen for one chunk. `rescale` is "none", "same_size" or "quarter"."""
     options: dict[str, Any] = {"cache_data": cache_data}
     if rescale != "none":
         factor = {"same_size": 1, "quarter": 4}[rescale]
@@ -59,6 +64,7 @@ def spikes(data: Data = SYNTHETIC) -> Operation:
 
 
 def _experiment(library: Library, cache_data: bool, data: Data) -> Callable[[], Any]:
+    """Return a function that opens one session as an Experiment."""
     config = data.config(batch_size=1, cache_data=cache_data)
     [session] = data.sessions(1, config)
     return lambda: library.experiment(session, config["dataset"]["modality_config"], cache_data)
@@ -67,6 +73,7 @@ def _experiment(library: Library, cache_data: bool, data: Data) -> Callable[[], 
 def experiment(
     cache_data: bool, library: Library | None = None, data: Data = SYNTHETIC
 ) -> Operation:
+    """Ask all the devices of a session for one chunk."""
     opened = _experiment(library or measured(), cache_data, data)()
     return over(data.queries(), lambda times: values(opened.interpolate(times)))
 
@@ -89,7 +96,7 @@ def opening(kind: str, data: Data = SYNTHETIC) -> Operation:
 
 
 def cold_import(data: Data = SYNTHETIC) -> Operation:
-    """A new Python process that imports the interpolators. It is the same on any data."""
+    """Start a new Python that imports the interpolators. It is the same on any data."""
     library = measured()
     command = [sys.executable, "-c", f"import {library.package}.interpolators"]
     path = os.pathsep.join(filter(None, [str(library.checkout), os.environ.get("PYTHONPATH")]))

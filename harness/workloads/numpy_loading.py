@@ -23,6 +23,7 @@ def evict(file: Path) -> None:
 
 
 def _require_eviction(file: Path) -> None:
+    """Raise Skip unless the file really comes from the disk after `evict`."""
     if hasattr(os, "posix_fadvise") and hasattr(psutil.Process, "io_counters"):
         evict(file)
         before = psutil.Process().io_counters().read_bytes
@@ -33,6 +34,7 @@ def _require_eviction(file: Path) -> None:
 
 
 def read(storage: str, rows: str, page_cache: str) -> Operation:
+    """Open the clip and read "whole", "chunk" or "scattered" rows, with a warm or cold cache."""
     size = synthetic.chosen_size()
     [file] = clip({"npy_mmap": "npy", "raw_memmap": "raw"}.get(storage, storage)).iterdir()
     rng = np.random.default_rng(0)

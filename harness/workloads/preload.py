@@ -8,10 +8,13 @@ import numpy as np
 from harness import library, synthetic
 from loaderbench.timing.timeouts import within
 
+LARGE_TIMEOUT = 1200  # seconds for a case at the large size, which may first write its data
+PRELOAD_TIMEOUT = 60  # seconds. An import that hangs is then left for the cases to meet
+
 
 def case_timeout(seconds: int) -> int:
-    """How long to wait for a case: so many seconds, or 20 minutes at the large size."""
-    return 1200 if synthetic.chosen_size().name == "large" else seconds
+    """Return how long to wait for a case: so many seconds, or longer at the large size."""
+    return LARGE_TIMEOUT if synthetic.chosen_size().name == "large" else seconds
 
 
 def preload_library(compile_kernels: bool) -> None:
@@ -28,5 +31,5 @@ def preload_library(compile_kernels: bool) -> None:
             spikes.interpolate(np.arange(1.0, 3.0))
 
     with contextlib.suppress(BaseException):
-        within(60, load)
+        within(PRELOAD_TIMEOUT, load)
     gc.freeze()

@@ -12,6 +12,7 @@ MANY_SESSIONS = 30
 
 
 def trials(unit: str) -> Operation:
+    """Time "first_open", "open" or "item" on a session of 10,000 trials."""
     library = measured()
     library.module("datasets")
     config = library.config(configs.training())
@@ -29,12 +30,15 @@ def trials(unit: str) -> Operation:
 
 
 def first_batch(workers: int) -> Operation:
+    """Make a loader over many sessions, and wait for its first batch."""
     return dataloaders.first_batch("multisession", workers, MANY_SESSIONS, data=Data("standard"))
 
 
 def steady(workers: int) -> Operation:
+    """Take one steady batch from a loader over many sessions."""
     return dataloaders.steady("multisession", workers, MANY_SESSIONS, data=Data("standard"))
 
 
 def memory(workers: int) -> int:
+    """Return the peak PSS, in bytes, of a loader over many sessions."""
     return dataloaders.peak_memory(lambda: steady(workers))

@@ -13,6 +13,8 @@ WORKER = 20_000_000  # bytes that a forked worker comes to own, beside its data
 
 @dataclass(frozen=True)
 class Device:
+    """What the estimate of memory needs to know of one device of a session."""
+
     kind: str  # sequence, phase_shifted, screen, encoded, time_interval, spikes or custom
     start: float = -math.inf
     end: float = math.inf
@@ -30,12 +32,13 @@ Devices = Mapping[str, Device]  # of one session
 
 
 def setting(config: Config, device: str, name: str) -> Any:
-    """A device's sampling_rate or chunk_size, unless a global one overrides it."""
+    """Return a device's sampling_rate or chunk_size, unless a global one overrides it."""
     dataset = config["dataset"]
     return dataset.get(f"global_{name}") or dataset["modality_config"][device].get(name)
 
 
 def batch_bytes(session: Devices, config: Config) -> int:
+    """Estimate the bytes of one batch from this session."""
     dataset, total = config["dataset"], 0
     for name, device in session.items():
         if name in dataset["modality_config"]:
@@ -50,7 +53,7 @@ def batch_bytes(session: Devices, config: Config) -> int:
 
 
 def need(sessions: Sequence[Devices], config: Config, threads: bool = False) -> Need:
-    """The peak of a loader that gives each session its own workers, on top of the imports."""
+    """Estimate the peak of a loader that gives each session its own workers, beside the imports."""
     loading, caching = config["dataloader"], config["dataset"].get("cache_data")
     workers = loading.get("num_workers") or 0
     prefetch = loading.get("prefetch_factor") or 2

@@ -18,7 +18,7 @@ _SHARED = tempfile.TemporaryFile("w+")  # noqa: SIM115
 
 
 def training_step() -> Callable[[Any], None]:
-    """One update of a small convolutional model that predicts the responses from the screen."""
+    """Return a function that updates a small model, which predicts responses from the screen."""
     import torch
     from torch import nn
 
@@ -51,10 +51,12 @@ def _report() -> Report:
 
 
 def diagnosis() -> str:
+    """Return the text of `harness.diagnose` on the library's loader and that model."""
     return str(_report())
 
 
 def _diagnose() -> dict[str, list[float]]:
+    """Return each stage's seconds in each batch. Those of fetch leave out its inner stages."""
     stages = _report().stages
     samples = {name: stage.samples for name, stage in stages.items()}
     for name, stage in stages.items():
@@ -64,7 +66,7 @@ def _diagnose() -> dict[str, list[float]]:
 
 
 def stage(name: str) -> list[float]:
-    """Seconds in each of ten batches."""
+    """Return one stage's seconds in each of ten batches."""
     if not _SHARED.seek(0, 2):
         json.dump(_diagnose(), _SHARED)
     _SHARED.seek(0)

@@ -23,7 +23,7 @@ main()
 
 
 def other_checkout(arguments: Sequence[str]) -> Path | None:
-    """The checkout that is meant, unless it is the one whose code is running."""
+    """Return the checkout that the command line means, or None if that is the running one."""
     for folder in _candidates(arguments):
         if all(os.path.isfile(folder / part) for part in _PARTS):
             return None if (folder / "loaderbench").resolve() == PACKAGE else folder.resolve()
@@ -31,7 +31,7 @@ def other_checkout(arguments: Sequence[str]) -> Path | None:
 
 
 def _candidates(arguments: Sequence[str]) -> Iterator[Path]:
-    """The folder of --suite, LOADERBENCH_HOME, the current folder and its repository's top."""
+    """Yield the folder of --suite, LOADERBENCH_HOME, the current one and its repository's top."""
     from loaderbench.gate.sides.users import top_of
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -18,35 +18,41 @@ CHOICE = "loaderbench.local.json"  # the file in which `loaderbench use` saves i
 
 
 class Project(ABC):
-    @property
-    @abstractmethod
-    def clone(self) -> Path: ...
+    """A repository with its asv suite, as the commands see it: the chosen library or one's own."""
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def clone(self) -> Path:
+        """Return the top of the git repository whose commits are measured."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Return a short name that can stand in a file's name."""
 
     @property
     def title(self) -> str:
+        """Return the name that the dashboard shows."""
         return self.name
 
     @property
     @abstractmethod
     def description(self) -> str:
-        """What is measured, where it lies, and the folder of the suite that measures it."""
+        """Say what is measured, where it lies, and where the suite lies that measures it."""
 
     @property
     @abstractmethod
     def origin(self) -> tuple[str, str]:
-        """The library and the size of its data. A results folder holds numbers of only one."""
+        """Return the library and the size of its data. A results folder has only one of each."""
 
     @property
     @abstractmethod
     def home(self) -> Path:
-        """The folder for what our commands write, such as the dashboard."""
+        """Return the folder for what our commands write, such as the dashboard."""
 
     @abstractmethod
-    def results(self, variant: str = "") -> Path: ...
+    def results(self, variant: str = "") -> Path:
+        """Return the folder of its results. A `variant`, such as a quick run, may have its own."""
 
     @property
     def profiles(self) -> Path:
@@ -62,12 +68,12 @@ class Project(ABC):
 
     @property
     def variables(self) -> list[dict[str, str]]:
-        """Each combination of the environment variables in its matrix. There is at least one."""
+        """Return each combination of the variables in its matrix. There is at least one."""
         return [{}]
 
     @property
     def scenarios(self) -> list[Case]:
-        """asv does not list these, and stores no value of them."""
+        """List its untimed checks as cases. asv does not list these, and stores no value."""
         variants = [variant_of(each, self.variables) for each in self.variables]
         defined = scenarios.defined_in(self.benchmark_dir)
         return [replace(case, variant=variant) for variant in variants for case in defined]
@@ -75,33 +81,34 @@ class Project(ABC):
     @property
     @abstractmethod
     def code_paths(self) -> tuple[str, ...]:
-        """For git: the files that can change a result. Other commits are not measured."""
+        """Return git's pathspecs for what can change a result. Other commits are not measured."""
 
     @property
     def commit_url(self) -> str:
-        """What a commit's hash is appended to for a link, or "#" if the clone is not on GitHub."""
+        """Return the link to a commit less its hash, or "#" if the clone is not on GitHub."""
         origin = git.git(self.clone, "config", "remote.origin.url", check=False)
         if match := re.search(r"github\.com[:/]([\w.-]+/[\w.-]+?)(?:\.git)?/?$", origin):
             return f"https://github.com/{match[1]}/commit/"
         return "#"
 
     @abstractmethod
-    def gate(self, progress: Progress = silent) -> AbstractContextManager[Gate]: ...
+    def gate(self, progress: Progress = silent) -> AbstractContextManager[Gate]:
+        """Open a gate that compares its revisions with its suite."""
 
     def listing_gate(self) -> AbstractContextManager[Gate]:
-        """A gate that only lists cases, and so needs nothing installed."""
+        """Open a gate that only lists cases, and so needs nothing installed."""
         return self.gate()
 
     @property
     @abstractmethod
     def pins(self) -> dict[str, str]:
-        """The packages that name its environment in the results."""
+        """Return the packages that name its environment in the results, with their versions."""
 
     @property
     def protection(self) -> Protection:
-        """Of the user's files, while asv runs it."""
+        """Return how the user's files are kept read-only while asv runs the suite."""
         return Protection()
 
     @abstractmethod
     def prepare_asv(self, folder: Path) -> dict[str, Any]:
-        """Get ready for asv to run in this folder. Returns what its configuration needs."""
+        """Get ready for asv to run in this folder, and return settings for its configuration."""

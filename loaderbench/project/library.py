@@ -40,17 +40,15 @@ from loaderbench.progress import Progress, silent
 from loaderbench.project import CHOICE, Project, packages
 from loaderbench.project.packages import PINS
 
-VERSION = 1
+VERSION = 1  # of the file in which the choice is saved
 EXPERANTO_COMMITS = "https://github.com/sensorium-competition/experanto/commit/"
 RECORDED = "experanto", "standard"  # the origin of the folder results/
-TIMEOUT = 60  # seconds for one step of a case
+TIMEOUT = 60  # seconds for one step of a case, as is asv's default
 LARGE = 2**20  # bytes. Outside the package, a larger file is a notebook or a recording
 _SHARED_BY_CASES = (
-    *(
-        "harness.workloads.cases",
-        "harness.workloads.dataloaders",
-        "harness.workloads.interpolators",
-    ),
+    "harness.workloads.cases",
+    "harness.workloads.dataloaders",
+    "harness.workloads.interpolators",
     *("multiprocessing.queues", "multiprocessing.popen_fork", "multiprocessing.synchronize"),
 )
 _MODULES = {"cv2": "opencv-python-headless", "hydra": "hydra-core", "yaml": "pyyaml"}
@@ -58,6 +56,8 @@ _REQUIREMENT = re.compile(r"([A-Za-z0-9](?:[\w.-]*\w)?)\s*(?:==\s*([0-9][\w.+!]*
 
 
 class _Saved(schema.Section):
+    """The content of the file in which `loaderbench use` saves its choice."""
+
     version: schema.Whole
     path: schema.Text | None = None
     added: list[schema.Text] | None = Field(None, alias="with")
@@ -99,11 +99,11 @@ class ChosenLibrary(Project):
 
     @property
     def pins(self) -> dict[str, str]:
-        """Package to version; an empty version is the newest."""
+        """Map each package to its pinned version. An empty version means the newest."""
         return PINS[self.package] | dict(map(_pin, self.added))
 
     def supplies(self, module: str) -> bool:
-        """Whether one of its packages goes by this name."""
+        """Tell whether one of its packages offers the module of this name."""
         return _MODULES.get(module, module.lower().replace("_", "-")) in self.pins
 
     @property
@@ -125,7 +125,7 @@ class ChosenLibrary(Project):
         return home() / "profiles"
 
     def results(self, variant: str = "") -> Path:
-        """Only experanto's usual numbers at the standard size enter `results`, the history."""
+        """Return its results folder. Only experanto's usual run at standard size is `results`."""
         if self.origin == RECORDED and not variant:
             return home() / "results"
         library = self.package if self.path else f"example-{self.clone.name}"
@@ -142,12 +142,12 @@ class ChosenLibrary(Project):
 
     @property
     def default_revision(self) -> str | None:
-        """None for the working tree, where the user has one."""
+        """Return None, for the working tree, if the user has one, and else HEAD."""
         return "HEAD" if not self.path or git.is_bare(self.clone) else None
 
     @contextmanager
     def side(self, revision: str | None, new_files: bool = False) -> Iterator[Side]:
-        """The package and what lies beside it, less large files."""
+        """Export a revision's package and what lies beside it, less large files."""
 
         def matters(path: Path, size: float) -> bool:
             is_a_lock = path.suffix in (".lock", ".toml")
@@ -158,6 +158,7 @@ class ChosenLibrary(Project):
             yield Side(folder, import_paths=(folder,), only_package=self.package, absent=absent)
 
     def interpreter(self) -> tuple[str, dict[str, str]]:
+        """Return the Python that runs its sides, installed on first use, and its variables."""
         python = packages.installed(self.pins) / "bin/python" if self.pinned else sys.executable
         return str(python), process.clean_environment() | {
             "PYTHONPATH": str(importable()),
@@ -168,7 +169,11 @@ class ChosenLibrary(Project):
     def gate(
         self, progress: Progress = silent, data: Data | None = None
     ) -> AbstractContextManager[engine.Gate]:
-        """With `data`, the cases run on that, and their evidence is not kept: it may change."""
+        """Open a gate with the bundled suite.
+
+        If `data` is given, the cases run on that. Their evidence is then not cached, since the data
+        may change.
+        """
         suite = AsvSuite(
             importable() / "benchmarks",
             self.extras,
@@ -192,24 +197,28 @@ class ChosenLibrary(Project):
         return {}
 
     def save(self, folder: Path) -> None:
+        """Write this choice into a folder, from which `chosen` reads it."""
         content = {"version": VERSION, "path": self.path and str(self.path), "with": self.added}
         write_atomically(folder / CHOICE, json.dumps(content, indent=2) + "\n")
 
 
 @cache
 def _suite_digest() -> str:
+    """Return a hash of all our source, so that cached evidence does not outlive an edit."""
     folders = sorted(importable().iterdir())
     files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _pin(requirement: str) -> tuple[str, str]:
+    """Split NAME or NAME==VERSION into a normalized name and a version, which may be empty."""
     if not (match := _REQUIREMENT.fullmatch(requirement.strip())):
         raise UserError(f"{requirement!r} is not a package. Write NAME or NAME==VERSION.")
     return re.sub(r"[-_.]+", "-", match[1]).lower(), match[2] or ""
 
 
 def _package_in(clone: Path) -> str:
+    """Return the name of the library in this clone, or raise UserError if it holds none."""
     remedy = "Name the top folder of a clone of experanto, or run: loaderbench use --bundled"
     if not clone.is_dir():
         raise UserError(f"there is no folder {clone}. {remedy}")
@@ -223,7 +232,7 @@ def _package_in(clone: Path) -> str:
 
 
 def choose(path: Path | None, added: tuple[str, ...] = ()) -> ChosenLibrary:
-    """Check a clone and its added packages."""
+    """Check a clone and the packages to add, and return that library. None is the bundled one."""
     for requirement in added:
         _pin(requirement)
     if path is None:
@@ -233,7 +242,7 @@ def choose(path: Path | None, added: tuple[str, ...] = ()) -> ChosenLibrary:
 
 
 def chosen(folder: Path | None = None) -> ChosenLibrary:
-    """What `loaderbench use` saved, or else the bundled library."""
+    """Return the library that `loaderbench use` saved, or else the bundled one."""
     file = (folder or home()) / CHOICE
     if not file.exists():
         return ChosenLibrary()

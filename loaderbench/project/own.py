@@ -30,6 +30,8 @@ SETTING = "loaderbench_suite"  # in the configuration that we write for asv: the
 
 @dataclass(frozen=True)
 class OwnSuite(Project):
+    """A project with an asv suite of its own. Its revisions may write the folders `writable`."""
+
     configuration: Configuration
     writable: Sequence[Path] = ()
 
@@ -43,7 +45,7 @@ class OwnSuite(Project):
 
     @property
     def name(self) -> str:
-        """As it can stand in a file's name."""
+        """Return the project's name as it can stand in a file's name."""
         given = str(self.configuration.settings.get("project") or self.clone.name)
         return re.sub(r"[^A-Za-z0-9_.]+", "_", unicodedata.normalize("NFC", given))
 
@@ -57,7 +59,7 @@ class OwnSuite(Project):
 
     @property
     def home(self) -> Path:
-        """Apart from the results of the project's own asv, and ignored by git."""
+        """Return a folder that git ignores, apart from the results of the project's own asv."""
         if os.environ.get("LOADERBENCH_HOME"):
             return home() / ".asv" / self.name
         folder = self.configuration.file.parent / ".asv/loaderbench"
@@ -86,7 +88,10 @@ class OwnSuite(Project):
 
     @cached_property
     def pins(self) -> dict[str, str]:
-        """Other packages in this Python start a new series. The project's own copy is not used."""
+        """Return one digest of this Python's packages, so that others start a new series.
+
+        The project's own copy and loaderbench do not count.
+        """
         own = {self.name.lower(), "loaderbench"}
         installed = [
             package
@@ -111,12 +116,15 @@ class OwnSuite(Project):
 
 
 def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Project:
-    """The one that --suite names, or else that of this repository, or else the chosen library."""
+    """Return the project that --suite names, or this repository's, or the chosen library."""
     return _project_of(_configuration(suite), writable)
 
 
 def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
-    """In another repository, a verdict on the bundled example would be taken for one on that."""
+    """Return what `project_here` does, but refuse a repository with no suite and no choice.
+
+    There, a verdict on the bundled example would be taken for one on that repository.
+    """
     found, top = _configuration(suite), top_of(Path.cwd().resolve())
     if top and not found and not (home() / CHOICE).exists():
         raise UserError(
@@ -127,11 +135,12 @@ def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
 
 
 def _configuration(suite: Path | None) -> Configuration | None:
-    """A folder in which `loaderbench use` has saved a choice keeps to that."""
+    """Find the asv configuration that is meant. A choice saved in this folder comes first."""
     return configuration.find(suite) if suite or not Path(CHOICE).exists() else None
 
 
 def _project_of(found: Configuration | None, writable: Sequence[Path]) -> Project:
+    """Return the project of a user's own configuration, or else the chosen library."""
     if found and not found.is_ours:
         return OwnSuite(found, tuple(writable))
     if writable:
@@ -140,9 +149,10 @@ def _project_of(found: Configuration | None, writable: Sequence[Path]) -> Projec
 
 
 def chosen_library() -> "ChosenLibrary":
-    """The library that `loaderbench use` chose.
+    """Return the library that `loaderbench use` chose.
 
-    Its module imports `harness`, which may be the name of a module in a project with its own suite.
+    Its module is imported only here, because it imports `harness`. That may be the name of a module
+    in a project with its own suite.
     """
     from loaderbench.project.library import chosen
 

@@ -38,6 +38,7 @@ PINS = {
     "refanto": _SHARED_PINS | {"torch": "2.13.0"},
 }
 
+LINES_OF_A_CAUSE = 6  # an installer's last, which the error repeats
 SIZE = (
     "With torch's CUDA libraries, the packages take about 6 GB. docs/reference.md says how to get "
     "the much smaller CPU build."
@@ -45,13 +46,15 @@ SIZE = (
 
 
 def installed(pins: Mapping[str, str]) -> Path:
-    """A virtualenv of this Python that holds the pins. Added packages lie on top of the rest."""
+    """Return a virtualenv of this Python that holds the pins, and install it on first use.
+
+    Packages that the user added get a small virtualenv of their own, on top of the usual one.
+    """
     if sys.version_info < (3, 11):
         raise UserError("the suite's pinned packages need Python 3.11 or later. Install it there.")
     wanted = _requirements(pins)
-    usual = max(
-        (each for each in PINS.values() if each.items() <= pins.items()), key=len, default=pins
-    )
+    contained = (each for each in PINS.values() if each.items() <= pins.items())
+    usual = max(contained, key=len, default=pins)
     added = [name for name in pins if name not in usual]
 
     def install(folder: Path) -> None:
@@ -79,11 +82,16 @@ def _requirements(pins: Mapping[str, str]) -> list[str]:
 
 
 def _folder(pins: Mapping[str, str]) -> Path:
+    """Return the place in the cache of the virtualenv for these pins."""
     return cache_root() / "packages" / digest(_requirements(pins), sys.version, sys.base_prefix)
 
 
 def _beneath(pins: Mapping[str, str], added: list[str]) -> Mapping[str, str]:
-    """The fullest set that is installed and lacks only the latest additions, or the usual one."""
+    """Return the pins of the virtualenv on top of which the `added` packages are installed.
+
+    That is the fullest installed one that lacks only the latest additions, or else the usual one.
+    With nothing added, the answer is empty.
+    """
     fewer = [
         {name: version for name, version in pins.items() if name not in added[count:]}
         for count in reversed(range(len(added)))
@@ -92,8 +100,8 @@ def _beneath(pins: Mapping[str, str], added: list[str]) -> Mapping[str, str]:
 
 
 def _run(command: list[str]) -> None:
-    """Show what the command says as it goes, since the downloads can take minutes."""
-    said: deque[str] = deque(maxlen=6)
+    """Run an installer, and show what it says as it goes, since downloads can take minutes."""
+    said: deque[str] = deque(maxlen=LINES_OF_A_CAUSE)
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, errors="replace", **output) as process:  # type: ignore[call-overload]
         for line in filter(None, map(str.strip, process.stdout)):

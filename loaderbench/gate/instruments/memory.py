@@ -71,7 +71,7 @@ def now(case: OpenCase) -> tuple[int, int]:
 
 
 def _ours(case: OpenCase) -> tuple[str, ...]:
-    """Return the gate's own folders. They are not the case's memory, even if they lie in /dev/shm."""
+    """Return the gate's own folders, which are not the case's memory even in /dev/shm."""
     return f"{case.side.root}/", f"{case.scratch.parent.parent}/"
 
 
