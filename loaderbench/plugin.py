@@ -52,11 +52,13 @@ atexit.register(_held.close)
 
 @cache
 def _arguments() -> Namespace:
+    """Return the command line of the asv process that has imported this plugin."""
     return commands.make_argparser()[0].parse_known_args()[0]
 
 
 @cache
 def _project() -> Project:
+    """Return the project to measure: the one that the configuration names, or the library."""
     if file := getattr(Config.load(_arguments().config), own.SETTING, None):
         # The command that started asv has protected the user's files already.
         return own.OwnSuite(Configuration.read(Path(file)), writable=[Path("/")])
@@ -71,7 +73,10 @@ def _library() -> library.ChosenLibrary:
 @cache
 @as_asv_errors()
 def setup() -> None:
-    """Called by asv before any command that reads the configuration."""
+    """Prepare the variables, the results folder, the locks and the machine for a command.
+
+    asv calls this before any command that reads the configuration.
+    """
     args = _arguments()
     command, results_dir = args.func.__self__.__name__, Config.load(args.config).results_dir
     environment = clean_environment() | {"LOADERBENCH_PACKAGE": _project().name}
@@ -117,7 +122,10 @@ def _write_through(store: Store) -> None:
 
 
 def _supply_library(args: Namespace) -> None:
-    """asv installs nothing in an existing Python, which would then import whatever it has."""
+    """Put the chosen library on the path of an existing Python.
+
+    asv installs nothing in such a Python, which would otherwise import whatever version it has.
+    """
     revision = getattr(args, "set_commit_hash", None) or _library().default_revision
     side = _held.enter_context(_library().side(revision))
     os.environ["ASV_PYTHONPATH"] = os.pathsep.join(map(str, [importable(), side.folder]))
@@ -125,6 +133,7 @@ def _supply_library(args: Namespace) -> None:
 
 
 def _lock() -> None:
+    """Keep other asv commands out of this folder's environments until this one exits."""
     Path(".asv").mkdir(exist_ok=True)
     try:
         _held.enter_context(FileLock(".asv/lock", timeout=0))
@@ -145,6 +154,8 @@ def _describe_machine(store: Store, name: str | None) -> None:
 
 
 class ChosenRepository(Git):
+    """asv's git repository, pointed at the project's clone and its present branch."""
+
     dvcs = "loaderbench"
 
     @as_asv_errors()
@@ -155,10 +166,10 @@ class ChosenRepository(Git):
 
 
 class _Notes:
-    """Why the cases of the commit that is being measured were skipped or failed.
+    """Collects why the cases of the commit that is being measured were skipped or failed.
 
-    Our base classes write that into a file. Of any other benchmark, it is the last line that asv
-    has from its process.
+    Our base classes write the reason into a file. For any other benchmark, it is the last line that
+    asv has from its process.
     """
 
     def __init__(self, conf: Config, environment: Environment) -> None:
@@ -168,6 +179,7 @@ class _Notes:
         environment._global_env_vars["LOADERBENCH_NOTES"] = str(self._pending)
 
     def begin(self) -> None:
+        """Start to note each result that asv adds. A value that is no number becomes a failure."""
         self._pending.unlink(missing_ok=True)
         _held.callback(self.report)
         add_result = Results.add_result
@@ -200,15 +212,18 @@ class _Notes:
 
 
 def _is_storable(value: object) -> bool:
-    """asv stores whatever a `track_` benchmark returns, but draws only numbers. NaN is a skip."""
+    """Whether a value is a finite number, or the NaN that marks a skip.
+
+    asv stores whatever a `track_` benchmark returns, but can draw only numbers.
+    """
     return isinstance(value, int | float) and not abs(value) > sys.float_info.max
 
 
 def _failures(benchmark: Any, result: Any) -> Iterator[tuple[Case, Note]]:
-    """asv joins what the processes of all parameters said, each under a heading."""
+    """Yield each failed case in asv's result of one benchmark, with a note of the reason."""
     for params, value in zip(itertools.product(*benchmark["params"]), result.result, strict=False):
         said = result.stderr
-        if params:
+        if params:  # asv joins what the processes of all parameters said, each under a heading
             said = said.partition(f"For parameters: {', '.join(params)}\n")[2]
             said = said.partition("For parameters: ")[0]
         case = Case(benchmark["name"], params)
@@ -232,13 +247,19 @@ class PinnedEnvironment(Virtualenv):
 
     @property
     def name(self) -> str:
+        """The name in the results' files. A digest stands for asv's long list of packages."""
         return f"{_project().name}-py{self._python}-{digest(super().name)}"
 
     def _install_requirements(self) -> None:
-        """`create` does it, on every run: the cache may have been emptied or the folder moved."""
+        """Do nothing, since `create` links the packages on every run.
+
+        asv would install them only once, but the cache may have been emptied or the folder moved
+        since.
+        """
 
     @as_asv_errors()
     def create(self) -> None:
+        """Make the virtualenv if it is missing, and link it to the packages and the suite."""
         if self._is_setup:
             return
         if self._python != sysconfig.get_python_version():
@@ -254,12 +275,16 @@ class PinnedEnvironment(Virtualenv):
         self._notes.begin()
 
     def install_project(self, conf: Config, repo: Git, commit_hash: str) -> None:
+        """Store the notes on the commit before, and then check this one out."""
         self._notes.report()
         super().install_project(conf, repo, commit_hash)
 
 
 class OwnEnvironment(Environment):
-    """This Python, in which a commit of a project with its own suite is a side as in the gate."""
+    """The environment of a project with its own suite: this Python, with one commit on its path.
+
+    The commit is exported and built in the same way as for the gate.
+    """
 
     tool_name = "loaderbench-own"
     _is_setup: bool
@@ -280,6 +305,7 @@ class OwnEnvironment(Environment):
 
     @property
     def name(self) -> str:
+        """The name in the results' files. A digest stands for asv's long list of packages."""
         return f"{_project().name}-py{self._python}-{digest(super().name)}"
 
     def create(self) -> None:
@@ -291,6 +317,7 @@ class OwnEnvironment(Environment):
 
     @as_asv_errors()
     def install_project(self, conf: Config, repo: Git, commit_hash: str) -> None:
+        """Export and build a commit in place of the one before, and put it on the path."""
         if commit_hash == self.installed_commit_hash:
             return
         self._notes.report()

@@ -11,13 +11,13 @@ import argparse
 import itertools
 import re
 import tempfile
-import time
 from pathlib import Path
 
 from asv.commands.compare import _is_result_better, unroll_result
 from asv.results import iter_results
 from asv_runner.statistics import compute_stats
 
+from loaderbench import clock
 from loaderbench.gate.engine import THRESHOLD
 from loaderbench.git import git, resolve
 from loaderbench.history import calibration, jsonl
@@ -28,6 +28,7 @@ TOOL = "asv continuous"
 
 
 def samples(results: Path, commit: str) -> dict[str, list[float]]:
+    """Return the times that asv recorded at a commit, by the name of each case."""
     [result] = (result for result in iter_results(str(results)) if result.commit_hash == commit)
     found = {}
     for key in result.get_all_result_keys():
@@ -39,6 +40,7 @@ def samples(results: Path, commit: str) -> dict[str, list[float]]:
 
 
 def judged(name: str, base: list[float], head: list[float], slowed: bool) -> calibration.Trial:
+    """Judge two sets of samples by asv's own rule. With `slowed`, head's are scaled up first."""
     workers = bool(re.search(calibration.WITH_WORKERS, name))
     truth = calibration.truth(slowed, workers)
     head = [sample * truth for sample in head]
@@ -57,7 +59,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--busy", action="store_true", help="every other run beside a spinner")
     args = parser.parse_args()
-    project, deadline = chosen(), time.monotonic() + 60 * args.minutes
+    project, deadline = chosen(), clock.monotonic() + 60 * args.minutes
     about = calibration.setting(project)
     runs = calibration.resume(args.file, about)
     loads = ["idle", "busy"] if args.busy else ["idle"]
@@ -75,10 +77,10 @@ def main() -> None:
             workspace = Workspace(folder, choose(clone, project.added), results, folder / "html")
             if not count:  # the environment is made once, outside the time
                 workspace.asv("setup")
-            began = time.monotonic()
+            began = clock.monotonic()
             with calibration.other_core(load):
                 workspace.asv("continuous", f"--factor={1 + THRESHOLD}", *options, *commits)
-            seconds = time.monotonic() - began
+            seconds = clock.monotonic() - began
             base, head = (samples(results, commit) for commit in commits)
             if not base or base.keys() != head.keys():
                 raise SystemExit("asv did not measure every case on both commits: see above.")
@@ -88,7 +90,7 @@ def main() -> None:
                     calibration.CalibrationRun(*about, TOOL, load, slowed, None, seconds, cases)
                 )
                 jsonl.write(args.file, calibration.CalibrationRun, runs)
-            if time.monotonic() + seconds > deadline:
+            if clock.monotonic() + seconds > deadline:
                 break
     print(calibration.table(calibration.read(args.file)))
 

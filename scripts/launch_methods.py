@@ -8,13 +8,13 @@ It measures the HEAD of the chosen library, stores nothing, and exits with 1 bel
 import argparse
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from loaderbench import clock
 from loaderbench.history.workspace import Workspace
 from loaderbench.project.library import chosen
 
-TARGET = 7
+TARGET = 7  # times quicker. The default imports torch for each case, and ours once a commit
 
 
 def main() -> int:
@@ -26,11 +26,11 @@ def main() -> int:
         workspace = Workspace(folder, chosen(), folder / "results", folder / "html")
 
         def seconds(*options: str) -> float:
-            start = time.perf_counter()
+            start = clock.now()
             with (folder / "log").open("w") as log:
                 if workspace.asv("run", r"--bench=^interpolators\.", *options, log=log):
                     sys.exit(f"asv failed:\n{(folder / 'log').read_text()}")
-            return time.perf_counter() - start
+            return clock.now() - start
 
         seconds("--quick")  # makes the environment and the data
         before, spawn, after = seconds(), seconds("--launch-method=spawn"), seconds()

@@ -15,11 +15,11 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 
+from loaderbench import clock
 from loaderbench.git import git
 from loaderbench.history.commits import commits_of
 from loaderbench.history.store import RESULT_FILES, Store
@@ -31,6 +31,7 @@ STEP = re.compile(r"^(Measuring|Comparing|Publishing)", re.MULTILINE)
 
 
 def finished(results: Path) -> dict[str, bytes]:
+    """Return the content of each stored result file, by its commit's short hash."""
     return {file.name[:8]: file.read_bytes() for file in results.glob(RESULT_FILES)}
 
 
@@ -43,14 +44,14 @@ def add_commit(clone: Path) -> None:
 def kill_after(
     command: list[str], steps: int, seconds: float, whole_tree: bool
 ) -> tuple[str, int] | None:
-    """Kill a run `seconds` after it began that many steps, which a slow machine reaches too.
+    """Kill a run `seconds` after it has begun so many `steps`, however slow the machine is.
 
     Returns what it had said and how many processes outlived it, or None if it ended first.
     """
     with tempfile.NamedTemporaryFile("a") as file:
         run, log = subprocess.Popen(command, stdout=file, stderr=file), Path(file.name)
         while run.poll() is None and len(STEP.findall(log.read_text())) < steps:
-            time.sleep(0.05)
+            clock.sleep(0.05)
         with contextlib.suppress(subprocess.TimeoutExpired):
             if run.wait(seconds) == 2:
                 sys.exit(f"a run could not measure:\n{log.read_text()}")
@@ -61,9 +62,9 @@ def kill_after(
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         run.wait()
-        deadline = time.monotonic() + 10
-        while (alive := sum(map(is_alive, children))) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        deadline = clock.monotonic() + 10
+        while (alive := sum(map(is_alive, children))) and clock.monotonic() < deadline:
+            clock.sleep(0.05)
         return log.read_text(), alive
 
 
@@ -74,6 +75,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def trial(home: Path, kills: int, chance: random.Random) -> int:
+    """Kill so many runs in a clone under `home`, finish one more, and count the faults."""
     clone, results = home / "clone", home / "history"
     git(home, "clone", "--quiet", str(ChosenLibrary().clone), str(clone))
     ChosenLibrary(clone).save(home)

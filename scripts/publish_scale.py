@@ -14,18 +14,19 @@ import random
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from loaderbench import clock
 from loaderbench.folders import SUITE
 from loaderbench.history import entries
 from loaderbench.history.store import Store
 
-TARGET = 12
+TARGET = 12  # times the cost, for 10 times the commits: linear growth, with a fifth to spare
 SCALED = {"result", "stats_ci_99_a", "stats_ci_99_b", "stats_q_25", "stats_q_75"}
 
 
 def invent(template: Path, results: Path, count: int) -> None:
+    """Fill `results` with `count` commits, whose values are the template's with noise and steps."""
     machine = results / template.parent.name
     machine.mkdir(parents=True)
     shutil.copy(template.parents[1] / "benchmarks.json", results)
@@ -49,7 +50,7 @@ def invent(template: Path, results: Path, count: int) -> None:
 
 
 def publish(results: Path, html: Path) -> tuple[float, float]:
-    """Seconds, and the peak resident megabytes of the largest process."""
+    """Publish a folder, and return the seconds and the largest process's peak megabytes."""
     command = [
         "-m",
         "loaderbench",
@@ -59,14 +60,14 @@ def publish(results: Path, html: Path) -> tuple[float, float]:
         f"--html={html}",
     ]
     silent = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-    start = time.perf_counter()
+    start = clock.now()
     child = os.posix_spawn(
         sys.executable, [sys.executable, *command], os.environ, file_actions=silent
     )
     _, status, usage = os.wait4(child, 0)
     if status:
         sys.exit("publishing failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+    return clock.now() - start, usage.ru_maxrss / 1000
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ import yaml
 from loaderbench.git import git
 from loaderbench.project import packages
 from loaderbench.project.library import CHOICE, chosen
+from tests.support.history import forked, without_torch  # noqa: F401
 
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = {
@@ -20,6 +21,11 @@ WORKFLOWS = {
 JOBS = {name: job for each in WORKFLOWS.values() for name, job in each["jobs"].items()}
 SETUP = yaml.safe_load((ROOT / ".github/actions/setup/action.yml").read_text())["runs"]
 SPIKES = "interpolators.Spikes"  # in the second of two shards
+COMPARE_WITH_PROGRESS = f"""
+from loaderbench.project.library import chosen
+with chosen().gate(print) as gate:
+    print("reached:", gate.compare("HEAD", None, gate.cases([{SPIKES!r}])).cases[0].reached)
+"""
 GH = """#!/bin/sh
 echo "$1 $2" >>gh.log
 case "$1 $2" in
@@ -28,6 +34,9 @@ case "$1 $2" in
     "issue comment") cat "$5" >>comments ;;
 esac
 """
+
+
+pytestmark = pytest.mark.usefixtures("without_torch")
 
 
 @pytest.fixture
@@ -68,7 +77,8 @@ def test_no_expression_reaches_a_shell_line_and_no_secret_or_library_is_named():
     for job in [*JOBS.values(), SETUP]:
         assert not any("${{" in each.get("run", "") for each in job["steps"])
     text = yaml.dump([WORKFLOWS, SETUP])
-    assert "secrets" not in text and "experanto" not in text
+    assert "secrets" not in text
+    assert "experanto" not in text
 
 
 def test_the_key_of_the_packages_follows_the_pins_and_what_is_added_to_them():
@@ -115,7 +125,8 @@ def test_shards_are_merged_kept_in_git_published_and_found_the_next_night(
 
     shards = [measure(f"measure-{index}", f"{index}/2") for index in (1, 2)]
     summaries = [(folder / "job-summary.md").read_text() for folder in shards]
-    assert "Commits measured: 0" in summaries[0] and "Commits measured: 1" in summaries[1]
+    assert "Commits measured: 0" in summaries[0]
+    assert "Commits measured: 1" in summaries[1]
     folder = runner("publish")
     for each in shards:
         shutil.copytree(each / "shards", folder / "shards", dirs_exist_ok=True)
@@ -170,7 +181,8 @@ def test_a_pull_request_that_breaks_a_case_fails_until_it_has_a_label(
     others = '["do not accept-failure", "accept-failure:Screen", "accept-me"]'
     step(job, "Compare", tmp_path, status=1, LABELS=others, **given)
     first = (tmp_path / "job-summary.md").read_text().splitlines()[0]
-    assert first.startswith("**Do not merge") and "broken by the change" in first
+    assert first.startswith("**Do not merge")
+    assert "broken by the change" in first
     step(job, "Compare", tmp_path, LABELS='[\n  "bug",\n  "accept-failure:Spikes"\n]', **given)
 
 
@@ -203,10 +215,10 @@ def test_a_push_leaves_the_evidence_that_a_pull_request_needs_of_its_base(
     step(SETUP, "Choose the library", tmp_path)
     step(JOBS["compare"], "Examine the new base", tmp_path, BENCH=SPIKES)
     (tmp_path / "library/refanto/unused.py").write_text("VALUE = 1\n")
-    lines = []
-    with chosen().gate(lines.append) as gate:
-        assert not gate.compare("HEAD", None, gate.cases([SPIKES])).cases[0].reached
-    assert not any(line.startswith("Checking") for line in lines)
+    # As on a runner, the second process shares nothing with the first but the cache.
+    done = forked("-c", COMPARE_WITH_PROGRESS)
+    assert done.stdout.endswith("reached: False\n"), done.stdout + done.stderr
+    assert "Checking" not in done.stdout
     steps = {each.get("name"): each.get("with") for each in JOBS["compare"]["steps"]}
     saved, restored = steps["Save its evidence"], steps["Restore the base's evidence"]
     assert saved["path"] == restored["path"] == "~/.cache/loaderbench/evidence"

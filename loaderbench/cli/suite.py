@@ -45,6 +45,7 @@ def demo(
 
 
 def how_to_open(html: Path) -> str:
+    """Return the instructions for opening the dashboard that is in `html`."""
     return (
         f"\nThe dashboard is in {html}. To open it, run\n\n"
         f"    python3 -m http.server 8080 --bind 127.0.0.1 --directory {shlex.quote(str(html))}\n\n"

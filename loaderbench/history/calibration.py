@@ -6,7 +6,6 @@ Each run is a line of JSON, so that a calibration can be stopped, resumed and co
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
-from scipy.stats import binomtest
-
-from loaderbench import markup
+from loaderbench import clock, markup
 from loaderbench.errors import UserError
 from loaderbench.gate.engine import check
 from loaderbench.gate.queue.comparing import SECONDS_A_CASE
@@ -25,7 +22,9 @@ from loaderbench.history import jsonl, machine
 from loaderbench.progress import Progress, silent
 from loaderbench.project import Project
 
-SLOWDOWNS = 0.05, 0.10  # in one process; with workers
+SLOWDOWN_ALONE = 0.05  # the share of time added to a case in one process: nightly's threshold
+SLOWDOWN_WITH_WORKERS = 0.10  # the share added to a case with workers, whose times are noisier
+SLOWDOWNS = SLOWDOWN_ALONE, SLOWDOWN_WITH_WORKERS
 WITH_WORKERS = r"\.Steady\.time_batch.*'multi_epoch', 2"
 CASES = (
     r"\.(Sequence|PhaseShifted)\.time_interpolate.*'memmap'",
@@ -38,6 +37,8 @@ CASES = (
 
 @dataclass(frozen=True)
 class Trial:
+    """The verdict on one case in a calibration run, beside the ratio that is known to be true."""
+
     name: str
     verdict: str
     low: float | None
@@ -50,6 +51,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class CalibrationRun(jsonl.Entry):
+    """One comparison of a commit with itself, with or without a planted slowdown."""
+
     library: str
     size: str
     budget: str
@@ -76,12 +79,16 @@ def calibrate(
     commit, about = resolve(project.clone, "HEAD"), setting(project, seconds)
     runs = resume(file, about) if file else []
     kinds = list(product(["idle", "busy"] if busy else ["idle"], [False, True]))
-    deadline, longest = time.monotonic() + 60 * minutes, 0.0
+    deadline, longest = clock.monotonic() + 60 * minutes, 0.0
     while True:
         done = [(run.load, run.slowed) for run in runs if run.tool == "compare"]
         # A false alarm is the rarer event, so identical code gets twice the runs.
-        load, slowed = kind = min(kinds, key=lambda kind: done.count(kind) * (2 if kind[1] else 1))
-        began = time.monotonic()
+        counts = {
+            (load, slowed): done.count((load, slowed)) * (2 if slowed else 1)
+            for load, slowed in kinds
+        }
+        load, slowed = kind = min(kinds, key=counts.__getitem__)
+        began = clock.monotonic()
         if kind in done and began + longest >= deadline:
             return runs
         # A new measuring process for each run, as each of a user's comparisons has.
@@ -116,16 +123,17 @@ def calibrate(
         )
         if file:
             jsonl.write(file, CalibrationRun, [*read(file), runs[-1]])
-        longest = max(longest, time.monotonic() - began)
+        longest = max(longest, clock.monotonic() - began)
 
 
 def truth(slowed: bool, workers: bool) -> float:
+    """Return the true ratio of a case's times: 1, or the slowdown that was planted in it."""
     return 1 + SLOWDOWNS[workers] if slowed else 1
 
 
 @contextmanager
 def other_core(load: str) -> Iterator[None]:
-    """While the load is "busy", one more process spins."""
+    """Keep one more process spinning during the block, if `load` is "busy"."""
     spin = f"import os\nwhile {load == 'busy'} and os.getppid() == {os.getpid()}: sum(range(9999))"
     with subprocess.Popen([sys.executable, "-c", spin], start_new_session=True) as spinner:
         try:
@@ -135,18 +143,20 @@ def other_core(load: str) -> Iterator[None]:
 
 
 def setting(project: Project, seconds: float = SECONDS_A_CASE) -> tuple[str, str, str, str]:
-    """What all runs in a file have in common: the library, size, budget and machine."""
+    """Return what all runs in a file have in common: the library, size, budget and machine."""
     library = f"{project.name} {resolve(project.clone, 'HEAD')[:8]}"
     cores = "{num_cpu} cores of {cpu}".format(**machine.hardware())
     return library, project.origin[1], f"{seconds:g} s a case", cores
 
 
 def resume(file: Path, about: Sequence[str]) -> list[CalibrationRun]:
+    """Return the runs that are in `file`, and refuse it if their setting is not `about`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()  # an unwritable place shows now, and not after the first run
-    for run in (runs := read(file)):
-        for (key, other), value in zip(vars(run).items(), about, strict=False):
-            if other != value:
+    runs = read(file)
+    for run in runs:
+        for key, value in zip(("library", "size", "budget", "machine"), about, strict=True):
+            if (other := getattr(run, key)) != value:
                 raise UserError(
                     f"{file} holds runs with the {key} {other}, not {value}. Use a new file."
                 )
@@ -154,13 +164,14 @@ def resume(file: Path, about: Sequence[str]) -> list[CalibrationRun]:
 
 
 def read(file: Path) -> list[CalibrationRun]:
+    """Return the runs in a calibration's file, and refuse a file with any other line."""
     if jsonl.is_damaged(file, CalibrationRun):
         raise UserError(f"{file} is not a calibration, or has a damaged line. Name another file.")
     return jsonl.read(file, CalibrationRun)
 
 
 def table(runs: Sequence[CalibrationRun]) -> str:
-    """Markdown: the counts for each tool and load, and then what `compare` made of each case."""
+    """Return Markdown tables of the error counts for each tool and load, and for each case."""
     groups: dict[str, list[CalibrationRun]] = {}
     for run in sorted(runs, key=lambda run: (run.tool != "compare", run.load != "idle")):
         groups.setdefault(f"{run.tool}, {run.load}", []).append(run)
@@ -190,6 +201,8 @@ def table(runs: Sequence[CalibrationRun]) -> str:
 
 
 def _counts(runs: Sequence[CalibrationRun]) -> dict[str, str]:
+    """Return one column of the table: how often these runs erred, by each row's label."""
+
     def flagged(case: Trial) -> bool:
         return case.verdict in ("slower", "faster")
 
@@ -198,15 +211,14 @@ def _counts(runs: Sequence[CalibrationRun]) -> dict[str, str]:
     slowed = [case for run in runs if run.slowed for case in run.cases]
     held = [c.low <= c.truth <= c.high for c in unchanged + slowed if c.low and c.high]
     stated = min(run.confidence or 0 for run in runs)
-    return {
+    column = {
         "Identical code called slower or faster, cases": _share([*map(flagged, unchanged)]),
         "The same, runs": _share([any(map(flagged, cases)) for cases in identical]),
-        **{
-            f"{100 * SLOWDOWNS[workers]:g} % slowdown found, {kind}": _share(
-                [case.verdict == "slower" for case in slowed if case.workers == workers]
-            )
-            for workers, kind in enumerate(["in one process", "with workers"])
-        },
+    }
+    for workers, kind in (False, "in one process"), (True, "with workers"):
+        found = [case.verdict == "slower" for case in slowed if case.workers == workers]
+        column[f"{100 * SLOWDOWNS[workers]:g} % slowdown found, {kind}"] = _share(found)
+    return column | {
         "Intervals that hold the true ratio": _share(held),
         "Their stated confidence": f"{100 * stated:.4g} %" if stated else "",
         "Seconds a case": f"{fmean(run.seconds / len(run.cases) for run in runs):.1f}",
@@ -214,6 +226,9 @@ def _counts(runs: Sequence[CalibrationRun]) -> dict[str, str]:
 
 
 def _share(hits: Sequence[bool]) -> str:
+    """Say how many of `hits` are true, with the exact 95 % interval of that share."""
+    from scipy.stats import binomtest  # its import is slow, and only the table needs it
+
     if not hits:
         return ""
     low, high = binomtest(sum(hits), len(hits)).proportion_ci()

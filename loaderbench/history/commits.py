@@ -14,7 +14,7 @@ _PULL_REQUEST = re.compile(r"^Merge pull request #([0-9]{1,9})\b|\(#([0-9]{1,9})
 
 
 def commits_of(project: Project, recorded: Sequence[Commit] = ()) -> list[Commit]:
-    """The first-parent history of HEAD, oldest first, joined with what was recorded of it."""
+    """Return the first-parent history of HEAD, oldest first, joined with the recorded one."""
     changed = set(git.log(project.clone, "%H", *project.code_paths))
     seen = []
     for line in git.log(project.clone, "%H %at %s"):
@@ -28,7 +28,11 @@ def commits_of(project: Project, recorded: Sequence[Commit] = ()) -> list[Commit
 
 
 def remembered(project: Project, copy: Path) -> Project:
-    """For a shallow clone of the library, one of ours that also holds earlier runs' commits."""
+    """Return the project with a clone that also holds the commits of earlier runs.
+
+    A new shallow clone lacks last night's commit. So each night's is fetched into the bare
+    repository `copy`, which then stands in for it. Any other project is returned as it is.
+    """
     if not (isinstance(project, ChosenLibrary) and git.is_shallow(project.clone)):
         return project
     copy.mkdir(parents=True, exist_ok=True)

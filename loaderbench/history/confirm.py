@@ -28,7 +28,11 @@ def settle(
     timing: bool,
     say: Progress,
 ) -> str:
-    """Confirm the stored changes, and return a summary."""
+    """Compare the commits of a stored history, store the verdicts, and return a summary.
+
+    Output, counts and memory are always compared. With `timing`, the open steps are then timed, for
+    at most `budget` seconds in all.
+    """
     engine.check(patterns, budget)
     store, commits = Store(results, project.extras), git.commits_in(project.clone, revisions)
     scheduler = Scheduler(project, store, set(commits), patterns, say)

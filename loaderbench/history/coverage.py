@@ -13,6 +13,8 @@ LEFT_OUT = "the suite leaves it out of comparisons"
 
 
 class UncheckedChange(NamedTuple):
+    """A commit at which a case could have got worse without a finding, with the reason."""
+
     case: Case
     head: int  # a place in the list of commits
     why: str
@@ -33,7 +35,10 @@ def needs_comparison(case: Case, before: float, after: float) -> bool:
 
 
 def stored_pairs(history: History) -> Iterator[tuple[Case, int, int, float, float]]:
-    """Each case's neighbouring numbers across a change of the library: two places, two values."""
+    """Yield each case's neighbouring values where the library changed between them.
+
+    An item is the case, the places of the two commits, and the values there.
+    """
     for case, points in history.merged.items():
         values = {at: point.value for at, point in points.items() if point.outcome == "ok"}
         for base, head in pairwise(values):
@@ -42,7 +47,10 @@ def stored_pairs(history: History) -> Iterator[tuple[Case, int, int, float, floa
 
 
 def unchecked(history: History) -> list[UncheckedChange]:
-    """Where a case could have got worse with no finding. Of times, the steps tell that."""
+    """Return the commits and cases that no comparison has checked.
+
+    A time that merely awaits its comparison is left out, since the open steps tell of that.
+    """
     known, code, found = steps.evidence(history), history.code, []
     for case, base, head, before, after in stored_pairs(history):
         if not needs_comparison(case, before, after):

@@ -12,7 +12,7 @@ from loaderbench.history.jsonl import Entry
 
 @dataclass(frozen=True)
 class Origin(Entry):
-    """What every number in the folder was measured on."""
+    """The library and the size of data that every number in the folder was measured on."""
 
     FILE: ClassVar = "origin.jsonl"
     library: str
@@ -21,7 +21,7 @@ class Origin(Entry):
 
 @dataclass(frozen=True)
 class Commit(Entry):
-    """They are stored in first-parent order, oldest first."""
+    """One commit of the library. The file lists them in first-parent order, oldest first."""
 
     FILE: ClassVar = "commits.jsonl"
     hash: str
@@ -32,9 +32,10 @@ class Commit(Entry):
 
 @dataclass(frozen=True)
 class Confirmation(Entry):
-    """One case of a paired comparison. The ratio is head / base, and None if there is none.
+    """The verdict of a paired comparison on one case.
 
-    Of two on the same commits and case, the later one holds.
+    The ratio is head / base, and None if there is none. Where two lines have the same commits and
+    case, the later one holds.
     """
 
     FILE: ClassVar = "confirmations.jsonl"
@@ -62,9 +63,10 @@ class Confirmation(Entry):
 
 @dataclass(frozen=True)
 class ExactEvidence(Entry):
-    """What a comparison with no clock found, for the cases of which it found the same.
+    """What a comparison without timing found: reach, counts, output, memory and failures.
 
-    Of two on the same commits and case, the later one holds.
+    One line serves all the cases that gave the same result. Where two lines have the same commits
+    and case, the later one holds.
     """
 
     FILE: ClassVar = "evidence.jsonl"
@@ -86,17 +88,23 @@ class ExactEvidence(Entry):
 
 
 @dataclass(frozen=True)
-class Alarm(Entry):
-    """A case that got worse after `base`, by `head`. Once recorded it is known."""
+class ReportedFinding(Entry):
+    """A finding as `nightly` reports it: what a case did after `base`, by `head`.
+
+    An alarm is such a finding that is for the worse and new. It is stored, so that it is new once.
+    """
 
     FILE: ClassVar = "alarms.jsonl"
     base: str
     head: str
     case: str
-    kind: str  # "slower", "output changed", "more memory", "failed", "stopped" or "wrong"
-    ratio: float | None
-    machine: str
-    date: int
+    # An alarm's is "slower", "output changed", "more memory", "failed", "stopped" or "wrong".
+    kind: str
+    ratio: float | None = None
+    machine: str = ""  # of the run that reported it
+    date: int = 0
+    reason: str = ""
+    figure: str = ""  # the ratio in words, with its source
 
 
 @dataclass(frozen=True)
@@ -122,9 +130,10 @@ class Note(Entry):
 
 
 def joined(recorded: Sequence[Commit], seen: Sequence[Commit], cut_at: str) -> list[Commit]:
-    """A clone's commits, with the recorded ones that it is too old or too shallow to have.
+    """Return the commits `seen` in a clone, with the `recorded` ones that the clone lacks.
 
-    `cut_at` is the parent that a shallow clone lacks.
+    An old clone lacks later commits, and a shallow one earlier commits. `cut_at` is the parent at
+    which a shallow clone ends, and is empty for a whole clone.
     """
     place = {commit.hash: index for index, commit in enumerate(recorded)}
     later = recorded[place.get(seen[-1].hash, len(recorded)) + 1 :]

@@ -18,7 +18,7 @@ from loaderbench.history.series import History, Series, numbers
 from loaderbench.history.steps import StoredChange
 from loaderbench.units import duration, times
 
-# Each kind with its heading, the gravest first.
+# The heading of each kind of finding, the gravest first.
 KINDS = {
     "failure": "New failures",
     "wrong": "Wrong output",
@@ -48,6 +48,8 @@ _EPOCH_END = "dataloaders.EpochEnd"
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that happened to one case between two commits."""
+
     kind: str
     case: Case
     base: int | None  # places in the list of commits. None if it was so from the first
@@ -71,13 +73,17 @@ class Finding:
 
     @property
     def is_broken(self) -> bool:
+        """Whether it is a failure, wrong output or more memory that holds at the newest commit."""
         return self.stands and self.kind in ("failure", "wrong", "more memory")
 
 
 def of(
     history: History, changes: Mapping[Case, Sequence[StoredChange]] | None = None
 ) -> list[Finding]:
-    """Newest first, and then gravest and largest first."""
+    """Return all findings of a history, newest first, and then gravest and largest first.
+
+    `changes` saves time for a caller that already has `steps.changes(history)`.
+    """
     changes = steps.changes(history) if changes is None else changes
     found, evidence = list(map(_of_a_step, steps.among(changes))), steps.evidence(history)
     stepped = defaultdict[Case, set[int]](set)
@@ -101,6 +107,7 @@ def of(
 
 
 def _with_its_cause(history: History, finding: Finding) -> Finding:
+    """Put the cause that a maintainer has noted for a finding, if any, before its text."""
     for cause in history.extras.causes:
         is_its_commit = history.commits[finding.head].hash.startswith(cause.commit.strip().lower())
         if (
@@ -114,14 +121,16 @@ def _with_its_cause(history: History, finding: Finding) -> Finding:
 
 
 def state_of(case: Case, point: Point) -> str:
-    """One of ok, wrong, failed and skipped."""
+    """Return what a case did at one commit: "ok", "wrong", "failed" or "skipped"."""
     return "wrong" if case.is_check and point.value > 0 else point.outcome
 
 
 def _of_a_step(step: StoredChange) -> Finding:
+    """Return a confirmed or open step in a case's time as a finding."""
     is_paired = bool(step.paired and step.paired.ratio)
+    direction = "slower" if step.ratio > 1 else "faster"
     return Finding(
-        kind="open" if step.status == "open" else "slower" if step.ratio > 1 else "faster",
+        kind="open" if step.status == "open" else direction,
         case=step.case,
         base=step.base,
         head=step.head,
@@ -137,48 +146,50 @@ def _of_a_step(step: StoredChange) -> Finding:
 def _of_the_outcomes(
     history: History, case: Case, series: Series, evidence: Mapping[steps.Span, ExactEvidence]
 ) -> Iterator[Finding]:
-    """Where a case began to fail, to be wrong or to be skipped, and where that was fixed."""
-    runs = [
-        (state, list(run)) for state, run in groupby(series, lambda at: state_of(case, series[at]))
-    ]
-    for number, (state, places) in enumerate(runs):
+    """Yield where a case began to fail, to be wrong or to be skipped, and where that was fixed."""
+    by_state = groupby(series, lambda place: state_of(case, series[place]))
+    stretches = [(state, list(places)) for state, places in by_state]
+    for number, (state, places) in enumerate(stretches):
         # A case that is skipped from the first waits for a feature that comes later.
         if state == "ok" or (state == "skipped" and number == 0):
             continue
-        base = runs[number - 1][1][-1] if number else None
-        following, end = (
-            (runs[number + 1][0], runs[number + 1][1][0]) if runs[number + 1 :] else ("", None)
-        )
+        head = places[0]
+        base = max((place for place in series if place < head), default=None)
+        later = stretches[number + 1 :]
         # A skip does not show that it was undone, and neither does a failure after wrong output.
         better = ("ok",) if state == "wrong" else ("ok", "wrong")
-        undone = next((later[0] for kind, later in runs[number:] if kind in better), None)
+        undone = next((start for then, (start, *_) in later if then in better), None)
         if state == "skipped":
-            text = f"It is skipped: {series[places[0]].reason}"
-            yield Finding(
-                "stopped", case, base, places[0], text, undone_at=undone, stands=end is None
-            )
+            text = f"It is skipped: {series[head].reason}"
+            yield Finding("stopped", case, base, head, text, undone_at=undone, stands=not later)
             continue
         if state == "wrong":
-            span = (history.code[base], history.code[places[0]]) if base is not None else None
-            text = _wrongness(
-                case, [series[at] for at in places], evidence.get(span) if span else None
-            )
-            yield Finding(
-                "wrong", case, base, places[0], text, undone_at=undone, stands=end is None
-            )
+            exact = None if base is None else evidence.get((history.code[base], history.code[head]))
+            text = _wrongness(case, [series[place] for place in places], exact)
+            yield Finding("wrong", case, base, head, text, undone_at=undone, stands=not later)
         else:
-            # The line of an error moves from commit to commit.
-            for _, run in groupby(places, lambda at: series[at].reason.partition(" (at ")[0]):
-                same = list(run)
-                text, stands = f"It fails: {series[same[0]].reason}", same[-1] == max(series)
-                yield Finding("failure", case, base, same[0], text, undone_at=undone, stands=stands)
-                base = same[-1]
-        if end is not None and following in better:
-            words = "It no longer fails." if state == "failed" else "Its output is right again."
-            yield Finding("fix", case, places[-1], end, words)
+            yield from _failures(case, series, places, base, undone)
+        if later:
+            next_state, next_places = later[0]
+            if next_state in better:
+                words = "It no longer fails." if state == "failed" else "Its output is right again."
+                yield Finding("fix", case, places[-1], next_places[0], words)
+
+
+def _failures(
+    case: Case, series: Series, places: Sequence[int], base: int | None, undone: int | None
+) -> Iterator[Finding]:
+    """Yield a finding for each different error in `places`, a stretch of commits that all fail."""
+    # The line of an error moves from commit to commit, so it does not tell errors apart.
+    for _, group in groupby(places, lambda place: series[place].reason.partition(" (at ")[0]):
+        same = list(group)
+        text, stands = f"It fails: {series[same[0]].reason}", same[-1] == max(series)
+        yield Finding("failure", case, base, same[0], text, undone_at=undone, stands=stands)
+        base = same[-1]
 
 
 def _wrongness(case: Case, points: Sequence[Point], exact: ExactEvidence | None) -> str:
+    """Say how the output of a check was wrong at these points."""
     if case.group != _EPOCH_END:
         error = max(point.value for point in points)
         return f"Its values differ from the reference library's by up to {error:.3g}."
@@ -189,18 +200,19 @@ def _wrongness(case: Case, points: Sequence[Point], exact: ExactEvidence | None)
 
 
 def _of_the_memory(history: History, case: Case) -> Iterator[Finding]:
-    """On the machine that has the newest commit."""
-    machines = history.machines[case]
-    peaks = numbers(max(reversed(machines.values()), key=max))
+    """Yield the large changes of a stored size, on the machine that has the newest commit."""
+    peaks = numbers(history.machines[case][history.newest_machine(case)])
     for base, head in pairwise(peaks):
         ratio = peaks[head] / peaks[base]
         if history.code[base] == history.code[head] or max(ratio, 1 / ratio) <= steps.MEMORY_STEP:
             continue
-        shares = ((at, peak / peaks[base]) for at, peak in peaks.items() if at > head)
-        back = (
-            at for at, share in shares if share ** math.copysign(1, ratio - 1) <= steps.MEMORY_STEP
-        )
-        undone = next(back, None)
+        # How much of the change is left at each later commit, as a factor in its own direction.
+        left = {
+            place: peak / peaks[base] if ratio > 1 else peaks[base] / peak
+            for place, peak in peaks.items()
+            if place > head
+        }
+        undone = next((place for place in left if left[place] <= steps.MEMORY_STEP), None)
         old, new = (amount(peaks[place], "bytes") for place in (base, head))
         yield Finding(
             kind="more memory" if ratio > 1 else "less memory",
@@ -216,22 +228,30 @@ def _of_the_memory(history: History, case: Case) -> Iterator[Finding]:
 
 
 def _of_the_evidence(case: Case, evidence: Mapping[steps.Span, ExactEvidence]) -> Iterator[Finding]:
+    """Yield what comparisons without timing found of a case: errors, output, memory and work."""
     for (base, head), exact in evidence.items():
         for sentence in exact.findings:
-            kinds = (kind for words, kind in _BEGINNINGS.items() if sentence.startswith(words))
-            other = (
-                "changed" if exact.output_changed and "memory" not in exact.worse else "more memory"
-            )
             text = f"{sentence[:1].upper()}{sentence[1:]}."
-            yield Finding(next(kinds, other), case, base, head, text)
+            yield Finding(_kind_of(sentence, exact), case, base, head, text)
         if exact.output_changed and not exact.findings:
             yield Finding("changed", case, base, head, "The output changed.")
         if exact.moved:
             yield Finding("work", case, base, head, f"In a call: {_moves(exact)}.")
 
 
+def _kind_of(sentence: str, exact: ExactEvidence) -> str:
+    """Return the kind of finding that one sentence of the stored evidence tells of."""
+    for beginning, kind in _BEGINNINGS.items():
+        if sentence.startswith(beginning):
+            return kind
+    return "changed" if exact.output_changed and "memory" not in exact.worse else "more memory"
+
+
 def _of_paired_runs(history: History, known: set[tuple[Case, int]]) -> Iterator[Finding]:
-    """Changes of output that only a timed comparison has seen."""
+    """Yield the changes of output that only a timed comparison has seen.
+
+    `known` has the case and commit of each finding so far, and gains the new ones.
+    """
     cases = {case.name: case for case in history.merged}
     for run in history.confirmations:
         case, span = cases.get(run.case), steps.span_of(history, run)
@@ -241,7 +261,10 @@ def _of_paired_runs(history: History, known: set[tuple[Case, int]]) -> Iterator[
 
 
 def _of_small_slowdowns(history: History, timed: Iterable[Case]) -> Iterator[Finding]:
-    """Nightly raises an alarm for less than a step. Each is listed at its narrowest range."""
+    """Yield the confirmed slowdowns that are less than a step, each at its narrowest range.
+
+    They are listed because `nightly` raises an alarm for them.
+    """
     cases = {case.name: case for case in timed}
     latest: dict[Case, dict[steps.Span, Confirmation]] = defaultdict(dict)
     for run in history.confirmations:
@@ -260,15 +283,16 @@ def _of_small_slowdowns(history: History, timed: Iterable[Case]) -> Iterator[Fin
 
 
 def _moves(counts: ExactEvidence) -> str:
-    return ", ".join(
-        f"{_COUNTS.get(key, key)} "
-        + " → ".join(amount(count, "" if key == "calls" else "bytes") for count in pair)
-        for key, pair in (counts.moved or {}).items()
-    )
+    """Say how each count changed, as in "calls 10 → 20"."""
+    parts = []
+    for name, (old, new) in (counts.moved or {}).items():
+        unit = "" if name == "calls" else "bytes"
+        parts.append(f"{_COUNTS.get(name, name)} {amount(old, unit)} → {amount(new, unit)}")
+    return ", ".join(parts)
 
 
 def why(step: StoredChange) -> list[str]:
-    """Sentences on what is known of a step, and where it was measured."""
+    """Return sentences on what is known of a step, and where it was measured."""
     said = []
     if step.counts:
         moves = _moves(step.counts)
@@ -279,22 +303,23 @@ def why(step: StoredChange) -> list[str]:
     if step.shift and not step.confirmed:
         said.append(f"The stored times stay {factor(step.shift)}.")
     if step.paired:
-        # The interval reads in the same direction as the factor.
-        ends = sorted(end ** math.copysign(1, step.ratio - 1) for end in _ends(step))
-        interval = " (interval {:.3g} to {:.3g})".format(*ends) if ends else ""
-        result = factor(step.ratio) + interval + ("" if step.confirmed else ", inconclusive")
+        result = factor(step.ratio) + _interval(step) + ("" if step.confirmed else ", inconclusive")
         said.append(f"Paired timing on {step.paired.machine}: {result}.")
     else:
         said.append("It has had no paired timing yet.")
     return said
 
 
-def _ends(step: StoredChange) -> list[float]:
-    return [step.low, step.high] if step.low and step.high else []
+def _interval(step: StoredChange) -> str:
+    """Return a step's interval in brackets. For a gain it is inverted, as the factor is."""
+    if not (step.low and step.high):
+        return ""
+    low, high = (step.low, step.high) if step.ratio >= 1 else (1 / step.high, 1 / step.low)
+    return f" (interval {low:.3g} to {high:.3g})"
 
 
 def amount(value: float, unit: str = "") -> str:
-    """Three digits, in a unit that suits them."""
+    """Format a value with three digits, in a unit that suits its size."""
     if unit == "seconds":
         return duration(value)
     if unit == "bytes":
@@ -307,4 +332,5 @@ def amount(value: float, unit: str = "") -> str:
 
 
 def factor(ratio: float) -> str:
+    """Put a ratio of times in words, such as "2.0× slower" or "1.5× faster"."""
     return f"{times(max(ratio, 1 / ratio))} {'slower' if ratio > 1 else 'faster'}"

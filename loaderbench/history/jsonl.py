@@ -15,6 +15,8 @@ from loaderbench.folders import write_atomically
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of such a file. A subclass adds the fields."""
+
     FILE: ClassVar[str]  # in a results folder, where asv would take any .json for a result
     VERSION: ClassVar = 1  # that of new lines. A field that older lines lack has a default
 
@@ -27,6 +29,8 @@ _adapter: Any = cache(TypeAdapter)
 
 
 def _parsed(file: Path, kind: type[Kind]) -> list[tuple[bytes, Kind | None]]:
+    """Return each line of a file with its entry, or with None if the line is damaged."""
+
     def parse(line: bytes) -> Kind | None:
         try:
             content = json.loads(line)
@@ -41,7 +45,7 @@ def _parsed(file: Path, kind: type[Kind]) -> list[tuple[bytes, Kind | None]]:
 
 
 def read(file: Path, kind: type[Kind]) -> list[Kind]:
-    """The sound lines. Whoever relies on them asks `is_damaged`, and says so."""
+    """Return the entries on the sound lines. `is_damaged` tells whether there are others."""
     return [entry for _, entry in _parsed(file, kind) if entry]
 
 
@@ -50,7 +54,10 @@ def is_damaged(file: Path, kind: type[Entry]) -> bool:
 
 
 def write(file: Path, kind: type[Kind], entries: Iterable[Kind]) -> None:
-    """Each entry once. One that is there already keeps its line, at whichever version."""
+    """Replace a file's entries, leaving out repeats.
+
+    An entry that is there already keeps its line as it is, even one in an older format.
+    """
     present = {entry.line(): line for line, entry in _parsed(file, kind) if entry}
     content = b"".join(present.get(line, line) for line in dict.fromkeys(map(Entry.line, entries)))
     if content != (file.read_bytes() if file.exists() else b""):

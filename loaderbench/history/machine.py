@@ -14,7 +14,7 @@ from loaderbench.memory import total_memory
 
 
 def hardware() -> dict[str, str]:
-    """As far as this process may use it. A change in any field starts a new series."""
+    """Describe the hardware that this process may use. Any change starts a new series."""
     return {
         "os": platform.system(),
         "arch": platform.machine(),
@@ -25,10 +25,11 @@ def hardware() -> dict[str, str]:
 
 
 def describe(store: Store, name: str | None = None) -> dict[str, str]:
-    """What asv stores about the machine. A name that other hardware has there gets a suffix.
+    """Return what asv stores about this machine, including its name.
 
-    Without `name` or LOADERBENCH_MACHINE, the name comes from the hardware: host names change
-    from night to night on hosted runners, and do not belong in a public repository.
+    Without `name` or LOADERBENCH_MACHINE, the name comes from the hardware: host names change from
+    night to night on hosted runners, and do not belong in a public repository. A name that other
+    hardware already has in the store gets a suffix.
     """
     here = hardware()
     model = re.sub(r"\((r|tm)\)|\d+-core|processor|cpu|@.*", "", here["cpu"].lower())

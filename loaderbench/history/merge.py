@@ -8,22 +8,26 @@ from typing import Any
 from loaderbench.cases import brackets
 from loaderbench.errors import UserError
 from loaderbench.history.entries import (
-    Alarm,
     Baseline,
     Commit,
     Confirmation,
     ExactEvidence,
     Origin,
+    ReportedFinding,
     joined,
 )
 from loaderbench.history.rows import ResultFile, Row
 from loaderbench.history.store import LISTING, MACHINE_FILES, RESULT_FILES, Store
 
+# The columns of asv's rows that have one value for a whole benchmark. The others have one a case.
 _PER_BENCHMARK = ("params", "version", "started_at", "duration", "profile")
 
 
 def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list[str]:
-    """Add the shards to `target`, and say what was done. `trusted` is as for `Store.claim`."""
+    """Add the shards to `target`, and return sentences on what was done.
+
+    With `trusted`, results in `target` that have no recorded origin are taken to be of the same.
+    """
     first, stores = shards[0], [target, *shards]
     for shard in shards:
         if damaged := shard.damaged():
@@ -49,7 +53,7 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
         for shard in shards:
             target.add(Row, _replaced(shard, target))
         target.write(Commit, commits)
-        for kind in Confirmation, ExactEvidence, Alarm:
+        for kind in Confirmation, ExactEvidence, ReportedFinding:
             target.write(kind, _by_date(stores, kind))
         target.write(Baseline, {each.case: each for each in _by_date(stores, Baseline)}.values())
     done = f"Merged {len(shards)} folders into {target.folder}: {len(files)} files changed."
@@ -64,15 +68,17 @@ def _conflict(one: Path, other: Path, what: str) -> UserError:
 
 
 def _by_date(stores: Sequence[Store], kind: Any) -> list[Any]:
+    """Return all the stores' entries of one kind, oldest first."""
     return sorted((entry for store in stores for entry in store.read(kind)), key=lambda e: e.date)
 
 
 def _last_checked(store: Store) -> float:
+    """Return when a store's baselines last moved, or 0 if it has none."""
     return max((baseline.date for baseline in store.read(Baseline)), default=0)
 
 
 def _replaced(shard: Store, target: Store) -> Iterator[Row]:
-    """The shard's rows that lost to one of another revision."""
+    """Yield the shard's rows in whose place the target kept a row of another revision."""
     for name, result in shard.results():
         kept = ResultFile(**target.load(name)).rows
         for key, row in result.rows.items():
@@ -81,6 +87,7 @@ def _replaced(shard: Store, target: Store) -> Iterator[Row]:
 
 
 def _commits(shards: Sequence[Store], target: Store) -> list[Commit]:
+    """Return the target's commits joined with the shards', which must agree with each other."""
     longest = max(shards, key=lambda shard: len(shard.read(Commit)))
     commits, recorded = longest.read(Commit), target.read(Commit)
     for shard in shards:
@@ -92,7 +99,7 @@ def _commits(shards: Sequence[Store], target: Store) -> list[Commit]:
 
 
 def _joined(stores: Sequence[Store], pattern: str) -> dict[Path, dict[str, Any]]:
-    """The new content of each file that changes in the first store."""
+    """Join the stores' files that match `pattern`, and return those that change in the first."""
     changed = {}
     for name in sorted({name for store in stores for name in store.names(pattern)}):
         first, *others = [store for store in stores if store.load(name)]
@@ -108,6 +115,7 @@ def _joined(stores: Sequence[Store], pattern: str) -> dict[Path, dict[str, Any]]
 
 
 def _join(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Join two versions of one of asv's files. A ValueError names what they disagree in."""
     if one == other:
         return one
     if "results" not in one:
@@ -117,19 +125,20 @@ def _join(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     ours = ResultFile(**one).rows
     for name, row in ResultFile(**other).rows.items():
         values = list((_join_rows(ours[name], row) if name in ours else row.columns).values())
-        while values[-1] is None:
+        while values[-1] is None:  # asv leaves out the empty columns at a row's end
             values.pop()
         one["results"][name] = values
     return one
 
 
 def _tried(row: Row) -> dict[tuple[str, ...], float | None]:
+    """Return the result of each case of a row that was run: a number, or None for a failure."""
     results = row.column("result").items()
     return {params: value for params, value in results if value is None or not math.isnan(value)}
 
 
 def _join_rows(*rows: Row) -> dict[str, Any]:
-    """The columns of the newer row, with the cases that only the older one ran."""
+    """Return the columns of the newer of two rows, with the cases that only the older one ran."""
     old, new = sorted(rows, key=lambda row: row.columns["started_at"] or 0)
     if old.columns["version"] != new.columns["version"]:  # measured again at a new revision
         return new.columns

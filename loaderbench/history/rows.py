@@ -18,12 +18,15 @@ NO_REASON = "It timed out or crashed, and left no message."
 
 
 def note_on(case: Case, notes: Mapping[str, Note]) -> Note | None:
-    """Our base classes note the whole class, since all of its methods share one workload."""
+    """Return the note that says why a case gave no number, if there is one.
+
+    Our base classes write one note for a whole class, since all of its methods share one workload.
+    """
     return notes.get(named(case.name_in_notes, case.variant)) or notes.get(case.name)
 
 
 class Setup(NamedTuple):
-    """Numbers are comparable only within one of these."""
+    """A machine with one environment of packages. Numbers are comparable only within one."""
 
     machine: str
     hardware: str
@@ -31,6 +34,8 @@ class Setup(NamedTuple):
 
 
 class Point(NamedTuple):
+    """The result of one case at one commit."""
+
     outcome: str  # "ok", "skipped" or "failed"
     value: float = math.nan
     low: float = math.nan  # the quartiles
@@ -40,7 +45,10 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Row(Entry):
-    """asv keeps one version of a row. Those that a later version replaced go to our file."""
+    """The results of one benchmark at one commit, as asv stores them.
+
+    asv keeps only the latest version of a row, so those that it replaces go to `FILE`.
+    """
 
     FILE: ClassVar = "superseded.jsonl"
     commit: str
@@ -51,18 +59,26 @@ class Row(Entry):
     variables: dict[str, str] = field(default_factory=dict)  # of asv's matrix
 
     def column(self, name: str) -> dict[tuple[str, ...], Any]:
-        """By parameters. As a result, None is a failure, and NaN was skipped or not selected."""
+        """Return one column's values, by the parameters of each case.
+
+        In the column "result", None is a failure, and NaN is a case that was skipped or not
+        selected.
+        """
         cases = list(itertools.product(*self.columns["params"] or []))
         return dict(zip(cases, self.columns.get(name) or [None] * len(cases), strict=True))
 
     def points(
         self, notes: Mapping[str, Note], variant: str = ""
     ) -> Iterator[tuple[tuple[str, ...], Point]]:
-        """Of the cases that were run. Only its note tells a skipped case from one that was not."""
+        """Yield the parameters and the result of each case that was run.
+
+        Only its note tells a skipped case from one that was not selected.
+        """
         lows, highs = self.column("stats_q_25"), self.column("stats_q_75")
         for params, value in self.column("result").items():
             if value is not None and math.isfinite(value):
-                low, high = (value if q[params] is None else q[params] for q in (lows, highs))
+                low = value if lows[params] is None else lows[params]
+                high = value if highs[params] is None else highs[params]
                 yield params, Point("ok", value, low, high)
                 continue
             outcome = "failed" if value is None else "skipped"
@@ -74,7 +90,7 @@ class Row(Entry):
 
 
 class ResultFile(BaseModel, extra="allow"):
-    """One commit on one machine, in one environment."""
+    """One of asv's result files: one commit on one machine, in one environment."""
 
     commit_hash: str
     env_name: str
@@ -89,6 +105,7 @@ class ResultFile(BaseModel, extra="allow"):
 
     @property
     def rows(self) -> dict[str, Row]:
+        """The file's rows, by the name of each benchmark."""
         about, names = self.params, self.result_columns
         hardware = about.get("cpu"), f"{about.get('num_cpu', '?')} cores", about.get("ram")
         setup = Setup(about["machine"], ", ".join(filter(None, hardware)), self.env_name)

@@ -14,15 +14,21 @@ from loaderbench.history.variants import variant_in
 from loaderbench.units import plural
 
 Series = dict[int, Point]  # by place in the list of commits, oldest first
+MOST_NAMED = 3  # names in a sentence on results that are left out, so that it stays short
 
 
 @dataclass
 class History:
+    """The commits of one branch, with the stored results and verdicts on them.
+
+    A `place` is a commit's index in `commits`.
+    """
+
     commits: Sequence[Commit]
     confirmations: list[Confirmation]  # of today's revisions
     evidence: list[ExactEvidence]
     series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
-    measured: dict[Setup, float]  # when last, latest first
+    measured: dict[Setup, float]  # when each machine last measured, the latest first
     left_out: list[str]  # a sentence on each kind of stored result that is in no series
     extras: Extras
 
@@ -32,7 +38,7 @@ class History:
 
     @cached_property
     def code(self) -> list[int]:
-        """For each place, that of the commit which last changed the library."""
+        """For each place, the place of the last commit up to it that changed the library."""
         changes = (0 if commit.passed_over else place for place, commit in enumerate(self.commits))
         return list(accumulate(changes, max))
 
@@ -42,20 +48,29 @@ class History:
 
     @cached_property
     def scenarios(self) -> list[Case]:
-        """Those of which any evidence is stored."""
+        """The scenarios of which any evidence is stored."""
         names = {name for each in self.evidence if each.of_scenarios for name in each.cases}
         return [Case(name, type="scenario") for name in sorted(names)]
 
     @cached_property
     def machines(self) -> dict[Case, dict[Setup, Series]]:
+        """Each case's series, by the machine that measured it."""
         found: dict[Case, dict[Setup, Series]] = defaultdict(dict)
         for (setup, case), series in self.series.items():
             found[case][setup] = series
         return dict(found)
 
+    def newest_machine(self, case: Case) -> Setup:
+        """Return the machine that has a case's newest commit. Of several, the last to measure."""
+        machines = self.machines[case]
+        return max(reversed(machines), key=lambda setup: max(machines[setup]))
+
     @cached_property
     def merged(self) -> dict[Case, Series]:
-        """All machines together, the latest winning: for what does not depend on their speed."""
+        """Each case's series over all machines, for what does not depend on their speed.
+
+        Where two machines have measured a commit, the one that measured last wins.
+        """
         merged: dict[Case, Series] = defaultdict(dict)
         for (_, case), series in self.series.items():
             merged[case] |= series
@@ -63,7 +78,7 @@ class History:
 
 
 def every_point(store: Store) -> Iterator[tuple[Row, Case, Point, bool]]:
-    """Each stored result, and whether it is of its benchmark's present version."""
+    """Yield each stored result, and whether it is of its benchmark's present version."""
     listing, notes = store.load(LISTING), lru_cache(1)(store.notes)
     rows = (row for _, result in store.results() for row in result.rows.values())
     for in_use, source in (True, rows), (False, store.read(Row)):
@@ -83,7 +98,7 @@ def every_point(store: Store) -> Iterator[tuple[Row, Case, Point, bool]]:
 
 
 def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> History:
-    """The results of today's revisions, on those of the commits that are wanted."""
+    """Read the results of today's benchmarks on those of `commits` whose hash is `wanted`."""
     places = {commit.hash: place for place, commit in enumerate(commits) if commit.hash in wanted}
     series: dict[tuple[Setup, Case], Series] = defaultdict(dict)
     measured: dict[Setup, float] = defaultdict(float)
@@ -116,25 +131,26 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
 
 
 def with_verdicts(history: History, store: Store) -> History:
-    """The same results, with the verdicts that are stored by now."""
+    """Return the same history with the verdicts that are stored by now."""
     confirmations, evidence = _confirmations(store, current=True), store.read(ExactEvidence)
     return replace(history, confirmations=confirmations, evidence=evidence)
 
 
 def _confirmations(store: Store, current: bool) -> list[Confirmation]:
-    """Those of today's revisions of the benchmarks, or else the others."""
+    """Return the verdicts on today's revisions of the benchmarks, or else all the others."""
     revisions = {case.name: case.revision for case in store.suite()}
     stored = store.read(Confirmation)
     return [c for c in stored if (c.revision == revisions.get(c.case, c.revision)) == current]
 
 
 def _left_out(counts: Counter[str], what: str, why: str, file: str) -> str:
-    names = ", ".join(sorted(counts)[:3])
-    if len(counts) > 3:
-        names += f" and {len(counts) - 3} more"
+    """Say how many results are not drawn and why, naming the first few, and where they are."""
+    names = ", ".join(sorted(counts)[:MOST_NAMED])
+    if len(counts) > MOST_NAMED:
+        names += f" and {len(counts) - MOST_NAMED} more"
     return f"Not drawn: {plural(counts.total(), what)} {why} ({names}). Find them in {file}."
 
 
 def numbers(series: Series) -> dict[int, float]:
-    """The values that a ratio can be taken of."""
+    """Return the values of a series that are above 0, so that a ratio can be taken of them."""
     return {place: point.value for place, point in series.items() if point.value > 0}

@@ -19,13 +19,13 @@ from loaderbench.errors import UserError
 from loaderbench.folders import SUITE, home, write_atomically
 from loaderbench.history import jsonl, variants
 from loaderbench.history.entries import (
-    Alarm,
     Baseline,
     Commit,
     Confirmation,
     ExactEvidence,
     Note,
     Origin,
+    ReportedFinding,
 )
 from loaderbench.history.jsonl import Entry, Kind
 from loaderbench.history.rows import ResultFile, Row
@@ -44,17 +44,20 @@ class Busy(UserError):
 
 @cache
 def _lock(folder: Path) -> FileLock:
-    """One object for each folder, so that this process may take it again while it holds it."""
+    """Return a folder's lock, always the same object, so that its holder may take it again."""
     return FileLock(folder / ".lock", timeout=0)
 
 
 @dataclass(frozen=True)
 class Store:
+    """A results folder, which holds asv's files and ours."""
+
     folder: Path
     extras: Extras = Extras()  # of the suite, for the tags of its cases
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock during the block. Raises `Busy` if another process has it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             lock = _lock(self.folder.resolve()).acquire()
@@ -70,7 +73,10 @@ class Store:
 
     @contextlib.contextmanager
     def opened_for(self, origin: Origin) -> Iterator[list[str]]:
-        """Lock and repair the folder, if it takes such numbers. Yields what the repair did."""
+        """Lock and repair the folder for results of this origin, and refuse any other origin.
+
+        The block gets a sentence for each file that the repair set aside.
+        """
         if self.folder.resolve() in [(top / "results").resolve() for top in (home(), SUITE)]:
             self._require(origin, [Origin(*RECORDED)])
         with self.locked():
@@ -78,6 +84,7 @@ class Store:
             yield self.repair()
 
     def _require(self, origin: Origin, present: list[Origin]) -> None:
+        """Refuse `origin` unless it is the only one among those `present`."""
         if other := next((other for other in present if other != origin), None):
             raise UserError(
                 f"{self.folder} is for {other.library} at the {other.size} size, and these numbers "
@@ -85,7 +92,11 @@ class Store:
             )
 
     def claim(self, origin: Origin, suite: list[Case], trusted: bool = False) -> None:
-        """Record the origin. asv alone records none, but a benchmark's version tells the size."""
+        """Record the origin of a folder that has none yet.
+
+        Plain asv records no origin. So unless the folder is `trusted`, its results must show the
+        same library in their environment's name, and the same size in their benchmarks' versions.
+        """
         if self.read(Origin):
             return
         versions, library = {case.version for case in suite}, origin.library.split()[-1]
@@ -110,6 +121,7 @@ class Store:
             self.write(kind, [*self.read(kind), *entries])
 
     def notes(self, commit: str) -> dict[str, Note]:
+        """Return the reasons why cases gave no number at a commit, by each case's name."""
         file = self.folder / f"notes/{commit[:8]}.jsonl"
         return {note.case: note for note in jsonl.read(file, Note)}
 
@@ -120,10 +132,11 @@ class Store:
             jsonl.write(file, Note, (notes[case] for case in sorted(notes)))
 
     def names(self, pattern: str) -> list[Path]:
+        """Return the files that match a glob pattern, relative to the folder."""
         return sorted(file.relative_to(self.folder) for file in self.folder.glob(pattern))
 
     def load(self, name: Path | str) -> dict[str, Any]:
-        """One of asv's files, or nothing if it is absent."""
+        """Return the content of one of asv's files, or an empty dict if it is absent."""
         file = self.folder / name
         return json.loads(file.read_bytes()) if file.exists() else {}
 
@@ -133,8 +146,12 @@ class Store:
             if Path(name).match(RESULT_FILES):
                 new = ResultFile(**content).rows
                 old = ResultFile(**stored).rows if (stored := self.load(name)) else {}
-                versions = {key: row.columns["version"] for key, row in (old | new).items()}
-                if replaced := [r for k, r in old.items() if r.columns["version"] != versions[k]]:
+                replaced = [
+                    row
+                    for key, row in old.items()
+                    if key in new and row.columns["version"] != new[key].columns["version"]
+                ]
+                if replaced:
                     self.add(Row, replaced)
                 text = json.dumps(content)
             else:
@@ -142,23 +159,23 @@ class Store:
             write_atomically(self.folder / name, text)
 
     def suite(self) -> list[Case]:
-        """The cases of the benchmarks as asv last listed them."""
+        """Return the cases of the benchmarks as asv last listed them."""
         listed = [entry for name, entry in self.load(LISTING).items() if name != "version"]
         return [case for entry in listed for case in variants.cases_of(entry, self.extras)]
 
     def results(self, commit: str = "") -> Iterator[tuple[Path, ResultFile]]:
-        """The sound result files, of one commit or of all."""
+        """Yield the name and content of each sound result file, of one commit or of all."""
         for name in self.names(f"*/{commit[:8]}-*.json" if commit else RESULT_FILES):
             with contextlib.suppress(*_UNREADABLE):
                 result = ResultFile(**self.load(name))
                 for row in result.rows.values():
-                    list(row.points({}))
+                    list(row.points({}))  # this raises if the row is malformed
                 expected = result.params["machine"], result.commit_hash[:8]
                 if (name.parent.name, name.name[:8]) == expected:
                     yield name, result
 
     def damaged(self) -> list[Path]:
-        """The files that asv or loaderbench cannot read whole."""
+        """Return the files that asv or loaderbench cannot read whole."""
         sound = {name for name, _ in self.results()}
         with contextlib.suppress(*_UNREADABLE):
             self.suite()
@@ -174,11 +191,12 @@ class Store:
         return [name for name in names if name not in sound]
 
     def _our_files(self) -> dict[Path, type[Entry]]:
-        kinds = Origin, Commit, Confirmation, ExactEvidence, Alarm, Baseline, Row
+        """Return the name of each of our own files, with the type of its lines."""
+        kinds = Origin, Commit, Confirmation, ExactEvidence, ReportedFinding, Baseline, Row
         return {Path(k.FILE): k for k in kinds} | dict.fromkeys(self.names("notes/*.jsonl"), Note)
 
     def repair(self) -> list[str]:
-        """Set damaged files aside, with a sentence for each. Our own keep their sound lines."""
+        """Set damaged files aside, and return a sentence on each. Ours keep their sound lines."""
         with self.locked():
             for partial in self.folder.rglob(".*.json*.partial"):
                 partial.unlink()

@@ -16,7 +16,7 @@ Combination = Mapping[str, str]
 
 
 def listing_of_all(listings: Sequence[tuple[Combination, dict[str, Any]]]) -> dict[str, Any]:
-    """Join the lists that asv gave under each combination."""
+    """Join the lists of benchmarks that asv gave under each combination of variables."""
     if len(listings) == 1:
         return listings[0][1]
     among, joined = [variables for variables, _ in listings], {}
@@ -33,6 +33,7 @@ def listing_of_all(listings: Sequence[tuple[Combination, dict[str, Any]]]) -> di
 
 
 def cases_of(entry: Mapping[str, Any], extras: Extras) -> Iterator[Case]:
+    """Yield the cases of one entry in asv's list, for each variant and set of parameters."""
     for variant, variables in entry.get(KEY, {"": {}}).items():
         for params in product(*entry["params"]):
             case = Case.listed(entry, params, extras)
@@ -40,12 +41,16 @@ def cases_of(entry: Mapping[str, Any], extras: Extras) -> Iterator[Case]:
 
 
 def variant_in(entry: Mapping[str, Any], variables: Combination) -> str | None:
-    """The variant of a result that was measured under these variables, unless it has gone."""
+    """Return the name of a benchmark's variant that has these variables.
+
+    The name is empty if the benchmark has no variants, and None if the matrix no longer has this
+    one.
+    """
     if KEY not in entry:
         return ""
     return next((name for name, listed in entry[KEY].items() if listed == variables), None)
 
 
 def named(name: str, variant: str) -> str:
-    """The name of a case, or of a note on one, under a variant."""
+    """Return the name that a case, or a note on one, has under a variant."""
     return Case(name, variant=variant).name

@@ -33,13 +33,13 @@ _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large"
 
 
 def asv_settings() -> dict[str, Any]:
-    """Those of the bundled suite, on which the ones for any other project are based."""
+    """Return the bundled suite's asv.conf.json, on which any project's settings are based."""
     return Configuration.read(SUITE / "asv.conf.json").settings
 
 
 @contextmanager
 def as_asv_errors() -> Iterator[None]:
-    """For code that asv calls: it prints only its own kind of error without a traceback."""
+    """Turn our errors into asv's, which is the only kind that it prints without a traceback."""
     try:
         yield
     except (UserError, OSError) as error:
@@ -47,6 +47,7 @@ def as_asv_errors() -> Iterator[None]:
 
 
 def _before_asv(parent: int, protection: Protection) -> None:
+    """Prepare the child that is about to become asv: protect files, and tie it to `parent`."""
     protection.enforce()
     die_with_parent()  # or after a kill, asv would hold its lock and go on
     if os.getppid() != parent:  # it was killed just before that
@@ -56,6 +57,8 @@ def _before_asv(parent: int, protection: Protection) -> None:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A folder in which asv runs a project, with a configuration that we write for it."""
+
     folder: Path
     project: Project
     results: Path

@@ -2,8 +2,8 @@
 
 import html
 import itertools
-from bisect import bisect_left
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -24,53 +24,73 @@ from loaderbench.site.views import Site, runs
 def align(
     site: Site, conf: Config, listing: Any, graphs: Any, revisions: Mapping[str, int]
 ) -> None:
-    """asv has looked for steps in the stored times. Ours take their place."""
+    """Replace the steps that asv found in the stored times by ours, in its list and its feed.
+
+    `listing`, `graphs` and `revisions` are asv's own. A revision is its number for a commit.
+    """
     known = site.history.places
     numbered = dict(sorted((known[name], at) for name, at in revisions.items() if name in known))
-    places, rows = {revision: place for place, revision in numbered.items()}, {}
+    places = {revision: place for place, revision in numbered.items()}
     varying = [name for name, values in graphs.get_params().items() if len(values) > 1]
-    by_file = {util.sanitize_filename(name): entry for name, entry in listing.items()}
-    for file, graph in graphs:
-        entry = by_file.get(Path(file).name)
-        variant = variant_in(entry or {}, _variables(graph.params))
-        if "summary" in graph.params or not entry or variant is None:
-            continue
-        pieces, data = (
-            [graph.get_steps()] if graph.scalar_series else graph.get_steps(),
-            graph.get_data(),
+    drawn = {}  # for each case, where asv has its graph, and its level there
+    for graph, index, case in _graphed_cases(site, listing, graphs):
+        values = (
+            (revision, row if graph.scalar_series else row[index])
+            for revision, row, _ in graph.get_data()
         )
-        for index, params in enumerate(itertools.product(*entry["params"])):
-            case = replace(Case.listed(entry, params, site.history.extras), variant=variant)
-            values = ((at, row if graph.scalar_series else row[index]) for at, row, _ in data)
-            stored = {places[at]: value for at, value in values if at in places and value}
-            exact = case.is_count or case.is_check
-            if exact or not stored or case not in site.history.machines:
-                continue
-            own = site.changes.get(case, ())
-            level = steps.level(own, stored) if case in site.levels else dict([max(stored.items())])
-            pieces[index][:] = [
-                (
-                    numbered[run["places"][0]],
-                    numbered[run["places"][-1]] + 1,
-                    *[run["state"]] * 2,
-                    0,
-                )
-                for run in runs(level, level.get)
-            ]
-            if graph.params["machine"] == site.newest(case).machine or case not in rows:
-                where = {name: graph.params[name] for name in varying if name in graph.params}
-                rows[case] = [quote(f"{graph.path}.json"), where, index if params else None], level
+        stored = {places[at]: value for at, value in values if at in places and value}
+        if not stored:
+            continue
+        if case in site.levels:
+            level = steps.level(site.changes.get(case, ()), stored)
+        else:
+            level = {max(stored): site.latest(case, stored)}
+        asv_steps = graph.get_steps() if graph.scalar_series else graph.get_steps()[index]
+        asv_steps[:] = _flat_stretches(level, numbered)
+        if (
+            graph.params["machine"] == site.history.newest_machine(case).machine
+            or case not in drawn
+        ):
+            params = {name: graph.params[name] for name in varying if name in graph.params}
+            where = [quote(f"{graph.path}.json"), params, index if case.params else None]
+            drawn[case] = where, level
     SummaryList.publish(conf, None, listing, graphs, revisions)
     slower = [one.step for one in site.steps if one.step and one.step.kind == "slower"]
-    found = [_regression(step, *rows[step.case], numbered) for step in slower]
+    found = [_regression(step, *drawn[step.case], numbered) for step in slower]
     util.write_json(str(site.folder / "regressions.json"), {"regressions": found}, compact=True)
     entries = [_entry(site, step) for step in slower]
     title, name = f"{conf.project} performance regressions", f"{conf.project}.asv"
     feed.write_atom(str(site.folder / "regressions.xml"), entries, "loaderbench", title, name)
 
 
+def _graphed_cases(site: Site, listing: Any, graphs: Any) -> Iterator[tuple[Any, int, Case]]:
+    """Yield asv's graphs with each noisy case that they show, and the index of its series.
+
+    Counts and checks are exact, so asv's own steps are right for them.
+    """
+    by_file = {util.sanitize_filename(name): entry for name, entry in listing.items()}
+    for file, graph in graphs:
+        entry = by_file.get(Path(file).name)
+        variant = variant_in(entry or {}, _variables(graph.params))
+        if "summary" in graph.params or not entry or variant is None:
+            continue
+        for index, params in enumerate(itertools.product(*entry["params"])):
+            case = replace(Case.listed(entry, params, site.history.extras), variant=variant)
+            if case in site.history.machines and not (case.is_count or case.is_check):
+                yield graph, index, case
+
+
+def _flat_stretches(level: Mapping[int, float], numbered: Mapping[int, int]) -> list[tuple]:
+    """Return a level as asv's steps: first revision, end revision, value, least value, error."""
+    stretches = []
+    for run in runs(level, level.get):
+        first, last, value = run["places"][0], run["places"][-1], run["state"]
+        stretches.append((numbered[first], numbered[last] + 1, value, value, 0))
+    return stretches
+
+
 def _variables(params: Mapping[str, Any]) -> dict[str, str]:
-    """The environment variables among the parameters of one of asv's graphs."""
+    """Return the environment variables among the parameters of one of asv's graphs."""
     pairs = ((name, value) for name, value in params.items() if value is not None)
     return {name.removeprefix("env-"): value for name, value in pairs if name.startswith("env-")}
 
@@ -81,18 +101,25 @@ def _regression(
     level: Mapping[int, float],
     numbered: Mapping[int, int],
 ) -> list[Any]:
-    """asv knows only the measured commits, so those around the step stand for any other."""
+    """Return a step as a row of asv's regressions.json.
+
+    `where` names its graph, and `numbered` has asv's revision for each measured commit. asv knows
+    no others, so the measured commits around the step stand for its base and head.
+    """
     measured, stored = list(numbered), list(level)
-    at = min(bisect_left(measured, step.head), len(measured) - 1)
-    base = measured[max(0, min(at - 1, bisect_left(measured, step.base + 1) - 1))]
-    single = measured[at] == step.head and base <= step.base == measured[max(0, at - 1)]
+    head_index = min(bisect_left(measured, step.head), len(measured) - 1)
+    base_index = max(0, min(head_index, bisect_right(measured, step.base)) - 1)
+    base, head = measured[base_index], measured[head_index]
+    before_head = measured[max(0, head_index - 1)]
+    is_one_commit = head == step.head and base <= step.base == before_head
     after = level[stored[min(bisect_left(stored, step.head), len(stored) - 1)]]
-    jump = None if single else numbered[base], numbered[measured[at]], after / step.ratio, after
-    values = level[stored[-1]], min(level.values())
-    return [step.case.name, *where, *values, [jump], step.case.benchmark]
+    jump = None if is_one_commit else numbered[base], numbered[head], after / step.ratio, after
+    latest, best = level[stored[-1]], min(level.values())
+    return [step.case.name, *where, latest, best, [jump], step.case.benchmark]
 
 
 def _entry(site: Site, step: steps.StoredChange) -> feed.FeedEntry:
+    """Return a confirmed slowdown as an entry of the Atom feed."""
     assert step.paired
     commit = site.history.commits[step.head]
     title = f"{step.case.name} is {factor(step.ratio)} since {commit.hash[:8]}"

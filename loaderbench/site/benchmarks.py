@@ -12,10 +12,10 @@ from loaderbench.site.views import Site, View, basis, runs
 
 
 def descriptions(folder: Path) -> dict[str, str]:
-    """What the suite's source says, read without running it.
+    """Return the first paragraph of each docstring in a suite, read without running it.
 
-    The keys are a module, class or method for its docstring, `module.*.method` for that of a shared
-    method, and `counts of module.Class` for the name of the class that counts its work.
+    A key is the name of a module, class or method, or `module.*.method` for a method that classes
+    share. The key `counts of module.Class` gives the name of the class that counts that one's work.
     """
     found = {}
     for file in folder.glob("*.py"):
@@ -34,7 +34,8 @@ def descriptions(folder: Path) -> dict[str, str]:
 
 
 def write(site: Site, described: dict[str, str]) -> None:
-    found = defaultdict[Case, list[Finding]](list)
+    """Write each benchmark's page. `described` is the result of `descriptions`."""
+    graphs, found = _graphs(site), defaultdict[Case, list[Finding]](list)
     for finding in site.findings:
         found[finding.case].append(finding)
     for name, own in site.benchmarks.items():
@@ -42,14 +43,27 @@ def write(site: Site, described: dict[str, str]) -> None:
         keys = own[0].group, name, f"{module}.*.{method}", module
         words = [described[key] for key in keys if key in described]
         counter = described.get(f"counts of {own[0].group}", "")
-        cards = [_card(site, case, found[case], counter) for case in own]
+        cards = [_card(site, case, found[case], graphs.get(case, ""), counter) for case in own]
         site.write(
             site.pages[name], "benchmark.html", name=name, words=words, cards=cards, items=items
         )
 
 
-def _card(site: Site, case: Case, findings: list[Finding], counter: str) -> View:
-    from loaderbench.site import plot  # its import takes a second, and asv loads us every time
+def _graphs(site: Site) -> dict[Case, str]:
+    """Draw each case that ever gave a number, as SVG."""
+    if not site.graphs:
+        return {}
+    from loaderbench.site.plot import Plotter  # matplotlib is slow, and asv imports us every time
+
+    plotter = Plotter(site)
+    return {case: plotter.draw(case) for case in site.graphs}
+
+
+def _card(site: Site, case: Case, findings: list[Finding], graph: str, counter: str) -> View:
+    """Return all that a case's section of the page shows, and save its graph if others need it.
+
+    `counter` names the class that counts this case's work, if there is one.
+    """
 
     series, changes = site.history.merged.get(case, {}), site.changes.get(case, [])[::-1]
     level = defaultdict(list)
@@ -57,7 +71,6 @@ def _card(site: Site, case: Case, findings: list[Finding], counter: str) -> View
         if change.status == "level":
             level[basis(change)].append(change)
     counts = Case(f"{counter}.track_allocated", case.params).name
-    graph = plot.draw(site, case) if case in site.graphs else ""
     if graph and findings:  # for the commits' pages
         (site.folder / site.graphs[case]).parent.mkdir(exist_ok=True)
         (site.folder / site.graphs[case]).write_text(graph, encoding="utf-8")

@@ -8,8 +8,8 @@ from loaderbench.history.findings import amount
 from loaderbench.site.views import Site, View
 from loaderbench.units import times
 
-BATCH = 4  # items, unless a case says otherwise
-CLOSE = 1.25  # stored times of two cases that differ by less show no winner
+BATCH_SIZE = 4  # items in the suite's batches, unless a case says otherwise
+CLOSE = 1.25  # a ratio of two stored times. Separate runs are noisy, so less shows no winner
 SOURCES = {
     "npy": ".npy, mapped",
     "png_opencv": "PNG with OpenCV",
@@ -17,7 +17,7 @@ SOURCES = {
     "h264_opencv": "H.264 with OpenCV",
     "h264_torchcodec": "H.264 with torchcodec",
 }
-# Each with its timed case, and the case that has its peak memory.
+# Each loader setting has a case for its time, and may have one for its peak memory.
 LOADERS = {
     "No workers": ("Steady.time_batch('multisession', 0)", ""),
     "No workers, batches of 1": ("BatchSize.time_batch(1)", ""),
@@ -49,21 +49,23 @@ LOADERS = {
 
 
 class Cell(NamedTuple):
+    """One value in a table of choices, with the case that it comes from."""
+
     case: Case
     seconds: float  # for one item; or the value, if it is no time
     text: str
 
 
 def items(case: Case) -> int | None:
-    """In a call, for the cases that load batches of a known size."""
+    """Return how many items one call of a case loads, if it loads batches of a known size."""
     if case.group == "dataloaders.BatchSize":
         return int(case.params[0])
     groups = "Steady", "Sessions", "Cached", "Reusing", "Threaded", "Split"
-    return BATCH if case.group.removeprefix("dataloaders.") in groups else None
+    return BATCH_SIZE if case.group.removeprefix("dataloaders.") in groups else None
 
 
 def of(site: Site) -> list[View]:
-    """A table for each question. Its first column decides."""
+    """Return a table for each of a lab's questions that the results can answer."""
     read = "numpy_loading.ControlRead.time_read({!r}, '{}', '{}')".format
     storage = {
         label: (
@@ -94,10 +96,15 @@ def of(site: Site) -> list[View]:
 
 
 def _table(site: Site, question: str, columns: Iterable[str], names: View) -> View | None:
+    """Rank the choices of one question by their first column, and put the answer in words.
+
+    `names` has, for each choice, the name of a case for each column. The result is None if no
+    choice has been measured.
+    """
     firsts = [site.cases[row[0]] for row in names.values() if site.now(row[0])]
     if not firsts:
         return None
-    setup = site.newest(firsts[0])  # times of two machines cannot be compared
+    setup = site.history.newest_machine(firsts[0])  # times of two machines cannot be compared
 
     def cell(name: str) -> Cell | None:
         if name not in site.cases:
@@ -111,10 +118,12 @@ def _table(site: Site, question: str, columns: Iterable[str], names: View) -> Vi
 
     rows = {label: [cell(name) for name in row] for label, row in names.items()}
     ranked = sorted((row[0].seconds, label) for label, row in rows.items() if row[0])
-    close = [label for seconds, label in ranked if seconds < CLOSE * ranked[0][0]]
+    quickest = ranked[0][0]
+    close = [label for seconds, label in ranked if seconds < CLOSE * quickest]
     answer = f"{'Quickest' if len(close) == 1 else 'About equally quick'}: {'; '.join(close)}."
     if rest := ranked[len(close) :]:
-        answer += f" The next ({rest[0][1]}) takes {times(rest[0][0] / ranked[0][0])} as long."
+        next_seconds, next_label = rest[0]
+        answer += f" The next ({next_label}) takes {times(next_seconds / quickest)} as long."
     return {
         "question": question,
         "answer": answer if ranked[1:] else "Only one of the choices has been measured.",

@@ -1,12 +1,9 @@
-"""The demo: a part of the suite, over the bundled library's example history, and then
-one verdict and one diagnosis.
-"""
+"""The demo: some benchmarks over the example history, then one verdict and one diagnosis."""
 
-import time
 from pathlib import Path
 
 from harness.workloads import training
-from loaderbench import git
+from loaderbench import clock, git
 from loaderbench.errors import UserError
 from loaderbench.folders import require_replaceable
 from loaderbench.gate import answer
@@ -35,7 +32,7 @@ CHOICES = [
     r"^dataloaders\.(Cached|Steady\..*'multisession')",
 ]
 NO_SCENARIOS = r"^(?!scenarios\.)"  # they would double the demo's time
-TIMING = 30  # seconds at most, to confirm the steps
+TIMING = 30  # seconds at most to confirm the steps, so that the demo stays under three minutes
 GATED = "HEAD~5", "HEAD~4", r"^interpolators\.TimeInterval\..*False"  # the slower intervals
 MARK = ".loaderbench-demo"
 
@@ -51,10 +48,10 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
     say(f"Library: {project.description}")
     packages.installed(project.pins)
     commits = git.log(project.clone, "%h %s")
-    started = time.monotonic()
+    started = clock.monotonic()
     workspace.log.write_text("")
     for number, commit in enumerate(commits, 1):
-        say(f"[{number}/{len(commits)}, {time.monotonic() - started:3.0f} s] {commit}")
+        say(f"[{number}/{len(commits)}, {clock.monotonic() - started:3.0f} s] {commit}")
         chosen = patterns or BENCHMARKS + (CHOICES if number == len(commits) else [])
         options = (f"--bench={pattern}" for pattern in chosen)
         workspace.measure(commit.split()[0], "--skip-existing", "--attribute=rounds=1", *options)
@@ -70,12 +67,14 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
 
 
 def _verdict(project: ChosenLibrary) -> str:
+    """Return the gate's answer on one planted slowdown."""
     base, head = (git.resolve(project.clone, revision) for revision in GATED[:2])
     with project.gate() as gate:
         return answer.of(gate.compare(base, head, gate.cases(GATED[2:])))
 
 
 def _diagnosis(project: ChosenLibrary) -> str:
+    """Return a diagnosis of the last commit's loader, made with the pinned packages."""
     python, environment = project.interpreter()
     with (
         project.side("HEAD") as side,

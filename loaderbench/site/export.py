@@ -26,20 +26,21 @@ FINDING_COLUMNS = (
 
 
 def _cell(value: object) -> object:
+    """Return a value as a spreadsheet should get it: NaN as empty, and text never as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"  # or a spreadsheet would run it as a formula
     return "" if isinstance(value, float) and math.isnan(value) else value
 
 
 def _time(milliseconds: float | None) -> str:
-    return (
-        f"{datetime.fromtimestamp(milliseconds / 1000, timezone.utc):%FT%TZ}"
-        if milliseconds
-        else ""
-    )
+    """Format one of asv's dates in ISO 8601, or return "" if it is missing."""
+    if not milliseconds:
+        return ""
+    return f"{datetime.fromtimestamp(milliseconds / 1000, timezone.utc):%FT%TZ}"
 
 
 def write(site: Site, store: Store) -> None:
+    """Write results.csv, findings.csv and steps.csv into the site."""
     for name, columns, rows in (
         ("results.csv", COLUMNS, _results(site, store)),
         ("findings.csv", FINDING_COLUMNS, _findings(site)),
@@ -51,6 +52,7 @@ def write(site: Site, store: Store) -> None:
 
 
 def _results(site: Site, store: Store) -> Iterator[tuple[object, ...]]:
+    """Yield a row of results.csv for each stored result, as in COLUMNS less the first."""
     pull_requests = {commit.hash: commit.pull_request for commit in site.history.commits}
     subjects = site.about["subjects"]
     for row, case, point, _ in every_point(store):
@@ -61,6 +63,7 @@ def _results(site: Site, store: Store) -> Iterator[tuple[object, ...]]:
 
 
 def _findings(site: Site) -> Iterator[tuple[object, ...]]:
+    """Yield a row of findings.csv for each finding, as in FINDING_COLUMNS less the first."""
     for number, one in enumerate(site.findings, 1):
         places = one.head, one.base, one.undone_at
         head, base, undoing = ("" if at is None else site.history.commits[at].hash for at in places)
@@ -69,6 +72,7 @@ def _findings(site: Site) -> Iterator[tuple[object, ...]]:
 
 
 def _steps(site: Site) -> Iterator[tuple[object, ...]]:
+    """Yield a row of steps.csv for each step, as in STEP_COLUMNS less the first."""
     for finding in site.findings:
         if step := finding.step:
             base, head = (site.history.commits[place].hash for place in (step.base, step.head))

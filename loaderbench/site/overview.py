@@ -1,8 +1,8 @@
 """The overview page: what each of its sections shows. The template only lays it out."""
 
-import time
 from collections import Counter, defaultdict
 
+from loaderbench import clock
 from loaderbench.cases import Case
 from loaderbench.history import findings, steps
 from loaderbench.history.coverage import NOT_YET
@@ -12,10 +12,11 @@ from loaderbench.history.series import Series
 from loaderbench.site import choices, headroom
 from loaderbench.site.views import Site, View, grouped, runs
 
-SHOWN = 40  # commits and reasons. The commits' pages and the CSV files have the rest
+SHOWN = 40  # rows in a list, so that the page stays small. The CSV files have the rest
 
 
 def write(site: Site, **values: object) -> None:
+    """Write overview.html. Any further `values` go to its template."""
     kinds: dict[str, dict[int, list[Finding]]] = {kind: {} for kind in steps.KINDS}
     by_commit = defaultdict[int, Counter[str]](Counter)
     for finding in site.findings:
@@ -32,7 +33,7 @@ def write(site: Site, **values: object) -> None:
         "overview.html",
         "overview.html",
         shown=SHOWN,
-        published=int(time.time()),
+        published=int(clock.date()),
         broken=grouped(finding for finding in site.findings if finding.is_broken),
         kinds=kinds,
         by_commit=list(by_commit.items()),
@@ -51,13 +52,14 @@ def write(site: Site, **values: object) -> None:
 
 
 def _check(case: Case, series: Series) -> View:
+    """Return a check's row: its stretches of commits that were ok, wrong, failed or skipped."""
     stretches = runs(series, lambda place: findings.state_of(case, series[place]))
     is_wrong = any(run["state"] == "wrong" for run in stretches)
     return {"case": case, "runs": stretches, "is_wrong": is_wrong}
 
 
 def _troubles(site: Site) -> list[View]:
-    """Failures and skips, gathered by reason, the latest first."""
+    """Return a row for each reason of a failure or a skip: failures first, the latest first."""
     found: dict[tuple[str, str], View] = {}
     for case, series in site.history.merged.items():
         for place, point in series.items():
@@ -71,6 +73,7 @@ def _troubles(site: Site) -> list[View]:
 
 
 def _machines(site: Site) -> list[View]:
+    """Return a row for each machine: what it measured and when, and how its speed drifted."""
     modules: dict[Setup, set[str]] = defaultdict(set)
     places: dict[Setup, set[int]] = defaultdict(set)
     for (setup, case), series in site.history.series.items():

@@ -13,14 +13,15 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from loaderbench.cases import Case
 from loaderbench.history.findings import amount
-from loaderbench.history.steps import StoredChange
 from loaderbench.site.views import Site, View, runs
 from loaderbench.units import times
 
 GREY, LINE = "#7b8696", "#2f72c9"  # they read on a light page and on a dark one
 COLOURS = {"slower": "#d64545", "faster": "#1f9d61", "undone": GREY, "open": "#c98a00"}
-WIDE = 30  # from the lowest value to the highest, beyond which the axis is logarithmic
-MACHINES = 3
+WIDE = (
+    30  # the highest value over the lowest. Beyond this, a linear axis would flatten the low ones
+)
+MACHINES = 3  # the most machines in one graph, so that their lines can be told apart
 _STYLE = {
     **dict.fromkeys(("axes.edgecolor", "xtick.color", "ytick.color", "grid.color"), GREY),
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.spines.left"), False),
@@ -29,26 +30,46 @@ _STYLE = {
 }
 
 
-def draw(site: Site, case: Case) -> Markup:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure((5, 2.4))
-        axes = figure.add_axes((0.14, 0.12, 0.85, 0.85))
-        _axes(axes, site, case, _lines(axes, site, case))
-        text = io.StringIO()
-        blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", transparent=True, metadata=blank)
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+class Plotter:
+    """Draws the graphs of one site, all on one figure, since making one is half of the cost."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+            self._figure = Figure((5, 2.4))
+            self._axes = self._figure.add_axes((0.14, 0.12, 0.85, 0.85))
+            self._axes.grid(axis="y")
+            _label_commits(self._axes, site)
+
+    def draw(self, case: Case) -> Markup:
+        """Return a case's graph as an SVG element."""
+        axes, site = self._axes, self._site
+        for earlier in (*axes.lines, *axes.patches, *axes.texts):
+            earlier.remove()
+        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+            _shade_gaps(axes, site, case)
+            heights = _lines(axes, site, case)
+            _mark_steps(axes, site, case)
+            _scale(axes, heights, case.unit)
+            text = io.StringIO()
+            blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+            self._figure.savefig(text, format="svg", transparent=True, metadata=blank)
+        return Markup(text.getvalue()[text.getvalue().index("<svg") :])
 
 
-def _lines(axes: Axes, site: Site, case: Case) -> list[float]:
-    """Returns the values that were drawn."""
-    drawn, merged = list[float](), site.history.merged[case]
+def _shade_gaps(axes: Axes, site: Site, case: Case) -> None:
+    """Shade the commits at which a case failed or was skipped."""
     for gap in runs(range(len(site.measured)), lambda x: _outcome(site, case, x)):
         if gap["state"] in ("failed", "skipped"):
             colour = COLOURS["open"] if gap["state"] == "failed" else GREY
             ends = gap["places"][0] - 0.5, gap["places"][-1] + 0.5
             axes.axvspan(*ends, color=colour, alpha=0.15, linewidth=0)
-    machines, newest = site.history.machines[case], site.newest(case)
+
+
+def _lines(axes: Axes, site: Site, case: Case) -> list[float]:
+    """Draw each machine's stored values as dots and its level as a line, and return all heights."""
+    drawn, merged = list[float](), site.history.merged[case]
+    machines, newest = site.history.machines[case], site.history.newest_machine(case)
     for setup in sorted(machines, key=lambda setup: setup == newest)[-MACHINES:]:
         values = {at: point.value for at, point in machines[setup].items() if point.outcome == "ok"}
         level = site.levels.get(case, {}).get(setup, {})
@@ -60,21 +81,23 @@ def _lines(axes: Axes, site: Site, case: Case) -> list[float]:
         for x, place in enumerate(site.measured):
             if place in line or (place in merged and merged[place].outcome != "ok"):
                 edges += [x - 0.5, x + 0.5]
-                heights += [line.get(place, math.nan)] * 2
+                heights += [line.get(place, math.nan)] * 2  # NaN breaks the line
         axes.plot(edges, heights, color=LINE, linewidth=2 if setup == newest else 0.8, gid="level")
         drawn += [*values.values(), *level.values()]
-    _mark(axes, site, case, [c for c in site.changes.get(case, ()) if c.status != "level"])
     return drawn
 
 
 def _outcome(site: Site, case: Case, x: int) -> str:
+    """Return how a case ended at the measured commit number `x`, or "" if it was not run."""
     point = site.history.merged[case].get(site.measured[x])
     return point.outcome if point else ""
 
 
-def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[StoredChange]) -> None:
+def _mark_steps(axes: Axes, site: Site, case: Case) -> None:
+    """Mark each step on the level: a triangle with its factor, or a diamond if it is open."""
+    steps = [change for change in site.changes.get(case, ()) if change.status != "level"]
     levels = site.levels.get(case, {})
-    level = levels.get(site.newest(case)) or next(reversed(levels.values()), {})
+    level = levels.get(site.history.newest_machine(case)) or next(reversed(levels.values()), {})
     places = list(level)
     for step in steps:
         x = bisect_left(site.measured, step.head) - 0.5
@@ -91,20 +114,32 @@ def _mark(axes: Axes, site: Site, case: Case, steps: Sequence[StoredChange]) -> 
 
 
 def _signed(value: float, unit: str) -> str:
+    """Format a value for the axis, with a minus sign if it is negative."""
     return f"{'−' if value < 0 else ''}{amount(abs(value), unit)}" if value else "0"
 
 
-def _axes(axes: Axes, site: Site, case: Case, values: Sequence[float]) -> None:
-    low, high, count = min(values), max(values), len(site.measured)
+def _scale(axes: Axes, values: Sequence[float], unit: str) -> None:
+    """Fit the vertical axis to these values, with room above them for the steps' labels."""
+    low, high = min(values), max(values)
     if 0 < WIDE * low < high:
-        axes.set(yscale="log", ylim=(low / 1.5, high * 2.5))
+        axes.set_ylim(low / 1.5, high * 2.5)
+        axes.set_yscale("log")
         axes.yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
     else:
+        axes.set_yscale("linear")
         bottom, top = 1.2 * min(low, 0), 1.2 * max(high, 0)
-        axes.set_ylim(bottom or -top / 60 or -0.02, top or -bottom / 60 or 1)
+        if bottom == top:  # all values are 0
+            axes.set_ylim(-0.02, 1)
+        else:
+            margin = (top - bottom) / 60  # so that a line at 0 is not cut in half
+            axes.set_ylim(bottom or -margin, top or margin)
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(lambda value, _: _signed(value, case.unit))
-    axes.grid(axis="y")
+    axes.yaxis.set_major_formatter(lambda value, _: _signed(value, unit))
+
+
+def _label_commits(axes: Axes, site: Site) -> None:
+    """Lay the measured commits along the horizontal axis, and name four of them."""
+    count = len(site.measured)
     ticks = sorted({round(n * (count - 1) / 3) for n in range(4)})
     axes.set_xticks(ticks, [site.history.commits[site.measured[x]].hash[:7] for x in ticks])
     axes.get_xticklabels()[-1].set_horizontalalignment("right" if count > 5 else "center")

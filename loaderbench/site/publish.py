@@ -79,7 +79,7 @@ def publish(project: Project | None, results: Path, html: Path) -> None:
 
 
 def _commits(project: Project | None, store: Store) -> list[Commit]:
-    """The commits to show. Their list in the results gains what the clone knows, and loses none."""
+    """Return the commits to show, and record the clone's new ones. No recorded one is removed."""
     recorded = store.read(Commit)
     if not project:
         return recorded
@@ -102,9 +102,10 @@ def _commits(project: Project | None, store: Store) -> list[Commit]:
 
 
 class Recorded(Repo):
-    """As much of a repository as publishing needs, from the list of commits in the results.
+    """A stand-in for asv's repository, made from the list of commits in the results.
 
-    Unlike git it knows the commits that a shallow clone lacks, and needs no process for a range.
+    It has only what publishing needs. Unlike git it knows the commits that a shallow clone lacks,
+    and starts no process for a range.
     """
 
     dvcs = "loaderbench-recorded"
@@ -134,7 +135,7 @@ class Recorded(Repo):
 
 
 class Overview(OutputPublisher):
-    """asv calls this on every publish, ours and plain `asv publish` alike."""
+    """Adds our pages to asv's site. asv calls it on every publish, plain `asv publish` too."""
 
     name = "overview"
     button_label = description = ""
@@ -142,6 +143,7 @@ class Overview(OutputPublisher):
 
     @classmethod
     def publish(cls, conf: Config, repo: Any, listing: Any, graphs: Any, revisions: Any) -> None:
+        """Write our pages and CSV files, make asv's pages agree with them, and make all offline."""
         site, project = Path(conf.html_dir), repo.project
         with as_asv_errors():
             store = Store(Path(conf.results_dir), extras.read(Path(conf.benchmark_dir).resolve()))
@@ -161,10 +163,8 @@ class Overview(OutputPublisher):
             site / "profiles",
             about["package"],
         )
-        pages, described = (
-            Site(site, shown, about, store.suite()),
-            benchmarks.descriptions(Path(conf.benchmark_dir)),
-        )
+        pages = Site(site, shown, about, store.suite())
+        described = benchmarks.descriptions(Path(conf.benchmark_dir))
         export.write(pages, store)
         overview.write(pages, remarks=remarks, described=described)
         benchmarks.write(pages, described)
@@ -178,7 +178,7 @@ class Overview(OutputPublisher):
 
 
 def _about(project: Project | None, store: Store) -> dict[str, Any]:
-    """What the pages say of the library. Only the clone knows the commits' subjects."""
+    """Return what the pages say of the library. Only a clone knows the commits' subjects."""
     if not project:
         package = next((origin.library for origin in store.read(Origin)), "experanto")
         url = EXPERANTO_COMMITS if package == "experanto" else "#"

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from loaderbench import markup
@@ -18,13 +19,19 @@ from loaderbench.history import coverage, findings, steps
 from loaderbench.history.findings import Finding, amount
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import History, numbers
+from loaderbench.site.operations import timed_case_of
 
-View = dict[str, Any]
+View = dict[str, Any]  # values for a template
 LONGEST_SLUG = 200  # characters. A file's name may have 255
 
 
 @dataclass
 class Site:
+    """A history, and the folder that it is published to, with all that its pages share.
+
+    A `place` is a commit's index in `history.commits`.
+    """
+
     folder: Path
     history: History
     about: View  # of the library
@@ -32,7 +39,7 @@ class Site:
 
     @cached_property
     def benchmarks(self) -> dict[str, list[Case]]:
-        """The cases that have a card, by their benchmark's name."""
+        """The cases on each benchmark's page, by the benchmark's name."""
         found = defaultdict(list)
         for case in dict.fromkeys([*self.suite, *self.history.merged, *self.history.scenarios]):
             found[case.benchmark].append(case)
@@ -46,6 +53,7 @@ class Site:
 
     @cached_property
     def _anchors(self) -> dict[str, str]:
+        """The id of each case's section on its benchmark's page, by the case's name."""
         labels = (
             {c.name: f"{c.label} {c.variant}".strip() or "case" for c in own}
             for own in self.benchmarks.values()
@@ -53,6 +61,7 @@ class Site:
         return {name: slug for own in labels for name, slug in _slugs(own).items()}
 
     def address(self, case: Case) -> str:
+        """Return the link to a case, from the top of the site."""
         return f"{self.pages[case.benchmark]}#{self._anchors[case.name]}"
 
     @cached_property
@@ -65,7 +74,7 @@ class Site:
 
     @cached_property
     def unchecked(self) -> dict[int, list[coverage.UncheckedChange]]:
-        """By the place of their commit."""
+        """The changes that no comparison has checked, by the place of their commit."""
         found = defaultdict(list)
         for change in coverage.unchecked(self.history):
             found[change.head].append(change)
@@ -73,6 +82,7 @@ class Site:
 
     @cached_property
     def steps(self) -> list[Finding]:
+        """The findings that are steps in time, confirmed or open."""
         return [finding for finding in self.findings if finding.step]
 
     @cached_property
@@ -85,7 +95,7 @@ class Site:
 
     @cached_property
     def paged(self) -> list[int]:
-        """The commits that have a page: all that were measured, or that a page may name."""
+        """The places of the commits that have a page: all that were measured or may be named."""
         places = {*self.measured, *(self.history.code[place] for place in self.measured)}
         for finding in self.findings:
             places |= {
@@ -98,13 +108,13 @@ class Site:
 
     @cached_property
     def graphs(self) -> dict[Case, str]:
-        """The files of the cases that have one."""
+        """The address of each case's graph. A case that never gave a number has none."""
         merged = sorted(self.history.merged.items())
         drawn = (case for case, series in merged if any(p.outcome == "ok" for p in series.values()))
         return {case: f"benchmarks/graph-{number}.svg" for number, case in enumerate(drawn)}
 
     def position(self, place: int) -> float:
-        """Of a commit on the axis of every graph, from 0 to 1."""
+        """Return where a commit lies on the horizontal axis of every graph, from 0 to 1."""
         return (bisect_left(self.measured, place) + 0.5) / len(self.measured)
 
     @cached_property
@@ -113,11 +123,12 @@ class Site:
 
     @cached_property
     def measured(self) -> list[int]:
+        """The places of the commits that have any result, oldest first."""
         return self.history.measured_places
 
     @cached_property
     def levels(self) -> dict[Case, dict[Setup, dict[int, float]]]:
-        """Of each timed case. The machine that measured it last comes last."""
+        """Each timed case's level by machine and commit. The latest machine comes last."""
         return {
             case: {
                 setup: steps.level(self.changes.get(case, ()), numbers(series))
@@ -129,22 +140,37 @@ class Site:
         }
 
     def now(self, name: str, setup: Setup | None = None) -> float | None:
-        """A case's level or else its value, if it worked when it was last tried."""
+        """Return the one figure that all pages show for a case, if it worked when last tried.
+
+        Without `setup`, it is that of the machine which has the case's newest commit.
+        """
         if not (case := self.cases.get(name)):
             return None
-        setup = setup or self.newest(case)
+        setup = setup or self.history.newest_machine(case)
         series = self.history.machines[case].get(setup)
         if not series or series[last := max(series)].outcome != "ok":
             return None
-        return self.levels.get(case, {}).get(setup, {}).get(last, series[last].value)
+        if level := self.levels.get(case, {}).get(setup, {}).get(last):
+            return level
+        values = {place: point.value for place, point in series.items() if point.outcome == "ok"}
+        return self.latest(case, values)
 
-    def newest(self, case: Case) -> Setup:
-        """The machine that has the case's newest commit."""
-        machines = self.history.machines[case]
-        return max(reversed(machines), key=lambda setup: max(machines[setup]))
+    def latest(self, case: Case, values: Mapping[int, float]) -> float:
+        """Return the present value of a case that has no level, from its values by commit.
+
+        That is the last one. But a ratio to the floor and a stage's time are noisy, and follow a
+        timed case, so theirs is the median since that case last moved.
+        """
+        last = max(values)
+        timed = self.cases.get(timed_case_of(case))
+        if not (timed and self.changes.get(timed)):
+            return values[last]
+        moves = [change.head for change in self.changes[timed] if change.status != "level"]
+        start = min(max(moves, default=0), last)
+        return median(value for place, value in values.items() if place >= start)
 
     def command(self, case: Case, base: int | None, head: int) -> str:
-        """The one that shows what happened at `head`."""
+        """Return the shell command that shows what happened to a case at `head`."""
         new = self.short(head)
         if base is None:
             return f"asv run '{new}^!' --show-stderr {bench(replace(case, variant=''))}"
@@ -152,13 +178,18 @@ class Site:
         return f"loaderbench compare {self.short(base)} {new} {bench(case)} {option}"
 
     def short(self, place: int) -> str:
+        """Return a commit's short hash, which is safe in a file's name and in a command."""
         return re.sub(r"\W", "", self.history.commits[place].hash[:8])
 
     def write(self, name: str, template: str, /, **values: object) -> None:
-        shared = {
-            **{each.__name__: each for each in (self.address, amount, basis, grouped, label, when)},
+        """Fill a template with these values and the shared ones, and save it as the page `name`."""
+        helpers = self.address, amount, basis, grouped, label, when
+        shared: View = {helper.__name__: helper for helper in helpers}
+        shared |= {
             "headings": findings.KINDS,
-            **{"site": self, "history": self.history, "root": "../" * name.count("/")},
+            "site": self,
+            "history": self.history,
+            "root": "../" * name.count("/"),
         }
         text = markup.page(Path(__file__).with_name(template), **self.about, **shared, **values)
         (self.folder / name).parent.mkdir(exist_ok=True)
@@ -166,7 +197,7 @@ class Site:
 
 
 def _slugs(texts: Mapping[str, str]) -> dict[str, str]:
-    """Shorten each text to ASCII words. Those that would then be alike get their key's digest."""
+    """Shorten each text to ASCII words, and add its key's digest where two would be alike."""
     slugs = {
         key: re.sub(r"[^\w.]+", "-", text, flags=re.ASCII)[:LONGEST_SLUG]
         for key, text in texts.items()
@@ -179,22 +210,23 @@ def _slugs(texts: Mapping[str, str]) -> dict[str, str]:
 
 
 def label(case: Case) -> str:
-    """What tells a case from the others of its benchmark: its parameters and its variables."""
+    """Return what tells a case from the others of its benchmark: its parameters and variables."""
     return ", ".join(filter(None, [case.named_label, case.variant]))
 
 
 def bench(case: Case) -> str:
-    """The option that selects a case. In the quotes there is nothing that a shell would expand."""
+    """Return the --bench option that selects a case, with nothing that a shell would expand."""
     plain = re.sub(r"[^\w .,'()-]", ".", case.name).replace("(", r"\(").replace(")", r"\)")
     return f'--bench "{plain}"'
 
 
 def when(seconds: float, form: str = "%F") -> str:
+    """Format seconds since 1970 as a date in UTC."""
     return datetime.fromtimestamp(seconds, timezone.utc).strftime(form)
 
 
 def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
-    """Rows of findings that say the same of several cases. A step has a row of its own."""
+    """Gather findings that say the same of several cases into rows. A step has its own row."""
     rows: dict[object, list[Finding]] = {}
     for one in found:
         key = one.kind, one.base, one.head, one.text, one.undone_at, one.step and one.case
@@ -203,7 +235,7 @@ def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
 
 
 def basis(change: steps.StoredChange) -> str:
-    """The evidence on which a case is level."""
+    """Say on what evidence a case counts as unchanged between two commits."""
     if change.is_unreached:
         return "The change does not reach this case, so any jump in the stored times is noise"
     if change.is_timed:
@@ -215,5 +247,5 @@ def basis(change: steps.StoredChange) -> str:
 
 
 def runs(places: Iterable[int], state: Callable[[int], object]) -> list[View]:
-    """The stretches of neighbouring places that have one state."""
+    """Split `places` into stretches of neighbours that have the same state."""
     return [{"state": key, "places": list(run)} for key, run in groupby(places, state)]

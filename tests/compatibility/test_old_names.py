@@ -3,8 +3,6 @@
 import inspect
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -78,19 +76,24 @@ for module in pkgutil.iter_modules(benchmarks.__path__):
 """
 
 
-def python(*arguments, cwd, exits=0):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True
-    )
-    assert done.returncode == exits, done.stdout + done.stderr
-    return done.stdout
+@pytest.fixture
+def output(python):
+    """Gives what a new Python prints. Only a new one imports the code in its current folder."""
+
+    def run(*arguments, cwd, exits=0):
+        done = python(*arguments, cwd=cwd, anew=True)
+        assert done.returncode == exits, done.stdout + done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_the_public_names_keep_their_arguments(name):
     before, now = ARGUMENTS[name].split(), inspect.signature(getattr(harness, name)).parameters
     positional = [key for key, each in now.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
-    assert name in harness.__all__ and set(before) <= set(now)
+    assert name in harness.__all__
+    assert set(before) <= set(now)
     assert [key for key in positional if key in before] == before[
         : len(set(positional) & {*before})
     ]
@@ -112,20 +115,22 @@ def test_every_command_keeps_its_flags_and_defaults():
 
 
 @pytest.mark.parametrize("size", synthetic.SIZES)
-def test_revision_1_is_the_version_that_each_benchmark_had(size, monkeypatch):
+def test_revision_1_is_the_version_that_each_benchmark_had(size, monkeypatch, output):
     monkeypatch.setenv("LOADERBENCH_SIZE", size)
     before = {
         k: v[size] for k, v in json.loads((OLD / "versions.json").read_text()).items() if size in v
     }
     now = {
-        name: rest for name, *rest in map(str.split, python("-c", VERSIONS, cwd=SUITE).splitlines())
+        name: rest for name, *rest in map(str.split, output("-c", VERSIONS, cwd=SUITE).splitlines())
     }
     assert len(before) >= 34
     for name, version in before.items():
         assert (now[name][1] == version) == (now[name][0] == "1")
 
 
-def test_the_recipe_works_under_the_old_configuration_after_its_upgrade_step(tmp_path, home):
+def test_the_recipe_works_under_the_old_configuration_after_its_upgrade_step(
+    tmp_path, home, output, without_torch
+):
     for package in "harness", "loaderbench", "benchmarks", "reference":
         shutil.copytree(SUITE / package, home / package)
     old = (OLD / "asv.conf.json").read_text()
@@ -134,12 +139,14 @@ def test_the_recipe_works_under_the_old_configuration_after_its_upgrade_step(tmp
     with (home / "harness/workloads/interpolators.py").open("a") as file:
         file.write(WORKLOAD)
 
-    said = python("-m", "asv", "run", "--quick", "--show-stderr", "--bench", "^mine", cwd=home)
+    said = output("-m", "asv", "run", "--quick", "--show-stderr", "--bench", "^mine", cwd=home)
     [file] = home.glob(".asv/results/*/*-refanto-*.json")
     values, _, version, *_ = json.loads(file.read_text())["results"][
         "mine.SmoothedSpikes.time_interpolate"
     ]
-    assert min(values) > 0 and version.endswith("-smoke") and "not here" in said
+    assert min(values) > 0
+    assert version.endswith("-smoke")
+    assert "not here" in said
 
     synthetic.write(synthetic.Session(synthetic.chosen_size(), complete=True), tmp_path / "mouse")
     profile = (
@@ -151,7 +158,8 @@ def test_the_recipe_works_under_the_old_configuration_after_its_upgrade_step(tmp
         "--data",
         tmp_path / "mouse",
     )
-    said = python(*profile, cwd=home)
-    assert "refanto/interpolators.py" in said and "skipped: this case has data of its own" in said
+    said = output(*profile, cwd=home)
+    assert "refanto/interpolators.py" in said
+    assert "skipped: this case has data of its own" in said
     shutil.rmtree(tmp_path / "mouse/spikes")
-    assert "has no spikes device" in python(*profile, cwd=home, exits=2)
+    assert "has no spikes device" in output(*profile, cwd=home, exits=2)

@@ -12,8 +12,7 @@ import harness
 from loaderbench.gate import profiling
 from loaderbench.gate.suites.configuration import Configuration
 from loaderbench.gate.verdicts import Bisection, Comparison, Step, Verdict
-from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
-from loaderbench.history.nightly.review import Regression
+from loaderbench.history.entries import Baseline, Commit, Confirmation, Origin, ReportedFinding
 from loaderbench.history.nightly.summary import NightlySummary
 from loaderbench.history.store import Store
 from loaderbench.project.library import chosen
@@ -46,18 +45,21 @@ def fields(content):
     return set().union(*map(fields, content)) if isinstance(content, list) else set()
 
 
-@pytest.mark.parametrize("kind", [Origin, Commit, Confirmation, Alarm, Baseline])
+@pytest.mark.parametrize("kind", [Origin, Commit, Confirmation, ReportedFinding, Baseline])
 def test_every_line_is_read_with_all_of_its_fields(kind):
     lines = [json.loads(line) for line in (OLD / "results" / kind.FILE).read_text().splitlines()]
     entries = Store(OLD / "results").read(kind)
-    assert lines and within(lines, [vars(entry) | {"version": 1} for entry in entries])
+    assert lines
+    assert within(lines, [vars(entry) | {"version": 1} for entry in entries])
     assert {getattr(entry, "revision", 1) for entry in entries} == {1}
 
 
 def test_the_results_publish_as_they_did_and_stay_as_they_are(loaderbench, home):
     results = shutil.copytree(OLD / "results", home / "old")
     done = loaderbench("publish", "--recorded", "--results", results, "--html", home / "site")
-    assert done.returncode == 0 and "Not drawn" not in done.stderr and "damaged" not in done.stderr
+    assert done.returncode == 0
+    assert "Not drawn" not in done.stderr
+    assert "damaged" not in done.stderr
 
     def rows(folder):
         return sorted(csv.reader((folder / "results.csv").read_text().splitlines()))
@@ -70,7 +72,7 @@ def test_the_results_publish_as_they_did_and_stay_as_they_are(loaderbench, home)
 def test_merging_the_results_keeps_every_entry(loaderbench, home):
     assert loaderbench("merge", OLD / "results", "--results", home / "new").returncode == 0
     before, now = Store(OLD / "results"), Store(home / "new")
-    for kind in Origin, Commit, Confirmation, Alarm, Baseline:
+    for kind in Origin, Commit, Confirmation, ReportedFinding, Baseline:
         assert set(now.read(kind)) == set(before.read(kind))
     for name, result in before.results():
         assert (now.folder / name).read_bytes() == (before.folder / name).read_bytes()
@@ -112,12 +114,14 @@ def test_verdicts_and_summaries_keep_their_fields():
     steps = [Step(**step | {"case": Verdict(**step["case"])}) for step in found["steps"]]
     named = [found[key] for key in ("outcome", "commit", "case", "message")]
     bisection = Bisection(*named, steps, found["broken"], comparison(found["ends"]))
-    assert steps and within(found, json.loads(bisection.to_json()))
+    assert steps
+    assert within(found, json.loads(bisection.to_json()))
     night = {k: v for k, v in old("nightly.json").items() if k not in ("version", "exit_code")}
     summary = NightlySummary(
-        **night | {"alarms": [Regression(**alarm) for alarm in night["alarms"]]}
+        **night | {"alarms": [ReportedFinding(**alarm) for alarm in night["alarms"]]}
     )
-    assert summary.alarms and within(old("nightly.json"), json.loads(summary.to_json()))
+    assert summary.alarms
+    assert within(old("nightly.json"), json.loads(summary.to_json()))
 
 
 def test_timings_diagnoses_traces_and_tunings_keep_their_fields(tmp_path):

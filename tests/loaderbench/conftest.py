@@ -3,6 +3,7 @@ import http.server
 import json
 import math
 import platform
+import re
 import threading
 
 import pytest
@@ -118,9 +119,7 @@ class Quiet(http.server.SimpleHTTPRequestHandler):
 def visit(browser):
     """Opens a site under a sub-path, with all else blocked, and holds it to needing no more."""
     problems, servers = [], []
-    contexts = {
-        scripts: browser.new_context(java_script_enabled=scripts) for scripts in (True, False)
-    }
+    contexts = {}  # by whether scripts run in it
 
     def open_site(site, address="", width=1200, scripts=True):
         handler = functools.partial(Quiet, directory=site.parent)
@@ -132,10 +131,12 @@ def visit(browser):
             problems.append(route.request.url)
             route.abort()
 
+        if scripts not in contexts:
+            contexts[scripts] = browser.new_context(java_script_enabled=scripts)
         page = contexts[scripts].new_page()
         page.set_default_timeout(90_000)
         page.set_viewport_size({"width": width, "height": 900})
-        page.route(lambda url: not url.startswith(root), block)
+        page.route(re.compile(f"^(?!{re.escape(root)})"), block)
         page.on("pageerror", problems.append)
         page.goto(root + address)
         return page

@@ -18,11 +18,16 @@ from loaderbench.history.store import LISTING, Store
 from loaderbench.history.workspace import Workspace
 from loaderbench.project import Project
 
-# Commit, then case, then its number, or None if it failed or was skipped.
+# Values by commit and then by case. A case that failed or was skipped has None.
 Values = dict[str, dict[str, float | None]]
 
 
 class Measurer:
+    """Lists a project's benchmarks, and has asv measure them, one commit at a time.
+
+    asv writes into a staging folder under `folder`. Only a finished result enters the store.
+    """
+
     def __init__(self, project: Project, store: Store, folder: Path) -> None:
         self.store, self.staging = store, Store(folder / "staging", project.extras)
         self.workspace = Workspace(folder, project, self.staging.folder, folder / "unused")
@@ -44,11 +49,16 @@ class Measurer:
             self._take_in(name, result)
 
     def measure(self, commit: str, cases: Sequence[Case], worked_at: dict[str, str]) -> None:
-        """Measure and store. `worked_at` has, for some cases, a commit that gave a number."""
+        """Measure cases at a commit, and store the results.
+
+        `worked_at` has, for some cases, a commit where they gave a number. Such a case is run again
+        if it gives none now.
+        """
         for variant in dict.fromkeys(case.variant for case in cases):
             self._measure(commit, [case for case in cases if case.variant == variant], worked_at)
 
     def _discover(self, variables: dict[str, str]) -> tuple[dict[str, str], dict[str, Any]]:
+        """Have asv list the benchmarks under these variables, and return both."""
         self._asv("HEAD", ["just-discover"], variables)
         return variables, self.staging.load(LISTING)
 
@@ -68,6 +78,7 @@ class Measurer:
         self._take_in(name, result)
 
     def _check_machine(self, commit: str, case: Case) -> None:
+        """Raise an error if a case now fails even on a commit where it used to work."""
         present = git.find(self.workspace.project.clone, commit)
         if present and self._stage(commit, [case])[case.name] is None:
             note = note_on(case, self._notes(commit, case.variant))
@@ -77,11 +88,12 @@ class Measurer:
             )
 
     def _asv(self, commit: str, patterns: Sequence[str], variables: dict[str, str]) -> None:
+        """Have asv run the benchmarks that match at a commit, into the staging folder."""
         options = [f"--machine={self.machine}", *(f"--bench={pattern}" for pattern in patterns)]
         replace(self.workspace, variables=variables).measure(commit, "--show-stderr", *options)
 
     def _stage(self, commit: str, cases: Sequence[Case]) -> dict[str, float | None]:
-        """Run the cases. asv adds them to a copy of the commit's results."""
+        """Run cases into a staged copy of the commit's results, and return all values in it."""
         variant = cases[0].variant
         variables = next(one for one in self._combinations if self._variant(one) == variant)
         if not any(result.env_vars == variables for _, result in self.staging.results(commit)):
@@ -97,6 +109,7 @@ class Measurer:
         return values | {case.name: None for case in silent}
 
     def _staged(self, commit: str) -> tuple[Path, ResultFile]:
+        """Return the name and content of the commit's result file in the staging folder."""
         for found in self.staging.results(commit):
             return found
         raise UserError(f"asv stored nothing for {commit[:8]}. See {self.workspace.log}")
@@ -105,12 +118,13 @@ class Measurer:
         return variant_of(variables, self._combinations)
 
     def _notes(self, commit: str, variant: str) -> dict[str, Note]:
-        """The staged notes, which have asv's names, under the names of this variant's cases."""
+        """Return the staged notes, which have asv's names, under those of a variant's cases."""
         staged = self.staging.notes(commit).values()
         notes = (replace(note, case=variants.named(note.case, variant)) for note in staged)
         return {note.case: note for note in notes}
 
     def _values(self, result: ResultFile, notes: dict[str, Note]) -> dict[str, float | None]:
+        """Return a result file's values for today's benchmarks, by the name of each case."""
         values: dict[str, float | None] = {}
         for name, row in result.rows.items():
             entry = self.listing.get(name, {})
@@ -122,6 +136,7 @@ class Measurer:
         return values
 
     def _take_in(self, name: Path, result: ResultFile) -> None:
+        """Add a stored file's values to `anywhere`, and to `values` if this setup measured them."""
         commit = result.commit_hash
         values = self._values(result, self.store.notes(commit))
         self.anywhere.setdefault(commit, {}).update(values)

@@ -5,7 +5,6 @@ Nothing here measures or writes, so a run that starts again comes to the same co
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,13 +12,16 @@ from typing import NamedTuple
 from loaderbench.cases import Case
 from loaderbench.gate.bisection import Search, Span
 from loaderbench.history import coverage
-from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
+from loaderbench.history.entries import Baseline, Commit, Confirmation, ReportedFinding
 from loaderbench.history.nightly.measure import Values
 from loaderbench.history.steps import MEMORY_STEP
 
-CLEARLY_WORSE = 1.2  # than a known alarm
-ATTEMPTS = 2  # for one question
+# After a force-push, a slowdown alarms again only if its ratio is this many times the known one.
+# The same code is timed anew under its new hash, and noise alone must not repeat the alarm.
+CLEARLY_WORSE = 1.2
+ATTEMPTS = 2  # comparisons for one question: a second may escape the noise that spoilt the first
 _DOUBTS = {"fixed": "it failed at its baseline", "failed": "it fails on both commits"}
+# For each thing that the gate can find worse, the kind of alarm that it raises.
 ALARMS = {
     "failure": "stopped",
     "output": "output changed",
@@ -29,25 +31,15 @@ ALARMS = {
 
 
 class Question(NamedTuple):
-    base: str
-    head: str
-    case: str
-
-
-@dataclass(frozen=True)
-class Regression:
-    """A case that got worse since its baseline. It raises an alarm unless one is known."""
+    """A request to compare one case on two commits."""
 
     base: str
     head: str
     case: str
-    kind: str
-    ratio: float | None = None
-    reason: str = ""
-    figure: str = ""  # the ratio in words, with its source
 
 
 def worse(answer: Confirmation) -> list[str]:
+    """Return the kinds of alarm that a comparison gives cause for."""
     if answer.worse is not None:
         return [ALARMS[kind] for kind in answer.worse]
     kinds = {"slower": answer.verdict == "slower", "output changed": answer.output_changed}
@@ -55,7 +47,10 @@ def worse(answer: Confirmation) -> list[str]:
 
 
 def _is_open(answer: Confirmation) -> bool:
-    """asv had numbers on both commits, so what kept the gate from them may pass."""
+    """Whether a comparison left its question open, so that another attempt is worthwhile.
+
+    A failure counts too: asv had numbers on both commits, so what kept the gate from them may pass.
+    """
     return answer.verdict in ("inconclusive", "failed", "skipped") and not answer.is_skipped
 
 
@@ -64,6 +59,12 @@ def _is_below(limit: float, value: float | None) -> bool:
 
 
 class Review:
+    """Works out, from stored values and comparisons, what got worse and what to compare next.
+
+    `line` is the branch's commits, oldest first. `available` says whether the clone has a commit.
+    Call `check`, and then read the attributes.
+    """
+
     def __init__(
         self,
         line: Sequence[Commit],
@@ -73,14 +74,15 @@ class Review:
     ) -> None:
         self.line, self.values, self.available = line, values, available
         self.position = {commit.hash: index for index, commit in enumerate(line)}
+        # For each commit, how many up to it changed the library. Equal counts mean equal code.
         self._changes = list(accumulate(not commit.passed_over for commit in line))
         self.attempts: dict[Question, list[Confirmation]] = defaultdict(list)
         for each in confirmations:
             self.attempts[Question(each.base, each.head, each.case)].append(each)
         self.wanted: list[Question] = []  # the most urgent first
         self.undecided: list[Question] = []  # tried as often as we will
-        self.regressions: list[Regression] = []
-        self.exact: set[Question] = set()  # those that place a change which needs no clock
+        self.findings: list[ReportedFinding] = []  # what is worse than at the baselines
+        self.exact: set[Question] = set()  # the questions that need no timing
         # A case with no open question ends in one of these four, unless it has stopped working.
         self.checked: list[str] = []
         self.skipped: list[str] = []  # by the suite itself
@@ -110,7 +112,7 @@ class Review:
             self._narrow(question, kind)
 
     def _check_scenario(self, case: Case, baseline: Baseline, head: str) -> Confirmation | None:
-        """Give a scenario its state, and return the comparison that it rests on."""
+        """Sort a scenario into one of the review's lists, and return its comparison, if any."""
         if not self._differ(baseline.commit, head):
             self._settle(case.name)
             return None
@@ -121,7 +123,7 @@ class Review:
         return answer
 
     def _check_benchmark(self, case: Case, baseline: Baseline, head: str) -> Confirmation | None:
-        """Give a benchmark its state, and return the comparison that it rests on."""
+        """Sort a benchmark into one of the review's lists, and return its comparison, if any."""
         before, after = baseline.value, self.values[head][case.name]
         if after is None:  # the baseline stays where it last worked, to judge the repair by
             if before is None:
@@ -153,7 +155,10 @@ class Review:
         return None
 
     def _settle(self, name: str, answer: Confirmation | None = None, doubt: str = "") -> None:
-        """Let a case's baseline move. With no answer or doubt, stored values have checked it."""
+        """Let a case's baseline move to the head, and list it as checked, skipped or unchecked.
+
+        Without an `answer` or a `doubt`, its stored values have checked it.
+        """
         self.settled.append(name)
         if answer and not worse(answer):
             doubt = answer.why_unchecked or _DOUBTS.get(answer.verdict, "")
@@ -165,52 +170,61 @@ class Review:
             self.checked.append(name)
 
     def unsettled(self, head: str | None) -> list[str]:
-        """The cases of which it is not known whether they got worse at `head`."""
+        """Return the cases of which it is not known whether they got worse at `head`."""
         questions = (*self.wanted, *self.undecided)
         return sorted({question.case for question in questions if question.head == head})
 
     def next_comparison(self) -> list[Question]:
-        """The questions on one pair of commits."""
+        """Return the most urgent question, with all that one run of the gate can answer beside it.
+
+        They share its pair of commits, and either all need timing or none does.
+        """
+        if not self.wanted:
+            return []
         wanted = sorted(self.wanted, key=lambda question: len(self.attempts[question]))
+        first = wanted[0]
         return [
             question
             for question in wanted
-            if question[:2] == wanted[0][:2]
-            and (question in self.exact) == (wanted[0] in self.exact)
+            if (question.base, question.head) == (first.base, first.head)
+            and (question in self.exact) == (first in self.exact)
         ]
 
-    def is_known(self, regression: Regression, alarms: Iterable[Alarm]) -> bool:
-        """Whether an alarm has been raised for it, perhaps under a wider range or older hashes."""
-        for alarm in alarms:
-            kind = "stopped" if alarm.kind == "failed" else alarm.kind
-            if (alarm.case, kind) != (regression.case, regression.kind):
-                continue
-            if alarm.head == regression.head:
-                return True
-            if alarm.head in self.position:
-                start = max(self.position.get(each.base, -1) for each in (alarm, regression))
-                on_line = regression.base in self.position
-                if on_line and start < min(self.position[e.head] for e in (alarm, regression)):
-                    return True
-            elif (
-                alarm.base == regression.base
-            ):  # force-pushed: known unless it is clearly worse now
-                answers = self.attempts.get(
-                    Question(regression.base, regression.head, regression.case)
-                )
-                least = answers[-1].low if answers else regression.ratio
-                earlier = self.attempts.get(Question(alarm.base, alarm.head, alarm.case))
-                most = (earlier and earlier[-1].high) or alarm.ratio
-                if (least or 1) <= (most or 1) * CLEARLY_WORSE:
-                    return True
-        return False
+    def is_known(self, finding: ReportedFinding, alarms: Iterable[ReportedFinding]) -> bool:
+        """Whether one of the earlier `alarms` has reported this finding."""
+        return any(self._covers(alarm, finding) for alarm in alarms)
+
+    def _covers(self, alarm: ReportedFinding, finding: ReportedFinding) -> bool:
+        """Whether an alarm told of this finding, perhaps with a wider range or older hashes."""
+        kind = "stopped" if alarm.kind == "failed" else alarm.kind
+        if (alarm.case, kind) != (finding.case, finding.kind):
+            return False
+        if alarm.head == finding.head:
+            return True
+        if alarm.head not in self.position:  # a force-push has replaced that commit
+            return alarm.base == finding.base and not self._is_clearly_worse(finding, alarm)
+        if finding.base not in self.position:
+            return False
+        later_base = max(self.position.get(alarm.base, -1), self.position[finding.base])
+        earlier_head = min(self.position[alarm.head], self.position[finding.head])
+        return later_base < earlier_head  # the two ranges overlap
+
+    def _is_clearly_worse(self, finding: ReportedFinding, alarm: ReportedFinding) -> bool:
+        """Whether the finding's interval lies well above that of an earlier alarm."""
+        now = self.attempts.get(Question(finding.base, finding.head, finding.case))
+        then = self.attempts.get(Question(alarm.base, alarm.head, alarm.case))
+        least_now = now[-1].low if now else finding.ratio
+        most_then = (then and then[-1].high) or alarm.ratio
+        return (least_now or 1) > (most_then or 1) * CLEARLY_WORSE
 
     def _differ(self, base: str, head: str) -> bool:
+        """Whether the library's code differs between two commits, or may do so."""
         if base not in self.position:
             return True
         return self._changes[self.position[base]] != self._changes[self.position[head]]
 
     def _ask(self, question: Question) -> Confirmation | None:
+        """Return the comparison that settles a question, or list it as wanted or undecided."""
         attempts = self.attempts[question]
         if attempts and (not _is_open(attempts[-1]) or worse(attempts[-1])):
             return attempts[-1]
@@ -220,7 +234,10 @@ class Review:
         return None
 
     def _ask_with_no_clock(self, question: Question) -> Confirmation | None:
-        """One answer is enough, since no noise is in it."""
+        """Return the answer to a question that needs no timing, or list it as wanted.
+
+        One attempt is enough, since such an answer has no noise.
+        """
         if attempts := self.attempts[question]:
             return attempts[-1]
         if question not in self.wanted:
@@ -229,12 +246,13 @@ class Review:
         return None
 
     def _between(self, base: str, head: str) -> Sequence[Commit]:
+        """Return the commits after `base` and before `head`, or none if `base` left the branch."""
         return self.line[self.position.get(base, len(self.line)) + 1 : self.position[head]]
 
     def _from_stored(
         self, baseline: Baseline, head: str, kind: str, good: Callable[[float | None], bool]
     ) -> None:
-        """No time is involved, so the stored values say where it began."""
+        """Add a finding at the commit where the case's stored values stopped being `good`."""
         base = baseline.commit
         for commit in reversed(self._between(base, head)):
             if baseline.case in (values := self.values.get(commit.hash, {})):
@@ -242,9 +260,13 @@ class Review:
                     base = commit.hash
                     break
                 head = commit.hash
-        self.regressions.append(Regression(base, head, baseline.case, kind))
+        self.findings.append(ReportedFinding(base, head, baseline.case, kind))
 
     def _narrow(self, question: Question, kind: str) -> None:
+        """Bisect a range in which a case got worse, and add a finding for each smallest part.
+
+        The comparisons that the bisection still lacks are listed as wanted.
+        """
         base, head, case = question
         inner = [
             commit.hash
@@ -269,4 +291,4 @@ class Review:
         for span in search.narrow(Span([base, *inner, head], self.attempts[question][-1])):
             commits, answer = span.commits, span.answer
             ratio = answer.ratio if kind == "slower" else None
-            self.regressions.append(Regression(commits[0], commits[-1], case, kind, ratio))
+            self.findings.append(ReportedFinding(commits[0], commits[-1], case, kind, ratio))

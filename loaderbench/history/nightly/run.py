@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from loaderbench import git
+from loaderbench import clock, git
 from loaderbench.cases import Case, matches
 from loaderbench.errors import UserError
 from loaderbench.folders import digest, write_atomically
@@ -19,7 +18,7 @@ from loaderbench.gate.queue.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import steps
 from loaderbench.history.commits import commits_of, remembered
-from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation, Origin
+from loaderbench.history.entries import Baseline, Commit, Confirmation, Origin, ReportedFinding
 from loaderbench.history.nightly.measure import Measurer
 from loaderbench.history.nightly.report import Reporter
 from loaderbench.history.nightly.review import ATTEMPTS, Question, Review
@@ -31,15 +30,19 @@ from loaderbench.progress import Progress
 from loaderbench.project import Project
 from loaderbench.units import plural
 
-THRESHOLD = 0.05  # above compare's own: nobody asked, so an alarm must be worth reading
-LEAST_CASES = 8  # are compared with their baselines whatever the budget, so that alarms do come
-LEAST_SECONDS = 30  # for a comparison
+# The least slowdown that alarms, as a share of the time. It is above that of `compare`, because
+# nobody asked for this comparison, so an alarm must be worth reading.
+THRESHOLD = 0.05
+LEAST_CASES = 8  # cases compared with their baselines whatever the budget, so that alarms do come
+LEAST_SECONDS = 30  # seconds allowed for a comparison of few cases, so that noise can average out
 # experanto's first commit that reads today's file format. Most cases fail on those before it.
 OLDEST_SUPPORTED = "2c91107882a30d4f2648df10b3def83610153a05"
 
 
 @dataclass(frozen=True)
 class NightlyRequest:
+    """The arguments of `loaderbench nightly`."""
+
     project: Project
     results: Path
     html: Path | None = None
@@ -56,10 +59,13 @@ def nightly(
     show: Progress,
     publish: Callable[[Project, Path, Path], object],
 ) -> int:
-    """Run, with progress to `say` and the Markdown summary to `show`. Returns the exit status."""
+    """Measure, compare and publish, and return the exit status.
+
+    Progress goes to `say`, and the Markdown summary to `show`.
+    """
     project, results = request.project, request.results.resolve()
     engine.check(request.patterns, request.budget, THRESHOLD)
-    deadline = time.monotonic() + (request.budget or math.inf)
+    deadline = clock.monotonic() + (request.budget or math.inf)
     commits = git.commits_in(project.clone, request.revisions)
     work = project.home / "nightly" / digest(results)
     html = (request.html or (work if request.shard[1] > 1 else project.home) / "html").resolve()
@@ -94,7 +100,7 @@ def nightly(
 
 
 def _noting_errors(summary: NightlySummary, step: Callable[[], object]) -> None:
-    """What was found before an error is still reported."""
+    """Run a step, and put its error in the summary, so that earlier findings are still reported."""
     try:
         step()
     except (UserError, OSError) as error:
@@ -102,6 +108,7 @@ def _noting_errors(summary: NightlySummary, step: Callable[[], object]) -> None:
 
 
 def _selected(cases: list[Case], request: NightlyRequest) -> list[Case]:
+    """Return the cases that match the request's patterns and fall to its shard."""
     patterns, (index, count) = request.patterns, request.shard
     if not (matching := [case for case in cases if matches(case.name, patterns)]):
         modules = ", ".join(sorted({case.benchmark.partition(".")[0] for case in cases}))
@@ -111,6 +118,8 @@ def _selected(cases: list[Case], request: NightlyRequest) -> list[Case]:
 
 
 class Night:
+    """The state of one nightly run. Call `choose`, `work`, `conclude` and `acknowledge` in turn."""
+
     def __init__(
         self,
         source: Project,
@@ -131,6 +140,11 @@ class Night:
         self.details: dict[tuple[str, str, str], Verdict] = {}  # of those answers
 
     def choose(self, line: list[Commit], commits: list[str], every_commit: bool) -> None:
+        """Record the branch's `line` of commits, and choose which of `commits` to measure.
+
+        `commits` is the requested range, newest first. The head is the newest of them that changes
+        the library.
+        """
         if dropped := {c.hash for c in self.store.read(Commit)} - {c.hash for c in line}:
             self.summary.remarks.append(
                 f"The branch was rewritten, and has lost {plural(len(dropped), 'commit')}. "
@@ -152,6 +166,7 @@ class Night:
             self.summary.remarks.append("No chosen benchmark falls to this shard.")
 
     def work(self) -> None:
+        """Measure the head, compare it with the baselines, and then turn to older commits."""
         self._set_baselines()  # first, while the last measured commit is still the last
         known = [self.baselines[case.name] for case in self.watched if case.name in self.baselines]
         self.behind = {baseline.case for baseline in known if baseline.commit != self.head}
@@ -167,34 +182,35 @@ class Night:
             cost = self._measure(commit)
         self._answer_questions()
         if not (self.summary.measured or self.answers):  # so that every run makes progress
-            self.scheduler.deadline = max(self.deadline, time.monotonic() + LEAST_SECONDS)
+            self.scheduler.deadline = max(self.deadline, clock.monotonic() + LEAST_SECONDS)
         self.scheduler.settle()
 
     def conclude(self) -> None:
+        """Fill in the summary: the alarms, the other findings, and what is left to do."""
         review, summary = self._review(), self.summary
-        alarms, asked = self.store.read(Alarm), set(self.answers)
-        reporter = Reporter(self.scheduler.history)
-        for regression in review.regressions:
-            known = review.is_known(regression, alarms)
-            (summary.known if known else summary.alarms).append(reporter.described(regression))
+        raised, asked = self.store.read(ReportedFinding), set(self.answers)
+        reporter = Reporter(self.scheduler.history, self.measurer.machine, int(clock.date()))
+        for finding in review.findings:
+            table = summary.known if review.is_known(finding, raised) else summary.alarms
+            table.append(reporter.as_listed(finding))
         measured = {(commit, case.name) for commit in summary.measured for case in self.cases}
-        summary.findings = reporter.rows(measured | self.scheduler.asked)
+        summary.findings = reporter.findings_at(measured | self.scheduler.asked)
         self._report_steps(reporter.steps, {*asked, *self.scheduler.timed})
         summary.undecided = [q for q in review.undecided if review.attempts[q][-1] in asked]
         self._report_coverage(review)
         summary.unsettled = review.unsettled(self.head)
-        summary.commits_left = sum(map(bool, map(self._lacking, self.commits)))
+        summary.commits_left = sum(1 for commit in self.commits if self._lacking(commit))
         answered = sum(not answer.is_skipped for answer in self.answers)
         summary.compared = answered + len(self.scheduler.timed) + self.scheduler.examined
         left = review.wanted, self.scheduler.unexamined(), self.scheduler.untimed()
         summary.comparisons_left = sum(map(len, left))
         numbers = (v.get(case.name) for v in self.measurer.values.values() for case in self.cases)
-        tried = self.cases and self.commits and not (review.regressions or summary.errors)
+        tried = self.cases and self.commits and not (review.findings or summary.errors)
         if tried and all(number is None for number in numbers):
             summary.errors.append("No case has given a number. The dashboard says why.")
 
     def _report_coverage(self, review: Review) -> None:
-        """Tell what became of each case whose baseline was behind the head."""
+        """Put in the summary what became of each case whose baseline was behind the head."""
         doubts, skipped = dict(review.unchecked), set(review.skipped)
         notes = self.store.notes(self.head or "")
         for name in review.numberless:
@@ -208,6 +224,7 @@ class Night:
         self.summary.unchecked = {name: why for name, why in doubts.items() if name in self.behind}
 
     def _report_steps(self, found: list[steps.StoredChange], asked: set[Confirmation]) -> None:
+        """Count all steps in the summary, and list the ones that this run's comparisons timed."""
         self.summary.history = dict(Counter(step.kind for step in found))
         for step in found:
             if step.paired and step.paired in asked:
@@ -215,26 +232,26 @@ class Night:
                 self.summary.statuses.append(step.status)
 
     def acknowledge(self) -> None:
-        machine, now = self.measurer.machine, int(time.time())
-        new = (
-            Alarm(f.base, f.head, f.case, f.kind, f.ratio, machine, now)
-            for f in self.summary.alarms
-        )
-        self.store.add(Alarm, new)
+        """Store the alarms as raised, and move the baselines of all settled cases to the head."""
+        self.store.add(ReportedFinding, self.summary.alarms)
         self._advance(self._review().settled)
 
     def _is_current(self, entry: Baseline | Confirmation) -> bool:
+        """Whether an entry is of its benchmark's present revision."""
         case = self.measurer.cases.get(entry.case)
         return not case or case.revision == entry.revision
 
     def _left(self) -> float:
-        return self.deadline - time.monotonic()
+        """Return the seconds that are left of the budget."""
+        return self.deadline - clock.monotonic()
 
     def _lacking(self, commit: str) -> list[Case]:
+        """Return the chosen cases that this machine has not measured at a commit."""
         return [c for c in self.cases if c.name not in self.measurer.values.get(commit, {})]
 
     def _measure(self, commit: str) -> float:
-        cases, began = self._lacking(commit), time.monotonic()
+        """Have asv measure what a commit lacks, and return the seconds that it took."""
+        cases, began = self._lacking(commit), clock.monotonic()
         self.say(f"Measuring {commit[:8]}: {plural(len(cases), 'case')}")
         worked_at = {
             baseline.case: baseline.commit
@@ -244,17 +261,18 @@ class Night:
         self.measurer.measure(commit, cases, worked_at)
         self.scheduler.forget_results()
         self.summary.measured.append(commit)
-        return time.monotonic() - began
+        return clock.monotonic() - began
 
     def _review(self) -> Review:
+        """Review the head against the baselines, with all answers that are known by now."""
         answers = self.earlier * ATTEMPTS + self.answers  # only a last attempt is stored
         review = Review(self.line, self.measurer.values, answers, self.available)
         if self.head:
             review.check(self.head, self.watched, self.baselines)
         return review
 
-    def _questions(self) -> tuple[list[Question], float]:
-        """Store what is settled. Returns questions on one pair, and their seconds of timing."""
+    def _store_settled(self) -> Review:
+        """Store the final answers so far, move the settled baselines, and return the review."""
         review = self._review()
         last = {Question(each.base, each.head, each.case): each for each in self.answers}
         telling = (
@@ -266,23 +284,28 @@ class Night:
         )
         self.scheduler.add(telling)
         # A case that the summary must name keeps its baseline until that is written.
-        found = {*(one.case for one in review.regressions), *review.unchecked, *review.skipped}
+        found = {*(one.case for one in review.findings), *review.unchecked, *review.skipped}
         self._advance([case for case in review.settled if case not in found])
-        allowed = review.next_comparison()
+        return review
+
+    def _next_questions(self, review: Review) -> tuple[list[Question], float]:
+        """Return the next questions that fit in the budget, and the seconds to time them for."""
+        wanted = review.next_comparison()
         seconds = self._left()
-        newest = any(question.head == self.head for question in allowed)
-        if not self.answers and (newest or not self.summary.measured):
+        is_at_head = any(question.head == self.head for question in wanted)
+        if not self.answers and (is_at_head or not self.summary.measured):
             seconds = max(seconds, LEAST_CASES * SECONDS_A_CASE)
-        seconds = min(seconds, max(LEAST_SECONDS, len(allowed) * SECONDS_A_CASE))
-        fitting = allowed[: max(0, int(seconds // SECONDS_A_CASE))]
-        return fitting, 0 if review.exact.issuperset(allowed) else seconds
+        seconds = min(seconds, max(LEAST_SECONDS, len(wanted) * SECONDS_A_CASE))
+        fitting = wanted[: max(0, int(seconds // SECONDS_A_CASE))]
+        return fitting, 0 if review.exact.issuperset(wanted) else seconds
 
     def _moved(self, question: Question) -> bool:
-        """Whether the history will ask for this time."""
+        """Whether a comparison found other output or counts, so that its time should be kept."""
         return self.details[question].output_changed or bool(self.details[question].work_moved())
 
     def _answer_questions(self) -> None:
-        questions, seconds = self._questions()
+        """Run the comparisons that the review wants, until none is left or the budget ends."""
+        questions, seconds = self._next_questions(self._store_settled())
         with self.scheduler.comparing():
             while questions:
                 base, head = questions[0].base, questions[0].head
@@ -291,42 +314,52 @@ class Night:
                 for verdict in self.scheduler.compare(base, head, names, seconds, THRESHOLD):
                     self.answers.append(self.scheduler.confirmation(base, head, verdict))
                     self.details[base, head, verdict.name] = verdict
-                questions, seconds = self._questions()
+                questions, seconds = self._next_questions(self._store_settled())
 
     def _set_baselines(self) -> None:
-        """Start a case at its last measured commit, on any machine, and replace a lost baseline."""
-        measured, baselines = self.measurer.anywhere, dict(self.baselines)
-        hashes, now = [commit.hash for commit in self.line], time.time()
-        measured_commits = [commit for commit in reversed(hashes) if measured.get(commit)]
+        """Give each case a usable baseline, if any machine has measured it."""
+        baselines, hashes = dict(self.baselines), [commit.hash for commit in self.line]
         for case in self.watched:
-            name, old = case.name, baselines.get(case.name)
-            usable = (
+            old = baselines.get(case.name)
+            is_usable = (
                 old
                 and self._is_current(old)
                 and (old.commit in hashes or self.available(old.commit))
             )
-            if not usable:
-                baselines.pop(name, None)
-                known = (c for c in measured_commits if case.is_scenario or name in measured[c])
-                if last := next(known, None):
-                    value = measured[last].get(name)
-                    baselines[name] = Baseline(name, last, value, now, case.revision)
-            if name not in baselines or self.available(lost := baselines[name].commit):
-                continue
-            # If there is none, the baseline is newer than the clone, and waits for it.
-            if first := next(filter(self.available, hashes[hashes.index(lost) :]), None):
-                baselines[name] = replace(baselines[name], commit=first, date=now)
-                remark = (
-                    f"The clone is too shallow to hold {lost[:8]}, the last measured commit, so "
-                    f"changes up to {first[:8]} were not compared. Fetch more of its history."
-                )
-                if remark not in self.summary.remarks:
-                    self.summary.remarks.append(remark)
+            if baseline := old if is_usable else self._last_measured(case):
+                baselines[case.name] = self._within_the_clone(baseline, hashes)
+            else:
+                baselines.pop(case.name, None)
         self._save(baselines)
 
+    def _last_measured(self, case: Case) -> Baseline | None:
+        """Return a baseline at the newest commit where any machine has measured the case."""
+        for commit in reversed(self.line):
+            values = self.measurer.anywhere.get(commit.hash, {})
+            if case.name in values or (values and case.is_scenario):
+                value = values.get(case.name)
+                return Baseline(case.name, commit.hash, value, clock.date(), case.revision)
+        return None
+
+    def _within_the_clone(self, baseline: Baseline, hashes: list[str]) -> Baseline:
+        """Move a baseline that a shallow clone lacks to the next commit that it has, and say so."""
+        if self.available(baseline.commit):
+            return baseline
+        later = hashes[hashes.index(baseline.commit) :]
+        if not (first := next(filter(self.available, later), None)):
+            return baseline  # it is newer than the clone, and waits for it
+        remark = (
+            f"The clone is too shallow to hold {baseline.commit[:8]}, the last measured commit, so "
+            f"changes up to {first[:8]} were not compared. Fetch more of its history."
+        )
+        if remark not in self.summary.remarks:
+            self.summary.remarks.append(remark)
+        return replace(baseline, commit=first, date=clock.date())
+
     def _advance(self, cases: list[str]) -> None:
+        """Move these cases' baselines to the head."""
         if head := self.head:
-            values, now = self.measurer.values.get(head, {}), time.time()
+            values, now = self.measurer.values.get(head, {}), clock.date()
             moved = {
                 name: replace(self.baselines[name], commit=head, value=values.get(name), date=now)
                 for name in cases
@@ -335,6 +368,7 @@ class Night:
             self._save(self.baselines | moved)
 
     def _save(self, baselines: dict[str, Baseline]) -> None:
+        """Make these the baselines, and store them if they changed."""
         if baselines != self.baselines:
             self.store.write(Baseline, baselines.values())
             self.baselines = baselines

@@ -5,32 +5,22 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
-from loaderbench.history.entries import Confirmation
-from loaderbench.history.nightly.review import Question, Regression
+from loaderbench.history.entries import Confirmation, ReportedFinding
+from loaderbench.history.nightly.review import Question
 from loaderbench.history.steps import tally
 from loaderbench.markup import code, table
 from loaderbench.units import plural
 
 VERSION = 1
 COLUMNS = "Case", "Change", "After", "By"
-ROWS, LONGEST = 40, 250  # of a Markdown table and of a reason in it, so that all fit in an issue
-
-
-@dataclass(frozen=True)
-class SummaryRow:
-    """One of the history's findings, with its commits and its case by name."""
-
-    base: str
-    head: str
-    case: str
-    kind: str
-    ratio: float | None
-    reason: str
-    figure: str  # the ratio in words, with its source
+MOST_ROWS = 40  # in a Markdown table, so that the summary fits in a GitHub issue
+LONGEST_REASON = 250  # characters in a table's cell, for the same reason
 
 
 @dataclass
 class NightlySummary:
+    """What one nightly run did and found. Its fields are those of nightly.json."""
+
     library: str
     commit_url: str
     machine: str
@@ -44,9 +34,9 @@ class NightlySummary:
     skipped: list[str] = field(default_factory=list)  # by the suite itself, or kept from the gate
     commits_left: int = 0
     comparisons_left: int = 0
-    alarms: list[Regression] = field(default_factory=list)
-    known: list[Regression] = field(default_factory=list)
-    findings: list[SummaryRow] = field(default_factory=list)  # of the commits and cases of this run
+    alarms: list[ReportedFinding] = field(default_factory=list)
+    known: list[ReportedFinding] = field(default_factory=list)
+    findings: list[ReportedFinding] = field(default_factory=list)  # all at this run's commits
     steps: list[Confirmation] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)  # of each of the steps
     history: dict[str, int] = field(default_factory=dict)  # all steps, by kind
@@ -61,15 +51,18 @@ class NightlySummary:
 
     @property
     def title(self) -> str:
-        """It denies a regression only for the cases that had a baseline to be compared with."""
+        """The heading, which denies a regression only for cases that had a baseline."""
         if self.exit_code:
             return "New regression or breakage" if self.alarms else "Could not finish"
         if self.unsettled:
             return f"Not settled: {plural(len(self.unsettled), 'case')} may have got worse"
         first = f"{plural(self.started, 'case')}, with no baseline to compare with"
         if self.checked or (self.unchecked and (self.measured or self.compared)):
-            parts = [f"No new regression in {plural(self.checked, 'case')}"] * bool(self.checked)
-            parts += [f"{plural(len(self.unchecked), 'case')} not checked"] * bool(self.unchecked)
+            parts = []
+            if self.checked:
+                parts.append(f"No new regression in {plural(self.checked, 'case')}")
+            if self.unchecked:
+                parts.append(f"{plural(len(self.unchecked), 'case')} not checked")
             title = ", but ".join(parts)
             return f"{title}, and first results of {first}" if self.started else title
         if self.started and self.measured:
@@ -106,18 +99,20 @@ class NightlySummary:
         told = {(one.head, one.case, one.reason) for one in (*self.alarms, *self.known)}
         others = [one for one in self.findings if (one.head, one.case, one.reason) not in told]
         parts += self._table("Other findings of this run", others)
-        undecided = [Regression(*question, "inconclusive") for question in self.undecided]
+        undecided = [ReportedFinding(*question, "inconclusive") for question in self.undecided]
         parts += self._table("Undecided", undecided)
         doubts = [(code(name), _reason(why)) for name, why in self.unchecked.items()]
         parts += _section("Not checked", ("Case", "Why"), doubts)
         return "\n\n".join(parts) + "\n"
 
     def _link(self, commit: str) -> str:
+        """Return a commit's short hash, as a Markdown link if its address is known."""
         if self.commit_url == "#" or not commit:
             return commit[:8]
         return f"[{commit[:8]}]({self.commit_url}{commit})"
 
-    def _table(self, heading: str, rows: Sequence[Regression | SummaryRow]) -> list[str]:
+    def _table(self, heading: str, rows: Sequence[ReportedFinding]) -> list[str]:
+        """Return the paragraphs of a Markdown section that lists these findings."""
         cells = [
             (code(row.case), _change(row), self._link(row.base), self._link(row.head))
             for row in rows
@@ -126,15 +121,22 @@ class NightlySummary:
 
 
 def _section(heading: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    more = [f"{len(rows) - ROWS} more are in nightly.json."] if len(rows) > ROWS else []
-    return [f"### {heading}", table(columns, rows[:ROWS]), *more] if rows else []
+    """Return the paragraphs of a table under a heading, or none if it has no rows."""
+    if not rows:
+        return []
+    paragraphs = [f"### {heading}", table(columns, rows[:MOST_ROWS])]
+    if len(rows) > MOST_ROWS:
+        paragraphs.append(f"{len(rows) - MOST_ROWS} more are in nightly.json.")
+    return paragraphs
 
 
 def _reason(text: str) -> str:
-    return code(textwrap.shorten(text, LONGEST))
+    """Return a reason as a code span that is short enough for a table's cell."""
+    return code(textwrap.shorten(text, LONGEST_REASON))
 
 
-def _change(row: Regression | SummaryRow) -> str:
+def _change(row: ReportedFinding) -> str:
+    """Return the cell of the column "Change": the finding's figure or kind, and its reason."""
     words = row.figure or row.kind
     if row.kind == "open":
         words = f"open, {row.figure}"

@@ -49,6 +49,7 @@ def test_another_file_is_refused_and_kept(tmp_path, content, words):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_torch")
 def test_a_calibration_resumes_with_the_kind_of_run_that_it_lacks(home, loaderbench):
     from loaderbench.project.library import ChosenLibrary
 
@@ -58,6 +59,9 @@ def test_a_calibration_resumes_with_the_kind_of_run_that_it_lacks(home, loaderbe
     done = loaderbench("calibrate", "--minutes", 0, "-b", "TimeInterval.*True", "--save", file)
     assert done.returncode == 0, done.stderr
     kept, added = calibration.read(file)
-    assert kept == first and added.slowed and added.cases[0].truth == 1.05
-    assert str(Path.home()) not in file.read_text() and str(home) not in file.read_text()
+    assert kept == first
+    assert added.slowed
+    assert added.cases[0].truth == 1.05
+    assert str(Path.home()) not in file.read_text()
+    assert str(home) not in file.read_text()
     assert loaderbench("calibrate", "--show", file).stdout == done.stdout

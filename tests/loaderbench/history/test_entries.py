@@ -22,7 +22,8 @@ def test_commits_keep_their_pull_request_and_no_words(clone, commit, tmp_path):
     ]
     assert last == [(docs, 155, True), (config, 7, False)]
     text = (tmp_path / "commits.jsonl").read_text()
-    assert "Secret" not in text and "someone" not in text
+    assert "Secret" not in text
+    assert "someone" not in text
 
 
 def test_a_shallow_clone_keeps_the_commits_recorded_before_it(clone, tmp_path):
@@ -34,7 +35,7 @@ def test_a_shallow_clone_keeps_the_commits_recorded_before_it(clone, tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "alarms.jsonl").write_text('{"version": 99}\n')
     with pytest.raises(UserError, match="newer loaderbench"):
-        Store(tmp_path).read(entries.Alarm)
+        Store(tmp_path).read(entries.ReportedFinding)
 
 
 def test_a_note_outlives_a_cut_line(tmp_path):

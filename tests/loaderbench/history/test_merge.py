@@ -101,7 +101,8 @@ def test_a_conflict_is_refused_and_nothing_is_written(shard, other, message):
 
 def test_smoke_numbers_cannot_be_merged_into_the_history(shard, home, loaderbench):
     done = loaderbench("merge", shard("1", {"x": [1.0, 2.0]}), "--results", home / "results")
-    assert done.returncode == 2 and "standard size" in done.stderr
+    assert done.returncode == 2
+    assert "standard size" in done.stderr
     assert not (home / "results").exists()
 
 
@@ -119,6 +120,7 @@ def test_damaged_files_are_set_aside_and_what_is_sound_stays_in_use(shard):
         (results / "m/machine.json").write_text(damage)
         with Store(results).opened_for(ORIGIN) as said:
             assert len(said) == 2
-        assert not Store(results).damaged() and len(Store(results).read(entries.Commit)) == 1
+        assert not Store(results).damaged()
+        assert len(Store(results).read(entries.Commit)) == 1
         assert Store(results).load("m/machine.json")["cpu"] == "one"
     assert sorted(file.read_text() for file in results.glob("m/*.damaged*")) == ["first", "second"]

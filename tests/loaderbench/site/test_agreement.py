@@ -20,6 +20,26 @@ from loaderbench.site.publish import publish
 KINDS = "slower", "faster", "undone", "open"
 ROWS = "rows => rows.map(row => [row.dataset.case, row.dataset.commit, row.dataset.kind])"
 IMPORT = "interpolators.Import.time_import"
+WIDTHS = 1200, 360
+# A frame loads several times as quickly as a tab, and is as wide as we make it.
+BENCHMARK_PAGE = f"""async ([address, widths]) => {{
+    const frame = document.createElement("iframe");
+    document.body.replaceChildren(frame);
+    frame.style.cssText = "border: 0; height: 900px";
+    const page = frame.contentDocument;
+    page.write(await (await fetch(address)).text());
+    page.close();
+    const all = selector => [...page.querySelectorAll(selector)];
+    return {{
+        rows: ({ROWS})(all("[data-kind]")),
+        marks: all("svg [id=standing], svg [id=undone], svg [id=open]").length,
+        labels: all("svg").map(graph => graph.textContent).join(""),
+        overflows: widths.filter(width => {{
+            frame.style.width = `${{width}}px`;
+            return page.documentElement.scrollWidth > width;
+        }}),
+    }};
+}}"""
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +70,8 @@ def shown(page, within=""):
     return sorted(map(tuple, page.locator(f"{within} [data-kind]").evaluate_all(ROWS)))
 
 
-@pytest.mark.parametrize("width", [pytest.param(1200, marks=pytest.mark.slow), 360])
-def test_tiles_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(site, steps, visit, width):
+@pytest.mark.parametrize("width", WIDTHS)
+def test_tiles_and_rows_show_the_steps_of_the_csv_with_no_script(site, steps, visit, width):
     page = visit(site, "overview.html", width, scripts=False)
     for kind in KINDS:
         expected = sorted(step for step in steps if step[2] == kind)
@@ -60,15 +80,18 @@ def test_tiles_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(site, st
     assert page.inner_text(".tiles [href='#broken'] b") == str(page.locator(".fault").count())
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
-    found, root = [], page.url.removesuffix("overview.html")
-    for address in page.locator("#benchmarks a").evaluate_all("all => all.map(a => a.href)"):
-        page.goto(address)
-        own = shown(page)
-        marks = page.locator("svg [id=standing], svg [id=undone], svg [id=open]")
-        assert marks.count() == len(own), address.removeprefix(root)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert not re.search(r"\de[+-]\d", "".join(page.locator("svg").all_text_contents()))
-        found += own
+
+def test_the_benchmarks_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(
+    site, steps, visit
+):
+    page, found = visit(site, "overview.html", scripts=False), []
+    addresses = page.locator("#benchmarks a").evaluate_all("all => all.map(a => a.href)")
+    for address in addresses:
+        seen = page.evaluate(BENCHMARK_PAGE, [address, WIDTHS])
+        assert seen["marks"] == len(seen["rows"]), address
+        assert seen["overflows"] == [], address
+        assert not re.search(r"\de[+-]\d", seen["labels"]), address
+        found += map(tuple, seen["rows"])
     assert sorted(found) == sorted(steps)
 
 
@@ -240,6 +263,15 @@ def test_the_findings_tell_of_the_same_steps(steps):
     assert told == pytest.approx({key: known[key] for key in told}, rel=0.02, abs=0.005)
     assert {key for key in known if key[2] == "slower"} <= told.keys()
     assert {at for _, at, kind in known if kind != "open"} == {at for _, at, _ in told}
+
+
+def test_each_ratio_to_the_floor_is_the_same_on_the_overview_and_on_its_own_page(site):
+    page = (site / "benchmarks/against_reference.Headroom.track_ratio.html").read_text()
+    own = dict(re.findall(r'class="card case" id="(.*?)".*?class="now">(.*?)<', page, re.S))
+    overview = (site / "overview.html").read_text()
+    told = dict(re.findall(r'Headroom\.track_ratio\.html#(.*?)">(\S+) as long', overview))
+    assert len(told) == 12
+    assert told == own
 
 
 def test_an_old_page_says_its_age(site, visit):

@@ -8,6 +8,7 @@ import pytest
 from loaderbench.history.commits import commits_of
 from loaderbench.project.library import ChosenLibrary
 from loaderbench.site.demo import NO_SCENARIOS
+from tests.support.history import cache_without_torch
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate"
 SCREEN = "interpolators.Screen.time_interpolate"
@@ -22,6 +23,7 @@ def site(program, loaderbench, tmp_path_factory):
     out = tmp_path_factory.mktemp("demo")
     settings = {
         "LOADERBENCH_SIZE": "smoke",
+        "LOADERBENCH_CACHE": str(cache_without_torch(tmp_path_factory)),
         "LOADERBENCH_HOME": str(tmp_path_factory.mktemp("home")),
     }
     cases = f"{INTERVALS}(False)", f"{SCREEN}('same_size', True)", "track_error('sequence linear')"
@@ -29,7 +31,8 @@ def site(program, loaderbench, tmp_path_factory):
     selection = [f"--bench={re.escape(case)}" for case in cases]
     done = loaderbench("demo", "--out", out, *selection, env=settings, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "[8/8" in done.stdout and str(out / "html") in done.stdout
+    assert "[8/8" in done.stdout
+    assert str(out / "html") in done.stdout
     return out / "html"
 
 
@@ -66,21 +69,25 @@ def test_counts_are_flat_but_where_the_code_changed(site, hashes):
     rows = csv.DictReader((site / "results.csv").read_text().splitlines())
     calls = {r["commit"][:8]: r["value"] for r in rows if r["benchmark"].endswith("track_calls")}
     before, after = ({calls[at] for at in part} - {""} for part in (hashes[:3], hashes[3:]))
-    assert len(before) == len(after) == 1 and float(*before) != float(*after)
+    assert len(before) == len(after) == 1
+    assert float(*before) != float(*after)
 
 
 def test_confirming_again_measures_nothing(site, loaderbench, home):
     [results] = site.parent.glob("results/*")
     before = {file: file.read_bytes() for file in results.glob("*.jsonl")}
     done = loaderbench("confirm", "--no-timing", "--results", results, "--bench", NO_SCENARIOS)
-    assert done.returncode == 0 and "1 still slower" in done.stdout and not done.stderr
+    assert done.returncode == 0
+    assert "1 still slower" in done.stdout
+    assert not done.stderr
     assert before == {file: file.read_bytes() for file in results.glob("*.jsonl")}
     for arguments, cause in (
         (["--bench", "Nothing"], "--bench matches"),
         (["--budget", "0"], "above 0"),
     ):
         done = loaderbench("confirm", "--results", results, *arguments)
-        assert done.returncode == 2 and cause in done.stderr
+        assert done.returncode == 2
+        assert cause in done.stderr
 
 
 def test_asvs_grid_and_regressions_draw_offline_and_show_the_slowdown(site, visit, hashes):

@@ -42,7 +42,8 @@ def test_recorded_results_are_shown_without_a_clone(results, home, loaderbench, 
     page = visit(home / "site", "overview.html", width=360)
     assert page.locator(".tiles b").all_inner_texts() == ["2", "1", "0", "0", "1"]
     epoch, memory = page.locator("#broken .card").all_inner_texts()
-    assert "raises after the last batch" in epoch and "compare 01010101 02020202" in epoch
+    assert "raises after the last batch" in epoch
+    assert "compare 01010101 02020202" in epoch
     assert "from 200 MB to 400 MB" in memory
     assert "4.0× slower" in page.inner_text("#slower")
     assert "stored times stay 4.0× faster" in page.text_content("#open")
@@ -88,6 +89,19 @@ def test_a_benchmarks_page_explains_each_step_gap_and_level_commit(results, home
     assert "Frames of one video trial" in page.inner_text("body")
 
 
+def test_every_page_has_the_median_ratio_to_the_floor_since_the_last_step(results, home):
+    floor, timed = "against_reference.Headroom.track_ratio", "dataloaders.Item.time_item"
+    results.add(timed, {False: [0.04, 0.04, 0.008, 0.008, 0.008]})
+    results.paired(f"{timed}(False)", 1, 2, 0.2, "faster")
+    results.add(floor, {"item": [20, 20, 3, 4, 7]}, "times")
+    publish(None, results.folder, home / "site")
+    assert "4.0× as long" in (home / "site/overview.html").read_text()
+    assert '"now">4.0×<' in (home / f"site/benchmarks/{floor}.html").read_text()
+    [asvs_list] = (home / "site/graphs").rglob("summary.json")
+    rows = json.loads(asvs_list.read_text())
+    assert [row["last_value"] for row in rows if row["name"] == floor] == [4]
+
+
 def test_a_labs_choices_compare_items_and_name_no_winner_within_the_noise(results, home, visit):
     results.add("dataloaders.BatchSize.time_batch", {1: [0.01], 16: [0.04]}, varies="batch_size")
     sources = {"npy": [0.0011], "png_opencv": [0.001], "h264_pyav": [0.02]}
@@ -126,10 +140,12 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
     publish(choose(clone), results.folder, home / "site")
 
     page = visit(home / "site", "overview.html")
-    assert HOSTILE in page.inner_text("#open") and HOSTILE in page.inner_text("#broken")
+    assert HOSTILE in page.inner_text("#open")
+    assert HOSTILE in page.inner_text("#broken")
     assert page.locator("img").count() == 0
     page = visit(home / "site", f"benchmarks/{CASE}.html")
-    assert HOSTILE in page.inner_text("#b") and page.locator("img").count() == 0
+    assert HOSTILE in page.inner_text("#b")
+    assert page.locator("img").count() == 0
     for address in f"commits/{results.hashes[1][:8]}.html", "compare.html":
         page = visit(home / "site", address)
         assert HOSTILE in page.inner_text("#failure")
@@ -172,7 +188,8 @@ def test_without_npm_asvs_links_are_kept_and_it_says_so(results, home, loaderben
     bare = {"PATH": str(home / "nothing"), "LOADERBENCH_CACHE": str(home / "cache")}
     done = loaderbench("publish", "--recorded", env=bare)
     assert done.returncode == 0
-    assert "keeps asv's links" in done.stderr and "npm is not installed" in done.stderr
+    assert "keeps asv's links" in done.stderr
+    assert "npm is not installed" in done.stderr
     assert "https://code.jquery.com/" in (home / ".asv/html/index.html").read_text()
 
 
@@ -230,7 +247,8 @@ def test_an_older_clone_removes_no_commit_and_hides_no_result(recorded, home, cl
 def test_new_commits_are_added_and_another_branch_replaces_none(recorded, home, clone, commit):
     before, new = recorded.read_text(), commit(clone)
     publish(choose(clone), recorded.parent, home / "site")
-    assert (grown := recorded.read_text()).startswith(before) and new in grown
+    assert (grown := recorded.read_text()).startswith(before)
+    assert new in grown
     git(clone, "reset", "--hard", "HEAD~3")
     commit(clone, "Another way")
     publish(choose(clone), recorded.parent, home / "site")
@@ -244,7 +262,8 @@ def test_publishing_beside_a_run_writes_no_result(recorded, home, clone, commit,
     choose(clone).save(home)
     with Store(recorded.parent).locked():
         done = loaderbench("publish", "--results", recorded.parent)
-    assert done.returncode == 0 and "another run is writing" in done.stderr
+    assert done.returncode == 0
+    assert "another run is writing" in done.stderr
     assert recorded.read_bytes() == before
 
 
@@ -268,4 +287,5 @@ def test_a_verdict_on_another_revision_confirms_nothing_and_is_counted(results, 
     results.paired(CASE, 0, 1, 5.0, "slower", revision=2)
     publish(None, results.folder, home / "site")
     page = (home / "site/overview.html").read_text()
-    assert 'data-kind="slower' not in page and "1 paired verdict of an" in page
+    assert 'data-kind="slower' not in page
+    assert "1 paired verdict of an" in page

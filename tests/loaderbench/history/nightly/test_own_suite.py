@@ -3,8 +3,6 @@
 import csv
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -176,13 +174,12 @@ class Plain:
 
 
 @pytest.mark.slow
-def test_a_plain_class_in_our_suite_is_measured_and_compared(home):
+def test_a_plain_class_in_our_suite_is_measured_and_compared(home, without_torch, python):
     for package in "harness", "loaderbench", "benchmarks", "reference":
         shutil.copytree(SUITE / package, home / package)
     shutil.copy(SUITE / "asv.conf.json", home)
     (home / "benchmarks/mine.py").write_text(PLAIN)
-    command = [sys.executable, "-m", "loaderbench", "nightly", "HEAD~2..", "--bench", "^mine"]
-    done = subprocess.run(command, cwd=home, capture_output=True, text=True)
+    done = python("-m", "loaderbench", "nightly", "HEAD~2..", "-b", "^mine", cwd=home, anew=True)
     assert done.returncode == 0, done.stdout + done.stderr
     [evidence] = home.glob(".asv/other-results/*/evidence.jsonl")
     assert "mine.Plain.time_it" in evidence.read_text()

@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loaderbench.cases import Case
-from loaderbench.history.entries import Alarm, Baseline, Commit, Confirmation
-from loaderbench.history.nightly.review import Regression, Review
+from loaderbench.folders import SUITE
+from loaderbench.history.entries import Baseline, Commit, Confirmation, ReportedFinding
+from loaderbench.history.nightly.review import Review
 from loaderbench.history.nightly.summary import NightlySummary
+from loaderbench.history.store import Store
 
 TIMED = Case("m.C.time_it", type="time", unit="seconds")
 ERROR = Case("m.C.track_error", unit="error", tags=frozenset({"check"}))
@@ -33,7 +35,7 @@ def settle(line, stored, truth=None, mark=None, case=TIMED, verdict=None):
 
 
 def places(review):
-    return [finding.base + finding.head for finding in review.regressions]
+    return [finding.base + finding.head for finding in review.findings]
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=12))
@@ -47,7 +49,9 @@ def test_every_slower_commit_is_found_though_only_the_head_is_stored(slower):
 
 def test_a_step_in_stored_times_that_the_comparison_denies_is_no_finding():
     review, answers = settle("ab", {"a": 1, "b": 3}, {"a": 1, "b": 1}, mark="a")
-    assert not review.regressions and len(answers) == 1 and review.checked == [TIMED.name]
+    assert not review.findings
+    assert len(answers) == 1
+    assert review.checked == [TIMED.name]
 
 
 def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
@@ -57,25 +61,29 @@ def test_a_slowdown_behind_a_broken_commit_is_given_as_a_range():
 
 def test_noise_is_tried_twice_and_leaves_the_mark_where_it_is():
     review, answers = settle("ab", {"a": 1, "b": 1}, mark="a", verdict="inconclusive")
-    assert len(answers) == 2 and review.undecided and not review.checked and not review.regressions
+    assert len(answers) == 2
+    assert review.undecided
+    assert not review.checked
+    assert not review.findings
 
 
 def test_breakage_is_placed_at_its_first_commit_and_leaves_the_mark():
     review, _ = settle("abcd", {"a": 1, "b": 1, "c": None, "d": None}, mark="a")
-    assert (
-        review.regressions == [Regression("b", "c", TIMED.name, "stopped")] and not review.checked
-    )
+    assert review.findings == [ReportedFinding("b", "c", TIMED.name, "stopped")]
+    assert not review.checked
 
 
 def test_an_error_that_rises_from_zero_is_wrong_output():
     review, answers = settle("abc", {"a": 0, "b": 0.5, "c": 0.5}, mark="a", case=ERROR)
-    assert review.regressions == [Regression("a", "b", ERROR.name, "wrong")] and not answers
+    assert review.findings == [ReportedFinding("a", "b", ERROR.name, "wrong")]
+    assert not answers
 
 
 def test_stored_memory_alarms_where_it_rose_beyond_its_noise():
     peak = Case("m.C.track_peak", unit="bytes")
     review, answers = settle("abcd", {"a": 100, "b": 110, "c": 178, "d": 178}, mark="a", case=peak)
-    assert review.regressions == [Regression("b", "c", peak.name, "more memory")] and not answers
+    assert review.findings == [ReportedFinding("b", "c", peak.name, "more memory")]
+    assert not answers
 
 
 TRACKED = Case("m.C.track_accuracy", unit="unit")
@@ -104,12 +112,12 @@ def test_a_case_that_got_worse_is_reported_or_else_not_counted_as_checked(case, 
     review, _ = answered(case, before, after, worse=("output",))
     states = review.checked, review.unchecked, review.numberless
     assert sum(case.name in state for state in states) == 1
-    assert bool(review.regressions) == (case.name in review.checked)
+    assert bool(review.findings) == (case.name in review.checked)
 
 
 def test_a_tracked_value_is_compared_with_no_clock_and_only_if_it_moved():
     review, answers = answered(TRACKED, 0.99, 0.1, worse=("output",))
-    assert review.regressions == [Regression("a", "b", TRACKED.name, "output changed")]
+    assert review.findings == [ReportedFinding("a", "b", TRACKED.name, "output changed")]
     assert review.exact == {("a", "b", TRACKED.name)}
     review, answers = answered(TRACKED, 0.99, 0.99)
     assert review.checked == [TRACKED.name]
@@ -150,7 +158,7 @@ def test_a_leak_is_placed_with_no_timing_though_the_time_is_open():
         worse = ("memory",) if base < "d" <= head else ()
         found = None, None, None, "inconclusive", False
         answers.append(Confirmation(*question, *found, "m", 0, worse=worse))
-    assert review.regressions == [Regression("c", "d", TIMED.name, "more memory")]
+    assert review.findings == [ReportedFinding("c", "d", TIMED.name, "more memory")]
 
 
 def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
@@ -158,7 +166,8 @@ def test_a_case_that_was_not_settled_is_never_called_free_of_regressions():
     text = NightlySummary(
         "refanto", "b", "m", compared=2, unsettled=review.unsettled("b")
     ).markdown()
-    assert text.startswith("## Not settled: 1 case") and "No new regression" not in text
+    assert text.startswith("## Not settled: 1 case")
+    assert "No new regression" not in text
 
 
 @pytest.mark.parametrize(
@@ -188,19 +197,32 @@ def test_a_regression_is_denied_only_for_cases_that_had_a_baseline(checked, star
 )
 def test_a_finding_is_known_if_an_alarm_covered_it(raised, ratio, known):
     review = Review([Commit(letter, 0, None, False) for letter in "abcd"], {}, [], lambda _: True)
-    alarm = Alarm(*raised, TIMED.name, "slower", ratio, "m", 0)
-    assert review.is_known(Regression("b", "c", TIMED.name, "slower", 2), [alarm]) == known
+    alarm = ReportedFinding(*raised, TIMED.name, "slower", ratio, "m", 0)
+    assert review.is_known(ReportedFinding("b", "c", TIMED.name, "slower", 2), [alarm]) == known
 
 
 @pytest.mark.parametrize(("low", "known"), [(14, True), (19, False)])
 def test_after_a_force_push_noise_in_the_ratio_does_not_alarm_again(low, known):
     answer = Confirmation("a", "b", TIMED.name, 20, low, 28, "slower", False, "m", 0)
     review = Review([Commit(letter, 0, None, False) for letter in "ab"], {}, [answer], bool)
-    alarm = Alarm("a", "x", TIMED.name, "slower", 15, "m", 0)
-    assert review.is_known(Regression("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+    alarm = ReportedFinding("a", "x", TIMED.name, "slower", 15, "m", 0)
+    assert review.is_known(ReportedFinding("a", "b", TIMED.name, "slower", 20), [alarm]) == known
+
+
+def test_the_alarms_of_the_first_release_are_known():
+    raised = Store(SUITE / "tests/compatibility/version-1/results").read(ReportedFinding)
+    assert {alarm.kind for alarm in raised} == {"slower", "failed"}
+    for alarm in raised:
+        review = Review(
+            [Commit(at, 0, None, False) for at in (alarm.base, alarm.head)], {}, [], bool
+        )
+        kind = alarm.kind.replace("failed", "stopped")
+        finding = ReportedFinding(alarm.base, alarm.head, alarm.case, kind)
+        assert review.is_known(finding, raised)
+        assert not review.is_known(replace(finding, kind="more memory"), raised)
 
 
 def test_a_library_error_stays_text_in_the_summary():
-    finding = Regression("a", "b", "case", "failed", reason="x | `y`\n# @someone")
+    finding = ReportedFinding("a", "b", "case", "failed", reason="x | `y`\n# @someone")
     row = NightlySummary("refanto", "#", "m", alarms=[finding]).markdown().splitlines()[-1]
     assert row == r"| `case` | failed: `` x \| `y` # @someone `` | a | b |"

@@ -20,6 +20,7 @@ from loaderbench.history import entries
 from loaderbench.history.nightly import run as runs
 from loaderbench.history.store import RESULT_FILES, Store
 from loaderbench.project.library import choose
+from scripts.nightly_kills import is_alive
 
 INTERVALS = "interpolators.TimeInterval.time_interpolate(False)"
 SPIKES = "interpolators.Spikes.time_interpolate"
@@ -33,7 +34,7 @@ TimeIntervalInterpolator.interpolate = lambda *a, **k: [_quick(*a, **k) for _ in
 
 
 @pytest.fixture
-def results(home, clone):
+def results(home, clone, without_torch):
     choose(clone).save(home)
     return home / "history"
 
@@ -59,6 +60,19 @@ def append(clone, commit):
     return run
 
 
+def wait_until(condition, seconds=60):
+    """Wait for what another process does. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def have_ended(processes):
+    return not any(map(is_alive, processes))
+
+
 def measured(results):
     return {result.commit_hash for _, result in Store(results).results()}
 
@@ -69,18 +83,22 @@ def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
 ):
     first = git(clone, "rev-parse", "HEAD")
     summary = night("--budget", 0.01, *ONE_CASE)
-    assert summary["measured"] == [first] and summary["commits_left"] > 0
+    assert summary["measured"] == [first]
+    assert summary["commits_left"] > 0
 
     docs, slow, later = append("Words\n", "README.md"), append(SLOW), append("# a comment\n")
     summary = night(f"{first}..", *ONE_CASE, status=1)
-    assert summary["measured"] == [later, slow] and measured(results) == {first, slow, later}
+    assert summary["measured"] == [later, slow]
+    assert measured(results) == {first, slow, later}
     [alarm] = summary["alarms"]
     assert (alarm["base"], alarm["head"], alarm["case"]) == (first, slow, INTERVALS)
-    assert alarm["kind"] == "slower" and alarm["ratio"] > 2
+    assert alarm["kind"] == "slower"
+    assert alarm["ratio"] > 2
     assert [c.passed_over for c in Store(results).read(entries.Commit) if c.hash == docs] == [True]
     confirmed = {(c.base, c.head) for c in Store(results).read(entries.Confirmation)}
     assert (first, slow) in confirmed
-    assert summary["history"] == {"slower": 1} and summary["statuses"] == ["standing"]
+    assert summary["history"] == {"slower": 1}
+    assert summary["statuses"] == ["standing"]
     assert [step["ratio"] for step in summary["steps"]] == [alarm["ratio"]]
 
     git(clone, "reset", "--soft", first)
@@ -88,7 +106,8 @@ def test_a_slowdown_alarms_once_at_its_commit_even_after_a_force_push(
     git(clone, "reflog", "expire", "--expire=now", "--all")
     git(clone, "gc", "--quiet", "--prune=now")
     summary = night(f"{first}..", *ONE_CASE)
-    assert summary["measured"] == [squashed] and not summary["alarms"]
+    assert summary["measured"] == [squashed]
+    assert not summary["alarms"]
     assert [known["head"] for known in summary["known"]] == [squashed]
 
 
@@ -114,7 +133,8 @@ def test_a_case_that_stops_is_breakage_and_other_hardware_gets_its_own_series(
     assert before == {file: file.read_bytes() for file in (results / "runner").iterdir()}
 
     summary = night(*arguments)
-    assert not summary["measured"] and len(summary["known"]) == 1
+    assert not summary["measured"]
+    assert len(summary["known"]) == 1
 
 
 @pytest.mark.slow
@@ -159,18 +179,19 @@ def test_the_next_run_carries_on_after_a_kill_a_full_disk_and_damage(night, clon
     head, parent = git(clone, "rev-list", "-2", "HEAD").split()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         assert any(line.startswith(f"Measuring {parent[:8]}") for line in run.stderr)
-        while not (children := psutil.Process(run.pid).children()) and run.poll() is None:
-            time.sleep(0.01)
+        children = wait_until(psutil.Process(run.pid).children)
         os.kill(run.pid, signal.SIGKILL)
+    wait_until(partial(have_ended, children))
     assert measured(results) == {head}
 
     def limit():  # writes past it fail, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
     full = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
-    assert full.returncode == 2 and "Traceback" not in full.stderr
-    assert measured(results) == {head} and not Store(results).damaged()
-    assert all(c.status() == psutil.STATUS_ZOMBIE for c in psutil.wait_procs(children, 2)[1])
+    assert full.returncode == 2
+    assert "Traceback" not in full.stderr
+    assert measured(results) == {head}
+    assert not Store(results).damaged()
 
     [file] = results.glob(RESULT_FILES)
     file.write_text(cut := file.read_text()[:100])
@@ -187,12 +208,11 @@ def test_a_background_run_ends_when_it_is_terminated(append, results, tmp_path):
     command = [sys.executable, "-m", "loaderbench", "nightly", *arguments]
     as_a_job = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     with subprocess.Popen(command, preexec_fn=as_a_job) as run:
-        while not began.exists() and run.poll() is None:
-            time.sleep(0.05)
+        wait_until(lambda: began.exists() or run.poll() is not None, 300)
         children = psutil.Process(run.pid).children(recursive=True)
         run.terminate()
         assert run.wait(45) == 128 + signal.SIGTERM  # asv's own time-out is 90 s
-    assert all(c.status() == psutil.STATUS_ZOMBIE for c in psutil.wait_procs(children, 5)[1])
+    wait_until(partial(have_ended, children), 30)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +231,8 @@ def test_bad_input_is_refused_before_anything_is_measured(loaderbench, home, arg
     (home / "busy").mkdir()
     with FileLock(home / "busy/.lock"):
         done = loaderbench("nightly", *arguments, cwd=home)
-    assert done.returncode == 2 and message in done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
     assert [entry.name for entry in home.iterdir()] == ["busy"]
 
 
@@ -224,7 +245,8 @@ def test_an_older_clone_and_a_new_revision_lose_nothing(night, append, clone, ho
     commits = store.read(entries.Commit)
     choose(home / "older").save(home)
     night("HEAD^!", *ONE_CASE)
-    assert store.read(entries.Commit) == commits and measured(results) == {first, later}
+    assert store.read(entries.Commit) == commits
+    assert measured(results) == {first, later}
     [baseline] = store.read(entries.Baseline)
     assert (baseline.commit, baseline.revision) == (later, 1)
 

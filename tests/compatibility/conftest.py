@@ -1,0 +1,1 @@
+from tests.support.history import loaderbench, without_torch  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.history import loaderbench  # noqa: F401
