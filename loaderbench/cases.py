@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from loaderbench.errors import UserError
 
-LONGEST_PATTERN = 10_000
+LONGEST_PATTERN = 10_000  # characters. A longer one is a mistake, and is slow to compile
 
 Variables = tuple[tuple[str, str], ...]  # environment variables, as sorted names and values
 Quantity = Literal["time", "size"]
@@ -74,6 +74,7 @@ class Extras:
     causes: tuple[Cause, ...] = field(default=(), repr=False)  # no key of a cache holds them
 
     def tags_of(self, benchmark: str, unit: str) -> frozenset[Tag]:
+        """Return the tags that the suite gives a benchmark, by its name or by its unit."""
         return frozenset(
             tag
             for tag, chosen in self.tags.items()
@@ -81,13 +82,15 @@ class Extras:
         )
 
     def counted_as(self, name: str) -> str:
-        """The case whose counts stand for this one's."""
+        """Return the name of the case whose counts stand for this one's."""
         names = (re.sub(old, new, name) for old, new in self.counts_from.items())
         return next((other for other in names if other != name), name)
 
 
 @dataclass(frozen=True, order=True)
 class Case:
+    """A benchmark with one set of parameters, under one set of environment variables."""
+
     benchmark: str  # module.Class.method
     params: tuple[str, ...] = ()  # as Python writes them
     param_names: tuple[str, ...] = ()
@@ -102,13 +105,11 @@ class Case:
     module: str = field(default="", compare=False)
     position: tuple[int, int] = field(default=(0, 1), compare=False)  # of how many combinations
     timeout: float | None = field(default=None, compare=False)
-    setup_cache: str | None = field(
-        default=None, compare=False
-    )  # the same for those that share one
+    setup_cache: str | None = field(default=None, compare=False)  # alike where they share one
 
     @classmethod
     def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...], extras: Extras) -> "Case":
-        """From the benchmark's entry in asv's list."""
+        """Make a case from its benchmark's entry in asv's list, and its parameters."""
         name, unit = entry["name"], str(entry["unit"])
         return cls(
             name,
@@ -137,12 +138,12 @@ class Case:
 
     @property
     def is_scenario(self) -> bool:
-        """Checks of output that only the gate runs."""
+        """Whether it is a set of checks of output, which only the gate runs."""
         return self.type == "scenario"
 
     @property
     def is_loader(self) -> bool:
-        """A user's, which is compared and timed by whole epochs."""
+        """Whether it is a user's loader, which is compared and timed by whole epochs."""
         return self.type == "loader"
 
     @property
@@ -161,18 +162,22 @@ class Case:
 
     @property
     def group(self) -> str:
+        """The benchmark's module and class."""
         return self.benchmark.rpartition(".")[0]
 
     @property
     def name_in_notes(self) -> str:
+        """Its name without the method, as it stands in a suite's notes."""
         return self.group + brackets(self.params)
 
     @property
     def label(self) -> str:
+        """Its parameters' values, without quotes."""
         return ", ".join(value.strip("'") for value in self.params)
 
     @property
     def settings(self) -> dict[str, str]:
+        """Its parameters by name, without quotes."""
         values = (value.strip("'") for value in self.params)
         return dict(zip(self.param_names, values, strict=False))
 
@@ -194,14 +199,14 @@ class Case:
 
     @property
     def revision(self) -> int:
-        """From 2 on, the version starts with it."""
+        """The benchmark's revision: N for a version that starts with "rN-", and otherwise 1."""
         return int(later[1]) if (later := re.match(r"r(\d+)-", self.version)) else 1
 
 
 def measured_in(unit: str) -> tuple[Quantity, float] | None:
-    """The quantity that a unit stands for, and its size in seconds or bytes.
+    """Return the quantity that a unit stands for, and the unit's size in seconds or bytes.
 
-    "ms/row" is a time. A rate such as "MB/s" is neither, since there more is better.
+    "ms/row" is a time. A rate such as "MB/s" gives None, since there more is better.
     """
     amount, *others = re.split(r"/|\bper\b", unit.lower())
     if any(map(measured_in, others)):
@@ -224,16 +229,22 @@ def variant_of(variables: Mapping[str, str], among: Sequence[Mapping[str, str]])
 
 
 def brackets(params: Sequence[str]) -> str:
+    """Write parameters as asv does after a benchmark's name."""
     return f"({', '.join(params)})" if params else ""
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Tell whether any of the regular expressions is found in a name.
+
+    With none, all names match.
+    """
     return not patterns or any(re.search(pattern, name) for pattern in patterns)
 
 
 def may_match(start: str, patterns: Sequence[str]) -> bool:
-    """Whether a name with this start could match. Only a pattern such as ^io\\. rules one out."""
+    """Tell whether a name with this start could match. Only a pattern such as ^io rules one out."""
     for pattern in patterns:
+        # The plain letters after ^, but for a last one that may be left out or repeated.
         anchored = re.match(r"\^((?:(?:\w|\\\.)(?![?*{]))*)", pattern)
         literal = anchored[1].replace("\\", "") if anchored and "|" not in pattern else ""
         if start.startswith(literal) or literal.startswith(start):
@@ -242,6 +253,7 @@ def may_match(start: str, patterns: Sequence[str]) -> bool:
 
 
 def check_patterns(patterns: Sequence[str]) -> None:
+    """Refuse a pattern that is no usable regular expression."""
     for pattern in patterns:
         if len(pattern) > LONGEST_PATTERN:
             raise UserError(f"a pattern is over {LONGEST_PATTERN:,} characters. Give several.")

@@ -18,23 +18,26 @@ from loaderbench import clock
 from loaderbench.operation import Operation
 
 LONGEST_CALL = 3  # seconds, for one to be counted. That makes pure Python many times as slow
-MOST_INSTRUCTIONS = 50_000  # of one function, between which temporaries are looked for
+MOST_INSTRUCTIONS = 50_000  # of one function. Temporaries are sought no further, as it is slow
 SMALL = 2048  # bytes. A smaller rise between two instructions may be of our own making
 
 
 @dataclass(frozen=True)
 class Work:
+    """What one call does, in figures that do not depend on the machine's speed."""
+
     allocated: float  # bytes, by Python and NumPy
     read: float  # bytes, not counting mapped files
     calls: float
 
 
 def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Work | None:
-    """The mean of one burst of calls, unless workers or threads take part.
+    """Count the mean work of one burst of calls.
 
-    Allocation is the sum of the rises of the peak, which is read at each call and return in the
-    checkout's code, and `by_instruction` after each of its operators too. Of a program that it
-    runs, only the bytes read are counted.
+    It is None if workers or threads take part, or if a call is too slow. Allocation is the sum of
+    the rises of the peak, which is read at each call and return in the checkout's code, and
+    `by_instruction` after each of its operators too. Of a program that it runs, only the bytes read
+    are counted.
     """
     forks, began = list[bool](), clock.process_time()
     os.register_at_fork(before=lambda: forks.append(True))
@@ -64,13 +67,18 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
 
 
 class _Counter:
+    """Counts calls and allocated bytes, as the hooks of Python's profiler and tracer."""
+
     def __init__(self, checkout: str) -> None:
         self._checkout = checkout
         self.allocated = self.calls = self.level = 0
         self._instructions: Counter[int] = Counter()  # by the id of their function's code
 
     def add_rise(self, least: int = 0) -> None:
-        """What was freed since the last reading still shows in the peak."""
+        """Add how far the peak has risen since the last reading, if by at least `least` bytes.
+
+        What was freed in the meantime still shows in the peak.
+        """
         now, peak = tracemalloc.get_traced_memory()
         if least == 0 or peak - self.level >= least:
             self.allocated += max(0, peak - self.level)
@@ -81,12 +89,14 @@ class _Counter:
             tracemalloc.reset_peak()
 
     def on_call(self, frame: FrameType, event: str, _: object) -> None:
+        """Count a call, and read the allocations at each call and return in the checkout."""
         if event == "call" or event == "c_call":
             self.calls += 1
         if frame.f_code.co_filename.startswith(self._checkout):
             self.add_rise()
 
     def on_frame(self, frame: FrameType, *_: object) -> Any:
+        """Return a tracer that reads the allocations after each instruction of this frame."""
         code = frame.f_code
         if not code.co_filename.startswith(self._checkout):
             return None
@@ -106,6 +116,10 @@ class _Counter:
 
 
 def bytes_read(less_this_read: bool = False) -> int:
+    """Return the bytes that this process has read so far, or 0 if the system does not say.
+
+    Asking reads some bytes too, which are included unless `less_this_read` is set.
+    """
     with contextlib.suppress(OSError):  # some sandboxes have no I/O counters
         text = Path("/proc/self/io").read_bytes()  # with the children that have ended
         return int(text.split()[1]) + (0 if less_this_read else len(text))
@@ -113,4 +127,5 @@ def bytes_read(less_this_read: bool = False) -> int:
 
 
 def is_alone() -> bool:
+    """Tell whether this process has no other thread and no child."""
     return threading.active_count() == 1 and not psutil.Process().children()

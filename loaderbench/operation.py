@@ -9,11 +9,15 @@ from typing import Any
 from loaderbench import clock
 from loaderbench.timing.epochs import Epochs
 
+WARMING_SECONDS = 0.03  # of calls at least, so that a quick one finds its caches filled
+
 Checks = dict[str, Callable[[], object]]  # by a name that completes "the output for ..."
 
 
 @dataclass(frozen=True)
 class Operation:
+    """A case that is set up: the call to measure, and all else that can be asked of it."""
+
     call: Callable[[], object]  # what is timed
     output: Callable[[], object] | None = None  # the same values whenever it is called
     prepare: Callable[[], object] | None = None  # untimed, before every call
@@ -37,7 +41,7 @@ class Operation:
     alone: Callable[[], "Operation | None"] | None = None  # ends this one: the same with no workers
 
     def time(self, calls: int) -> float:
-        """The mean seconds of so many calls."""
+        """Make so many calls, each prepared if it needs that, and return their mean seconds."""
         if not self.prepare:
             return self.run(calls) / calls
         total = 0.0
@@ -47,7 +51,7 @@ class Operation:
         return total / calls
 
     def run(self, calls: int) -> float:
-        """The seconds of so many calls in a row, with nothing prepared."""
+        """Make so many calls in a row with nothing prepared, and return their seconds in all."""
         call: Any = self.call
         if self.times_itself:
             return sum(call() for _ in range(calls))
@@ -66,7 +70,7 @@ class Operation:
 
     def warm_up(self, seconds: float) -> int:
         """Run until warm, and return the number of calls that takes about `seconds`."""
-        deadline = clock.now() + 0.03
+        deadline = clock.now() + WARMING_SECONDS
         best = self.time(self.burst)
         while clock.now() < deadline:
             best = min(best, self.time(self.burst))

@@ -17,10 +17,12 @@ from loaderbench.importing import once_imported
 from loaderbench.loaders.generators import seed_globally
 from loaderbench.loaders.introspection import is_users
 
+MOST_PASSES = 2  # backward or over one dataset, on import. A warm-up or statistics need no more
 _USE_RUN = "To diagnose a training script as it is written, use `loaderbench run SCRIPT`."
 
 
 def find(target: str) -> Any:
+    """Import the file or module that `target` names, and return its attribute of that name."""
     place, _, name = target.rpartition(":")
     if not place or not name.isidentifier():
         raise UserError(f"{target!r} names nothing. Write FILE.py:NAME or module:NAME.")
@@ -34,7 +36,7 @@ def find(target: str) -> Any:
 
 
 def find_loader(target: str) -> Any:
-    """The loader that `target` names, or the one that the function of that name returns."""
+    """Return the loader that `target` names, or the one that the function of that name returns."""
     found = find(target)
     if callable(found) and not hasattr(type(found), "__iter__"):
         with users_code(target):
@@ -48,12 +50,10 @@ def find_loader(target: str) -> Any:
 
 
 def find_two(first: str, second: str) -> tuple[Any, Any]:
-    """Files in two folders may each import a neighbour of the same name, and get their own."""
+    """Return what two targets name. Files in two folders each get their own neighbours."""
     seed_globally(0)  # a file may build its loader as it is imported
-    one, (here, there) = (
-        find(first),
-        (Path(t.rpartition(":")[0]).resolve().parent for t in (first, second)),
-    )
+    one = find(first)
+    here, there = (Path(t.rpartition(":")[0]).resolve().parent for t in (first, second))
     if here != there:
         sys.path[:] = [folder for folder in sys.path if folder != str(here)]
         for name, module in list(sys.modules.items()):
@@ -83,6 +83,7 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def _run_file(path: Path) -> ModuleType:
+    """Import a Python file by its path, with its folder on the import path."""
     if not path.is_file():
         raise UserError(f"there is no file {path}. Check the path.")
     path = path.resolve()
@@ -102,6 +103,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
+    """Import a module by its name, with the current folder on the import path."""
     sys.path.insert(0, str(Path.cwd()))
     del sys.argv[1:]
     with users_code(f"importing {name}"), _no_training(name):
@@ -109,7 +111,7 @@ def _import(name: str) -> ModuleType:
 
 
 class _Trains(BaseException):
-    """Not an Exception, which a training loop may swallow."""
+    """Stops a script that trains on import. It is no Exception, which a loop may swallow."""
 
 
 @contextmanager
@@ -123,6 +125,7 @@ def _no_training(what: str) -> Iterator[None]:
             raise _Trains
 
     def guard() -> None:
+        """Count torch's backward passes and finished epochs, from now until the import ends."""
         autograd = sys.modules["torch"].autograd
         loading = sys.modules.get("torch.utils.data.dataloader")
         if (kind := getattr(loading, "_BaseDataLoaderIter", None)) is None:
@@ -130,7 +133,7 @@ def _no_training(what: str) -> Iterator[None]:
         backward, advance = autograd.backward, kind.__next__
 
         def counted_backward(*args: Any, **kwargs: Any) -> None:
-            count("backward", 2)
+            count("backward", MOST_PASSES)
             backward(*args, **kwargs)
 
         def counted_next(batches: Any) -> Any:
@@ -139,7 +142,7 @@ def _no_training(what: str) -> Iterator[None]:
             except StopIteration:
                 if not counts:
                     print(f"Note: {what} loops over a loader. {_USE_RUN}", file=sys.stderr)
-                count(id(batches._dataset), 2)
+                count(id(batches._dataset), MOST_PASSES)
                 raise
 
         undo.enter_context(patch.object(autograd, "backward", counted_backward))

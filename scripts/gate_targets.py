@@ -89,6 +89,8 @@ KINDS = "outside", *AROUND
 
 @dataclass(frozen=True)
 class Trial(jsonl.Entry):
+    """The result of one run of `compare` on a planted edit."""
+
     library: str
     machine: str
     kind: str
@@ -143,6 +145,7 @@ class Copy:
         return resolve(self.clone, "HEAD")
 
     def pair(self, start: str, kind: str, edit: str) -> tuple[str, str]:
+        """Commit a base after `start`, and a head with this kind of edit. Return both hashes."""
         git(self.clone, "checkout", "--quiet", "--detach", start)
         places = [place.split(":") for place in edit.split(",") if place]
         if kind == "beside":  # so that no evidence of it is kept
@@ -161,7 +164,7 @@ class Copy:
         return done.returncode, json.loads(done.stdout)
 
     def asv_seconds(self, base: str, head: str) -> float:
-        """With its environment made beforehand, and nothing to build."""
+        """Time `asv continuous`, with its environment made beforehand and nothing to build."""
         results = self.home / f"results-{head[:8]}"
         workspace = Workspace(self.home, self.project, results, self.home / "html")
         with workspace.log.open("w") as log:
@@ -174,6 +177,7 @@ class Copy:
 
 
 def flagged(case: dict[str, Any]) -> str:
+    """Word all that a comparison reported of a case, or return the empty string."""
     words = [kind for kind in case["worse"] if kind != "time"]
     words += ["fix"] if case["right"] == "head" or case["verdict"] == "fixed" else []
     if case["verdict"] in ("slower", "faster"):
@@ -182,6 +186,7 @@ def flagged(case: dict[str, Any]) -> str:
 
 
 def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: int) -> None:
+    """Make those of the runs that the file lacks, and add each to it as it ends."""
     trials = jsonl.read(file, Trial)
     with tempfile.TemporaryDirectory() as home:
         copy = Copy.of(clone, Path(home))
@@ -215,6 +220,7 @@ def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: i
 
 
 def table(trials: Sequence[Trial]) -> str:
+    """Sum the trials up as a Markdown table."""
     groups = defaultdict(list)
     for trial in trials:
         groups[trial.library, trial.kind, trial.edit if trial.asv_seconds else ""].append(trial)

@@ -33,6 +33,8 @@ _DROPPED = ast.Assign, ast.AugAssign, ast.Expr, ast.Raise, ast.Assert, ast.Conti
 
 @dataclass(frozen=True)
 class Mutant:
+    """A file with one bug in it."""
+
     file: str  # from the top of the repository
     line: int
     column: int
@@ -47,7 +49,7 @@ class Mutant:
 
 
 def sample(top: Path, package: str, count: int, seed: int) -> list[Mutant]:
-    """As many of each kind as there are to be had."""
+    """Draw a seeded sample of a package's bugs, taking each kind in turn."""
     every = [one for file in sorted((top / package).rglob("*.py")) for one in _of_file(top, file)]
     random.Random(seed).shuffle(every)
     in_turn = zip_longest(*([one for one in every if one.kind == kind] for kind in KINDS))
@@ -55,6 +57,7 @@ def sample(top: Path, package: str, count: int, seed: int) -> list[Mutant]:
 
 
 def _of_file(top: Path, file: Path) -> Iterator[Mutant]:
+    """Yield every bug that the rules can make in a file."""
     content, seen = file.read_bytes(), list[tuple[int, int, str]]()
     starts = [0]
     for line in content.splitlines(keepends=True):
@@ -77,6 +80,7 @@ def _of_file(top: Path, file: Path) -> Iterator[Mutant]:
 
 
 def _nodes(node: Any) -> Iterator[Any]:
+    """Yield the expressions and statements of a syntax tree on which a result may depend."""
     is_a_warning = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("warn")
     if isinstance(node, ast.JoinedStr) or _is_logging(node) or is_a_warning:
         return
@@ -97,6 +101,8 @@ def _is_logging(node: Any) -> bool:
 
 
 def _changes(node: Any) -> Iterator[tuple[str, ast.AST]]:
+    """Yield each wrong version of one node, after the kind of its bug."""
+
     def changed(**fields: Any) -> ast.AST:
         twin = copy.copy(node)
         vars(twin).update(fields)

@@ -30,10 +30,10 @@ TIMEOUT = 10  # seconds for a step, times the gate's patience. Some bugs loop fo
 
 
 def decisions(gate: Gate, sample: Sequence[Mutant], patterns: Sequence[str]) -> Iterator[Row]:
-    """The gate's library must be a clone that may be edited.
+    """Plant each bug in turn in the gate's clone, and yield the gate's decision on it.
 
-    One case that is worse decides, so the likeliest go first: the one that stopped the last bug
-    in the same class or function, then the scenarios, and then all that match.
+    One case that is worse decides, so the likeliest go first: the one that stopped the last bug in
+    the same class or function, then the scenarios, and then all that match.
     """
     clone, last = gate.repository.clone, dict[tuple[str, str], str]()
     base = git(clone, "rev-parse", "HEAD")
@@ -59,6 +59,7 @@ def decisions(gate: Gate, sample: Sequence[Mutant], patterns: Sequence[str]) -> 
 
 
 def score(rows: Sequence[Row]) -> str:
+    """Say how many of the bugs got each decision, without the equivalent ones."""
     real = [row for row in rows if not row.get("equivalent")]
     counts = Counter(row["decision"] for row in real)
     lines = [f"{len(rows)} bugs, of which {len(rows) - len(real)} are equivalent."]

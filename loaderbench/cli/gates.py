@@ -1,4 +1,4 @@
-"""The commands that set revisions of the library side by side."""
+"""The options and the gates that `compare`, `bisect` and `profile` share."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,7 +32,7 @@ Loader = Annotated[
 
 
 def project_of(suite: Path | None, writable: list[Path] | None, data: object) -> "Project":
-    """Recordings are for the bundled suite, wherever we are."""
+    """Return the project to work on, and print it. With --data that is the chosen library."""
     from loaderbench.project.own import chosen_library, project_to_compare
 
     if data and (suite or writable):
@@ -50,6 +50,7 @@ def gate_of(
     config: Path | None,
     out: Path | None = None,
 ) -> "Iterator[Gate]":
+    """Open the project's gate, on a lab's own recordings if `data` names any."""
     from loaderbench.project.own import chosen_library
 
     with lab_data(data, [config], folder=out) as labs:
@@ -64,6 +65,7 @@ def gate_of(
 def loader_gate(
     target: str, writable: list[Path] | None, others: object, progress: Progress
 ) -> "AbstractContextManager[Gate]":
+    """Open a gate on the loader that `target` names. `others` is true if options conflict."""
     from loaderbench.gate import engine
     from loaderbench.gate.sides.users import UsersRepository, protection_of, top_of
     from loaderbench.gate.suites.loader import LoaderSuite

@@ -21,10 +21,13 @@ SYMPTOMS: dict[str, Callable[[Verdict], bool]] = {
     "became faster": lambda case: case.verdict == "faster",
 }
 BY_THE_CLOCK = "became slower", "became faster"
-SLIGHT = 1.1  # a ratio of times
+SLIGHT = 1.1  # a ratio of times. A smaller slowdown takes long to place
+LARGEST_THRESHOLD = 0.1  # a share. However large the change, a step of this size still counts
 
 
 class Judged(Protocol):
+    """The result of comparing two commits, in any form that has a verdict."""
+
     @property
     def verdict(self) -> str: ...
 
@@ -34,13 +37,19 @@ Answer = TypeVar("Answer", bound=Judged)
 
 @dataclass(frozen=True)
 class Span(Generic[Answer]):
+    """A run of commits, with the result of comparing its two ends."""
+
     commits: Sequence[str]  # from base to head, oldest first
     answer: Answer  # of comparing those two
 
 
 @dataclass
 class Search(Generic[Answer]):
-    """The one bisection, for `bisect` and `nightly`. `compare` gives None for "not known yet"."""
+    """The one bisection, for `bisect` and `nightly`.
+
+    `compare` takes two commits, and may give None for "not known yet". `shows` tells whether its
+    result has the change that is sought.
+    """
 
     compare: Callable[[str, str], Answer | None]
     shows: Callable[[Answer], bool]
@@ -49,7 +58,7 @@ class Search(Generic[Answer]):
     broken: set[str] = field(default_factory=set)
 
     def narrow(self, span: Span[Answer]) -> list[Span[Answer]]:
-        """The smallest parts of a span in which the change is confirmed."""
+        """Return the smallest parts of a span in which the change is confirmed."""
         halves = self._halves(span)
         suspects = [half for half in halves if self.shows(half.answer)]
         unclear = [half for half in halves if half.answer.verdict == "inconclusive"]
@@ -59,7 +68,7 @@ class Search(Generic[Answer]):
         return found or ([span] if self.shows(span.answer) else [])
 
     def _halves(self, span: Span[Answer]) -> list[Span[Answer]]:
-        """Split at the working commit that is nearest to the middle."""
+        """Split a span at the working commit nearest to its middle, and compare each half."""
         commits, last = span.commits, len(span.commits) - 1
         between = (index for index in range(1, last) if commits[index] not in self.broken)
         for middle in sorted(between, key=lambda index: abs(2 * index - last)):
@@ -84,9 +93,10 @@ def bisect(
     side_of: Callable[[str], Wanted] = str,
     thorough: bool = True,
 ) -> Bisection:
-    """Follow the case that changed most. `budget` is for each comparison.
+    """Compare the first and last commit, and find where the case that changed most did so.
 
-    In place of commits there may be the labels of releases, for which `side_of` gives the sides.
+    `budget` is for each comparison. In place of commits there may be the labels of releases, for
+    which `side_of` gives the sides.
     """
 
     def run(base: str, head: str, names: list[str], threshold: float, timing: bool) -> Comparison:
@@ -100,7 +110,7 @@ def bisect(
         return _nothing_to_follow(ends, timing)
     case = max(filter(SYMPTOMS[symptom], ends.cases), key=_size)
     # Ruling out 2 % in every half takes long, and is beside the point in a large change.
-    matters = max(threshold, min(0.1, math.expm1(_size(case) / 4)))
+    matters = max(threshold, min(LARGEST_THRESHOLD, math.expm1(_size(case) / 4)))
 
     def compare(base: str, head: str) -> Verdict:
         try:
@@ -125,7 +135,10 @@ def bisect(
 
 
 def to_follow(cases: Sequence[Verdict]) -> str:
-    """A slight slowdown is hard to place, and often comes with a fault that needs no clock."""
+    """Return the key of the symptom to search for, or the empty string if no case has any.
+
+    A slight slowdown is hard to place, so it yields to a fault that needs no clock.
+    """
     shown = [key for key, shows in SYMPTOMS.items() if any(map(shows, cases))]
     slight = all((case.ratio or 1) < SLIGHT for case in cases if case.verdict == "slower")
     if slight and any(set(case.worse) - {"time"} for case in cases):
@@ -134,10 +147,13 @@ def to_follow(cases: Sequence[Verdict]) -> str:
 
 
 def _size(case: Verdict) -> float:
+    """Return how far a case's time moved in either direction, as a logarithm."""
     return abs(math.log(case.ratio or 1))
 
 
 def _nothing_to_follow(ends: Comparison, timing: bool) -> Bisection:
+    """Report on two ends with no confirmed change: they are alike, or it is unclear."""
+
     def is_same(case: Verdict) -> bool:
         has_its_time = case.verdict == "same" or (case.checked and not timing)
         return has_its_time and not case.not_comparable
@@ -154,6 +170,7 @@ def _nothing_to_follow(ends: Comparison, timing: bool) -> Bisection:
 
 
 def _outcome(steps: Sequence[Step], broken: Sequence[str]) -> tuple[Outcome, str]:
+    """Name the outcome of a search, and word where the change lies."""
     *others, last = steps[0].candidates
     if len(steps) > 1:
         return "several steps", f"in {len(steps)} steps."

@@ -38,6 +38,7 @@ from loaderbench.progress import Progress, silent
 def check(
     patterns: Sequence[str], budget: float | None = None, threshold: float = THRESHOLD
 ) -> None:
+    """Refuse patterns, a budget or a threshold that no comparison could use."""
     check_patterns(patterns)
     if budget is not None and not 0 < budget < math.inf:
         raise UserError(f"the budget is {budget:g}. Give a number of seconds above 0.")
@@ -53,10 +54,10 @@ def opened(
     cache_key: object = None,
     least_budget: float = LEAST_BUDGET,
 ) -> Iterator["Gate"]:
-    """One worker for any number of comparisons: its imports take seconds.
+    """Start a gate. Its one worker serves any number of comparisons, as its imports take seconds.
 
-    Evidence is kept between runs only with a `cache_key`, which must stand for the suite's
-    code and data.
+    Evidence is kept between runs only with a `cache_key`, which must stand for the suite's code and
+    data.
     """
     if sys.platform != "linux":
         raise UserError("paired comparisons need Linux. Use `asv continuous` here.")
@@ -72,6 +73,8 @@ def opened(
 
 @dataclass
 class Gate:
+    """Lists a suite's cases, and compares them between any two revisions of a repository."""
+
     repository: Repository
     suite: Suite
     worker: client.Worker
@@ -95,7 +98,7 @@ class Gate:
         controls: bool = False,
         revisions: Sequence[Wanted] = (),
     ) -> list[str]:
-        """The names of the cases that match, among those of any of these revisions."""
+        """Return the names of the cases that match, among those of any of these revisions."""
         revisions = revisions or [self.repository.default_revision]
         found = [case for case in self._list(revisions, patterns) if matches(case.name, patterns)]
         if names := [case.name for case in found if controls or not case.is_control]:
@@ -118,6 +121,7 @@ class Gate:
         return [f"{file} cannot be imported: {reason}" for file, reason in broken.items()]
 
     def _list(self, revisions: Sequence[Wanted], patterns: Sequence[str] = ()) -> list[Case]:
+        """List the cases that these revisions have, and remember them."""
         with self.sides(*revisions) as sides:
             self.progress("Listing the cases")
 
@@ -130,6 +134,7 @@ class Gate:
         return list(self.latest.cases)
 
     def _named(self, names: Sequence[str], revisions: Sequence[Wanted]) -> list[Case]:
+        """Return the cases of these names. The suite is asked only if one is not known yet."""
         if not self.listed.keys() >= set(names):
             self._list(revisions)
         return [self.listed.get(name, Case(name)) for name in names]
@@ -143,7 +148,11 @@ class Gate:
         threshold: float = THRESHOLD,
         **more: Any,
     ) -> Comparison:
-        """`more` are the other fields of `Options`."""
+        """Compare the named cases between two sides, and decide whether head is safe to merge.
+
+        `budget` is the seconds for timing, and `threshold` the share by which a case must be slower
+        to count. `more` are the other fields of `Options`.
+        """
         options = Options(budget, threshold, least_budget=self.least_budget, **more)
         with self.sides(base, head) as (old, new), ExitStack() as closing:
             if options.examining:
@@ -190,11 +199,12 @@ class Gate:
         )
 
     def _examiner(self, budget: float | None = None) -> Examiner:
+        """Make an examiner, which reads a user's loader for half of the budget on each side."""
         seconds = (budget or MOST_BUDGET) / 2
         return Examiner(self.suite, self.worker, self.progress, self.cache, seconds)
 
     def prepare(self, base: str, names: Sequence[str]) -> int:
-        """Keep what a later comparison needs of this base first. Returns the cases that ran."""
+        """Examine a base and keep its evidence for later. Return how many cases ran."""
         if not self.cache:
             raise UserError("evidence is kept only for the bundled suite. Leave out --prepare.")
         with self.sides(base) as [side]:

@@ -42,7 +42,7 @@ NO_GRAPHVIZ = (
 
 @dataclass
 class Profiled:
-    """One case on one commit."""
+    """The profile of one case on one commit, or the reason why there is none."""
 
     case: str
     commit: str
@@ -55,7 +55,7 @@ class Profiled:
 
     @property
     def slowest(self) -> list[tuple[str, float, float]]:
-        """Ten functions, each with its seconds and its share of all."""
+        """The ten slowest functions, each with its seconds and its share of all."""
         total = sum(self.times.values()) or 1
         return [(name, own, own / total) for name, own in list(self.times.items())[:10]]
 
@@ -71,7 +71,11 @@ def profile(
     title: str,
     seconds: float,
 ) -> list[Profiled]:
-    """With no revision, the working tree. The files of the earlier run in `out` are replaced."""
+    """Profile the timed cases that match, for `seconds` each, and write the files to `out`.
+
+    With no revision, the working tree is profiled. `show` is called with each result as it comes.
+    The files of the earlier run in `out` are replaced.
+    """
     clone = gate.repository.clone
     named = [git.resolve(clone, revision) for revision in revisions]
     if len(named) > 2 or len(set(named)) < len(named):
@@ -118,7 +122,7 @@ def copy(folder: Path, destination: Path, package: str) -> dict[str, str]:
 
 
 def _stored(folder: Path) -> tuple[dict[str, Any], list[Path]]:
-    """The manifest of the last run, and those of its files and folders that are still there."""
+    """Return the last run's manifest, and those of its files and folders that are still there."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["version"] == VERSION and isinstance(manifest["call_graphs"], dict):
@@ -129,7 +133,10 @@ def _stored(folder: Path) -> tuple[dict[str, Any], list[Path]]:
 
 @contextlib.contextmanager
 def _replacing(out: Path, package: str) -> Iterator[Path]:
-    """A scratch folder whose files replace the earlier run's. Other files in `out` are kept."""
+    """Yield a scratch folder whose files then replace the earlier run's in `out`.
+
+    Other files in `out` are kept.
+    """
     require_replaceable(out, MANIFEST)
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -148,7 +155,10 @@ def _replacing(out: Path, package: str) -> Iterator[Path]:
 
 
 def _stems(cases: Sequence[Case]) -> dict[Case, str]:
-    """interpolators.Sequence.time_x('linear', 'npy') is interpolators.Sequence/linear_npy."""
+    """Give each case a path for its files that is safe and its own, with no suffix.
+
+    For interpolators.Sequence.time_x('linear', 'npy') it is interpolators.Sequence/linear_npy.
+    """
     stems: dict[Case, str] = {}
     for case in cases:
         method = case.benchmark.rpartition(".")[2].removeprefix("time_")
@@ -183,6 +193,7 @@ def _draw(file: Path) -> bool:
 
 
 def _write_index(library: str, title: str, found: list[Profiled], folder: Path) -> None:
+    """Write the page that links all profiles, and the manifest of the folder's files."""
     page = markup.page(
         Path(__file__).with_name("profiling.html"),
         title=title,

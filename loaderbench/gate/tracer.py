@@ -1,4 +1,4 @@
-"""Which of a side's lines run, which of its files are opened, and whose code is read.
+"""The tracer notes which of a side's lines run, which files are opened, and whose code is read.
 
 It follows threads, forks and new Python processes. Each appends what it sees for the first time to
 one file, so nothing is lost when a worker is killed. A new Python runs a copy of this module, which
@@ -27,6 +27,7 @@ _OF_CODE = "<frozen importlib", "/importlib/metadata/", "/tokenize.py", "/numba/
 _OF_SIGNATURES = "/inspect.py", "/functools.py", "/dataclasses.py", "/typing.py", "/coroutines.py"
 # These read a benchmark's code to name or call it, and compile nothing that it mentions.
 _OF_BENCHMARKS = "/asv_runner/", "/suites/last_value.py"
+INSPECT_DEPTH = 5  # frames, at most, between `inspect.findsource` and its opening of the file
 _NAME = "co_qualname" if sys.version_info >= (3, 11) else "co_name"
 _log = ""  # of this process
 _latest: object = None  # what the one tracer that still notes anything has seen
@@ -35,13 +36,15 @@ calls: defaultdict[object, int] = defaultdict(int)
 
 
 def name_of(code: CodeType) -> str:
+    """Return a function's qualified name, or its plain one before Python 3.11."""
     return getattr(code, _NAME)
 
 
 def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None = None) -> None:
-    """Lines are many times as slow to follow as calls. `by_line` names the functions that need it.
+    """Trace this process from now on, and append to `log` what it uses of `checkout`.
 
-    Each is a file and a qualified name, in which "" stands for the whole file.
+    Lines are many times as slow to follow as calls, so `by_line` may name the only functions that
+    need it. Each is a file and a qualified name, in which "" stands for the whole file.
     """
     global _log, _latest
     top, seen = os.path.join(checkout, ""), set[object]()
@@ -50,12 +53,14 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
     line_tracers: dict[tuple[str, str], Callable[..., Any] | None] = {}
 
     def note(*event: str | int) -> None:
+        """Append an event to the log once, with paths from the top of the checkout."""
         if event not in seen and seen is _latest:
             seen.add(event)
             with open(_log, "ab", buffering=0) as file:
                 file.write(json.dumps(event).replace(json.dumps(top)[1:-1], "").encode() + b"\n")
 
     def line_tracer(file: str, name: str, first: int) -> Callable[..., Any] | None:
+        """Return a function that notes this function's lines, or None if they do not matter."""
         lines, left = set(), MOST_LINES
 
         def on_line(frame: FrameType, *_: object) -> Any:
@@ -72,12 +77,14 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
         if not file.startswith(top):
             return None
         own = file.removeprefix(top)
-        if by_line is None or (own, "") in by_line or (own, name.partition(".<l")[0]) in by_line:
+        outermost = name.partition(".<locals>")[0]
+        if by_line is None or (own, "") in by_line or (own, outermost) in by_line:
             return on_line
         note("line", file, name, first)
         return None
 
     def on_call(frame: FrameType, *_: object) -> Any:
+        """Count a call, and return the tracer for its lines if it has one."""
         # Asking for a frame's code calls every audit hook, so the module comes first.
         module = frame.f_globals.get("__file__")
         if module in others:
@@ -95,6 +102,7 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
         return on_line and on_line(frame)
 
     def on_audit(event: str, args: tuple[Any, ...]) -> None:
+        """Note the files, packages, forks and programs that Python's audit events announce."""
         if event == "object.__getattr__":
             if args[1] == "__code__" and type(args[0]) is FunctionType:
                 on_code_read(args[0])
@@ -113,7 +121,7 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
             note("blind")
 
     def on_code_read(function: FunctionType) -> None:
-        """A compiler such as numba depends on a function's body, though it never runs."""
+        """Note that a function's code was read, as by a compiler, which never runs it."""
         reader = sys._getframe(2).f_code
         if reader is on_code_read_code:
             return
@@ -123,11 +131,13 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
             note("signature" if signature else "body", code.co_filename, name_of(code))
 
     def runs_benchmarks(frame: FrameType) -> bool:
+        """Tell whether this frame, or the one that called `inspect`, is asv's or our own."""
         while frame.f_code.co_filename.endswith("/inspect.py") and frame.f_back:
             frame = frame.f_back
         return any(name in frame.f_code.co_filename for name in _OF_BENCHMARKS)
 
     def on_open(path: str) -> None:
+        """Note a file of the checkout or of shared memory, unless it is opened only as code."""
         if not os.path.join(path, "").startswith((top, "/dev/shm/")):
             return
         opener = sys._getframe(2)
@@ -135,8 +145,8 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
             note("file", path + "/" if path == checkout else path)
 
     def inspects(frame: FrameType | None) -> bool:
-        """Whether this is `inspect.getsource`, and not a traceback or a warning."""
-        for _ in range(5):
+        """Tell whether `inspect.getsource` opens the file, and not a traceback or a warning."""
+        for _ in range(INSPECT_DEPTH):
             if frame is None:
                 return False
             if frame.f_code.co_name == "findsource":
@@ -145,6 +155,7 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
         return False
 
     def follows(event: str, args: tuple[Any, ...]) -> bool:
+        """Tell whether the program that is being started is a Python that will trace itself."""
         if event != "subprocess.Popen" or os.fsdecode(args[0]) != sys.executable:
             return False
         isolated = any(str(word)[:1] == "-" and set(str(word)) & set("EIS") for word in args[1])
@@ -160,7 +171,7 @@ def start(checkout: str, log: str, by_line: Collection[tuple[str, str]] | None =
 def start_everywhere(
     checkout: str, log: str, by_line: Collection[tuple[str, str]] | None = None
 ) -> None:
-    """The log's folder must be empty."""
+    """Trace this process and the new Pythons that it starts. The log's folder must be empty."""
     go_on_in(checkout, log)
     start(checkout, log, by_line)
 

@@ -1,7 +1,8 @@
-"""A comparison in a sentence or two, and each finding in words."""
+"""The answer: a comparison in a sentence or two, and each finding in words."""
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import median_low
 
 from loaderbench.gate.verdicts import HARDLY_REACHED, LEFT_TO_OTHERS, Comparison, Verdict
 from loaderbench.gate.verdicts.accepting import KINDS, options_for
@@ -13,7 +14,7 @@ _OUTPUT = {"base": "wrong output", "head": "output fixed", None: "output changed
 
 
 def findings(case: Verdict) -> list[str]:
-    """A word or two for each way in which the case got worse or was fixed."""
+    """Return a word or two for each way in which the case got worse or was fixed."""
     words = ["newly fails"] if case.newly_failed else []
     words += [_OUTPUT[case.right]] if case.output_changed else []
     words += [one.label for one in case.worsenings]
@@ -23,7 +24,7 @@ def findings(case: Verdict) -> list[str]:
 
 
 def details(case: Verdict) -> list[str]:
-    """How, for each finding that needed no clock."""
+    """Return a sentence for each finding that needed no clock."""
     lines = [f"newly fails: {case.reason}"] if case.newly_failed else []
     if case.output_changed:
         sides = {"base": ". The base agrees with the reference library", None: ""}
@@ -33,7 +34,10 @@ def details(case: Verdict) -> list[str]:
 
 
 def of(result: Comparison, quote: Quote = str) -> str:
-    """The answer. Its first words are the decision."""
+    """Word the answer.
+
+    Its first words are the decision, and `quote` marks the library's own words.
+    """
     sentences = [_decision(result, quote), _left_out(result)]
     if result.decision == "do not merge":
         sentences.append(_how_to_accept(result, quote))
@@ -41,6 +45,7 @@ def of(result: Comparison, quote: Quote = str) -> str:
 
 
 def _left_out(result: Comparison) -> str:
+    """Say what --bench left out, or return the empty string."""
     parts = [plural(result.left_out, "case")] if result.left_out else []
     if result.files_left_out:
         parts.append(f"all cases in {plural(result.files_left_out, 'file')} that it did not import")
@@ -48,6 +53,7 @@ def _left_out(result: Comparison) -> str:
 
 
 def _decision(result: Comparison, quote: Quote) -> str:
+    """Word the decision, with its first reason and with what was checked."""
     if result.decision == "do not merge":
         return _objections(result, quote)
     accepted = _worse(result.cases, lambda case: case.worse)
@@ -77,17 +83,20 @@ def _decision(result: Comparison, quote: Quote) -> str:
 
 
 def _and_more(cases: Sequence[Verdict]) -> str:
+    """Say how many cases there are beside the one that is named, if any."""
     return f" (and {plural(len(cases) - 1, 'more case')})" if cases[1:] else ""
 
 
 def _worse(
     cases: Sequence[Verdict], kinds_of: Callable[[Verdict], Sequence[str]]
 ) -> dict[str, list[Verdict]]:
+    """Group cases by the kinds that `kinds_of` gives for each, in the order of `KINDS`."""
     by_kind = {kind: [case for case in cases if kind in kinds_of(case)] for kind in KINDS}
     return {kind: found for kind, found in by_kind.items() if found}
 
 
 def _objections(result: Comparison, quote: Quote) -> str:
+    """Word the decision not to merge, with the clearest case of each kind."""
     worse = _worse(result.cases, result.objections)
     found = "; ".join(_worst(kind, cases, quote) for kind, cases in worse.items())
     cause = f" {quote(result.cause)}." if result.cause else ""
@@ -95,6 +104,7 @@ def _objections(result: Comparison, quote: Quote) -> str:
 
 
 def _how_to_accept(result: Comparison, quote: Quote) -> str:
+    """Say which options would accept all that blocks the merge."""
     worse = _worse(result.cases, result.objections)
     options = (
         f"--accept {kind}" if result.of_a_loader else options_for(kind, [c.name for c in cases])
@@ -104,7 +114,7 @@ def _how_to_accept(result: Comparison, quote: Quote) -> str:
 
 
 def checked(result: Comparison) -> str:
-    """What was shown of the cases that are no worse, and what was not."""
+    """Say in one clause what was shown of the cases that are no worse, and what was not."""
     reached = [case for case in result.cases if case.reached]
     ran = [case for case in reached if case.checked]
     measured = (case for case in result.cases if case.blocks or case.verdict == "inconclusive")
@@ -128,6 +138,7 @@ def checked(result: Comparison) -> str:
 
 
 def _batches(case: Verdict) -> list[str]:
+    """Return the clause on a user's loader whose output is the same, or none if it changed."""
     if case.output_changed:
         return []
     others = "all other" if case.not_comparable else "the"
@@ -135,6 +146,7 @@ def _batches(case: Verdict) -> list[str]:
 
 
 def _output(cases: Sequence[Verdict]) -> list[str]:
+    """Return clauses on how many cases have the same output, and how many were not compared."""
     same = sum(case.output_compared and not case.output_changed for case in cases)
     parts = [f"the output is the same in {same}"] if same else []
     if parts and (brief := sum(case.is_brief and case.output_compared for case in cases)):
@@ -150,17 +162,21 @@ def _output(cases: Sequence[Verdict]) -> list[str]:
 
 
 def _memory(cases: Sequence[Verdict]) -> list[str]:
-    measured = (case for case in cases if case.resources or case.size and case.state == "checked")
+    """Return the clause on how many cases need no more memory, or none if there are none."""
+    measured = (case for case in cases if case.resources or (case.size and case.state == "checked"))
     count = sum("memory" not in case.worse for case in measured)
-    return [f"memory is no higher{f' in {count}' if cases[1:] else ''}"] if count else []
+    if not count:
+        return []
+    return [f"memory is no higher in {count}" if len(cases) > 1 else "memory is no higher"]
 
 
 def _joined(parts: Sequence[str]) -> str:
+    """Join clauses as "a, b, and c"."""
     return f"{', '.join(parts[:-1])}, and {parts[-1]}" if parts[1:] else "".join(parts)
 
 
 def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
-    """The clearest case of one kind, and how many more there are."""
+    """Describe the clearest of the cases that got worse in this kind, and count the others."""
     worded = {
         case.name: [one.sentence for one in case.worsenings if one.kind == kind] for case in cases
     }
@@ -181,7 +197,7 @@ def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:
 
 
 def _time(cases: Sequence[Verdict], threshold: float) -> list[str]:
-    """How large a slowdown is ruled out, and in what."""
+    """Return clauses on how large a slowdown is ruled out, and on what was not timed."""
     cases = [case for case in cases if case.verdict != "slower"]
     hardly = sum(case.reason == HARDLY_REACHED for case in cases)
     if cases and not hardly and not any(case.blocks for case in cases):
@@ -194,8 +210,8 @@ def _time(cases: Sequence[Verdict], threshold: float) -> list[str]:
         parts.append(f"a slowdown of over {bound} % is ruled out for {what} after the first")
     elif rising := sorted(bounds.values()):
         parts.append(f"a slowdown of over {rising[-1]} % is ruled out in {len(rising)}")
-        if rising[1:] and (half := rising[(len(rising) - 1) // 2]) != rising[-1]:
-            parts[0] += f" (of over {half} % in {sum(one <= half for one in rising)} of them)"
+        if (middle := median_low(rising)) != rising[-1]:
+            parts[0] += f" (of over {middle} % in {sum(one <= middle for one in rising)} of them)"
     if faster := sum(case.verdict == "faster" for case in cases):
         parts.append("it got faster" if cases[0].time_seen else f"{faster} got faster")
     if hardly:
@@ -209,7 +225,7 @@ def _time(cases: Sequence[Verdict], threshold: float) -> list[str]:
 
 
 def _ruled_out(case: Verdict, threshold: float) -> int | None:
-    """The smallest slowdown that it cannot have, in percent, unless that is too large to help."""
+    """Return the smallest slowdown that is ruled out, in percent, unless it is too large."""
     if case.bound is None or not case.is_bounded(threshold):
         return None
     return max(1, math.ceil(round(100 * case.bound, 6)))

@@ -24,14 +24,16 @@ from loaderbench.units import duration, number, size
 
 _COLUMNS = "Case", "Verdict", "Ratio", "Interval", "Time", "Page faults", "Memory, MB"
 _WORK = {"allocated": size, "read": size, "calls": "{:,.0f}".format}
-MOST_GAPS = 10
+MOST_GAPS = 10  # lines on what is not covered, so that the answer stays on the screen
 
 
 def _text(words: str = "", style: str = "") -> Text:
+    """Make text for the terminal in which control characters are only shown."""
     return Text(printable(words), style)
 
 
 def terminal(result: Comparison) -> Group:
+    """Lay a comparison out for the terminal: the answer, the cases that matter, and the gaps."""
     shown, rest = _divided(result)
     parts: list[Text | Table] = [_text(answer.of(result), "bold"), *map(_text, _remarks(result))]
     if shown:
@@ -57,6 +59,8 @@ def terminal(result: Comparison) -> Group:
 
 
 def markdown(result: Comparison) -> str:
+    """Write a comparison for a pull request, with the cases that do not matter folded away."""
+
     def table(cases: Sequence[Verdict]) -> list[str]:
         columns, rows = _table(cases)
         lines = ["", markdown_table(columns, ([code(name), *rest] for name, *rest in rows))]
@@ -78,18 +82,13 @@ def markdown(result: Comparison) -> str:
     if more := gaps[MOST_GAPS:]:
         lines += folded(f"{len(more)} more", ["", *more])
     lines += [f"\n{remedy}." for remedy in result.remedies[1:]]
-    return (
-        "\n".join(
-            lines
-            + folded(
-                _counts(shown, rest), ["", _method(result, code), _spent(result), *table(rest)]
-            )
-        )
-        + "\n"
-    )
+    method = ["", _method(result, code), _spent(result)]
+    lines += folded(_counts(shown, rest), [*method, *table(rest)])
+    return "\n".join(lines) + "\n"
 
 
 def bisection(result: Bisection) -> str:
+    """Write a bisection's outcome and each of its steps as plain text."""
     lines = [result.message]
     for step in result.steps:
         lines += ["", f"After {short(step.before)}: {_found(step.case)}"]
@@ -104,6 +103,7 @@ def bisection(result: Bisection) -> str:
 
 
 def _remarks(result: Comparison, quote: answer.Quote = str) -> list[str]:
+    """Return the sentences under the answer: on the revisions, the packages and an early stop."""
     versions = [
         quote(f"{name} {old or 'none'} → {new or 'none'}")
         for name, (old, new) in result.packages.items()
@@ -115,6 +115,7 @@ def _remarks(result: Comparison, quote: answer.Quote = str) -> list[str]:
 
 
 def _spent(result: Comparison) -> str:
+    """Say where the run's time went, without what rounds to no seconds."""
     parts = [
         f"{seconds:.0f} s for {what}" for what, seconds in result.spent.items() if seconds >= 0.5
     ]
@@ -122,13 +123,14 @@ def _spent(result: Comparison) -> str:
 
 
 def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
-    """The cases that matter, the worst first, and the rest."""
+    """Divide the cases into those that matter, with the worse ones first, and the rest."""
     shown = [case for case in result.cases if case.worse or case.is_fix or case.verdict == "faster"]
     rest = [case for case in result.cases if case not in shown]
     return sorted(shown, key=lambda c: not c.worse), sorted(rest, key=lambda c: not c.reached)
 
 
 def _method(result: Comparison, quote: answer.Quote = str) -> str:
+    """Say what the ratios mean, or return the empty string if no case was timed."""
     if not any(case.blocks and not case.size for case in result.cases):
         return ""
     head = result.head[:8] if result.head else "the working tree"
@@ -144,12 +146,14 @@ def _method(result: Comparison, quote: answer.Quote = str) -> str:
 
 
 def _counts(shown: Sequence[Verdict], rest: Sequence[Verdict]) -> str:
+    """Say how many of the cases that are not shown have each verdict."""
     counts = Counter(map(_verdict, rest)).most_common()
     words = ", ".join(f"{count} {what}" for what, count in counts)
     return f"{'Other cases' if shown else 'Cases'}: {words or 'none'}."
 
 
 def _verdict(case: Verdict) -> str:
+    """Return the few words that stand for a case in the table."""
     found = answer.findings(case)
     if case.state in ("unchecked", "accepted") and not found:
         return case.state
@@ -166,7 +170,7 @@ def _verdict(case: Verdict) -> str:
 
 
 def _table(cases: Sequence[Verdict]) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows, without the columns that are empty."""
+    """Return the headings and rows of a table of cases, without the columns that are empty."""
     rows = [
         [
             case.name,
@@ -184,6 +188,7 @@ def _table(cases: Sequence[Verdict]) -> tuple[list[str], list[list[str]]]:
 
 
 def _memory(case: Verdict) -> Sequence[float]:
+    """Return the bytes of base and head: those that the case reports, or else its peak."""
     return (case.size.base, case.size.head) if case.size else case.memory or ()
 
 
@@ -196,18 +201,20 @@ def _ratio(ratio: float) -> str:
 
 
 def _found(case: Verdict) -> str:
+    """Say in a line what a case did in one step of a bisection."""
     if case.verdict in ("slower", "faster") and case.ratio:
         return f"{_verdict(case)}, {_ratio(case.ratio)} times as long ({_interval(case)})"
     return "; ".join(answer.details(case)) or _verdict(case)
 
 
 def _moved(count: str, base: float, head: float) -> str:
+    """Say how a count moved: by both values, or in percent where they print alike."""
     old, new = _WORK[count](base), _WORK[count](head)
     return f"{count} {old} → {new}" if old != new else f"{count} {head / base - 1:+.0%}"
 
 
 def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
-    """What there is to say beside the table, with the cases of which it is true."""
+    """Return each set of lines to print under the table, with the cases of which it is true."""
 
     def grew(kind: str, change: TimeChange) -> str:
         return f"{kind} {change.function}: {duration(change.before)} → {duration(change.after)}"

@@ -35,6 +35,8 @@ class Doubt(NamedTuple):
 
 @dataclass(frozen=True)
 class Conclusion:
+    """The decision on a comparison, with the cases and the gaps from which it follows."""
+
     decision: Decision
     cases: tuple[Verdict, ...]  # each with its state
     gaps: tuple[Gap, ...]  # the unchecked cases first
@@ -65,11 +67,14 @@ def conclude(
     is_earned = not (gaps or nothing_was_checked(cases)) and all(
         case.state != "unchecked" for case in settled
     )
-    decision: Decision = "do not merge" if is_blocked else "safe" if is_earned else "not verified"
+    decision: Decision = "safe" if is_earned else "not verified"
+    if is_blocked:
+        decision = "do not merge"
     return Conclusion(decision, tuple(settled), (*of_cases, *gaps))
 
 
 def _doubts(case: Verdict, threshold: float) -> Iterator[Doubt]:
+    """Yield each reason why a case cannot count as checked."""
     if case.verdict in ("failed", "skipped"):
         if not (case.newly_failed or case.skipped_by_suite):
             yield _did_not_run(case)
@@ -95,6 +100,7 @@ def _did_not_run(case: Verdict) -> Doubt:
 
 
 def _not_bounded(case: Verdict) -> Doubt:
+    """Word the doubt on a case for which a large rise of time or size is not ruled out."""
     if case.ratio is None:
         return Doubt(case.owed, case.reason or "it was not measured", "")
     what = "took" if case.owed == "time" else "needed"

@@ -48,12 +48,16 @@ class Checkout:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of all its files and packages."""
         content = sorted(self.files.items()), self.side.upgrades
         return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
 def _all_files(folder: Path) -> Iterator[tuple[str, bytes]]:
-    """A link stands for what is as in the working tree, which may be a great deal of data."""
+    """Yield the path and content of each file under a folder.
+
+    A link stands for itself and is not followed, since it may lead to a great deal of data.
+    """
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.endswith(("__pycache__", ".dist-info"))]
         for path in (Path(parent, name) for name in folders + files):
@@ -65,7 +69,10 @@ def _all_files(folder: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _named_files(folder: Path, package: str) -> dict[str, bytes]:
-    """The package, and what it names beside it."""
+    """Return the content of the package's files, and of those beside it that they name.
+
+    A file that is named may name further ones.
+    """
     files: dict[str, bytes] = {}
     named, patterns = {package}, set[str]()
     unseen = {path.name for path in folder.iterdir()}
@@ -85,7 +92,7 @@ def _named_files(folder: Path, package: str) -> dict[str, bytes]:
 
 @lru_cache(1024)
 def _named_in(content: bytes, suffix: str) -> tuple[set[str], set[str]]:
-    """The words by which a file may name another, and its patterns for files."""
+    """Return the words by which a file may name another, and its patterns for files."""
     if suffix == ".py" and (tree := parse(content)):
         source.drop_docstrings(tree)
         strings = source.strings(tree)
@@ -96,19 +103,23 @@ def _named_in(content: bytes, suffix: str) -> tuple[set[str], set[str]]:
 
 
 def _walk(top: Path) -> list[Path]:
-    """Also below a link to a folder, whose files the library knows by the link's name."""
+    """List a path and all below it, and also what lies below a link to a folder."""
     found = [top, *top.rglob("*")]
     return found + [path for link in found if link.is_symlink() for path in link.rglob("*")]
 
 
 def _is_named(name: str, words: set[str], patterns: set[str]) -> bool:
+    """Tell whether these words spell a file's name without its suffix, or a pattern fits it."""
     stem = source.words(name.lstrip(".").partition(".")[0])
     steps = (step for pattern in patterns for step in pattern.split("/"))
     return stem <= words or any(fnmatch(name, step) for step in steps if "*." in step)
 
 
 class Change:
-    """Files are parsed only when they differ, or when a case ran them."""
+    """The files, functions and packages that differ between two checkouts.
+
+    Files are parsed only when they differ, or when a case ran them.
+    """
 
     def __init__(self, base: Checkout, head: Checkout) -> None:
         self.base, self.head = base, head
@@ -141,7 +152,7 @@ class Change:
         return bool(self.files or self.parts or self.packages)
 
     def code(self, checkout: Checkout, file: str) -> dict[str, Code]:
-        """A file's parts by name. It has none if it is no valid Python."""
+        """Return a file's parts by name. It has none if it is absent or no valid Python."""
         content = checkout.files.get(file)
         return self._split(content) if content is not None and file.endswith(".py") else {}
 
@@ -149,21 +160,20 @@ class Change:
         return self.code(checkout, part[0]).get(part[1])
 
     def edits(self, part: Part) -> tuple[list[Statement], list[Statement]]:
-        """The statements that are gone, and those that are new. One that has moved is both."""
+        """Return a part's statements that are gone, and those that are new. A moved one is both."""
         codes = self.part(self.base, part), self.part(self.head, part)
         before, after = (code.statements if code else [] for code in codes)
         old, new = ([statement.text for statement in side] for side in (before, after))
         removed, added = list[Statement](), list[Statement]()
-        for kind, start, end, new_start, new_end in SequenceMatcher(
-            None, old, new, False
-        ).get_opcodes():
+        matcher = SequenceMatcher(None, old, new, autojunk=False)
+        for kind, start, end, new_start, new_end in matcher.get_opcodes():
             if kind != "equal":
                 removed += before[start:end]
                 added += after[new_start:new_end]
         return removed, added
 
     def users(self, name: str) -> set[Part]:
-        """The parts of head's library that read this name."""
+        """Return the parts of head's library that read this name."""
         files = (
             file
             for file, content in self.head.files.items()
@@ -177,7 +187,10 @@ class Change:
         }
 
     def names_bound(self, file: str) -> set[str] | None:
-        """Those that the edits outside its functions assign or import. None if they may do more."""
+        """Return the names that the edits outside a file's functions assign or import.
+
+        It is None if the edits may do more than that.
+        """
         old, new = self.part(self.base, (file, TOP)), self.part(self.head, (file, TOP))
         if not (old and new) or old.classes != new.classes:
             return None
@@ -186,18 +199,20 @@ class Change:
             if (bound := source.bound_by(statement.node)) is None:
                 return None
             names |= bound
-        tops = (
-            self.part(self.head, user) for name in names for user in self.users(name) if not user[1]
-        )
-        reading = (one.node for top in tops if top for one in top.statements)
-        return None if any(names & source.read_by(node) for node in reading) else names
+        for other, part in set[Part]().union(*map(self.users, names)):
+            top = self.part(self.head, (other, TOP)) if part == TOP else None
+            # What is computed from one of the names on import may show anywhere.
+            if top and any(names & source.read_by(one.node) for one in top.statements):
+                return None
+        return names
 
     def _names(self, checkout: Checkout, parts: Iterable[Part]) -> set[str]:
+        """Return all names that the code of these parts uses."""
         found = (self.part(checkout, part) for part in parts)
         return set[str]().union(*(code.names for code in found if code))
 
     def ran(self, checkout: Checkout, trace: Trace) -> set[Part]:
-        """The parts that a tracer saw, and those that a compiler ran in their place."""
+        """Return the parts that a case ran: those in its trace, and those that a compiler ran."""
         ran = {(file, TOP) for file in trace.lines}
         for file, functions in trace.lines.items():
             ran |= {_outermost(file, function) for function in functions}
@@ -223,7 +238,7 @@ class Change:
             compiled |= more
 
     def reached(self, trace: Trace) -> set[Part]:
-        """What a case meets of the change, from its trace on the base."""
+        """Return the changed parts that may affect a case, given its trace on the base."""
         every = self.parts | {(file, TOP) for file in self.files}
         if trace.blind:
             return every
@@ -233,9 +248,9 @@ class Change:
             names |= self.code(self.base, file).get(TOP, Code()).imports
 
         def meets(file: str, name: str) -> bool:
-            if (file, name) in ran or not opened.isdisjoint(
-                [file, *map(str, PurePath(file).parents)]
-            ):
+            """Tell whether the case ran, opened, named or inspected this changed part."""
+            its_folders = map(str, PurePath(file).parents)
+            if (file, name) in ran or not opened.isdisjoint([file, *its_folders]):
                 return True
             if file in self.files:  # native code opens files unseen, and one may test for a file
                 return self._is_named(file, names)
@@ -244,17 +259,18 @@ class Change:
                 is_inspected = (file, name) in trace.signatures
                 return is_inspected or name in names or bool(names & LOOKS_UP)
             # A function's arguments and docstring can matter though its body never runs.
-            looked_at = name.rpartition(".")[2] in names or (file, name) in trace.signatures
-            return looked_at and old.interface != new.interface
+            is_named = name.rpartition(".")[2] in names or (file, name) in trace.signatures
+            return is_named and old.interface != new.interface
 
         return {part for part in every if meets(*part)}
 
     def imports(self, checkout: Checkout, trace: Trace) -> set[str]:
-        """The packages that a case used, or that the files which it ran import."""
+        """Return the packages that a case used, or that the files which it ran import."""
         parts = (part for file in trace.lines for part in self.code(checkout, file).values())
         return {*trace.packages}.union(*(part.modules for part in parts))
 
     def _is_named(self, file: str, names: set[str]) -> bool:
+        """Tell whether code with these names may refer to the file, or to one of its folders."""
         path, side = PurePath(file), self.base.side
         if path.name == "__init__.py":
             return True
@@ -266,6 +282,7 @@ class Change:
         return any(_is_named(step, names, set()) for step in path.parts if step not in everywhere)
 
     def is_compiled_into_a_binary(self, file: str) -> bool:
+        """Tell whether the file is source for a compiler, and some binary has changed."""
         return PurePath(file).suffix in COMPILED_SOURCES and bool(self._binaries)
 
     @cached_property
@@ -273,8 +290,10 @@ class Change:
         return {file for file in self.files if ".so" in PurePath(file).suffixes}
 
     def is_the_librarys(self, file: str) -> bool:
+        """Tell whether a file is the library's, and no test, example or document."""
         return bool(self.base.side.only_package) or not _NOT_THE_LIBRARY.search(file)
 
 
 def _outermost(file: str, function: str) -> Part:
+    """Return the part to which a function belongs. A nested one belongs to that around it."""
     return file, function.partition(".<locals>")[0]

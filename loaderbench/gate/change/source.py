@@ -20,7 +20,7 @@ COMPILING = {"njit", "jit"}  # decorators under which a tracer never enters a fu
 
 
 class Statement(NamedTuple):
-    """One that runs, without the statements inside it."""
+    """A statement that runs, without the statements inside it."""
 
     text: str  # with the kinds of those around it
     lines: range
@@ -37,6 +37,7 @@ class Code:
 
     @cached_property
     def text(self) -> str:
+        """Its syntax tree as text, by which two versions are compared."""
         return "".join(map(ast.dump, self.nodes))
 
     @cached_property
@@ -49,12 +50,13 @@ class Code:
 
     @cached_property
     def names(self) -> set[str]:
-        """That its code uses, in strings too. Listing a name in `__all__` is no use of it."""
+        """The names that its code uses, in strings too. Listing one in `__all__` is no use."""
         nodes = (inner for node in self.nodes for inner in _body(node) if not _is_all(inner))
         return set[str]().union(*map(names_in, nodes))
 
     @cached_property
     def imports(self) -> set[str]:
+        """The names after `import` in its import statements."""
         return set[str]().union(*map(imported, self.nodes))
 
     @cached_property
@@ -67,6 +69,7 @@ class Code:
 
     @cached_property
     def reads(self) -> set[str]:
+        """The variables and attributes whose value it takes."""
         return set[str]().union(*map(read_by, self.nodes))
 
     @cached_property
@@ -88,6 +91,7 @@ def _body(node: ast.AST) -> Iterable[ast.AST]:
 
 
 def _is_all(node: ast.AST) -> bool:
+    """Tell whether a statement assigns a plain list to `__all__`."""
     match node:
         case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List() | ast.Tuple()):
             return True
@@ -95,6 +99,8 @@ def _is_all(node: ast.AST) -> bool:
 
 
 def drop_docstrings(tree: ast.Module) -> None:
+    """Remove every docstring and `pass` from a syntax tree."""
+
     def says_nothing(node: object) -> bool:
         constant = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         return constant or isinstance(node, ast.Pass)
@@ -110,7 +116,10 @@ def words(text: str) -> set[str]:
 
 
 def identifiers(node: ast.AST) -> set[str]:
-    """The variables and attributes that it reads, and what it imports under another name."""
+    """Return the names of variables, attributes and modules in a syntax tree.
+
+    A name that is imported from a module counts only if it is given another name.
+    """
     found = set()
     for each in ast.walk(node):
         match each:
@@ -124,7 +133,7 @@ def identifiers(node: ast.AST) -> set[str]:
 
 
 def read_by(node: ast.AST) -> set[str]:
-    """The variables and attributes whose value it takes."""
+    """Return the variables and attributes whose value a syntax tree takes."""
     found = set()
     for each in ast.walk(node):
         match each:
@@ -134,7 +143,7 @@ def read_by(node: ast.AST) -> set[str]:
 
 
 def bound_by(statement: ast.AST) -> set[str] | None:
-    """The names that it assigns or imports, or None if it is any other statement."""
+    """Return the names that a statement assigns or imports, or None for any other statement."""
     match statement:
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
             return {name}
@@ -150,20 +159,26 @@ def strings(node: ast.AST) -> set[str]:
 
 
 def imported(node: ast.AST) -> set[str]:
+    """Return the names after `import` in a syntax tree."""
     return {each.name for each in ast.walk(node) if isinstance(each, ast.alias)}
 
 
 def modules(node: ast.AST) -> set[str]:
+    """Return the words of the modules after `from` in a syntax tree."""
     found = (each.module for each in ast.walk(node) if isinstance(each, ast.ImportFrom))
     return words(" ".join(filter(None, found)))
 
 
 def names_in(node: ast.AST) -> set[str]:
+    """Return the identifiers in a syntax tree, and the words in its strings."""
     return identifiers(node) | words(" ".join(strings(node)))
 
 
 def split(content: bytes, docstrings: bool, whole: bool) -> dict[str, Code]:
-    """The parts by qualified name, or none if it is invalid. If `whole`, there is only the top."""
+    """Split a file into its parts, by qualified name. An invalid file has none.
+
+    Docstrings count only with `docstrings`. With `whole`, all of the file is one part.
+    """
     if not (tree := parse(content)):
         return {}
     if not docstrings:
@@ -171,7 +186,7 @@ def split(content: bytes, docstrings: bool, whole: bool) -> dict[str, Code]:
     parts, evaluated = {TOP: Code()}, set[str]()
 
     def on_definition(function: Function) -> list[ast.expr]:
-        """What `def` itself evaluates and could fail on, or could have an effect."""
+        """Return what `def` itself evaluates, which could fail or have an effect."""
         arguments = function.args
         found = [
             *function.decorator_list,
@@ -185,6 +200,7 @@ def split(content: bytes, docstrings: bool, whole: bool) -> dict[str, Code]:
         return [each for each in found if not isinstance(each, ast.Constant)]
 
     def take_out(body: Iterable[ast.stmt], prefix: str) -> Iterator[ast.stmt]:
+        """Move a body's functions into `parts`, and yield what remains for the top."""
         for node in body:
             if isinstance(node, ast.ClassDef):
                 node.body = list(take_out(node.body, f"{prefix}{node.name}."))
@@ -209,12 +225,17 @@ def split(content: bytes, docstrings: bool, whole: bool) -> dict[str, Code]:
 
 
 def _decorators(node: Function) -> set[str]:
+    """Return the last name of each decorator: "njit" for `@numba.njit(cache=True)`."""
     called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
     return {ast.unparse(each).rpartition(".")[2] for each in called}
 
 
 def _statements(node: ast.AST, around: str = "") -> Iterator[Statement]:
-    """In the order of their lines."""
+    """Yield the statements that run in a syntax tree, in the order of their lines.
+
+    `around` names the blocks that they lie in, so that a statement differs once it is moved to
+    another.
+    """
     inner = ast.stmt | ast.ExceptHandler | ast.match_case
     silent = Function | ast.ClassDef | ast.Global | ast.Nonlocal | ast.Try
     runs = isinstance(node, ast.stmt | ast.ExceptHandler) and not isinstance(node, silent)

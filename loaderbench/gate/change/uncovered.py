@@ -12,7 +12,7 @@ from loaderbench.gate.instruments.reach import Trace
 def uncovered(
     change: Change, on_base: Sequence[Trace], on_head: Sequence[Trace]
 ) -> Iterator[tuple[str, str]]:
-    """Each place, with the words that complete "no case ..."."""
+    """Yield each changed place that none of the traces covers, with the words after "no case"."""
     reached = set[Part]().union(*(change.reached(trace) for trace in on_base if not trace.blind))
     ran_before = set[Part]().union(*(change.ran(change.base, trace) for trace in on_base))
     ran = set[Part]().union(*(change.ran(change.head, trace) for trace in on_head))
@@ -45,14 +45,17 @@ def uncovered(
 
 
 def _missed(statements: Sequence[Statement], file: str, traces: Sequence[Trace]) -> list[str]:
-    """The first lines of those that did not run."""
+    """Return the first line of each of these statements that none of the traces ran."""
     functions = (lines for trace in traces for lines in trace.lines.get(file, {}).values())
     ran = set[int]().union(*functions)
     return [*map(str, sorted({one.lines[0] for one in statements if ran.isdisjoint(one.lines)}))]
 
 
 def _constants(statements: Sequence[Statement]) -> Iterator[tuple[int, str]]:
-    """Assigning one runs on every import, which shows nothing of its value."""
+    """Yield the line and the name of each plain assignment among these statements.
+
+    It runs on every import, which shows nothing of its value.
+    """
     for statement in statements:
         match statement.node:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
@@ -60,7 +63,10 @@ def _constants(statements: Sequence[Statement]) -> Iterator[tuple[int, str]]:
 
 
 def _may_matter(change: Change, file: str) -> bool:
-    """A new file that no code names, such as a note or a checkpoint, does not."""
+    """Tell whether a changed file may affect the library.
+
+    A new one that no code names, such as a note or a checkpoint, does not.
+    """
     if change.is_compiled_into_a_binary(file):
         return False
     if file in change.base.files or PurePath(file).suffix in (".py", ".so"):

@@ -1,4 +1,4 @@
-"""The output of a user's loader: its batches over two epochs."""
+"""The instrument for the output of a user's loader, which is its batches over two epochs."""
 
 import math
 from collections.abc import Generator
@@ -40,6 +40,7 @@ class BatchesInstrument(Instrument[EpochOutputs]):
 
 
 def read(case: OpenCase) -> EpochOutputs | None:
+    """Read two epochs of a user's loader, as far as the task allows. Other cases give None."""
     if not case.operation.epochs:
         return None
     case.reseed()
@@ -50,6 +51,7 @@ def read(case: OpenCase) -> EpochOutputs | None:
 
 
 def begin(case: OpenCase) -> None:
+    """Set the loader up in this fork, so that `next_piece` can read it bit by bit."""
     global _pieces
     case.start_seeded()
     assert case.operation.epochs
@@ -63,11 +65,15 @@ def next_piece(_: OpenCase) -> Piece | None:
 
 
 def differences(tasks: Pair[Task], base: EpochOutputs, head: EpochOutputs) -> list[Difference]:
-    """The tasks have the base's extent."""
+    """Read the loader again on both sides, and return how their batches differ.
+
+    The tasks must have the base's extent.
+    """
     reap()
     reasons: list[str] = []
 
     def rerun(seed: int) -> EpochOutputs:
+        """Read the base once more with another seed, to learn how much it varies by itself."""
         with forked([replace(tasks[0], entropy=seed)]) as [fork]:
             try:
                 fork.call(OpenCase.start_seeded)
@@ -76,6 +82,7 @@ def differences(tasks: Pair[Task], base: EpochOutputs, head: EpochOutputs) -> li
                 reasons.extend([fork.failure.reason] if fork.failure else [])
 
     def side_by_side() -> outputs.Pairs:
+        """Yield the same piece of output from both sides, one after another."""
         deadline = clock.monotonic() + 2 * (base.seconds + head.seconds)
         with forked(tasks) as forks:
             try:

@@ -20,10 +20,13 @@ from loaderbench.timing.epochs import Epochs, EpochTurn, share_that_fits
 from loaderbench.undisturbed import read_clocks
 
 LEAST_BLOCKS = 5  # that fit into the budget, if need be by sampling each epoch
+LEAST_TURNS = 4  # in a block: a first and a later epoch on each side
 _epochs: Epochs  # in a fork
 
 
 class TimedEpoch(NamedTuple):
+    """One side's turn at an epoch."""
+
     turn: EpochTurn
     undisturbed: float | None  # the share of its time that is left without other programs
 
@@ -33,7 +36,7 @@ class TimedEpoch(NamedTuple):
 
 
 def begin(case: OpenCase, seed: int) -> bool:
-    """Whether it has workers."""
+    """Set the loader up in this fork, and tell whether it has workers."""
     global _epochs
     case.start(seed)
     assert case.operation.epochs
@@ -42,6 +45,7 @@ def begin(case: OpenCase, seed: int) -> bool:
 
 
 def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
+    """Time this `share` of the loader's next epoch, for at most about `seconds`."""
     start = read_clocks()
     found = _epochs.time(None, seconds, share, seed)
     end = read_clocks()
@@ -50,7 +54,10 @@ def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
 
 
 def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair[Failure | None]:
-    """The first epoch, and later ones. `expected` is the seconds of two whole epochs on both."""
+    """Time the first epoch and some later ones in a pair of processes, or say why they failed.
+
+    `expected` is the seconds that two whole epochs take on both sides together.
+    """
     began, room, seed = clock.now(), budget / LEAST_BLOCKS, random.getrandbits(32)
     share = share_that_fits(expected, room)
     reap()
@@ -58,8 +65,12 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair
         order = random.sample(forks, 2)
 
         def pair() -> list[TimedEpoch]:
+            """Give each side a turn, in the opposite order from last time.
+
+            The base's result is first.
+            """
             order.reverse()
-            taken = {fork: fork.call(turn, room / 4, share, seed) for fork in order}
+            taken = {fork: fork.call(turn, room / LEAST_TURNS, share, seed) for fork in order}
             return [taken[fork] for fork in forks]
 
         try:
@@ -77,22 +88,25 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair
             return forks[0].failure, forks[1].failure
     base, head = map(fmean, zip(*map(_seconds, later), strict=True))
     seen = min((one.turn.seen for one in later[0]), key=lambda seen: seen.share or 0)
-    return TimedPair(head / base, (base, head), None, has_workers, _seconds(first), seen)
+    return TimedPair(
+        head / base, (base, head), parallel=has_workers, first_epoch=_seconds(first), seen=seen
+    )
 
 
 def _share_a_core(forks: list[Fork]) -> None:
-    """Since cores differ."""
+    """Keep both sides to one core, since cores differ in speed."""
     core = psutil.Process(forks[0].pid).cpu_num()
     for fork in forks:
         os.sched_setaffinity(fork.pid, {core})
 
 
 def _seconds(pair: list[TimedEpoch]) -> Pair[float]:
-    """By one clock and in one unit for both: an epoch, or a batch if its length is not known."""
+    """Return both sides' seconds by the same clock, for an epoch or else for a batch."""
     by_epoch = all(one.turn.epoch for one in pair)
     by_cpu = all(one.undisturbed for one in pair)
-    base, head = (
-        (one.seconds if by_epoch else one.turn.batch) * (by_cpu and one.undisturbed or 1)
-        for one in pair
-    )
-    return base, head
+
+    def seconds(one: TimedEpoch) -> float:
+        wall = one.seconds if by_epoch else one.turn.batch
+        return wall * one.undisturbed if by_cpu and one.undisturbed else wall
+
+    return seconds(pair[0]), seconds(pair[1])

@@ -20,14 +20,14 @@ from loaderbench.gate.worker.messages import Call, ProgressLine, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 
 AT_ONCE = 2  # cases at their full size: as in a pair of timed processes, there is room for them
-BRIEF_AT_ONCE = 8  # at a suite's small size
-STEPS = 10  # times a step's time-out, for all steps of a case
+BRIEF_AT_ONCE = 8  # cases at a suite's small size, which need little memory
+STEPS = 10  # times a step's time-out, for all steps of a case. Each has its own alarm too
 
 
 class _Running(NamedTuple):
-    number: int
-    generation: int
-    ending: ExitStack
+    number: int  # of its task
+    generation: int  # of the suite's data, when it began
+    ending: ExitStack  # which ends its fork
 
 
 def gather(tasks: Sequence[Task], doing: str, call: Call[Evidence]) -> dict[int, Evidence]:
@@ -39,7 +39,7 @@ def gather(tasks: Sequence[Task], doing: str, call: Call[Evidence]) -> dict[int,
     waiting, running = deque(range(len(tasks))), dict[Fork, _Running]()
 
     def may_start(task: Task) -> bool:
-        """Cases with one `setup_cache` share a folder, in which asv would run one at a time."""
+        """Tell whether a task has room, and no running one shares its `setup_cache`'s folder."""
         others = (tasks[one.number] for one in running.values())
         shares = any(
             (other.case.setup_cache, other.side) == (task.case.setup_cache, task.side)
@@ -85,6 +85,8 @@ def gather(tasks: Sequence[Task], doing: str, call: Call[Evidence]) -> dict[int,
 
 def start_tracing(case: OpenCase) -> None:
     """Note from now on which code the case runs, and what it reads if its evidence is kept."""
+    # Its first check of thousands of modules would be several times as slow under the tracer.
+    case.prove_imports()
     if case.task.is_kept and not case.is_loaded:
         inputs.start(case)
     reach.start(case)
@@ -109,12 +111,12 @@ def _load(case: OpenCase) -> bool:
 
 
 def _module_of(task: Task) -> tuple[str, str]:
-    """A module is imported anew for each combination of variables, which it may read."""
+    """Return what a task imports: its module, which may read its variables as it loads."""
     return task.case.module, task.case.variant
 
 
 class _Modules(ExitStack):
-    """For brief looks at one side: a fork for each module, which imports it for all its cases."""
+    """Holds a fork for each module of a brief pass, which imports it once for all its cases."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         super().__init__()
@@ -122,6 +124,7 @@ class _Modules(ExitStack):
         self._loaded: dict[tuple[str, str], tuple[Fork | None, ExitStack]] = {}
 
     def parent_of(self, task: Task) -> Fork | None:
+        """Return the fork from which a task should be forked, or None for a plain Python."""
         module = _module_of(task)
         if self._cases[module] < 2:
             return None
@@ -136,5 +139,6 @@ class _Modules(ExitStack):
         return None if parent and parent.failure else parent
 
     def keep_for(self, tasks: Sequence[Task]) -> None:
+        """End the forks of the modules that none of these tasks needs."""
         for module in self._loaded.keys() - set(map(_module_of, tasks)):
             self._loaded.pop(module)[1].close()

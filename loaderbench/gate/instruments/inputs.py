@@ -27,6 +27,7 @@ _OF_MAPPINGS = "os", "collections.abc", "_collections_abc"
 
 
 def start(case: OpenCase) -> None:
+    """Log from now on each variable, file and folder that this process reads."""
     seen = set[Input]()
     # The key of the evidence stands for what is in these, or they last no longer than the run.
     known = case.side.root, case.scratch.parent.parent, cache_root(), sys.prefix, sys.base_prefix
@@ -65,6 +66,8 @@ def start(case: OpenCase) -> None:
 
 
 def _watched(function: Callable[..., Any], before: Callable[..., None]) -> Callable[..., Any]:
+    """Wrap a function so that `before` is called first, with the same arguments."""
+
     @wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
         before(*args, **kwargs)
@@ -74,7 +77,10 @@ def _watched(function: Callable[..., Any], before: Callable[..., None]) -> Calla
 
 
 def _is_anothers_copy(frame: FrameType, top: str) -> bool:
-    """Whether some package is going through all variables, as to start a program."""
+    """Tell whether code outside the folder `top` is going through all variables.
+
+    It does so to start a program, for example, and then depends on none of them.
+    """
     goes_through_all = False
     while frame.f_back and frame.f_globals.get("__name__") in _OF_MAPPINGS:
         goes_through_all |= frame.f_code.co_name in ("__iter__", "copy", "__or__", "__ror__")
@@ -83,13 +89,17 @@ def _is_anothers_copy(frame: FrameType, top: str) -> bool:
 
 
 def read(case: OpenCase) -> list[Input]:
+    """Return the inputs that the case has read so far."""
     log = case.scratch / LOG
     lines = log.read_bytes().splitlines() if log.exists() else []
     return sorted({(kind, os.fsdecode(name)) for kind, name in map(json.loads, lines)})
 
 
 def fingerprint(inputs: Iterable[Input], environment: Mapping[str, str]) -> str:
-    """A hash of their present state. No value is kept, as it may be a secret."""
+    """Return a hash of the inputs' present state.
+
+    No value is kept, as it may be a secret.
+    """
     unseen = sorted(item for item in environment.items() if item[0].startswith(_OF_COMPILED_CODE))
     states = [
         environment.get(name) if kind == "variable" else _state(name, kind == "folder")
@@ -99,6 +109,7 @@ def fingerprint(inputs: Iterable[Input], environment: Mapping[str, str]) -> str:
 
 
 def _state(path: str, listed: bool) -> object:
+    """Return what shows a path's change: a file's size and times, or a listed folder's names."""
     try:
         about = os.stat(path)
         if stat.S_ISDIR(about.st_mode):

@@ -17,6 +17,7 @@ FLOOR = {"time": 1e-9, "size": 640}
 
 
 def read(case: OpenCase) -> float:
+    """Call the benchmark once, and return the seconds or bytes that it reports."""
     value = case.operation.run(1)
     case.close()
     return value

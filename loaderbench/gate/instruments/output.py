@@ -1,4 +1,4 @@
-"""Output: whether two sides give the same answers to a case's checks, and which is right."""
+"""The instrument for output: whether two sides answer a case's checks alike, and which is right."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ from loaderbench.output.outputs import (
 )
 from loaderbench.output.spread import Summary
 
-REPEATS = 8  # of a check that varies, or that differs beside one that does
+REPEATS = 8  # runs of a check that varies, or that differs beside one that does
 FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confirm it
 ENOUGH = 4  # changed outputs, and as many new errors. More tell a reviewer nothing new
 LONGEST_NAME = 80  # characters. A further check with a longer name would swamp the sentence
@@ -134,6 +134,7 @@ def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
 
 
 def _or_error(case: OpenCase, check: Callable[[], object]) -> Output:
+    """Run a check whose error, if it raises one, is its output. The machine's errors are not."""
     try:
         return _output(case, check)
     except Skip as skip:
@@ -146,6 +147,7 @@ def _or_error(case: OpenCase, check: Callable[[], object]) -> Output:
 
 
 def _output(case: OpenCase, check: Callable[[], object]) -> Output:
+    """Run a check, and read its value. None, or a list of them, is no output."""
     value = check()
     if value is None or (isinstance(value, list) and value and all(x is None for x in value)):
         return Output()
@@ -153,11 +155,12 @@ def _output(case: OpenCase, check: Callable[[], object]) -> Output:
 
 
 def is_partial(digest: str) -> bool:
+    """Tell whether a digest is of a value that could be read only in part."""
     return digest.endswith(values.UNKNOWN)
 
 
 def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Difference]:
-    """How the checks with unlike unlike differ beyond rounding, and which side is right."""
+    """Return how the checks with `unlike` digests differ beyond rounding, and who is right."""
     reap()
     base, _ = tasks
     if oracle := base.suite.oracle:
@@ -184,7 +187,10 @@ def _unit_of_its_value(task: Task) -> str:
 
 
 def _differences(tasks: Sequence[Task], unlike: Mapping[str, Pair[str]]) -> list[Difference]:
-    """`tasks` are the base's and head's, and perhaps the oracle's."""
+    """Run these checks again in one fork of each task, and return those that differ.
+
+    `tasks` are the base's and head's, and perhaps the oracle's.
+    """
     found: list[Difference] = []
     with forked(tasks) as forks:
         answers(forks, OpenCase.start_seeded)
@@ -204,13 +210,18 @@ def _differences(tasks: Sequence[Task], unlike: Mapping[str, Pair[str]]) -> list
 
 
 def _is_an_error(digest: str) -> bool:
-    """A check that could not be set up has no digest."""
+    """Tell whether a digest is of an error. A check that could not be set up has none."""
     return not digest or digest.startswith(RAISES)
 
 
 def _difference(
     forks: Sequence[Fork], check: str, recorded: Pair[str], repeats: int, computed_in: str
 ) -> Difference | None:
+    """Run one check on both sides again, and return how it differs, or None if it does not.
+
+    `forks` are the base's, head's and perhaps the oracle's. A side is steady if it gives the digest
+    that was `recorded`, and does so `repeats` more times.
+    """
     sides, oracle = forks[:2], forks[2:]
     base, head = together(sides, read, check)
     if head.skipped:
@@ -225,6 +236,7 @@ def _difference(
         return Difference(check, VARIES, comparable=False)
 
     def expected() -> Output | None:
+        """Return the oracle's output, if there is an oracle."""
         return next(iter(answers(oracle, read, check).values()), None) if oracle else None
 
     if base.skipped:
@@ -247,11 +259,13 @@ def _difference(
 
 
 def _shown(digest: str) -> str:
-    """Without the part for the private state."""
+    """Return the part of a digest that stands for the value's public state."""
     return digest.partition(" ")[0]
 
 
 def _beyond_the_spread(tasks: Pair[Task], check: str) -> str:
+    """Say how head's random output lies outside the base's spread, or return ""."""
+
     def summary(task: Task, seed: int) -> Summary:
         found = Summary()
         with forked([replace(task, entropy=seed)]) as [fork]:
@@ -270,13 +284,17 @@ def _beyond_the_spread(tasks: Pair[Task], check: str) -> str:
 
 
 def right_side(base: Output, head: Output, oracle: Output | None, computed_in: str) -> Which | None:
-    """The side that is closer to the oracle's answer, if there is one."""
+    """Return the side that is closer to the oracle's answer, or None if neither is.
+
+    With no oracle, head is right only where it gives a value in place of an error.
+    """
     if not oracle or oracle.skipped:
         return "head" if base.error and not head.error else None
     if oracle.error:
         return None
 
     def bare(output: Output) -> dict[str, np.ndarray]:
+        """Return an output's arrays in one type and with no axes of length 1."""
         kind = np.dtype(computed_in or float)
         return {
             place: array.squeeze().astype(kind).view(kind) if array.dtype.kind in "biuf" else array
@@ -284,9 +302,10 @@ def right_side(base: Output, head: Output, oracle: Output | None, computed_in: s
         }
 
     def agreement(side: Output) -> int:
+        """Return 2 if a side agrees with the oracle, 1 if only its values do, and otherwise 0."""
         if side.error or difference(bare(oracle), bare(side)):
             return 0
-        return 1 if difference(oracle.arrays, side.arrays, computed_in) else 2  # 1: in its values
+        return 1 if difference(oracle.arrays, side.arrays, computed_in) else 2
 
     if agreement(base) == agreement(head):
         return None

@@ -12,11 +12,18 @@ from loaderbench.gate.worker.messages import Failure, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.diagnose import diagnose
 
+BATCHES = 16  # that are diagnosed: enough to name the stage that grew, and quick
+WARMUP = 4  # batches before those, while the workers start
+
 Times = dict[str, float]  # seconds by name
 
 
 def functions(case: OpenCase, seed: int, seconds: float) -> CallProfile:
-    """In place of `start`: the profiler follows only the workers that start after it."""
+    """Set the case up, and profile its calls for so many seconds.
+
+    The case must not be started yet, since the profiler follows only the workers that start after
+    it.
+    """
     with Profiler() as profiler:
         case.start(seed)
         operation = case.operation
@@ -29,16 +36,16 @@ def functions(case: OpenCase, seed: int, seconds: float) -> CallProfile:
 
 
 def stages(case: OpenCase) -> Times:
-    """Seconds a batch in each stage itself, for a case that has a loader."""
+    """Return the seconds a batch in each stage itself, or nothing if the case has no loader."""
     if not case.operation.loader:
         return {}
-    report = diagnose(case.operation.loader(), n_batches=16, n_warmup=4)
+    report = diagnose(case.operation.loader(), n_batches=BATCHES, n_warmup=WARMUP)
     # Waiting for a worker is the effect of its stages.
     return {name: stage.own for name, stage in report.stages.items() if name != "wait"}
 
 
 def of_one(task: Task, seconds: float) -> tuple[CallProfile | None, Failure | None]:
-    """The case's profile, or else what stopped it."""
+    """Profile a case in a new fork, and return its profile or else what stopped it."""
     reap()
     with forked([task]) as [fork], contextlib.suppress(Stopped):
         return fork.call(functions, 0, seconds), None
@@ -46,7 +53,7 @@ def of_one(task: Task, seconds: float) -> tuple[CallProfile | None, Failure | No
 
 
 def of_both(tasks: Sequence[Task], seconds: float) -> tuple[list[Times], list[Times]]:
-    """Each side's time by function and by stage, as far as they can be had."""
+    """Return each side's time by function and by stage, as far as they can be had."""
     reap()
     by_function: list[Times] = [{}, {}]
     by_stage: list[Times] = [{}, {}]

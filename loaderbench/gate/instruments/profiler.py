@@ -35,18 +35,22 @@ WAITS = re.compile(
     r"|'get' of '_queue\.|posix\.waitpid|'(_accept|recvmsg)' of '_socket\."
 )
 PIPE_READ = "multiprocessing/connection.py", "Connection._recv"  # waits in posix.read
+POLL_SECONDS = 0.005  # between two checks for a worker's answer, which usually comes at once
 ANSWER_SECONDS = 30  # a worker answers only when the native call that it is in has returned
 
 
 @dataclass(frozen=True)
 class CallProfile:
-    """Wall time, summed over threads and processes. Files are named as they are imported."""
+    """A profile in wall time, summed over threads and processes.
+
+    Files are named as they are imported.
+    """
 
     stats: dict[Function, Any]  # as in a .pstats file
     calls: int  # of the profiled callable
 
     def own_times(self) -> dict[str, float]:
-        """Seconds in each function itself for one call, slowest first, without the waits.
+        """Return the seconds in each function itself for one call, slowest first, less waits.
 
         The names hold no folder and no line number, so they match between checkouts.
         """
@@ -66,7 +70,7 @@ class CallProfile:
 def changes(
     before: Mapping[str, float], after: Mapping[str, float], limit: int = 10
 ) -> list[TimeChange]:
-    """The functions that differ most between two `own_times`, largest difference first."""
+    """Return the functions that differ most between two `own_times`, largest difference first."""
     names = {*before, *after}
     found = [TimeChange(name, before.get(name, 0.0), after.get(name, 0.0)) for name in names]
     found.sort(key=lambda change: (-abs(change.after - change.before), change.function))
@@ -121,12 +125,13 @@ class Profiler:
             while worker.is_alive() and (self._folder / f"{worker.pid}.follows").exists():
                 if clock.now() > deadline:
                     raise TimeoutError(f"worker {worker.pid} did not hand over its profile")
-                clock.sleep(0.005)
+                clock.sleep(POLL_SECONDS)
         for file in self._folder.glob("*.done"):
             rows += marshal.loads(file.read_bytes())
         return CallProfile(_summed(rows), calls)
 
     def _switch(self, recording: bool) -> list[Any]:
+        """Tell threads and workers to start or stop recording, and return the workers."""
         self._recording = recording
         (self._folder / ("started" if recording else "stopped")).touch()
         workers: list[Any] = multiprocessing.active_children()
@@ -135,6 +140,7 @@ class Profiler:
         return workers
 
     def _in_thread(self, *_: object) -> None:
+        """Start profiling the calling thread, if a run is under way."""
         if not self._open:
             sys.setprofile(None)
         elif self._recording:
@@ -142,6 +148,7 @@ class Profiler:
             _attach(profile)
 
     def _in_worker(self) -> None:
+        """Have a newly forked worker record when it is told to, and leave its profile in a file."""
         if not self._open:
             return
         sys.setprofile(None)
@@ -149,6 +156,7 @@ class Profiler:
         follows = self._folder / f"{os.getpid()}.follows"
 
         def hand_over() -> None:
+            """Stop recording, and write this worker's profile for its parent."""
             sys.setprofile(None)
             signal.signal(signal.SIGURG, signal.SIG_IGN)
             self._recording = False
@@ -157,6 +165,7 @@ class Profiler:
                 follows.rename(follows.with_suffix(".done"))
 
         def obey(*_: object) -> None:
+            """Start or stop, as the marker files in the shared folder say."""
             if (self._folder / "stopped").exists():
                 hand_over()
             elif (self._folder / "started").exists() and not self._recording:
@@ -193,7 +202,7 @@ def _attach(profile: Any) -> None:
 
 
 def _rows(profile: cProfile.Profile) -> Iterator[Row]:
-    """Like `create_stats`, with names that tell classes apart and hold in any checkout."""
+    """Yield a profile's entries as `create_stats` would, with names that hold in any checkout."""
     profile.disable()  # closes the calls that are under way
     entries = profile.getstats()
     folders = sorted((os.path.join(os.path.abspath(path), "") for path in sys.path), key=len)
@@ -219,10 +228,12 @@ def _rows(profile: cProfile.Profile) -> Iterator[Row]:
 
 
 def _counts(entry: Any) -> tuple[int, int, float, float]:
+    """Return an entry's calls, its calls less recursive ones, its own time and its total time."""
     return entry.callcount, entry.callcount - entry.reccallcount, entry.inlinetime, entry.totaltime
 
 
 def _summed(rows: list[Row]) -> dict[Function, Any]:
+    """Add up the rows of each function, in the form of a .pstats file."""
     stats: dict[Function, Any] = {}
     for name, row in rows:
         earlier = stats.get(name, (0, 0, 0, 0, {}))

@@ -13,7 +13,10 @@ from loaderbench.gate.worker.case import OpenCase
 
 @dataclass(frozen=True)
 class Trace:
-    """Paths are from the top of the checkout, and functions have their qualified names."""
+    """What a case used of its side.
+
+    Paths are from the top of the checkout, and functions have their qualified names.
+    """
 
     lines: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by file and function
     files: list[str] = field(default_factory=list)  # opened or loaded, and folders that it listed
@@ -24,6 +27,7 @@ class Trace:
 
 
 def start(case: OpenCase) -> None:
+    """Trace this fork from now on, into a log in its scratch folder."""
     log = case.scratch / tracer.LOG
     if case.is_loaded:  # by its parent, whose tracer and log it has inherited
         tracer.calls[tracer.FORK] = 0
@@ -35,7 +39,10 @@ def start(case: OpenCase) -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """For calls that only repeat what was traced. Files that are opened are still seen."""
+    """Stop tracing lines, for calls that only repeat what was traced.
+
+    Opened files are still seen.
+    """
     tracing = sys.gettrace()
     sys.settrace(None)
     try:
@@ -45,6 +52,7 @@ def paused() -> Iterator[None]:
 
 
 def finish(case: OpenCase) -> Trace:
+    """Return the case's whole trace, with the compiled libraries that it has mapped."""
     trace = read(case.scratch)
     top = f"{case.side.folder}/"
     with suppress(OSError):  # a library that another links to is loaded unseen
@@ -56,7 +64,7 @@ def finish(case: OpenCase) -> Trace:
 
 
 def read(scratch: Path) -> Trace:
-    """What the tracer of the fork with this scratch folder has seen so far."""
+    """Return what the tracer of the fork with this scratch folder has seen so far."""
     log, trace, files = scratch / tracer.LOG, Trace(), dict[str, None]()
     for kind, *about in map(json.loads, log.read_bytes().splitlines() if log.exists() else []):
         if kind == "line":

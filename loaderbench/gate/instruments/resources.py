@@ -58,6 +58,7 @@ class ResourcesInstrument(Instrument[MemoryUsage]):
     def judge(
         self, verdict: Verdict, readings: Pair[MemoryUsage], tasks: Pair[Task], worker: Worker
     ) -> Verdict:
+        """Compare each figure with its limit. A rise counts only if further runs show it too."""
         runs = [readings]
         for _ in range(REPEATS):
             if any(_compared(figure, runs).verdict == "worse" for figure in LIMITS):

@@ -1,4 +1,4 @@
-"""An outline of a case: what its calls cost, and which of the side's functions take the time.
+"""The instrument for a rough profile: what a case's calls cost, and which functions take the time.
 
 The calls run under the tracer, since later ones may take other paths than the first.
 """
@@ -18,15 +18,16 @@ from loaderbench.gate.instruments import memory
 from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.worker.case import OpenCase
 
-BRIEF_SECONDS, SECONDS = 0.015, 0.1  # of calls, unless the first takes longer
-INTERVAL = 250_000  # ns between samples
+SECONDS = 0.1  # of calls, unless the first takes longer. That gives up to 400 samples
+BRIEF_SECONDS = 0.015  # in the brief pass, which must get through hundreds of cases
+INTERVAL = 250_000  # ns between samples, so that even the brief pass has dozens
 
 Function = tuple[str, str]  # its file, from the top of the checkout, and its qualified name
 
 
 @dataclass(frozen=True)
 class SampledProfile:
-    """It is taken beside other work, so it steers what comes next and is no verdict."""
+    """A case's rough figures. They are taken beside other work, and so give no verdict."""
 
     seconds: float  # of the quickest call
     runs: int  # calls that were made
@@ -54,6 +55,7 @@ class SamplingInstrument(Instrument[SampledProfile]):
 
 
 def _sampled_profile(case: OpenCase) -> SampledProfile:
+    """Call the case for a short while, and sample which of the side's functions is running."""
     operation, top = case.operation, f"{case.side.folder}/"
     sampler, times, ran = _FunctionSampler(top), list[float](), set[object]()
     before, forks = _own(tracer.calls, top), tracer.calls[tracer.FORK]
@@ -89,16 +91,21 @@ def _sampled_profile(case: OpenCase) -> SampledProfile:
 
 
 def _own(keys: Iterable[object], top: str) -> set[Function]:
+    """Return the functions in the folder `top`, among the keys of the tracer's counts."""
     called = (key for key in [*keys] if isinstance(key, tuple))
     return {_function(file, name, top) for file, name in called if file.startswith(top)}
 
 
 def _function(file: str, name: str, top: str) -> Function:
+    """Name a function by its file within `top`. A nested one counts as that around it."""
     return file.removeprefix(top), name.partition(".<locals>")[0]
 
 
 class _FunctionSampler:
-    """A signal waits for compiled code, so a sample counts for the time since the last."""
+    """Adds up the time by the innermost function of the side that is on the stack.
+
+    A signal waits for compiled code to return, so a sample counts for the time since the last.
+    """
 
     def __init__(self, top: str) -> None:
         self._top, self._last = top, 0.0
@@ -122,6 +129,7 @@ class _FunctionSampler:
         self._last = clock.now()
 
     def shares(self) -> dict[Function, float]:
+        """Return each sampled function's share of all the time."""
         found: dict[Function, float] = {}
         total = sum(self._seconds.values())
         for code, seconds in self._seconds.items():
@@ -133,7 +141,10 @@ class _FunctionSampler:
 
 @contextmanager
 def _interrupted(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """By a timer of our own: Python's only precise one is what ends a case that hangs."""
+    """Call a signal handler every `INTERVAL` within this block.
+
+    It uses a timer of its own, since Python's only precise one is what ends a case that hangs.
+    """
     library = ctypes.CDLL("librt.so.1")
     timer, event = ctypes.c_void_p(), (ctypes.c_int * 16)(0, 0, signal.SIGPROF)
     signal.signal(signal.SIGPROF, handler)

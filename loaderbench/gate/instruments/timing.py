@@ -22,13 +22,16 @@ from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Seen
 from loaderbench.undisturbed import UndisturbedClock, read_clocks
 
-SLICE = 0.002  # seconds in a turn, unless one burst of calls takes longer
-LONG_TURN = 0.005  # beyond this, one warm-up is enough and the order hardly matters
-SLOW_CALL = 0.025  # beyond this, the calls that probe a case have warmed it up
-SHORTEST_BLOCK, LONGEST_BLOCK = 0.1, 1.5  # seconds of turns
+SLICE = 0.002  # seconds in a turn, at least: so short that both sides meet the same noise
+LONG_TURN = 0.005  # seconds. Beyond this, one warm-up is enough and the order hardly matters
+SLOW_CALL = 0.025  # seconds. Beyond this, the calls that probe a case have warmed it up
+SHORTEST_BLOCK = 0.1  # seconds of turns, so that a block has dozens
+LONGEST_BLOCK = 1.5  # seconds of turns. Beyond this, another pair of processes tells more
 WARMING_CALLS = 4  # about so many come before a block's turns, to probe the case and warm it up
 LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
 LEAST_TIME = 1e-12  # seconds. A benchmark's own timer may be so coarse that it gives 0
+HELP = 1e-4  # CPU seconds in other threads or processes. Less comes from reading the clocks
+WARMING_TURNS = 3  # at most. Each gives a better count of the calls that fill a turn
 FEW_FAULTS = 800  # in a call: up to here, the heap is not being given back and taken again
 
 
@@ -46,7 +49,7 @@ class TimedPair:
 
 
 class Turn(NamedTuple):
-    """Seconds a call."""
+    """The seconds a call in one side's turn."""
 
     wall: float
     undisturbed: float | None  # by other programs. None if the call waits for something
@@ -54,6 +57,7 @@ class Turn(NamedTuple):
 
 
 def turn(case: OpenCase, calls: int) -> Turn:
+    """Make so many calls, and time them by the wall clock and without other programs' share."""
     operation, began = case.operation, clock.now()
     wall, undisturbed, waited = 0.0, 0.0, operation.times_itself or bool(operation.timer)
     for count in [1] * calls if operation.prepare else [calls]:
@@ -72,16 +76,18 @@ def turn(case: OpenCase, calls: int) -> Turn:
 
 
 def is_parallel(case: OpenCase) -> bool:
-    """Whether other threads or processes take part. It may take a run to find out."""
+    """Tell whether other threads or processes take part. It may take a run to find out."""
 
     def elsewhere() -> float:
-        return clock.process_time() - clock.thread_time() + sum(os.times()[2:4])
+        """Return the CPU seconds so far of the other threads, and of children that have ended."""
+        ended = os.times().children_user + os.times().children_system
+        return clock.process_time() - clock.thread_time() + ended
 
     if _has_children():
         return True
     before = elsewhere()
     turn(case, case.operation.burst)
-    helped = elsewhere() - before > 1e-4
+    helped = elsewhere() - before > HELP
     return helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
 
 
@@ -94,7 +100,7 @@ def _has_children() -> bool:
 
 
 def page_faults(case: OpenCase) -> tuple[int, float]:
-    """Of one call, with its seconds."""
+    """Make one call, and return its page faults and its seconds."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     seconds = turn(case, 1).elapsed
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, seconds
@@ -105,7 +111,10 @@ def level_heap(_: OpenCase, offset: int) -> None:
 
 
 def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
-    """For calibration: after each call, spin for a share of its time, with workers stopped."""
+    """Slow the case for calibration: after each call, spin for a `share` of its time.
+
+    Its workers are stopped meanwhile, or they would prefetch.
+    """
     call = case.operation.call
     workers = psutil.Process().children() if share and _has_children() else []
 
@@ -132,7 +141,10 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
 
 
 def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Failure | None]:
-    """Measure one pair of processes."""
+    """Time a case in one new pair of processes, or return what stopped each side.
+
+    For calibration, `added` has the shares by which head is slowed, without workers and with them.
+    """
     began, cores = clock.now(), os.sched_getaffinity(0)
     with forked(tasks) as forks:
         (base, head), order = forks, random.sample(forks, 2)
@@ -142,7 +154,7 @@ def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Fail
             reap()
             if added:
                 base.call(slow_down, 0, parallel)
-                head.call(slow_down, added[parallel], parallel)
+                head.call(slow_down, added[1] if parallel else added[0], parallel)
             calls, length = _warm_up(order, burst) if parallel else _even_out(order)
             # Who goes second finds the same data in the cache, so a sample has both orders.
             turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
@@ -166,12 +178,15 @@ def expected_seconds(setup: float, call: float) -> float:
 
 
 def block_seconds(setup: float, call: float) -> float:
-    """Turns for as long as it took to get to them: a balance of more blocks and better ones."""
+    """Return how long a block's turns should last, given the seconds of set-up and of a call.
+
+    They last as long as it took to get to them, which balances more blocks against better ones.
+    """
     return min(max(setup, 2 * LEAST_CALLS * call, SHORTEST_BLOCK), LONGEST_BLOCK)
 
 
 def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
-    """Warm up, with the same luck with the heap for both sides, and one core since cores differ."""
+    """Give both sides a like heap and the same core, and warm them up as `_warm_up` does."""
     faults, seconds = map(max, zip(*together(forks, page_faults), strict=True))
     if faults > FEW_FAULTS:
         together(forks, level_heap, random.getrandbits(32))
@@ -182,9 +197,12 @@ def _even_out(forks: Sequence[Fork]) -> tuple[int, float]:
 
 
 def _warm_up(order: Sequence[Fork], unit: int) -> tuple[int, float]:
-    """The calls in a turn, and its seconds. Both sides make the same calls, to stay in step."""
+    """Warm both sides up, and return the calls that make a turn and that turn's seconds.
+
+    The calls are a multiple of `unit`. Both sides make the same calls, to stay in step.
+    """
     calls = unit
-    for _ in range(3):
+    for _ in range(WARMING_TURNS):
         seconds = max(fork.call(turn, calls).elapsed for fork in order)
         calls = unit * max(1, round(SLICE / seconds / unit))
         if seconds * unit > LONG_TURN:
@@ -200,7 +218,11 @@ def _take_turns(
     seconds: float,
     parallel: bool,
 ) -> TimedPair:
-    """A sample is so many `turns`, which make up a whole burst."""
+    """Let base and head take turns of so many `calls` for `seconds`, and sum their times up.
+
+    `order` has the same forks, and is reversed at each turn. A sample is so many `turns`, which
+    make up a whole burst.
+    """
     faults = [tree_faults(fork.pid) for fork in forks]
     deadline = clock.now() + seconds
     samples: list[list[float]] = []
@@ -221,7 +243,10 @@ def _take_turns(
 
 
 def summarize(samples: Sequence[Sequence[float]], parallel: bool) -> tuple[float, Pair[float]]:
-    """Head's mean time over base's, and each mean. No turn is left out, so a rare stall counts."""
+    """Return head's mean time over the base's, and both means.
+
+    No turn is left out, so a rare stall counts.
+    """
     count = len(samples)
     # What is prefetched in one turn is used in the next. These weights fit a line to the running
     # total, which makes little of the queue at either end.

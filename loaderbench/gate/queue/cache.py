@@ -23,10 +23,13 @@ _adapter_for: Any = cache(TypeAdapter)
 
 @dataclass(frozen=True)
 class EvidenceCache:
+    """Keeps each case's evidence on each checkout in a file of the user's cache."""
+
     key: object  # stands for the suite's code and data, and for the installed packages
     environment: Mapping[str, str]
 
     def get(self, checkout: Checkout, task: Task) -> Evidence | None:
+        """Return the kept evidence, unless there is none or an input of the case has changed."""
         with suppress(OSError, ValueError):
             then, evidence = _adapter.validate_json(self._file(checkout, task).read_bytes())
             if then == inputs.fingerprint(evidence.inputs, self.environment):
@@ -34,6 +37,7 @@ class EvidenceCache:
         return None
 
     def put(self, checkout: Checkout, task: Task, evidence: Evidence) -> None:
+        """Keep the evidence of a case that worked."""
         if not evidence.failure:  # which may be the machine's
             now = inputs.fingerprint(evidence.inputs, self.environment)
             write_atomically(
@@ -58,6 +62,9 @@ def _with_typed_readings(evidence: Evidence) -> Evidence:
 
 @cache
 def _processor() -> list[str]:
-    """Its instructions decide the last bits of a result, and a cache may move between machines."""
+    """Return the processor's model and features.
+
+    They decide the last bits of a result, and a cache may move between machines.
+    """
     lines = set(Path("/proc/cpuinfo").read_text().splitlines())
     return sorted(line for line in lines if line.startswith(("model name", "flags", "Features")))

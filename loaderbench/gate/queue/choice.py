@@ -1,4 +1,4 @@
-"""Choosing, after a brief look at every case, the few that get a close one at their full size.
+"""After a brief pass over every case, a few are chosen for a close pass at their full size.
 
 Many cases ask the same question. For each changed function, the sharpest case is the one that
 spends the largest share of its time there.
@@ -23,29 +23,40 @@ from loaderbench.gate.queue.evidence import Examination
 from loaderbench.gate.worker.messages import Pair
 
 FEW = 3  # reached cases, among which there is no need to choose
-AS_SHARP = 0.75  # of the largest share
-# Ratios in a brief look, beyond which a case gets a close one. A few calls' time is very noisy.
-MORE_WORK, SLOWER, SLOWER_IN_FEW, FEW_RUNS = 1.1, 2, 5, 10
-MOST_HINTS = 2  # such cases, until one of them turns out to have moved
+AS_SHARP = 0.75  # of the largest share of time. Samples are too few to tell closer ones apart
+# A case gets a close pass if head's figures in the brief one are so many times the base's.
+MORE_WORK = 1.1  # calls, or bytes read. These are exact
+SLOWER = 2  # seconds, which are noisy beside other work
+SLOWER_IN_FEW = 5  # seconds, where there was time for only a few runs, which is noisier still
+FEW_RUNS = 10  # runs, up to which that wider limit holds
+FEW_CALLS = 10  # calls that are added to the base's, so that a rise from next to none is small
+FEW_BYTES = 4096  # bytes that are added to those that the base read, for the same reason
+MOST_HINTS = 2  # cases that are chosen for such figures, until one turns out to have moved
 SHORT_CALL = 20e-6  # seconds. A shorter one varies more, and so needs more pairs of processes
-SMALL_SHARE, LARGE_SHARE = 0.01, 0.1
+SHORT_CALL_COST = 3  # times as many pairs, about, for such a call
+SMALL_SHARE = 0.01  # of a case's time. Even a function twice as slow stays under the threshold
+LARGE_SHARE = 0.1  # of a case's time, from which a function is one that the case is about
 _OF_WORKERS = re.compile("worker|prefetch|pin_memory|collate|dataloader|thread|pool|multiprocess")
 
 
 @dataclass(frozen=True, eq=False)
 class _Candidate:
+    """A reached case that ran on both sides in the brief pass, with what that showed."""
+
     case: Case
     evidence: Pair[Evidence]
     profiles: Pair[SampledProfile]
 
     @cached_property
     def shares(self) -> dict[Part, float]:
+        """Each function's share of the time, on the side where it is larger. A tiny one is 0."""
         base, head = (dict(profile.shares) for profile in self.profiles)
         shares = {part: max(base.get(part, 0), head.get(part, 0)) for part in base | head}
         return {part: share if share > SMALL_SHARE else 0 for part, share in shares.items()}
 
     @cached_property
     def before(self) -> set[Part]:
+        """The functions that ran before its calls, as in its set-up."""
         return {part for profile in self.profiles for part in profile.before}
 
     @property
@@ -54,12 +65,19 @@ class _Candidate:
 
     @cached_property
     def cost(self) -> tuple[int, float]:
-        """Of a pair of timed processes, coarsely. Of two alike, the longer call shows more."""
+        """A key that sorts the cases that are cheap to time first.
+
+        Costs count as alike within a factor of about 1.4. Then the longer call comes first, as it
+        shows more.
+        """
         setup, call = min(side.setup for side in self.evidence), self.profiles[1].seconds
         seconds = expected_seconds(setup, call)
-        return round(2 * math.log2(seconds * (3 if call < SHORT_CALL else 1))), -call
+        if call < SHORT_CALL:
+            seconds *= SHORT_CALL_COST
+        return round(2 * math.log2(seconds)), -call
 
     def ran(self, side: int, file: str, lines: Iterable[int]) -> bool:
+        """Tell whether it ran any of these lines, on the base (side 0) or on head (side 1)."""
         functions = self.evidence[side].trace.lines.get(file, {}).values()
         return any(not set(lines).isdisjoint(each) for each in functions)
 
@@ -71,13 +89,14 @@ class _Candidate:
             return 0 if base.forks == head.forks else math.inf
         limit = SLOWER if min(base.runs, head.runs) > FEW_RUNS else SLOWER_IN_FEW
         return max(
-            head.calls / (base.calls + 10) / MORE_WORK,
-            head.read / (base.read + 4096) / MORE_WORK,
+            head.calls / (base.calls + FEW_CALLS) / MORE_WORK,
+            head.read / (base.read + FEW_BYTES) / MORE_WORK,
             head.seconds / base.seconds / limit if base.seconds else 0,
         )
 
     @property
     def holds_more(self) -> bool:
+        """Whether head held clearly more memory or files than the base."""
         base, head = self.profiles
         more_memory = LIMITS["peak"].is_exceeded(head.peak - base.peak, base.peak)
         return more_memory or LIMITS["files"].is_exceeded(head.files - base.files, base.files)
@@ -89,12 +108,14 @@ class _Candidate:
 
 
 class Choice:
+    """Chooses the cases that get a close pass and are timed, from the results of the brief pass."""
+
     def __init__(self, brief: Examination, cases: Sequence[Case], has_a_small_size: bool) -> None:
         self._change, self._cases = brief.change, cases
         self._candidates: list[_Candidate] = []
         self._chosen: list[_Candidate] = []
         self._for_their_share: set[_Candidate] = set()  # of time in the changed code, alone
-        self._unsettled: set[str] = set()  # by a brief look, whatever the change
+        self._unsettled: set[str] = set()  # by the brief pass, whatever the change
         for case in cases:
             if case.name not in brief.evidence:
                 continue
@@ -113,6 +134,11 @@ class Choice:
             self._unsettled |= _might_reach(brief, cases)
 
     def first(self) -> list[Case]:
+        """Return the cases for the close pass.
+
+        They are those that the brief pass left open, the sharpest for each changed function, and a
+        few that looked slower.
+        """
         self._chosen = [one for one in self._candidates if one.case.name in self._unsettled]
         if len(self._candidates) <= FEW:
             self._chosen = list(self._candidates)
@@ -127,7 +153,7 @@ class Choice:
         return [case for case in self._cases if case.name in names]
 
     def cannot_be_slower(self, case: Case, close: Examination) -> bool:
-        """Whether it does the same work, with next to none of its time in the changed code."""
+        """Tell whether a case does the same work, with next to no time in the changed code."""
         profiles = [side.of(SamplingInstrument) for side in close.evidence[case.name]]
         verdict = close.verdicts[case.name]
         if not any(one.case == case for one in self._for_their_share):
@@ -141,7 +167,7 @@ class Choice:
         )
 
     def beside(self, moved: Sequence[str]) -> list[Case]:
-        """The further cases to time, since these have moved. One may gain what another loses."""
+        """Return further cases to time, since the named ones moved. One may lose what they gain."""
         benchmarks = {case.benchmark for case in self._cases if case.name in moved}
 
         def is_beside(one: _Candidate) -> bool:
@@ -153,7 +179,7 @@ class Choice:
 
     @cached_property
     def _ran_by_any(self) -> set[Part]:
-        """As a tracer saw them, so without those that a compiler ran."""
+        """The functions that the tracer saw in any candidate. Compiled ones are not among them."""
         traces = (side.trace for one in self._candidates for side in one.evidence)
         files = (item for trace in traces for item in trace.lines.items())
         return {(file, name.partition(".<locals>")[0]) for file, names in files for name in names}
@@ -161,7 +187,11 @@ class Choice:
     def _take(
         self, among: Iterable[_Candidate], share: Callable[[_Candidate], float] = lambda _: 0
     ) -> None:
-        """The cheapest of the sharpest, unless one of those is chosen. Workers add much noise."""
+        """Choose the cheapest of the candidates with about the largest `share`.
+
+        None is added if one of those is chosen already. Cases with workers are taken last, as they
+        are noisy.
+        """
         found = list(among)
         found = [one for one in found if not one.parallel] or found
         largest = max(map(share, found), default=0)
@@ -170,6 +200,7 @@ class Choice:
             self._chosen.append(min(sharp, key=lambda one: one.cost))
 
     def _take_the_sharpest(self, functions: Sequence[Part]) -> None:
+        """Choose a case for each function, for each edited statement, and for what each sets up."""
         every, change = self._candidates, self._change
         for part in functions:
             self._take((one for one in every if part in one.shares), lambda one: one.shares[part])  # noqa: B023
@@ -191,16 +222,22 @@ class Choice:
                 self._for_their_share.discard(user)
 
     def _take_some_of_each(self) -> None:
-        """For a change with no place among the functions, such as a new package or a binary."""
+        """Choose the cheapest cases that between them run all the hot lines.
+
+        This is for a change with no place among the functions, such as a new package or a binary.
+        """
         seen: set[object] = set()
         for one in sorted(self._candidates, key=lambda one: one.cost):
-            if not (question := _question_of(one)) <= seen:
+            if not (lines := _hot_lines(one)) <= seen:
                 self._chosen.append(one)
-                seen |= question
+                seen |= lines
 
 
-def _question_of(one: _Candidate) -> set[object]:
-    """The lines that it ran of the functions in which it spends much of its time."""
+def _hot_lines(one: _Candidate) -> set[object]:
+    """Return the lines that a case ran of the functions in which it spends much of its time.
+
+    A case with none stands for its benchmark, and one with workers or threads for all such cases.
+    """
     if one.parallel:
         return {"workers" if one.profiles[1].forks else "threads"}
     lines = one.evidence[1].trace.lines
@@ -210,14 +247,14 @@ def _question_of(one: _Candidate) -> set[object]:
 
 
 def _edited(change: Change, part: Part) -> Iterator[tuple[int, Statement]]:
-    """The statements that only one side has, each after that side's number."""
+    """Yield each statement that only one side has, after that side's number."""
     if part in change.parts:
         for side, statements in enumerate(change.edits(part)):
             yield from ((side, statement) for statement in statements)
 
 
 def _might_reach(brief: Examination, cases: Sequence[Case]) -> set[str]:
-    """For each changed function that no case ran: those that ran its nearest callers.
+    """Return the cases that ran the nearest callers of a changed function that no case ran.
 
     With more data they may get there.
     """
@@ -239,7 +276,10 @@ def _might_reach(brief: Examination, cases: Sequence[Case]) -> set[str]:
 def _functions_behind(
     change: Change, traced: set[Part], traces: Collection[Trace]
 ) -> list[Part] | None:
-    """The changed functions, and those that use a changed name. None if it may show anywhere."""
+    """Return the changed functions, and those that use a changed name.
+
+    It is None if the change may show anywhere.
+    """
     asked_for = (
         {name for trace in traces for name in change.imports(change.base, trace)}
         if change.packages

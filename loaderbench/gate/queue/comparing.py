@@ -1,7 +1,7 @@
 """One comparison: what the change reaches, then output and memory, and the clock last.
 
-Among many cases it takes a brief look at all, and a close one at a few. It then stops as soon as
-it has a reason not to merge.
+Among many cases it makes a brief pass over all, and a close pass over a few. It then stops as soon
+as it has a reason not to merge.
 """
 
 from collections import defaultdict
@@ -31,11 +31,16 @@ from loaderbench.gate.verdicts.accepting import objections
 from loaderbench.gate.worker.messages import Pair
 from loaderbench.timing import paired
 
-THRESHOLD = 0.02
-SECONDS_A_CASE = 6
-LEAST_BUDGET, MOST_BUDGET = 60, 120  # by default
-FEW_CASES = 8  # up to so many, each gets a close look
-CHOSEN_SECONDS, CHOSEN_BLOCKS = 10, 6  # at least, for each of those that are chosen among many
+THRESHOLD = 0.02  # the share by which a case must be slower to count, by default
+SECONDS_A_CASE = 6  # of timing by default, which settles most cases
+LEAST_BUDGET = 60  # seconds by default, so that a noisy case among few is settled too
+MOST_BUDGET = 120  # seconds by default, since somebody is waiting
+FEW_CASES = 8  # up to so many, choosing would save little, and each gets a close pass
+CHOSEN_SECONDS = 10  # of budget at least, for each case that is chosen among many
+CHOSEN_BLOCKS = 6  # and room for so many of its blocks, which is twice what an interval needs
+# Timing that may stop early rules out a slowdown somewhat above the threshold: 5 % for 2 %.
+SOUGHT_FACTOR = 2.5  # times a small threshold
+SOUGHT_MARGIN = 0.03  # a share that is added to a large one
 WITH_WORKERS = 2  # times the slowdown that is sought, as such blocks vary far more
 NEW_PYTHONS = 120  # seconds more, where each round of blocks must do its own imports
 MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are timed too
@@ -43,11 +48,13 @@ MORE_WORK = 1.1  # times the base's counts, beyond which the cases beside it are
 
 @dataclass(frozen=True)
 class Options:
+    """What a caller may ask of one comparison."""
+
     budget: float | None = None  # seconds of timing
     threshold: float = THRESHOLD
     examining: bool = True  # output, work and memory are compared. If not, every case is timed
     timing: bool = True
-    thorough: bool = False  # every case that the change reaches gets a close look
+    thorough: bool = False  # every case that the change reaches gets a close pass
     everything: bool = False  # those that it does not reach are timed too
     accepted: Collection[str] = ()
     final: bool = True  # a slowdown is confirmed and explained, as it blocks a merge
@@ -56,7 +63,7 @@ class Options:
 
 
 class Stopwatch:
-    """Where a run's seconds go."""
+    """Adds up a run's seconds by what they were spent on."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -71,6 +78,8 @@ class Stopwatch:
 
 
 class Comparing:
+    """A comparison under way. Call `examine`, `measure_sizes` and `time`, and read `verdicts`."""
+
     def __init__(
         self,
         examiner: Examiner,
@@ -103,11 +112,12 @@ class Comparing:
 
     @property
     def _is_decided(self) -> bool:
+        """Whether some case is already worse in a way that is not accepted."""
         accepted = self._options.accepted
         return any(objections(accepted, one.worse, one.name) for one in self.verdicts.values())
 
     def examine(self) -> None:
-        """The exact evidence."""
+        """Give each case the verdict that follows from exact evidence, with no timing."""
         cases = self._cases
         if not self._options.examining:
             self.verdicts = {
@@ -127,7 +137,10 @@ class Comparing:
                 self._add(self._examiner.examine(cases, self._sides))
 
     def _add(self, found: Examination) -> None:
-        """A difference, or a failure on both sides, counts at whichever size it shows."""
+        """Take a pass's verdicts in.
+
+        A difference or a failure counts at whichever size it shows.
+        """
         self.passes.append(found)
         for name, verdict in found.verdicts.items():
             brief = self.verdicts.get(name)
@@ -138,6 +151,7 @@ class Comparing:
             self.verdicts[name] = _with_findings_of(brief, verdict) if brief else verdict
 
     def only_head_runs(self) -> set[str]:
+        """Return the cases that failed or were skipped on the base, and ran on head."""
         evidence = (item for one in self.passes for item in one.evidence.items())
         return {name for name, (base, head) in evidence if base.failure and not head.failure}
 
@@ -153,6 +167,7 @@ class Comparing:
         self.verdicts |= {test.name: test.result(self.verdicts[test.name]) for test in tests}
 
     def time(self) -> None:
+        """Time the cases that need it, or those chosen among them, and mark the rest as untimed."""
         options, timed = self._options, list(filter(self._is_timed, self._cases))
         if not options.timing or (self._chooses and self._is_decided):
             return self._leave(timed, DECIDED if options.timing else "it was not timed")
@@ -162,7 +177,7 @@ class Comparing:
         first = [
             case
             for case in timed
-            if case.is_control or not close.is_brief and case.name in close.evidence
+            if case.is_control or (not close.is_brief and case.name in close.evidence)
         ]
         spared = [
             case
@@ -180,6 +195,7 @@ class Comparing:
         self._leave(rest, DECIDED if self._is_decided else LEFT_TO_OTHERS)
 
     def _is_timed(self, case: Case) -> bool:
+        """Tell whether a case's time is wanted: the change reaches it, or an option asks for it."""
         verdict = self.verdicts[case.name]
         asked_for = verdict.verdict == "same" and (self._options.everything or case.is_control)
         return verdict.owed == "time" or (asked_for and owed_by(case) == "time")
@@ -196,17 +212,20 @@ class Comparing:
             )
 
     def _sought(self, case: Case) -> float | None:
-        """The slowdown that must be ruled out before its timing ends early."""
+        """Return the slowdown whose absence ends a case's timing early, or None if none does."""
         if not self._stops_early:
             return None
         sides = (side for one in self.passes for side in one.evidence.get(case.name, ()))
         profiles = (side.of(SamplingInstrument) for side in sides)
         has_workers = any(profile and profile.parallel for profile in profiles)
         threshold = self._options.threshold
-        sought = min(2.5 * threshold, threshold + 0.03) * (WITH_WORKERS if has_workers else 1)
+        sought = min(SOUGHT_FACTOR * threshold, threshold + SOUGHT_MARGIN)
+        if has_workers:
+            sought *= WITH_WORKERS
         return min(sought, max(LARGEST_DOUBT, threshold))
 
     def _usual_budget(self, tests: Sequence[PairedTest]) -> float:
+        """Return the seconds for these tests, where the user has given no budget."""
         if self._chooses:  # most tests then end long before
             wanted = sum(max(CHOSEN_SECONDS, CHOSEN_BLOCKS * test.expected) for test in tests)
         else:
@@ -215,6 +234,7 @@ class Comparing:
         return min(wanted, MOST_BUDGET) + (NEW_PYTHONS if self.timer.has_two_pythons else 0)
 
     def _time(self, cases: Sequence[Case]) -> None:
+        """Time these cases within one budget, and confirm and explain those that look slower."""
         if not cases:
             return
         options, timer = self._options, self.timer
@@ -243,12 +263,13 @@ class Comparing:
             test for test in tests if results[test.name].verdict == "slower" or test.is_suspect
         ]
         self.verdicts |= {test.name: results[test.name] for test in tests if test not in suspects}
+        # The surest goes first. Once one is confirmed, the others need not be.
         for test in sorted(suspects, key=lambda test: -(results[test.name].low or 0)):
             verdict = results[test.name]
-            is_open = verdict.verdict != "slower" or objections(
+            is_accepted = verdict.verdict == "slower" and not objections(
                 options.accepted, ["time"], test.name
             )
-            if is_open and not self._is_decided and (options.final or self._stops_early):
+            if not (is_accepted or self._is_decided) and (options.final or self._stops_early):
                 with self._stopwatch.on("confirming"):
                     verdict = timer.confirmed(test, exact[test.name], budget)
             if verdict.verdict == "slower" and options.final:
@@ -258,6 +279,7 @@ class Comparing:
 
 
 def _with_findings_of(brief: Verdict, close: Verdict) -> Verdict:
+    """Return the close pass's verdict, with any failure or difference of the brief one."""
     if brief.newly_failed and not close.newly_failed:
         close = replace(close, newly_failed=True, reason=brief.reason)
     is_graver = "output" in brief.worse and "output" not in close.worse
@@ -273,11 +295,12 @@ def _with_findings_of(brief: Verdict, close: Verdict) -> Verdict:
 
 
 def _has_moved(verdict: Verdict) -> bool:
+    """Tell whether a case got slower or faster, or does clearly more work."""
     more_work = any(new > MORE_WORK * old for old, new in verdict.work_moved().values())
     return more_work or verdict.verdict in ("slower", "faster")
 
 
 def _two_epochs(found: Examination) -> float:
-    """About the seconds that both sides take for them, if the case is a user's loader."""
+    """Estimate the seconds that both sides take for two epochs of a user's loader, or else 0."""
     readings = (side.of(BatchesInstrument) for pair in found.evidence.values() for side in pair)
     return sum(one.seconds / (one.extent.seen.share or 1) for one in readings if one and one.extent)

@@ -24,6 +24,8 @@ _NO_TURN = Failure("skipped", "it never got a turn, since another case hung")
 
 @dataclass(frozen=True)
 class Examination:
+    """What one pass over some cases found on both sides, without timing them."""
+
     change: Change
     verdicts: dict[str, Verdict]  # on every case, with no clock
     evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)  # on those that head ran
@@ -31,7 +33,7 @@ class Examination:
     traces: dict[str, Trace] = field(default_factory=dict)  # of every case, on the base
 
     def imports(self, name: str) -> set[str] | None:
-        """The packages that a case uses on either side, if head ran it."""
+        """Return the packages that a case uses on either side, or None if head did not run it."""
         if name not in self.evidence:
             return None
         change, (base, head) = self.change, self.evidence[name]
@@ -40,6 +42,8 @@ class Examination:
 
 @dataclass(frozen=True)
 class Examiner:
+    """Has the worker run cases under the exact instruments, and judges their readings."""
+
     suite: Suite
     worker: Worker
     progress: Progress
@@ -49,6 +53,10 @@ class Examiner:
     def examine(
         self, cases: Sequence[Case], sides: Pair[Side], briefly: bool = False
     ) -> Examination:
+        """Run every case on the base, and on head those that the change reaches, and judge them.
+
+        `briefly` runs them at the suite's smallest size, and measures neither work nor memory.
+        """
         change = Change(Checkout(sides[0]), Checkout(sides[1]))
         verdicts = {case.name: Verdict(case.name, "same", reached=False) for case in cases}
         if not (change or sides[0].error or sides[1].error):
@@ -66,7 +74,8 @@ class Examiner:
         for case in wanted:
             name = case.name
             old, new = base[name].failure, head[name].failure
-            if name in reached or not new or not old or old.outcome != new.outcome:
+            ends_alike = old and new and old.outcome == new.outcome
+            if name in reached or not ends_alike:
                 one, other = (self._task(side, case, base, briefly) for side in sides)
                 verdicts[name] = self._judge((one, other), base[name], head[name])
             else:
@@ -84,7 +93,10 @@ class Examiner:
         briefly: bool,
         by_line: frozenset[Part] | None,
     ) -> dict[str, Evidence]:
-        """Run on the base again what failed there alone. Only a failure that recurs was fixed."""
+        """Run on the base again what failed there alone: only a failure that recurs was fixed.
+
+        Return new evidence for the cases whose failure did not recur.
+        """
         failures = {
             case.name: failure
             for case in cases
@@ -102,6 +114,7 @@ class Examiner:
         return changed
 
     def _task(self, side: Side, case: Case, base: Mapping[str, Evidence], briefly: bool) -> Task:
+        """Make the task for a case on a side. A loader is read as far as it was on the `base`."""
         reading = base[case.name].of(BatchesInstrument) if base else None
         return Task(
             self.suite,
@@ -121,7 +134,11 @@ class Examiner:
         briefly: bool,
         by_line: frozenset[Part] | None = None,
     ) -> dict[str, Evidence]:
-        """Head's, or with no `base` the base's. It ends when a case hangs that worked there."""
+        """Return each case's evidence on one checkout, from the cache or else from a run.
+
+        For head, `base` is the base's evidence, and for the base it is empty. Once a case hangs
+        that worked on the base, the remaining ones get no turn.
+        """
         # Scenarios take longest, and a core would be idle beside the last of them.
         in_order = sorted(cases, key=lambda case: not case.is_scenario)
         tasks = {
@@ -143,7 +160,7 @@ class Examiner:
         return {case.name: found.get(case.name, Evidence(Trace(), _NO_TURN)) for case in cases}
 
     def _judge(self, tasks: Pair[Task], base: Evidence, head: Evidence) -> Verdict:
-        """All that can be said of a reached case before it is timed."""
+        """Return all that can be said of a reached case before it is timed."""
         name = tasks[0].case.name
         if base.failure or head.failure:
             return not_measured(name, base.failure, head.failure)
@@ -159,17 +176,16 @@ class Examiner:
 
 
 def owed_by(case: Case) -> Literal["", "time", "memory"]:
-    """What is left to measure in pairs of processes, once the exact evidence is in."""
+    """Return what is left to measure in pairs of processes, once the exact evidence is in."""
     if case.quantity == "size":
         return "memory"
     return "time" if case.timed or case.is_measure else ""
 
 
 def not_measured(name: str, base: Failure | None, head: Failure | None) -> Verdict:
-    """The verdict on a case that failed or was skipped, on one side or on both."""
-    (was, old_reason), (now, reason) = (
-        (side.outcome, side.reason) if side else ("ok", "") for side in (base, head)
-    )
+    """Return the verdict on a case that failed or was skipped, on one side or on both."""
+    was, old_reason = (base.outcome, base.reason) if base else ("ok", "")
+    now, reason = (head.outcome, head.reason) if head else ("ok", "")
     if now == "failed":
         new = was != "failed"
         reason = reason if new else f"base fails too. On head: {reason}"

@@ -29,7 +29,7 @@ def of_all(combinations: Sequence[Variables], list_sides: Callable[[Case], Repli
 
 
 def _of_the_sides(replies: Replies) -> Listing:
-    """Every case that some side has. A file is broken only if no side can import it."""
+    """Merge the sides' lists into one. A file is broken only if no side can import it."""
     listings = [reply for reply in replies if isinstance(reply, Listing)]
     for reply in replies:
         if isinstance(reply, Failure) and (reply.for_user or not listings):

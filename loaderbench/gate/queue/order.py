@@ -47,21 +47,23 @@ def set_priorities(tests: Sequence[PairedTest], found: Examination) -> None:
 
 
 def next_test(tests: Sequence[PairedTest], seconds: float) -> PairedTest | None:
-    """An open or rough case whose block fits in `seconds`.
+    """Return the test that gets the next block, or None if no open one fits in `seconds`.
 
-    Suspects go first, while they look like a change. None begins in the second half of the budget.
-    Then it is the one that has had least time, counted as if it had the blocks for an interval.
-    Whether the last reading would give a verdict must play no part, or it would err more often.
+    Suspects go first, while they look like a change, but none begins in the second half of the
+    budget. Then comes the test that has had least time. Whether the last reading would give a
+    verdict must play no part, or that reading would err more often.
     """
     spent = sum(sum(test.costs) for test in tests)
     most = FAVOUR * (seconds + spent) / len(tests)
 
     def is_a_suspect(test: PairedTest) -> bool:
+        """Tell whether a test has a priority, and should get its first few blocks now."""
         if not test.priority or len(test.blocks) >= FIRST_BLOCKS:
             return False
         return test.promising(FIRST_BLOCKS * test.cost) if test.blocks else spent < seconds
 
     def time_had(test: PairedTest) -> tuple[float, int]:
+        """Return the time that a test has had, counted as if it had the blocks for an interval."""
         had = max(sum(test.costs), paired.LEAST_BLOCKS * test.cost)
         return had / (FAVOUR if test.promising(most) else 1), len(test.blocks)
 

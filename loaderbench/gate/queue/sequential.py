@@ -1,4 +1,4 @@
-"""What the blocks of a case add up to, and which case gets the next one."""
+"""The sequential test: what the blocks of a case add up to, and when there are enough."""
 
 import math
 from collections.abc import Sequence
@@ -14,19 +14,22 @@ from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired
 from loaderbench.units import size
 
-# Shares of the error rate: for all readings on the way, and for one more when the budget ends.
-EARLY, LAST = 0.25, 0.75
+EARLY = 0.25  # of the error rate, for all readings of the interval on the way
+LAST = 0.75  # of the error rate, for one more reading when the budget ends, which settles most
 SLOWER_START = 0.1  # seconds by which a first epoch must be longer to count, as it comes once
 ROUGH = 1.5  # from one end of an interval to the other: beyond this, a change has no size yet
-MOST_FOR_A_SIZE = 12  # blocks
+MOST_FOR_A_SIZE = 12  # blocks, since the size of a change that is certain decides nothing
 # A test that seeks one size of slowdown ends when that is ruled out, or suspected. These are the
 # two-sided chances for each reading. The tests hold the first to 5 % over all readings.
-CLEARING, SUSPECTING = 0.01, 0.05
+CLEARING = 0.01
+SUSPECTING = 0.05
+NEAR_ENOUGH = 0.4  # of the slowdown that is sought. A ratio that is higher is never cleared early
+CHEAPEST_BLOCK = 0.01  # seconds, for a block whose cost is not known
 
 
 @dataclass(eq=False)
 class PairedTest:
-    """The blocks of one case so far."""
+    """The timing of one case so far. Each block is the ratio from one pair of processes."""
 
     name: str
     error: float
@@ -44,12 +47,13 @@ class PairedTest:
 
     @classmethod
     def of(cls, case: Case, error: float, threshold: float) -> "PairedTest":
-        """A size is held to the limit for an object's size, and not to the threshold for time."""
+        """Make a case's test. A size is held to the limit for sizes, and not to `threshold`."""
         if case.quantity == "size":
             return cls(case.name, error, LIMITS["size"].share, of_a_size=True)
         return cls(case.name, error, threshold)
 
     def add(self, block: TimedPair | Pair[Failure | None], cost: float) -> None:
+        """Add a block that took `cost` seconds, or the failures that came in its place."""
         self.costs.append(cost)
         if not isinstance(block, TimedPair):
             self.failures = block
@@ -77,41 +81,46 @@ class PairedTest:
 
     @property
     def cost(self) -> float:
+        """The seconds that a block usually takes."""
         return median(self.costs or [self.expected])
 
     @property
     def open(self) -> bool:
+        """Whether more blocks are needed for a verdict."""
         deciding = self._slower_start or self
-        if (
-            self.failures
-            or self.ruled_out
-            or (self.stops_at_a_suspicion and deciding._looks_slower)
-        ):
+        if self.failures or self.ruled_out:
+            return False
+        if self.stops_at_a_suspicion and deciding._looks_slower:
             return False
         return deciding.estimate.verdict(self.threshold) == "inconclusive"
 
     @property
     def rough(self) -> bool:
-        """A large change is certain after so few blocks that its interval is still very wide."""
+        """Whether its interval is still too wide to give the size of a change that is certain."""
         low, high = self.estimate.low, self.estimate.high
         if self.failures or self.ruled_out or self.stops_at_a_suspicion or not (low and high):
             return False
         return high / low > ROUGH and len(self.blocks) < MOST_FOR_A_SIZE
 
     def _is_beyond(self, share: float, chance: float) -> int:
-        """1 if the ratio is above 1 + `share` but for this chance, -1 if it is below, or else 0."""
+        """Return 1 if the ratio is surely above 1 + `share`, -1 if surely below, and else 0.
+
+        `chance` is how often that may be wrong.
+        """
         blocks = len(self.blocks)
         if blocks <= paired.LEAST_BLOCKS:
             return 0
         distance = math.log(self.estimate.ratio) - math.log1p(share)
         margin = paired.student_t(blocks - 1, chance) * stdev(self._logs) / math.sqrt(blocks)
-        return (distance > margin) - (distance < -margin)
+        if abs(distance) <= margin:
+            return 0
+        return 1 if distance > 0 else -1
 
     @property
     def ruled_out(self) -> float | None:
         """The slowdown that was sought, once it is clear that there is none such."""
         ratio, limit = self.estimate.ratio, 1 + self.threshold
-        if not (sought := self.sought) or self.failures or ratio > 1 + 0.4 * sought:
+        if not (sought := self.sought) or self.failures or ratio > 1 + NEAR_ENOUGH * sought:
             return None
         # A clear gain is worth its proof, since other cases may pay for it.
         is_a_gain = ratio < 1 / (1 + sought) and self._is_beyond(1 / limit - 1, SUSPECTING) < 0
@@ -119,33 +128,34 @@ class PairedTest:
 
     @property
     def _looks_slower(self) -> bool:
+        """Whether the ratio is above the threshold, and is probably above 1."""
         return self.estimate.ratio > 1 + self.threshold and self._is_beyond(0, SUSPECTING) > 0
 
     @property
     def is_suspect(self) -> bool:
-        """Whether a second test should decide. It may have run out of time."""
+        """Whether it may be slower, so that a second test should decide."""
         if not (sought := self.sought) or self.failures or self.ruled_out:
             return False
         return self._looks_slower or self.estimate.ratio > 1 + max(self.threshold, sought / 2)
 
     def agrees_with(self, first: "PairedTest") -> bool:
-        """Whether it shows the slowdown that an earlier test has proven, or at least half of it."""
+        """Tell whether it shows the slowdown that an earlier test proved, or at least half."""
         if first._slower_start and first.first_epoch and self.first_epoch:
             return self.first_epoch.agrees_with(first.first_epoch)
         return self._looks_slower or self.estimate.ratio > math.sqrt(first.estimate.ratio)
 
     def promising(self, seconds: float) -> bool:
-        """Whether it looks like a change, and one that so many seconds in all could show."""
+        """Tell whether it looks like a change, and one that so many seconds in all could show."""
         change = abs(math.log(self.estimate.ratio))
         if change <= math.log1p(self.threshold):
             return False
         if len(self.blocks) < 2:  # its noise is not known yet
             return True
-        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, 0.01)))
+        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, CHEAPEST_BLOCK)))
         return change > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
 
     def result(self, case: Verdict | None = None) -> Verdict:
-        """`case` is what the exact evidence said."""
+        """Add the outcome of the timing to `case`, which is what the exact evidence said."""
         case = case or Verdict(self.name, "inconclusive")
         if self.failures:
             failed = not_measured(self.name, *self.failures)
@@ -165,6 +175,7 @@ class PairedTest:
         return _as_a_size(later) if self.of_a_size else later
 
     def _measured(self, case: Verdict) -> Verdict:
+        """Add the figures of the blocks, and the verdict that they give, to a case's verdict."""
         estimate = self.estimate
         if self.open:  # so the budget ended it, and not what it showed
             estimate = paired.estimate(self._logs, LAST * self.error, once=True)
@@ -186,6 +197,7 @@ class PairedTest:
         )
 
     def _remedy(self) -> str:
+        """Say why the test is inconclusive, and what would settle it."""
         if len(self.blocks) < paired.LEAST_BLOCKS:
             what = "the budget ran out first" if self.blocks else "it never got a turn"
             is_a_loader = any(block.seen for block in self.blocks)

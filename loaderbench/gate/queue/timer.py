@@ -19,14 +19,19 @@ from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.progress import Progress
 from loaderbench.timing import paired
 
-CONFIRMING = 90  # seconds at least, for a suspicion
+CONFIRMING = 90  # seconds at least, so that a suspicion is seldom left open
 PROFILING = 0.5  # seconds of calls on each side, to name the functions of a slower case
+MOST_FUNCTIONS = 5  # that are named for a slower case
+LEAST_GROWTH = 0.1  # of the first one's. A function that grew by less is noise beside it
+EXPLAINED = 0.25  # of a loader's slowdown, at least, must show in its profile
 UNCONFIRMED = "it was slower at first, but not in new processes"
 _numbers = count(1)  # of new Pythons
 
 
 @dataclass
 class PairTimer:
+    """Has the worker time cases in pairs of processes, one on each side."""
+
     suite: Suite
     worker: Worker
     progress: Progress
@@ -39,14 +44,16 @@ class PairTimer:
 
     @property
     def has_two_pythons(self) -> bool:
+        """Whether the sides have different packages, and so cannot be forks of one Python."""
         return self.sides[0].upgrades != self.sides[1].upgrades
 
     def run(
         self, tests: Sequence[PairedTest], budget: float, doing: str = "Timing", python: int = 0
     ) -> None:
-        """Add blocks until every test is settled, or the budget is spent.
+        """Add blocks until every test is settled, or `budget` seconds are spent.
 
-        Forks of one Python share its luck. So where the sides cannot have the same one, they get
+        `doing` begins each line of progress, and `python` is the number of the Python to fork from.
+        Forks of one Python share its bias. So where the sides cannot have the same one, they get
         new ones for each round, in which a case has one block.
         """
         spent, this_round = 0.0, list[PairedTest]()
@@ -73,10 +80,12 @@ class PairTimer:
         self.spent += spent
 
     def _imports_of(self, tests: Sequence[PairedTest]) -> frozenset[str] | None:
+        """Return the packages that these tests' cases use, or None if that is not known."""
         each = [self.imports(test.name) for test in tests]
         return None if None in each else frozenset[str]().union(*filter(None, each))
 
     def _add_block(self, test: PairedTest, tasks: Pair[Task], budget: float) -> float:
+        """Add one block to a test, and return the seconds that count against the budget."""
         began, generation = clock.now(), self.suite.generation()
         block = self.block(tasks, budget)
         # Generating data, on first use, is not what the budget is for.
@@ -103,6 +112,7 @@ class PairTimer:
     def tasks(
         self, name: str, python: int = 0, imports: frozenset[str] | None = None
     ) -> Pair[Task]:
+        """Make the tasks that run the named case on the base and on head."""
         case = self.cases.get(name, Case(name))
         base, head = (
             Task(self.suite, side, case, python=python, imports=imports) for side in self.sides
@@ -110,9 +120,10 @@ class PairTimer:
         return base, head
 
     def confirmed(self, first: PairedTest, exact: Verdict, budget: float) -> Verdict:
-        """The verdict on a case that looked slower, after a second test in a new Python.
+        """Time a case that looked slower again, in a new Python, and return its verdict.
 
-        A mere suspicion must be proven by the second alone. A proof only needs it to agree.
+        A mere suspicion must be proven by the second test alone. A proof only needs it to agree.
+        `exact` is the case's verdict before any timing.
         """
         found = first.result(exact)
         is_proven = found.verdict == "slower"
@@ -138,20 +149,22 @@ class PairTimer:
         return replace(again, reason=UNCONFIRMED) if again.verdict == "inconclusive" else again
 
     def explained(self, verdict: Verdict) -> Verdict:
+        """Profile a slower case on both sides, and add the stage and functions that grew."""
         if self.cases[verdict.name].is_measure:  # only the benchmark knows what it timed
             return verdict
         self.progress(f"Profiling {verdict.name}")
         functions, stages = self.worker.call(profile.of_both, self.tasks(verdict.name), PROFILING)
         before, after = (sum(times.values()) for times in functions)
-        if verdict.time_seen and verdict.ratio and after < before * (3 + verdict.ratio) / 4:
+        slowdown = (verdict.ratio or 1) - 1
+        if verdict.time_seen and after < before * (1 + EXPLAINED * slowdown):
             return verdict  # the profile is of a few batches, and the cause lies elsewhere
         stage = next(iter(_grown(*stages)), None)
         return replace(verdict, stage=stage, functions=_grown(*functions))
 
 
 def _grown(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[TimeChange, ...]:
-    """Up to five, and none that grew by less than a tenth of the first."""
+    """Return the few functions or stages whose time grew most, the largest growth first."""
     every = changes(before, after, limit=len(before) + len(after))
-    grown = [change for change in every if change.after > change.before][:5]
-    growth = [change.after - change.before for change in grown]
-    return tuple(grown[: sum(amount >= growth[0] / 10 for amount in growth)])
+    grown = [one for one in every if one.after > one.before][:MOST_FUNCTIONS]
+    least = LEAST_GROWTH * (grown[0].after - grown[0].before) if grown else 0
+    return tuple(one for one in grown if one.after - one.before >= least)

@@ -18,6 +18,8 @@ class CannotRun(Exception):
 
 @dataclass(frozen=True)
 class Listing:
+    """The cases that a suite has, and the files whose cases are not known."""
+
     cases: tuple[Case, ...] = ()
     broken: dict[str, str] = field(default_factory=dict)  # why each such file cannot be imported
     passed_over: tuple[str, ...] = ()  # the files in which no case can match the patterns
@@ -25,16 +27,16 @@ class Listing:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a fork runs."""
+    """Where a fork runs: on which side, and with which folder for its own files."""
 
     side: Side
     scratch: Path
     imports: Imports
-    is_brief: bool = False  # only a first look is taken
+    is_brief: bool = False  # the case runs for the brief pass
 
 
 class Suite(Protocol):
-    """It is sent to the worker, so it can be pickled, and imports little."""
+    """A source of cases. It is sent to the worker, so it can be pickled, and imports little."""
 
     @property
     def runner(self) -> tuple[str, ...]:
@@ -61,16 +63,16 @@ class Suite(Protocol):
         """A narrower type of float whose rounding its outputs may carry, or the empty string."""
 
     def timeout(self, case: Case | None) -> float:
-        """Seconds for one step of a case, or for listing the cases."""
+        """Return the seconds for one step of a case, or for listing the cases."""
 
     def as_skip(self, error: BaseException) -> Skip | None:
-        """The skip that the suite would make of an error under asv, if any."""
+        """Return the skip that the suite would make of an error under asv, if any."""
 
     def generation(self) -> int:
-        """A number that changes when a case generates data that later ones will find ready."""
+        """Return a number that changes when a case generates data for later ones."""
 
     def list(self, place: Place, patterns: Sequence[str]) -> Listing:
-        """At least the cases that match."""
+        """List the cases that match, and perhaps others too."""
 
     def load(self, case: Case, place: Place) -> None:
         """Import what this case shares with the others of its module."""

@@ -27,6 +27,8 @@ PATIENCE = 3  # times a case's time-out, since a tracer slows it
 
 @dataclass(frozen=True)
 class AsvSuite:
+    """A folder of asv benchmarks, as the `Suite` of a gate."""
+
     folder: Path  # of the benchmarks. A relative one lies in each side's checkout
     extras: Extras = Extras()
     default_timeout: float = 60
@@ -70,6 +72,7 @@ class AsvSuite:
         return folder.stat().st_mtime_ns if folder and folder.exists() else 0
 
     def list(self, place: Place, patterns: Sequence[str]) -> Listing:
+        """Import the modules that may hold a match, and list their benchmarks and scenarios."""
         folder = self._importable(place)
         cases: dict[str, Case] = {}
         broken: dict[str, str] = {}
@@ -87,6 +90,7 @@ class AsvSuite:
         return Listing(tuple(cases.values()), broken, tuple(sorted(passed_over)))
 
     def _cases(self, benchmark: Any, module: str) -> Iterator[Case]:
+        """Yield a case for each combination of a benchmark's parameters."""
         from asv_runner.benchmarks.track import TrackBenchmark
 
         entry = vars(benchmark)
@@ -111,6 +115,7 @@ class AsvSuite:
                 importlib.import_module(module)
 
     def open(self, case: Case, place: Place) -> Operation:
+        """Set a scenario or a benchmark up, and return what the instruments measure."""
         for name, value in place.side.built_with.items():
             if dict(case.variables).get(name) != value:
                 raise CannotRun(
@@ -134,7 +139,7 @@ class AsvSuite:
         return operation_of(benchmark, case, place)
 
     def variables_of_asv(self, side: Side) -> dict[str, str]:
-        """The variables that asv gives every benchmark, with this Python as the environment."""
+        """Return the variables that asv gives a benchmark, with this Python as its environment."""
         return {
             "ASV": "true",
             "ASV_PROJECT": self.project,
@@ -149,6 +154,10 @@ class AsvSuite:
         }
 
     def _importable(self, place: Place) -> Path:
+        """Give this process asv's import path, variables and folder.
+
+        Return the benchmarks' folder.
+        """
         from asv_runner._aux import update_sys_path
 
         folder = place.side.folder / self.folder
@@ -159,7 +168,7 @@ class AsvSuite:
 
 
 def _modules_for(folder: Path, patterns: Sequence[str]) -> Iterator[tuple[str, Path]]:
-    """Those that may hold a case which matches. Some suites take a minute to import whole."""
+    """Yield the modules that may hold a match, since some suites take a minute to import whole."""
     sources = (file.read_bytes() for file in folder.rglob("*.py"))
     renames = any(re.search(rb"\bbenchmark_name\b", source) for source in sources)
     for module, file in _modules(folder, folder.name):
@@ -169,7 +178,7 @@ def _modules_for(folder: Path, patterns: Sequence[str]) -> Iterator[tuple[str, P
 
 
 def _modules(folder: Path, name: str) -> Iterator[tuple[str, Path]]:
-    """The names and files of a package and of all that is in it. Nothing is imported."""
+    """Yield the name and file of a package and of each module in it. Nothing is imported."""
     yield name, folder / "__init__.py"
     for module in pkgutil.iter_modules([str(folder)]):
         if module.ispkg:
@@ -180,7 +189,7 @@ def _modules(folder: Path, name: str) -> Iterator[tuple[str, Path]]:
 
 @cache
 def _benchmarks_of(name: str) -> list[Any]:
-    """Those of one module, so that another which cannot be imported does not stop them."""
+    """Return asv's benchmarks of one module, without importing its submodules."""
     from asv_runner.discovery import disc_benchmarks
 
     module = importlib.import_module(name)
@@ -194,7 +203,7 @@ def _benchmarks_of(name: str) -> list[Any]:
 
 
 def _benchmark_for(case: Case) -> Any:
-    """asv's object, set to the case's parameters."""
+    """Return asv's object for a case, set to the case's parameters."""
     benchmark = next(
         (one for one in _benchmarks_of(case.module) if one.name == case.benchmark), None
     )

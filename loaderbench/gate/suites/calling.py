@@ -24,7 +24,7 @@ THE_CALL = "the measured call"  # the name of a plain benchmark's one check of o
 
 
 def owner_of(benchmark: Any) -> Any:
-    """The instance of the benchmark's class, or None for a function."""
+    """Return the instance of the benchmark's class, or None for a function."""
     _, *instance, _ = benchmark._attr_sources
     return instance[0] if instance else None
 
@@ -63,7 +63,7 @@ def _set_up(benchmark: Any) -> None:
 
 @contextmanager
 def _checked_call(place: Place) -> Iterator[None]:
-    """A benchmark may skip in its body, and may import the wrong copy of the library there."""
+    """Around a call, turn asv's skip into ours, and check which copy of the library it imported."""
     from asv_runner.benchmarks.mark import SkipNotImplemented
 
     try:
@@ -75,10 +75,10 @@ def _checked_call(place: Place) -> Iterator[None]:
 
 
 def _calls_between_hooks(benchmark: Any, case: Case) -> int:
-    """How many calls asv makes before it runs `teardown` and `setup` again. 0 is no fixed number.
+    """Return how many calls asv makes before it runs `teardown` and `setup` again.
 
-    With a `setup`, it runs both around every call. With only a `teardown`, it runs that after
-    each sample, which has `number` calls if the benchmark sets that.
+    0 is no fixed number. With a `setup`, asv runs both around every call. With only a `teardown`,
+    it runs that after each sample, which has `number` calls if the benchmark sets that.
     """
     if benchmark._setups:
         return 1
@@ -88,6 +88,7 @@ def _calls_between_hooks(benchmark: Any, case: Case) -> int:
 
 
 def _in_this_process(benchmark: Any, case: Case, place: Place) -> Operation:
+    """Make the operation for a benchmark that is simply called, as most are."""
     params, in_a_row = benchmark._build_params(), _calls_between_hooks(benchmark, case)
     prepare = benchmark.redo_setup if in_a_row else None
 
@@ -97,6 +98,7 @@ def _in_this_process(benchmark: Any, case: Case, place: Place) -> Operation:
             function(*params)
 
     def output() -> object:
+        """Call the benchmark for its value, and twice where asv makes several calls in a row."""
         if prepare:
             prepare()
         with _checked_call(place):
@@ -108,6 +110,7 @@ def _in_this_process(benchmark: Any, case: Case, place: Place) -> Operation:
             return [first, last_value(benchmark.func, params)]  # it may use what the first kept
 
     def more_checks() -> dict[str, Callable[[], object]]:
+        """Return the further checks that the benchmark's class declares, if any."""
         declared = getattr(owner_of(benchmark), "output_checks", None)
         if declared and prepare:
             prepare()
@@ -130,7 +133,7 @@ def _in_this_process(benchmark: Any, case: Case, place: Place) -> Operation:
 
 
 def _in_new_processes(benchmark: Any, place: Place) -> Operation:
-    """A `timeraw_` benchmark. asv sets it up once, and starts a Python for each sample."""
+    """Make the operation for a `timeraw_` benchmark, which starts a Python for each sample."""
     prove_for_new_processes(place.side)
     timer, runs = benchmark._get_timer(*benchmark._build_params()), max(1, benchmark.number)
     return Operation(
@@ -139,11 +142,12 @@ def _in_new_processes(benchmark: Any, place: Place) -> Operation:
 
 
 def _reporting_a_measure(benchmark: Any, case: Case, place: Place) -> Operation:
-    """A `track_` benchmark with a time or a size as its value. A call gives seconds or bytes."""
+    """Make the operation for a `track_` benchmark whose value is a time or a size."""
     found = measured_in(case.unit)
     assert found
 
     def measure() -> float:
+        """Call the benchmark, and return its value in seconds or in bytes."""
         with _checked_call(place):
             value = benchmark.do_run()
         try:

@@ -20,6 +20,7 @@ from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, t
 from loaderbench.gate.suites.asv import AsvSuite
 
 NAMES = "asv.conf.json", "asv.conf.jsonc"
+ASVS_TIMEOUT = 60  # seconds for a benchmark, as asv has it by default
 MOST_ENVIRONMENTS = 10_000  # in asv's matrix. More would take asv itself days
 MOST_COMBINATIONS = 32  # of its variables. Each needs a Python of its own, with its imports
 _OUR_PLUGIN = ".loaderbench.plugin"
@@ -27,11 +28,14 @@ _OUR_PLUGIN = ".loaderbench.plugin"
 
 @dataclass(frozen=True)
 class Configuration:
+    """A project's asv.conf.json, with its settings as they are written."""
+
     file: Path
     settings: dict[str, Any]
 
     @classmethod
     def read(cls, file: Path) -> "Configuration":
+        """Read the file as asv does, with its comments."""
         from asv import util
         from asv.config import Config
 
@@ -124,6 +128,10 @@ class Configuration:
         return [dict(combination) for combination in sorted(found)] or [{}]
 
     def repository(self, writable: Sequence[Path] = ()) -> BenchmarkedRepository:
+        """Return the repository from which the gate takes its sides.
+
+        Its revisions may write to the folders in `writable`, and to no other of the user's.
+        """
         clone, benchmarks = self.clone, self.benchmark_dir
         subfolder = Path(str(self.settings.get("repo_subdir") or ""))
         if (clone / subfolder).resolve().is_relative_to(benchmarks):
@@ -142,9 +150,10 @@ class Configuration:
         )
 
     def suite(self) -> AsvSuite:
+        """Return the project's benchmarks as a suite for the gate."""
         clone, benchmarks = self.clone, self.benchmark_dir
         folder = benchmarks.relative_to(clone) if benchmarks.is_relative_to(clone) else benchmarks
-        timeout = self.settings.get("default_benchmark_timeout") or 60
+        timeout = self.settings.get("default_benchmark_timeout") or ASVS_TIMEOUT
         try:
             seconds = TypeAdapter(Annotated[float, Field(gt=0, lt=1e8)]).validate_python(timeout)
         except ValidationError:
@@ -162,7 +171,7 @@ class Configuration:
 
 
 def find(named: Path | None) -> Configuration | None:
-    """The one that --suite names, or else that of the repository that we are in, if it has one."""
+    """Return the configuration that --suite names, or else this repository's, if it has one."""
     if named is not None:
         path = expanded(named).resolve()
         files = [path] if path.is_file() else _files_under(path)
@@ -183,5 +192,5 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _files_under(top: Path) -> list[Path]:
-    """At the top, or else one folder down."""
+    """Return the configuration files in a folder, or if it has none, those one folder down."""
     return _files_in(top) or sorted(file for name in NAMES for file in top.glob(f"*/{name}"))

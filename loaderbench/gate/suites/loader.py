@@ -31,11 +31,13 @@ from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.epochs import Epochs
 
 TIMEOUT = 600  # seconds. A user's loader may open much data
+ENDING_SECONDS = 5  # for its workers to end, which is as long as torch waits for one
+POLL_SECONDS = 0.01  # between two checks of whether they have
 
 
 @dataclass(frozen=True)
 class LoaderSuite:
-    """FILE.py:NAME. Paths are from the top of the repository."""
+    """The suite for --loader FILE.py:NAME. Paths are from the top of the repository."""
 
     file: Path
     name: str
@@ -77,13 +79,16 @@ class LoaderSuite:
 
 
 def _operation(target: str, place: Place) -> Operation:
+    """Build the user's loader, and return an operation whose call takes its next batch."""
     loader = InTurn.if_several(find_loader(target))
     place.imports.prove()
 
     def again() -> Any:
+        """Return the loader for a further epoch. One that can be read only once is built anew."""
         return InTurn.if_several(find_loader(target)) if is_one_shot(loader) else loader
 
     def endless() -> Iterator[Any]:
+        """Yield the batches of one epoch after another."""
         while True:
             empty = True
             for batch in islice(again(), length):  # a cycler raises when it is asked for more
@@ -95,6 +100,7 @@ def _operation(target: str, place: Place) -> Operation:
                 )
 
     def alone() -> Operation | None:
+        """End the loader's workers, and return its operation without them. None if it has none."""
         with_workers = [x for x in inner_loaders(loader) if is_torch_loader(x) and x.num_workers]
         if not with_workers:
             return None
@@ -102,10 +108,11 @@ def _operation(target: str, place: Place) -> Operation:
         for one in with_workers:
             overwrite(one, num_workers=0, prefetch_factor=None, timeout=0, _iterator=None)
         gc.collect()
-        deadline = clock.monotonic() + 5
+        deadline = clock.monotonic() + ENDING_SECONDS
         while not is_alone() and clock.monotonic() < deadline:
-            clock.sleep(0.01)
-        (serial := Operation(endless().__next__)).time(2)
+            clock.sleep(POLL_SECONDS)
+        serial = Operation(endless().__next__)
+        serial.time(2)  # the first batches also start the epoch
         return serial
 
     length, batches = len(loader) if repeats_sessions(loader) else None, endless()

@@ -19,6 +19,7 @@ PREFIX = "scenario_"
 
 
 def cases_of(module: str) -> Iterator[Case]:
+    """Import a module, and yield a case for each of its scenarios."""
     for name, function in vars(importlib.import_module(module)).items():
         if name.startswith(PREFIX) and inspect.isfunction(function):
             path = [*module.split(".")[1:], name.removeprefix(PREFIX)]
@@ -26,7 +27,7 @@ def cases_of(module: str) -> Iterator[Case]:
 
 
 def defined_in(folder: Path) -> list[Case]:
-    """The scenarios of a folder of benchmarks, read from its source with no import."""
+    """Return the scenarios of a folder of benchmarks, read from its source with no import."""
     found = []
     for file in sorted(folder.rglob("*.py")):
         module = parse(file.read_bytes())
@@ -40,6 +41,7 @@ def defined_in(folder: Path) -> list[Case]:
 
 
 def opened(case: Case, place: Place) -> Operation:
+    """Call a scenario's function, and return an operation with the checks that it gives."""
     name = PREFIX + case.benchmark.rpartition(".")[2]
     function = getattr(importlib.import_module(case.module), name, None)
     if function is None:

@@ -17,7 +17,10 @@ from loaderbench.gate.suites import Place
 
 
 def loaded(benchmark: Any, place: Place, small: bool, variables: Variables) -> Any:
-    """Its value. The current folder becomes the one in which it ran and wrote its files."""
+    """Return the value of a benchmark's `setup_cache`, which is run if no case has done so yet.
+
+    The current folder becomes the one in which it ran and wrote its files.
+    """
     key = digest(benchmark.setup_cache_key, small, variables)
     home = place.side.root / ".loaderbench-setup" / key
     home.parent.mkdir(exist_ok=True)
@@ -37,6 +40,7 @@ def loaded(benchmark: Any, place: Place, small: bool, variables: Variables) -> A
 
 
 def _run(benchmark: Any, place: Place, home: Path) -> None:
+    """Run `setup_cache` in a traced fork, which leaves its outcome in the folder `home`."""
     child = os.fork()
     if child == 0:
         try:
@@ -54,6 +58,7 @@ def _run(benchmark: Any, place: Place, home: Path) -> None:
 
 
 def _outcome(benchmark: Any) -> bytes:
+    """Run `setup_cache`, and pickle its value and its error, of which one is None."""
     try:
         return pickle.dumps((benchmark.do_setup_cache(), None))
     except NotImplementedError as error:

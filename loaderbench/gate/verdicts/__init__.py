@@ -17,6 +17,8 @@ HARDLY_REACHED = "the changed code takes under 1 % of its time, and its work is 
 LEFT_TO_OTHERS = "other cases were timed in its place. To time it too, pass --thorough"
 
 LARGEST_DOUBT = 0.25  # a share. A timed case is checked only once such a slowdown is ruled out
+COUNTS_VARY = 0.01  # the share by which counts may differ between two runs of the same code
+BYTES_VARY = 4096  # and the bytes, for those that count bytes
 
 State = Literal["checked", "not reached", "skipped", "accepted", "unchecked"]
 Status = Literal["slower", "faster", "same", "inconclusive", "failed", "fixed", "skipped"]
@@ -44,6 +46,8 @@ class Worsening:
 
 @dataclass(frozen=True)
 class Measure:
+    """One figure on both sides, and whether head's is worse."""
+
     base: float
     head: float
     verdict: Literal["worse", "same"]
@@ -51,6 +55,8 @@ class Measure:
 
 @dataclass(frozen=True)
 class Resources:
+    """A case's memory and open files on both sides."""
+
     peak: Measure  # bytes
     growth: Measure  # bytes with each call
     files: Measure  # open at once
@@ -90,7 +96,7 @@ class Verdict:
     first_changed: str = ""  # the check, or the batch, whose output differs first
     output_seen: Seen | None = None  # of each of a loader's two epochs
     time_seen: Seen | None = None  # of a loader's epoch, in each turn
-    is_brief: bool = False  # it had only a brief look, at the suite's smallest size
+    is_brief: bool = False  # it had only a brief pass, at the suite's smallest size
     ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
     skipped_by_suite: bool = False  # on both sides
     owed: Literal["", "time", "memory"] = ""  # what pairs of processes must bound, for it to count
@@ -116,7 +122,7 @@ class Verdict:
 
     @property
     def settled(self) -> bool:
-        """Its time may still be open."""
+        """Whether the case gave any evidence. Its time may still be open."""
         return self.checked or bool(self.worse) or self.verdict in ("same", "faster", "fixed")
 
     @property
@@ -130,21 +136,24 @@ class Verdict:
         return self.bound is not None and self.bound <= max(LARGEST_DOUBT, threshold)
 
     def work_moved(self) -> dict[str, Pair[float]]:
-        """The counts that differ by more than they do from run to run."""
+        """Return the counts that differ by more than they do from run to run."""
         return {
             key: (old, new)
             for key, (old, new) in (self.work or {}).items()
-            if abs(new - old) > max(0.01 * old, 0 if key == "calls" else 4096)
+            if abs(new - old) > max(COUNTS_VARY * old, 0 if key == "calls" else BYTES_VARY)
         }
 
 
 def nothing_was_checked(cases: Sequence[Verdict]) -> bool:
-    """Whether no case that the change reaches, or no case at all, gave any evidence."""
-    return not any(case.settled for case in [case for case in cases if case.reached] or cases)
+    """Tell whether no reached case gave any evidence, or no case at all if none is reached."""
+    reached = [case for case in cases if case.reached]
+    return not any(case.settled for case in reached or cases)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of comparing two sides. Its fields are those of `compare --json`."""
+
     base: str  # a full hash
     head: str | None  # None for the working tree
     threshold: float
@@ -165,17 +174,22 @@ class Comparison:
     files_left_out: int = 0  # benchmark files that were not imported, as no case in them could be
 
     def objections(self, case: Verdict) -> list[str]:
+        """Return the kinds in which a case got worse, less those that are accepted for it."""
         return objections(self.accepted, case.worse, case.name)
 
     @property
     def is_unchecked(self) -> bool:
-        """Whether there is no evidence to speak of."""
+        """Whether next to nothing was checked, so that the command must not exit with 0."""
         reached = [case for case in self.cases if case.reached]
         if self.of_a_loader and any(not (c.output_compared or c.newly_failed) for c in reached):
             return True
         return nothing_was_checked(self.cases)
 
     def exit_code(self, strict: bool = False) -> int:
+        """Return 1 for "do not merge", 2 if too little was checked, and otherwise 0.
+
+        With `strict`, anything that is not verified is too little.
+        """
         if self.decision == "do not merge":
             return 1
         return 2 if self.decision == "not verified" and (strict or self.is_unchecked) else 0
@@ -185,7 +199,7 @@ class Comparison:
 
 
 def short(name: str) -> str:
-    """Of a commit, its short hash. A bisection may also go over releases, such as "numpy 2.3.0"."""
+    """Shorten a commit's hash. The label of a release, such as "numpy 2.3.0", stays whole."""
     return name if " " in name else name[:8]
 
 
@@ -201,6 +215,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Bisection:
+    """The result of a bisection. Its fields are those of `bisect --json`."""
+
     outcome: Outcome
     commit: str | None  # that of the largest step, if it is a single commit
     case: str | None  # the case that was followed

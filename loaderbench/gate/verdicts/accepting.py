@@ -8,10 +8,11 @@ from loaderbench.cases import check_patterns
 from loaderbench.errors import UserError
 
 KINDS = "failure", "output", "memory", "time"  # of getting worse
-MOST_NAMED = 3  # in an option that we suggest
+MOST_NAMED = 3  # cases in the options that we suggest. More would not fit on a line
 
 
 def check(accepted: Iterable[str]) -> None:
+    """Refuse a value of --accept that names no kind, or has no valid pattern."""
     for option in accepted:
         kind, colon, pattern = option.partition(":")
         if kind not in KINDS or (colon and not pattern):
@@ -23,25 +24,28 @@ def check(accepted: Iterable[str]) -> None:
 
 
 def accepts(option: str, kind: str, name: str) -> bool:
-    """The pattern is a regular expression, as for --bench, or a case's whole name."""
+    """Tell whether one value of --accept covers this kind of change in the named case.
+
+    Its pattern is a regular expression, as for --bench, or a case's whole name.
+    """
     its_kind, _, pattern = option.partition(":")
     return its_kind == kind and (pattern == name or bool(re.search(pattern, name)))
 
 
 def objections(accepted: Iterable[str], kinds: Iterable[str], name: str) -> list[str]:
-    """The kinds in which a case got worse, less those that are accepted for it."""
+    """Return those of the kinds that are not accepted for the named case."""
     return [kind for kind in kinds if not any(accepts(option, kind, name) for option in accepted)]
 
 
 def options_for(kind: str, names: Collection[str]) -> str:
-    """What to pass, to accept this in these cases."""
+    """Return the options that would accept this kind of change in these cases."""
     if len(names) <= MOST_NAMED:
         return " ".join(f"--accept {_quoted(f'{kind}:{name}')}" for name in names)
     return f"--accept {kind}:PATTERN"
 
 
 def _quoted(word: str) -> str:
-    """Names hold Python's single quotes, which read best inside double ones."""
+    """Quote a word for a shell. Names hold single quotes, which read best inside double ones."""
     if "'" in word and not set(word) & set('"$`\\!'):
         return f'"{word}"'
     return shlex.quote(word)

@@ -29,7 +29,7 @@ _SHORTAGES = (
 
 
 class OpenCase:
-    """The instruments measure its `operation`, once it has been started."""
+    """A case in its fork. Once it is started, the instruments measure its `operation`."""
 
     operation: Operation
 
@@ -46,7 +46,7 @@ class OpenCase:
         os.environ.update(task.side.environment)
 
     def continued(self, task: Task, scratch: Path) -> "OpenCase":
-        """In a fork of the process that loaded this: another case of the same module and side."""
+        """Turn to another case of the same module and side, in a fork of the one that loaded it."""
         shutil.copytree(self.scratch, scratch)  # what the instruments have noted so far
         self.task, self.scratch = task, scratch
         tempfile.tempdir = str(scratch)
@@ -54,7 +54,7 @@ class OpenCase:
 
     @property
     def own_folders(self) -> tuple[str, ...]:
-        """Those that differ between the sides."""
+        """The folders whose names differ between the sides, and so are no part of the output."""
         return str(self.scratch), str(self.side.root)
 
     @cached_property
@@ -71,13 +71,16 @@ class OpenCase:
         return self.task.suite.list(self._place, patterns)
 
     def start(self, seed: int) -> int:
-        """Set the case up. Both sides get one seed, so that they draw the same items."""
+        """Set the case up, and return the number of its calls that belong together.
+
+        Both sides get one seed, so that they draw the same items.
+        """
         seed_globally(seed)
         self.operation = self.task.suite.open(self.task.case, self._place)
         return self.operation.burst
 
     def load(self) -> None:
-        """The imports, for a case whose output counts. Even a generator with no seed gets one."""
+        """Make even unseeded generators repeatable, and for a brief pass do the case's imports."""
         self._entropy.__enter__()
         if self.task.is_brief:
             heap.keep_freed_memory()
@@ -86,16 +89,19 @@ class OpenCase:
         self.is_loaded = True
 
     def start_seeded(self) -> None:
+        """Set the case up so that its output is the same in every run."""
         if not self.is_loaded:
             self.load()
         self._entropy.restart(self.task.entropy)
         self.start(0)
 
     def reseed(self, repeat: int = 0) -> None:
+        """Put all random generators back to their start. Each `repeat` has another start."""
         seed_globally(0)
         self._entropy.restart(hash((self.task.entropy, repeat)))
 
     def prove_imports(self) -> None:
+        """Raise an error if the library was imported from anywhere but this side."""
         self._imports.prove()
 
     @cached_property
@@ -129,7 +135,7 @@ class OpenCase:
             self.operation.close()
 
     def describe(self, error: BaseException) -> str:
-        """The error, and where in the side's code it came."""
+        """Word an error, with the place in the side's code at which it came."""
         top = f"{self.side.folder}/"
         frames = [frame for frame in frames_of(error) if frame.file.startswith(top)]
         if not frames:
@@ -138,12 +144,12 @@ class OpenCase:
         return f"{explain(error)} (at {file.removeprefix(top)}:{line}, in {function})"
 
     def is_the_machines(self, error: BaseException) -> bool:
-        """Whether a write was refused or a resource ran out. Such an error is no output."""
+        """Tell whether a write was refused or a resource ran out. Such an error is no output."""
         is_a_shortage = any(words in cause_of(error) for words in _SHORTAGES)
         return is_a_shortage or self._confinement.refusal(error) is not None
 
     def failure_of(self, error: BaseException) -> Failure:
-        """A refused write is no fault of the revision, and shows nothing about it."""
+        """Turn an error into a failure or a skip. A refused write is no fault of the revision."""
         if refusal := self._confinement.refusal(error):
             return Failure("skipped", refusal)
         if isinstance(error, CannotRun):

@@ -17,10 +17,13 @@ from loaderbench.process import thread_limits
 from loaderbench.progress import Progress, silent
 
 Arguments = ParamSpec("Arguments")
+ENDING_SECONDS = 10  # for the worker to end its forks in good order, before it is killed
 
 
 @dataclass(frozen=True)
 class Worker:
+    """The command's end of the connection to the worker process."""
+
     connection: Connection
     log: Path
     progress: Progress
@@ -31,6 +34,7 @@ class Worker:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Reply:
+        """Run a function in the worker, pass its progress on, and return its result."""
         try:
             self.connection.send(Call(function, args, kwargs))
             while isinstance(reply := self.connection.recv(), ProgressLine):
@@ -50,7 +54,10 @@ class Worker:
 def started(
     python: str, environment: dict[str, str], for_cases: bool = True, progress: Progress = silent
 ) -> Iterator[Worker]:
-    """Unless it is `for_cases`, the worker keeps the user's threads and prints to the terminal."""
+    """Start a worker in this Python and environment, and end it after the block.
+
+    Unless it is `for_cases`, the worker keeps the user's threads and prints to the terminal.
+    """
     connection, theirs = Pipe()
     with scratch_folder("lb-") as scratch, connection:
         worker = Worker(connection, scratch / "log", progress)
@@ -74,7 +81,7 @@ def started(
         finally:
             process.terminate()
             try:
-                process.wait(10)
+                process.wait(ENDING_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()

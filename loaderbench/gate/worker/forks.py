@@ -22,6 +22,8 @@ Method = Callable[Concatenate[OpenCase, Arguments], Reply]
 
 
 class Fork(ChildProcess):
+    """A process that runs one task. It is forked from `parent`, or with none from the worker."""
+
     def __init__(self, task: Task, scratch: Path, parent: ChildProcess | None) -> None:
         self.scratch = scratch
         connection, theirs = Pipe()
@@ -38,17 +40,22 @@ class Fork(ChildProcess):
     def call(
         self, method: Method[Arguments, Reply], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Reply:
+        """Run a function on the fork's open case, and return its result or raise `Stopped`."""
         self.send(call := Call(method, args, kwargs))
         return self.receive(call)
 
 
 def _fork_for_the_worker(loaded: OpenCase | None, task: Task, scratch: Path) -> int:
+    """Fork this process, with the connection that the worker sends next. Return the pid."""
     with Connection(reduction.recv_handle(messages.caller)) as connection:
         return _fork(loaded, task, scratch, connection)
 
 
 def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connection) -> int:
-    """If this process has `loaded` the case's module on its side, the fork goes on from there."""
+    """Fork a process that serves the task on this connection, and return its pid.
+
+    If this process has `loaded` the case's module on its side, the fork goes on from there.
+    """
     pid = os.fork()
     if not pid:
         try:
@@ -64,7 +71,7 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
 
 @contextlib.contextmanager
 def forked(tasks: Sequence[Task], parent: Fork | None = None) -> Iterator[list[Fork]]:
-    """A fork for each task, made in random order."""
+    """Yield a fork for each task, and kill them after the block. They are made in random order."""
     parents = [parent] * len(tasks) if parent else pythons.parents_of(tasks)
     forks = {}
     with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
@@ -83,7 +90,10 @@ def answers(
     *args: Arguments.args,
     **kwargs: Arguments.kwargs,
 ) -> dict[Fork, Reply]:
-    """Of those that still work, at once. Each is frozen as it answers, or it would prefetch."""
+    """Run a function at once in all forks that still work, and return the replies that come.
+
+    Each fork is frozen as it answers, or it would prefetch.
+    """
     call, replies = Call(method, args, kwargs), {}
     working = [fork for fork in forks if not fork.failure]
     for fork in working:
@@ -101,7 +111,7 @@ def together(
     *args: Arguments.args,
     **kwargs: Arguments.kwargs,
 ) -> list[Reply]:
-    """Like `answers`, where every fork must give one."""
+    """Run a function in all forks at once, and return their replies. Any failure stops it."""
     if len(replies := answers(forks, method, *args, **kwargs)) < len(forks):
         raise Stopped
     return [replies[fork] for fork in forks]

@@ -22,7 +22,7 @@ caller: Connection  # whose calls this process answers
 
 @dataclass(frozen=True)
 class Call(Generic[Reply]):
-    """Every request. The function goes by name, so mypy checks its arguments and its reply."""
+    """A request to run a function. It goes by name, so mypy checks its arguments and its reply."""
 
     function: Callable[..., Reply]
     args: tuple[Any, ...] = ()
@@ -52,7 +52,7 @@ class ProgressLine(str):
 
 @dataclass(frozen=True)
 class Task:
-    """What one fork runs."""
+    """One case on one side, as a fork is to run it."""
 
     suite: Suite
     side: Side
@@ -61,13 +61,14 @@ class Task:
     is_kept: bool = False  # its evidence, for later runs
     seconds: float = 0  # for which a user's loader is read
     extent: Extent | None = None  # of its epochs, once the base has been read
-    is_brief: bool = False  # a first look, at the suite's smallest size
+    is_brief: bool = False  # in the brief pass, at the suite's smallest size
     by_line: frozenset[tuple[str, str]] | None = None  # the only parts whose lines matter, if known
     python: int = 0  # tasks with one number share a new Python. 0 is the worker's own
     imports: frozenset[str] | None = None  # the only packages that a new Python needs, if known
 
     @property
     def preloaded(self) -> tuple[str, ...]:
+        """The modules that its Python should import before it forks."""
         if not self.case.benchmark:  # the slow imports wait until there is a case to run
             return self.suite.runner
         names, needed = (*self.suite.runner, *self.suite.preloaded), self.imports
@@ -80,11 +81,12 @@ class Task:
 
     @property
     def timeout(self) -> float:
-        """Seconds for each call of the fork."""
+        """The seconds that each call of the fork may take."""
         return self.suite.timeout(self.case) + PATIENCE * self.seconds
 
 
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:
+    """Turn an error into the reply that reports it."""
     if isinstance(error, Skip):
         return Failure("skipped", explain(error), by_the_suite=True)
     return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
@@ -92,7 +94,7 @@ def failure_of(error: BaseException, describe: Callable[[BaseException], str] = 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """A side may have NumPy 2 where this process has 1, whose inner modules lie elsewhere."""
+        """Find a class, even one of a side's NumPy 2 where this process has NumPy 1."""
         if module.startswith("numpy._core") and module not in sys.modules:
             module = module.replace("._core", ".core")
         return super().find_class(module, name)

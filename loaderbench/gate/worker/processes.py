@@ -19,7 +19,10 @@ class Stopped(Exception):
 
 
 class ChildProcess:
-    """It leads a process group. With no `parent`, it is a child of the worker itself."""
+    """A process that answers calls, and leads a process group of its own.
+
+    With no `parent`, it is a child of the worker itself.
+    """
 
     def __init__(
         self, pid: int, connection: Connection, timeout: float, parent: "ChildProcess | None" = None
@@ -29,16 +32,19 @@ class ChildProcess:
         self._hung = Failure("failed", f"it hung: no answer in {timeout:g} s", hung=True)
 
     def ask(self, function: Callable[..., Reply], *args: Any) -> Reply:
+        """Run a function in the process, and return its result or raise `Stopped`."""
         self.send(call := Call(function, args))
         return self.receive(call)
 
     def send(self, call: Call[Any], steps: int = 1) -> None:
+        """Send a call and wake the process. It has `steps` times its time-out to answer."""
         self.deadline = clock.monotonic() + steps * self.timeout
         with contextlib.suppress(OSError):  # `receive` says how it died
             self.connection.send(call)
         self._signal(signal.SIGCONT)
 
     def receive(self, _: Call[Reply]) -> Reply:
+        """Wait for the reply and freeze the process. Raise `Stopped` if it failed, hung or died."""
         reply: Any = self._hung
         try:
             if self.connection.poll(max(0, self.deadline - clock.monotonic())):
@@ -52,7 +58,10 @@ class ChildProcess:
         return reply
 
     def kill(self) -> None:
-        """It takes a while to die, which it can do on any core while the next pair starts."""
+        """Kill the process and its children, without waiting: `reap` does that.
+
+        Dying takes a while, which it may do on any core while the next pair starts.
+        """
         with contextlib.suppress(OSError):
             os.sched_setaffinity(self.pid, os.sched_getaffinity(0))
         self._signal(signal.SIGKILL)
@@ -64,6 +73,7 @@ class ChildProcess:
             os.killpg(self.pid, number)
 
     def _death(self) -> Failure:
+        """Find out how the process ended, once its connection has broken."""
         self._signal(signal.SIGKILL)
         try:
             kind, status = (
@@ -80,11 +90,13 @@ class ChildProcess:
 
 
 def _end_of(_: object, child: int) -> tuple[int, int]:
+    """Wait until a child has ended, and return how, with its exit status or signal."""
     ended: Any = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
     return ended.si_code, ended.si_status
 
 
 def _wait_for(_: object, group: int) -> None:
+    """Wait until all children in this process group have ended."""
     with contextlib.suppress(ChildProcessError):
         while True:
             os.waitpid(-group, 0)

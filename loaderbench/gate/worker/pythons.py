@@ -6,6 +6,7 @@ many are read only at the start, and a measurement that must not share the worke
 
 import contextlib
 import gc
+import inspect
 import os
 import signal
 import subprocess
@@ -19,14 +20,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loaderbench import process
-from loaderbench.cases import Variables
+from loaderbench.cases import Variables, measured_in
 from loaderbench.errors import UserError
 from loaderbench.gate.sides import Package
 from loaderbench.gate.worker import messages
 from loaderbench.gate.worker.messages import Call, Task
 from loaderbench.gate.worker.processes import ChildProcess, Stopped, reap
 
-START_SECONDS = 600
+START_SECONDS = 600  # for a Python's imports, which may come from a slow network disk
 
 
 class _Needs(NamedTuple):
@@ -42,18 +43,23 @@ _running: dict[_Needs, "_Python"] = {}
 
 
 def command(module: str, connection: Connection, python: str = sys.executable) -> list[str]:
-    """Not -m, which puts the current folder on the path. That may be a side's working tree."""
+    """Return the command line for a Python that runs a module's `main` on this connection.
+
+    It does not use -m, which puts the current folder on the path. That may be a side's working
+    tree.
+    """
     code = f"import sys; sys.path = [*filter(None, sys.path)]; import {module} as m; m.main()"
     return [python, "-c", code, str(connection.fileno())]
 
 
 def main() -> None:
+    """Answer the worker's calls, in a Python that it has started."""
     process.die_with_parent()
     messages.serve(Connection(int(sys.argv[1])), None)
 
 
 def _prove(_: None, packages: Sequence[Package]) -> None:
-    """An editable install can put itself ahead of PYTHONPATH."""
+    """Raise an error if a package comes from elsewhere, as an editable install can make it."""
     for package in packages:
         for spec in filter(None, map(find_spec, package.modules)):
             if spec.has_location and not Path(str(spec.origin)).is_relative_to(package.folder):
@@ -68,16 +74,25 @@ def preload(_: None, packages: tuple[str, ...]) -> None:
     if "torchvision" in sys.modules:  # what every fork would otherwise spend its time on
         with contextlib.suppress(Exception):
             import_module("torchvision.transforms.v2")
+    # Every fork would do these again: the rule for output needs the first, and the others compile
+    # their regular expressions on first use.
+    import_module("numpy.ma")
+    with contextlib.suppress(OSError):
+        inspect.getsource(preload)
+    measured_in("unit")
     gc.freeze()
 
 
 @cache
 def _preload_the_worker(packages: tuple[str, ...]) -> None:
+    """Import these packages in the worker itself, the first time that they are asked for."""
     preload(None, packages)
     process.die_with_parent(signal.SIGTERM)  # to unwind
 
 
 class _Python(ChildProcess):
+    """A new Python with the packages and the variables that a task needs."""
+
     def __init__(self, needs: _Needs) -> None:
         self.packages = needs.packages
         self.preloaded: set[tuple[str, ...]] = set()  # the lists of modules that it has imported
@@ -124,12 +139,13 @@ def parents_of(tasks: Sequence[Task]) -> list[ChildProcess | None]:
 
 
 def prepare(tasks: Sequence[Task]) -> None:
-    """Have their Pythons ready, so that the imports do not count as a case's time."""
+    """Start the tasks' Pythons and do their imports."""
     parents_of(tasks)
 
 
 @contextlib.contextmanager
 def _starting(python: _Python) -> Iterator[None]:
+    """Turn the failure of a Python that is starting into an error for the user."""
     try:
         yield
     except Stopped:
@@ -148,5 +164,6 @@ def _end(keys: Sequence[_Needs]) -> None:
 
 
 def end_all() -> None:
+    """End every Python that the worker has started."""
     _end([*_running])
     reap()

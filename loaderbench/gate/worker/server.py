@@ -21,11 +21,12 @@ from loaderbench.gate.worker.processes import reap
 
 
 def extend_path(folders: list[str]) -> None:
+    """Let the worker import from these folders too."""
     sys.path += folders
 
 
 def listings(tasks: Sequence[Task], patterns: Sequence[str]) -> list[Listing | Failure | None]:
-    """The suite's cases on each side. The slow imports wait until there is a case to run."""
+    """List the suite's cases on each task's side, or say what stopped that."""
     with forked(tasks) as forks:
         found = answers(forks, OpenCase.list_cases, patterns)
     reap()
@@ -33,6 +34,7 @@ def listings(tasks: Sequence[Task], patterns: Sequence[str]) -> list[Listing | F
 
 
 def main() -> None:
+    """Answer the command's calls until it goes away, and leave no process behind."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     process.die_with_parent(signal.SIGTERM)
     if sys.platform == "linux":  # adopt the workers of a fork that dies, to end them all

@@ -218,7 +218,8 @@ def test_each_side_imports_its_own_revision_though_the_project_is_installed(
     if install == "copy":
         (site / "shapes.py").write_text("def area(size): return 9")
     elif install == "finder":
-        spec = f"importlib.util.spec_from_file_location(n, {str(project.top / 'shapes/__init__.py')!r})"
+        file = str(project.top / "shapes/__init__.py")
+        spec = f"importlib.util.spec_from_file_location(n, {file!r})"
         (site / "sitecustomize.py").write_text(
             "import importlib.util, sys, types\n"
             f"find = lambda n, *_: {spec} if n == 'shapes' else None\n"
