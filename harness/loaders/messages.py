@@ -12,7 +12,6 @@ import ctypes
 import io
 import mmap
 import pickle
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -20,13 +19,14 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 
 from harness.loaders.blocks import LARGE, BlockPool, Lease, MappedBlocks, storage_over
 from harness.loaders.ownership import is_sole_owner
 
 Storages = Mapping[int, torch.UntypedStorage]  # by `_cdata`, which a fork does not change
 
-_received: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+_received = SharedCache()  # weak references, as torch keeps to the storages that it has brought
 
 
 @dataclass(frozen=True)
@@ -107,13 +107,14 @@ def _storage(memory: Memory, blocks: MappedBlocks, inherited: Storages) -> torch
         shared = mmap.mmap(-1, len(memory), mmap.MAP_SHARED)
         shared.write(memory)
         storage = storage_over(shared)
-    _received[storage._cdata] = storage
+    _received[storage._cdata] = StorageWeakRef(storage)
     return storage
 
 
 def received_storages() -> Storages:
     """Return the storages that messages have brought. torch does not know that they are shared."""
-    storages = (reference() for reference in _received.valuerefs())  # other threads may add some
+    references = list(_received.values())  # at once, as other threads may add some
+    storages = (torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in references)
     return {storage._cdata: storage for storage in storages if storage is not None}
 
 

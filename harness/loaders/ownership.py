@@ -14,7 +14,11 @@ import numpy as np
 import torch
 
 # Older builds of torch do not tell. With those, every tensor may have other owners.
-_TORCH_COUNTS = hasattr(torch._C, "_storage_Use_Count") and hasattr(torch.Tensor, "_use_count")
+_TORCH_COUNTS = (
+    hasattr(torch._C, "_storage_Use_Count")
+    and hasattr(torch.Tensor, "_use_count")
+    and hasattr(torch.UntypedStorage, "resizable")
+)
 
 
 def is_sole_owner(holder: Any, key: Any) -> bool:

@@ -7,6 +7,7 @@ whose methods were patched.
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import length_hint
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from harness.loaders.stacking import BlockStacker, is_plain_tensor
 
 _LARGE_ROW = 65_536  # bytes. For a larger one, the cost of asking for it alone does not count
+FEWEST_ROWS = 16  # in a batch. Fewer are quicker to ask for one by one than to check and gather
 _INDICES = list, tuple, range, np.ndarray, torch.Tensor
 _READING = "__getitem__", "__getitems__", "__getattr__"  # the methods by which a batch is read
 
@@ -113,7 +115,8 @@ class Rows:
         self.dataset, self._collate_fn = dataset, collate.default_collate
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        if can_gather(self.dataset, self._collate_fn):  # the loop may have changed the dataset
+        # It is checked for each batch, as the loop may have changed the dataset.
+        if length_hint(indices) >= FEWEST_ROWS and can_gather(self.dataset, self._collate_fn):
             with suppress(IndexError, TypeError, ValueError):
                 return self._gathered(indices)
         # Odd indices give torch's result, and bad ones its error.
@@ -169,7 +172,9 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 def _whole_numbers(indices: Any) -> np.ndarray:
     rows = np.asarray(indices)
-    if rows.ndim != 1 or rows.dtype.kind not in "iu":
+    # To torch, a bool and a tensor of uint8 are masks.
+    has_bools = isinstance(indices, list | tuple) and bool in set(map(type, indices))
+    if rows.ndim != 1 or rows.dtype.kind != "i" or has_bools:
         raise TypeError("the indices are not whole numbers")
     return rows
 

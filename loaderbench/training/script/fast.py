@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, dataloader
 import harness
 from harness.loaders.context import ReusingContext, is_standard, reuses_memory
 from harness.loaders.processes import can_reuse_memory, knows_this_torch
-from harness.loaders.rows import can_gather, gather_rows
+from harness.loaders.rows import FEWEST_ROWS, can_gather, gather_rows
 from harness.system import usable_cores
 from harness.timing import guard
 from harness.timing.attribution import STARVED
@@ -26,7 +26,7 @@ from loaderbench.training.script.uses import Use, Uses
 
 SPEEDING = "--fast"
 _REUSES = "its workers hand their batches over in memory that is used again"
-_GATHERS = "the rows of a batch are gathered in one call"
+_GATHERS = f"the rows of a batch of {FEWEST_ROWS} or more are gathered in one call"
 _MOST_SHOWN = 10
 
 

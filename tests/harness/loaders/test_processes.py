@@ -507,6 +507,11 @@ def test_on_an_unknown_torch_it_is_plain_torch(monkeypatch):
 ROWS = np.arange(60).reshape(20, 3)
 
 
+@pytest.fixture(autouse=True)
+def gather_even_a_few_rows(monkeypatch):
+    monkeypatch.setattr("harness.loaders.rows.FEWEST_ROWS", 1)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", [harness.DataLoader, harness.ThreadedDataLoader])
 @pytest.mark.parametrize(
@@ -576,6 +581,17 @@ def test_a_dataset_that_is_changed_during_an_epoch_is_read_as_it_is_then():
     next(batches)
     dataset.tensors = (["a", "b", "c", "d"],)
     assert next(batches) == [("c", "d")]
+
+
+@pytest.mark.filterwarnings("ignore:indexing with dtype torch.uint8")
+def test_indices_that_are_masks_to_torch_are_not_taken_for_numbers():
+    dataset, masks = torch.tensor(ROWS), torch.ones(2, dtype=torch.uint8)
+    ours, torchs = (
+        list(kind(dataset, 2, sampler=masks)) for kind in (harness.DataLoader, data.DataLoader)
+    )
+    torch.testing.assert_close(ours, torchs)
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(harness.DataLoader(dataset, 2, sampler=[True, 2]))
 
 
 def test_a_subclass_sees_itself_and_its_own_dataset():

@@ -19,7 +19,7 @@ class Mine(DataLoader):
     pass
 
 clips = Mine(Clips(), 3, shuffle=True, num_workers=1)
-rows = DataLoader(TensorDataset(torch.randn(64, 4)), 8, shuffle=True)
+rows = DataLoader(TensorDataset(torch.randn(64, 4)), 16, shuffle=True)
 plain = DataLoader(Clips(), 3)
 
 class Curious(torch.utils.data.Sampler):
@@ -49,7 +49,7 @@ def test_fast_changes_no_number_and_says_what_it_changed(loaderbench, tmp_path):
     assert "train.py:16 load as harness.DataLoader does: its workers" in said
     assert "train.py:17 load as harness.DataLoader does: the rows" in said
     assert "train.py:18 alone, as it has no workers" in said
-    assert "used again, and the rows of a batch are gathered" in said
+    assert "used again, and the rows of a batch of 16 or more are gathered" in said
 
 
 SLEEPY = """
