@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, dataloader
 from loaderbench.loaders import processes
 from loaderbench.loaders.context import ReusingContext, is_standard, reuses_memory
 from loaderbench.loaders.processes import can_reuse_memory, knows_this_torch
-from loaderbench.loaders.rows import can_gather, gather_rows
+from loaderbench.loaders.rows import FEWEST_ROWS, can_gather, gather_rows
 from loaderbench.system import usable_cores
 from loaderbench.timing import guard
 from loaderbench.timing.attribution import STARVED
@@ -26,7 +26,7 @@ from loaderbench.units import plural
 
 SPEEDING = "--fast"
 _REUSES = "its workers hand their batches over in memory that is used again"
-_GATHERS = "the rows of a batch are gathered in one call"
+_GATHERS = f"the rows of a batch of {FEWEST_ROWS} or more are gathered in one call"
 _MOST_SHOWN = 10
 
 
