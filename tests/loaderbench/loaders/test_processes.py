@@ -509,7 +509,7 @@ ROWS = np.arange(60).reshape(20, 3)
 
 @pytest.fixture(autouse=True)
 def gather_even_a_few_rows(monkeypatch):
-    monkeypatch.setattr("harness.loaders.rows.FEWEST_ROWS", 1)
+    monkeypatch.setattr("loaderbench.loaders.rows.FEWEST_ROWS", 1)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
