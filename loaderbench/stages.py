@@ -24,7 +24,7 @@ MAX_BATCHES = 256  # batches that nobody has taken yet; more than a loader usual
 
 
 class SpanLog:
-    """What one batch took: the total of each stage in ns, and the latest spans."""
+    """Holds what one batch took: the total of each stage in ns, and the latest spans."""
 
     def __init__(self) -> None:
         self.totals: dict[StagePath, int] = {}
@@ -33,6 +33,7 @@ class SpanLog:
         self.overhead = 0  # ns of the consumer's wait that went into keeping this log
 
     def add(self, path: StagePath, start: int, end: int, row: Row) -> None:
+        """Record that the stage `path` ran from `start` to `end`, in the thread `row`."""
         totals = self.totals
         if path in totals:
             totals[path] += end - start
@@ -41,6 +42,7 @@ class SpanLog:
         self.spans.append((path, start, end, row))
 
     def merge(self, other: "SpanLog") -> None:
+        """Add all that another log holds to this one."""
         for path, total in other.totals.items():
             if path in self.totals or len(self.totals) < 4 * MAX_STAGES:
                 self.totals[path] = self.totals.get(path, 0) + total
@@ -50,6 +52,8 @@ class SpanLog:
 
 
 class _Thread(threading.local):
+    """Holds the stages that are open, for each thread apart. Each enters itself in `everyones`."""
+
     def __init__(self, process: str, everyones: dict[int, tuple[int, list[Open]]]) -> None:
         self.row: Row = (os.getpid(), process, threading.current_thread().name)
         self.open: list[Open] = [(None, (), None, 0)]  # innermost last
@@ -61,7 +65,10 @@ class _Thread(threading.local):
         return self.open[-1][1]
 
     def close(self, owner: object) -> Open | None:
-        """Generators close stages out of order, and a stage may be older than the tracer."""
+        """Remove and return the open stage of `owner`, or None if it began before the tracer.
+
+        It need not be the innermost, since generators close stages out of order.
+        """
         for index in range(len(self.open) - 1, 0, -1):
             if self.open[index][0] is owner:
                 return self.open.pop(index)
@@ -69,7 +76,7 @@ class _Thread(threading.local):
 
 
 class Tracer:
-    """A log for each batch key. Spans outside any `for_batch` are under the key None."""
+    """Keeps a log for each batch key. Spans outside any `for_batch` are under the key None."""
 
     def __init__(self, process: str = "main") -> None:
         self.logs: dict[Hashable, SpanLog] = {}
@@ -88,7 +95,7 @@ class Tracer:
             self.log(self.thread.open[-1][2]).merge(log)
 
     def log(self, key: Hashable) -> SpanLog:
-        """Call it with the lock held. The oldest batches that nobody took are dropped."""
+        """Return a batch's log, and drop the oldest that nobody took. Hold the lock meanwhile."""
         if key not in self.logs:
             self.logs[key] = SpanLog()
             for oldest in [key for key in self.logs if key is not None][:-MAX_BATCHES]:
@@ -109,7 +116,10 @@ def activate(new: Tracer | None) -> None:
 
 
 def _forget() -> None:
-    """A child would fill a copy that nobody reads, and might inherit its lock while held."""
+    """Stop tracing in a forked child, which would fill a copy that nobody reads.
+
+    It might also inherit the tracer's lock while that is held.
+    """
     _nested.clear()
     activate(None)
 
@@ -173,6 +183,8 @@ class stage:
                     tracer.log(key).add(path, start, end, thread.row)
 
     def __call__(self, function: Function) -> Function:
+        """Decorate a function or a generator, so that its work is timed as this stage."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)

@@ -13,7 +13,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -24,24 +23,30 @@ import psutil
 import torch
 
 import harness
+from loaderbench import clock
 from loaderbench.timing import paired
 from loaderbench.timing.watch.verdict import verdict_on, warnings_on
 from loaderbench.training.script.saved import read
 from scripts.training_loops import COMMON, LOOPS
 
 RUN = "-m", "loaderbench", "run"
+STEP = 0.05  # seconds of a step in `overhead`, a short one for a model on a GPU
+STEPS = 100  # of its epoch, which thus has the five seconds in which samples are densest
+BATCH = 32  # items
+TURNS = 6  # pairs of epochs, half of them in each order
 
 
 @contextmanager
 def _folder_with(name: str) -> Iterator[Path]:
+    """Give a temporary folder whose train.py is the training loop of this name."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(COMMON + LOOPS[name])
         yield Path(folder)
 
 
 def _train(folder: Path, *arguments: str, planted: bool = True) -> dict[str, Any]:
-    """What the script says of itself, and the `seconds` of its whole process."""
-    began = time.perf_counter()
+    """Run train.py. Return what it says of itself, and the `seconds` of its whole process."""
+    began = clock.now()
     done = subprocess.run(
         [sys.executable, *arguments, "train.py"],
         cwd=folder,
@@ -50,14 +55,16 @@ def _train(folder: Path, *arguments: str, planted: bool = True) -> dict[str, Any
         text=True,
         check=True,
     )
-    return json.loads(done.stdout) | {"seconds": time.perf_counter() - began}
+    return json.loads(done.stdout) | {"seconds": clock.now() - began}
 
 
 def _chosen() -> list[str]:
+    """List the loops whose names hold a word from the command line, or else all of them."""
     return [name for name in LOOPS if any(word in name for word in sys.argv[2:] or [""])]
 
 
 def stall() -> None:
+    """Print each loop's stall beside its own stopwatch, and whether the planted line is first."""
     for name in _chosen():
         with _folder_with(name) as folder:
             own = _train(folder, *RUN, "--save", "run.json")
@@ -68,6 +75,7 @@ def stall() -> None:
 
 
 def healthy() -> None:
+    """Print the verdict and the warnings on each loop without its slow line."""
     for name in _chosen():
         with _folder_with(name) as folder:
             own = _train(folder, *RUN, "--save", "run.json", planted=False)
@@ -76,6 +84,7 @@ def healthy() -> None:
 
 
 def fast() -> None:
+    """Print whether `--fast` keeps each loop's weights, and how much faster it makes the loop."""
     for name in _chosen():
         ratios, outside, weights = [], [], set()
         with _folder_with(name) as folder:
@@ -94,11 +103,13 @@ def fast() -> None:
 
 
 class _Pictures(torch.utils.data.Dataset[Any]):
+    """A dataset whose items each compute for so many seconds."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
 
     def __len__(self) -> int:
-        return 100 * 32
+        return STEPS * BATCH
 
     def __getitem__(self, index: int) -> Any:
         _compute(self._seconds)
@@ -106,39 +117,49 @@ class _Pictures(torch.utils.data.Dataset[Any]):
 
 
 def _compute(seconds: float) -> None:
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
+    """Keep a core and the GIL busy for so many seconds of this thread's own time."""
+    end = clock.thread_time() + seconds
+    while clock.thread_time() < end:
         sum(range(1000))
 
 
-def overhead() -> None:
-    """The step is 50 ms of this thread's own work, so whatever takes the GIL or a core shows."""
+def _overhead_of(workers: int, seconds: float) -> paired.Estimate:
+    """Return a watched epoch's time over a plain one's, where an item computes for `seconds`.
+
+    The step is the loop's own work, so whatever takes the GIL or a core from it shows.
+    """
     weight = torch.ones(1, requires_grad=True)
 
     def epoch(loader: Any, watched: bool) -> float:
         with harness.watch() if watched else nullcontext():
-            start = time.perf_counter()
+            start = clock.now()
             for _ in loader:
-                _compute(0.05)
+                _compute(STEP)
                 weight.sum().backward()
-            return time.perf_counter() - start
+            return clock.now() - start
 
     torch.set_num_threads(1)
+    loader = torch.utils.data.DataLoader(_Pictures(seconds), BATCH, num_workers=workers)
+    with harness.watch():  # its imports
+        next(iter(loader))
+    logs = []
+    for turn in range(TURNS):
+        times = {watched: epoch(loader, watched) for watched in (turn % 2 > 0, turn % 2 == 0)}
+        logs.append(math.log(times[True] / times[False]))
+    return paired.estimate(logs, paired.RUN_ERROR, once=True)
+
+
+def overhead() -> None:
+    """Print what watching costs with no workers, with idle ones and with busy ones."""
     cores = len(os.sched_getaffinity(0))
-    for workers, seconds in (0, 0), (cores, 0), (cores, 0.05 * cores / 32):
-        loader = torch.utils.data.DataLoader(_Pictures(seconds), 32, num_workers=workers)
-        with harness.watch():  # its imports
-            next(iter(loader))
-        logs = []
-        for turn in range(6):
-            times = {watched: epoch(loader, watched) for watched in (turn % 2 > 0, turn % 2 == 0)}
-            logs.append(math.log(times[True] / times[False]))
-        found = paired.estimate(logs, paired.RUN_ERROR, once=True)
+    for workers, seconds in (0, 0), (cores, 0), (cores, STEP * cores / BATCH):
+        found = _overhead_of(workers, seconds)
         kind = f"{workers} workers{' that fill every core' if seconds else ''}"
         print(f"{kind}: {found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})")
 
 
 def memory() -> None:
+    """Print the process's memory early, midway and late in a long watched run."""
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(8000, 4)), 8)

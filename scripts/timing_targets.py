@@ -8,7 +8,6 @@ Images come from an ImageFolder where torchvision is installed.
 import statistics
 import sys
 import tempfile
-import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,15 +23,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness import diagnose, split_dataloader, stage
+from loaderbench import clock
 from loaderbench.stages import tracing
 
-PLANTED, STEP = 0.040, 0.008  # seconds a batch
+PLANTED = 0.040  # seconds a batch in the slow stage, far above the error of a sleep
+STEP = 0.008  # seconds of the step, so that the planted stage outweighs it even with two workers
 IN_WORKERS = "read", "decode", "transform", "mine", "fetch", "batchify", "handover"
 IN_STEP = "step", "forward", "backward"
 
 
 def paired(ours: Callable[[], float], theirs: Callable[[], float], turns: int) -> tuple[float, str]:
-    """The median ratio over turns in alternating order, and a line with its 95 % interval."""
+    """Return the median ratio over turns in alternating order, and a line with its interval."""
     pairs = []
     for turn in range(turns):
         times = [side() for side in ((ours, theirs) if turn % 2 else (theirs, ours))]
@@ -45,11 +46,14 @@ def paired(ours: Callable[[], float], theirs: Callable[[], float], turns: int) -
 
 
 def held(line: str, holds: bool) -> bool:
+    """Print a result with whether it meets its target, and return that."""
     print(f"{'met   ' if holds else 'MISSED'} {line}", flush=True)
     return holds
 
 
 def spans() -> Iterator[bool]:
+    """Time a stage timer against torch's `record_function`, both recording and idle."""
+
     def cost(timer: Any) -> float:
         return timeit.timeit("with timer('x'): pass", globals={"timer": timer}, number=3000) / 3000
 
@@ -79,7 +83,7 @@ class Images(torch.utils.data.Dataset):
 
 @contextmanager
 def image_folder() -> Iterator[Any]:
-    """2,000 JPEG files of 500 x 375 under the usual ImageNet transforms, or None."""
+    """Give 2,000 JPEG files under the usual ImageNet transforms, or None with no torchvision."""
     if not find_spec("torchvision"):
         print("no torchvision, so no ImageFolder")
         yield None
@@ -100,11 +104,11 @@ def image_folder() -> Iterator[Any]:
 
 
 def pace(loader: DataLoader, batches: int, diagnosed: bool) -> float:
-    """Seconds from batch to batch by the step's own clock, so with all of our bookkeeping."""
+    """Return the seconds from batch to batch by the step's clock, so with all our bookkeeping."""
     warmup, stamps = max(1, 2 * loader.num_workers), []
 
     def step(_: object) -> None:
-        stamps.append(time.perf_counter())
+        stamps.append(clock.now())
 
     torch.manual_seed(0)
     if diagnosed:
@@ -116,7 +120,7 @@ def pace(loader: DataLoader, batches: int, diagnosed: bool) -> float:
 
 
 def bookkeeping() -> Iterator[bool]:
-    """What diagnosis adds to a batch, on items too cheap for their noise to hide it."""
+    """Measure what `diagnose` adds to a batch, on items too cheap for their noise to hide it."""
 
     class Cheap(torch.utils.data.Dataset):
         def __init__(self) -> None:  # the same timers as in an ImageFolder
@@ -138,6 +142,7 @@ def bookkeeping() -> Iterator[bool]:
 
 
 def overhead() -> Iterator[bool]:
+    """Time `diagnose` against a plain loop over the same images."""
     with image_folder() as folder:
         name, dataset = ("ImageFolder", folder) if folder else ("images in memory", Images())
         for workers, batches, turns in (0, 2, 80), (2, 16, 50), (2, 50, 30):
@@ -158,8 +163,9 @@ class Planted:
         self._experiment = SimpleNamespace(devices={"device": device})
 
     def spend(self, name: str, value: Any = None) -> Any:
+        """Sleep if `name` is the slow stage, and pass the value on."""
         if name == self.slow:
-            time.sleep(PLANTED)
+            clock.sleep(PLANTED)
         return value
 
     def __len__(self) -> int:
@@ -182,19 +188,20 @@ class Cargo:
         self.slow = slow
 
     def __reduce__(self) -> Any:
-        time.sleep(PLANTED * (self.slow == "handover"))
+        clock.sleep(PLANTED * (self.slow == "handover"))
         return Cargo, (self.slow,)
 
     def to(self, *_: Any, **__: Any) -> "Cargo":
-        time.sleep(PLANTED * (self.slow == "transfer"))
+        clock.sleep(PLANTED * (self.slow == "transfer"))
         return self
 
     def pin_memory(self) -> "Cargo":
-        time.sleep(PLANTED * (self.slow == "pin"))
+        clock.sleep(PLANTED * (self.slow == "pin"))
         return self
 
 
 def plant(slow: str, workers: int) -> bool:
+    """Check that `diagnose` names the `slow` stage, and gets its time and the stall right."""
     data: Any = Planted(slow)
     loader: Any = DataLoader(
         data, num_workers=workers, collate_fn=data.collate, pin_memory=slow == "pin"
@@ -206,9 +213,9 @@ def plant(slow: str, workers: int) -> bool:
     model.weight.register_hook(partial(data.spend, "backward"))
 
     def step(batch: Any) -> None:
-        due = time.perf_counter() + (PLANTED if slow == "step" else STEP)
+        due = clock.now() + (PLANTED if slow == "step" else STEP)
         model(torch.ones(1)).backward()
-        time.sleep(max(0, due - time.perf_counter()))  # so that the model's time is part of STEP
+        clock.sleep(max(0, due - clock.now()))  # so that the model's time is part of STEP
 
     report = diagnose(loader, step, 20, 4)
     if slow in IN_STEP:
@@ -226,6 +233,7 @@ def plant(slow: str, workers: int) -> bool:
 
 
 def planted() -> Iterator[bool]:
+    """Plant a cost in each stage in turn, with workers and without."""
     if not (cuda := torch.cuda.is_available()):
         print("no CUDA, so nothing is pinned")
     for slow in *IN_WORKERS, *["pin"] * cuda, "transfer", *IN_STEP:

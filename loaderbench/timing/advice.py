@@ -22,6 +22,12 @@ _BY_STAGE: dict[str, list[Remedy]] = {
     "unexplained": [remedies.ADD_TIMERS],
     "wrapper": [remedies.MOVE_TO_WORKERS],
 }
+_NOTABLE = 0.01  # of a time. A smaller part of it is not worth words
+_SLOW_EPOCH_EDGE = 0.2  # seconds of an epoch's start or end. Healthy workers take less
+_STUCK_END = 4  # seconds of an epoch's end: nearly the 5 s that torch gives a stuck worker
+_MOSTLY_ASLEEP = 0.5  # of a stage's samples, from which storage and not the CPU limits it
+_QUICK_ROW = 2e-4  # seconds of an item that is little more than the indexing of an array
+_FEWEST_ROWS = 16  # of a batch, for fetching them at once to gain much
 _ROW_BY_ROW = (
     "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
     "workers do not cure."
@@ -47,17 +53,18 @@ class Facts:
 
 
 def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
-    """The stages outside the step, the costliest first."""
+    """List the stages outside the step, the costliest first."""
     parents = {name: stage.parent for name, stage in stages.items()}
     loading = [n for n in stages if n == "wrapper" or "step" not in outwards(parents, n)]
     return sorted(loading, key=lambda name: (-stages[name].cost, -stages[name].own))
 
 
 def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
+    """Say how much the loop waits, what the `worst` stage costs, and what to do about it."""
     stages, wait, loop = facts.stages, facts.wait, facts.loop
     others = stages[OTHERS].mean if OTHERS in stages else 0
     if not facts.knows_the_step:
-        more = f", and {others / loop:.0%} for other loaders" if others > 0.01 * loop else ""
+        more = f", and {others / loop:.0%} for other loaders" if others > _NOTABLE * loop else ""
         words = [f"While it is read, the loop waits for it {wait / loop:.0%} of the time{more}."]
         return " ".join([*words, remedy(facts, profile)] if wait >= STARVED * loop else words)
 
@@ -78,26 +85,32 @@ def verdict(facts: Facts, worst: str, profile: Profile | None) -> str:
 
 
 def remedy(facts: Facts, profile: Profile | None) -> str:
-    """The costliest stage of loading, and what to do about it."""
+    """Name the costliest stage of loading, and say what to do about it."""
     cost = _cost(facts.stages, loading_by_cost(facts.stages)[0])
     return " ".join([f"The largest cost of loading is {cost}.", *_remedies(facts, profile)])
 
 
 def _remedies(facts: Facts, profile: Profile | None) -> list[str]:
+    """List the advice on a slow start or end of epochs, and on the costliest stage of loading."""
     stages, loading = facts.stages, loading_by_cost(facts.stages)[0]
     words = []
     for name, seconds, advise in ("end", facts.end, _end), ("start", facts.start, _start):
-        is_slow = name in stages and seconds > 0.2 and stages[name].mean > STARVED * facts.loop
+        is_slow = (
+            name in stages
+            and seconds > _SLOW_EPOCH_EDGE
+            and stages[name].mean > STARVED * facts.loop
+        )
         if loading == name or is_slow:
             words.append(advise(facts))
     if loading not in ("start", "end"):
-        words += _remedy(facts, loading, profile)
+        words += _stage_remedies(facts, loading, profile)
     if facts.busy:
         words.append("Other work held the cores too, so part of the wait may be due to that.")
     return words
 
 
 def _cost(stages: dict[str, Stage], name: str) -> str:
+    """Name a stage in plain words, with its own time for a batch."""
     what = {
         "unexplained": "time that no stage explains",
         "sampler": "the sampler",
@@ -106,7 +119,8 @@ def _cost(stages: dict[str, Stage], name: str) -> str:
         "start": "the start of an epoch",
         "end": "the end of an epoch",
     }
-    outside = " (outside the stages in it)" if stages[name].own < 0.99 * stages[name].mean else ""
+    holds_others = stages[name].own < (1 - _NOTABLE) * stages[name].mean
+    outside = " (outside the stages in it)" if holds_others else ""
     return f"{what.get(name, name)}{outside}, at {duration(stages[name].own)} a batch"
 
 
@@ -115,10 +129,11 @@ def _restarts_workers(facts: Facts) -> bool:
 
 
 def _end(facts: Facts) -> str:
+    """Say how long an epoch takes to end, and what to do about it."""
     words = f"Every epoch takes {duration(facts.end)} to end"
     if not _restarts_workers(facts):
         return f"{words}. {remedies.PREPARE_EPOCHS}"
-    if facts.end < 4:
+    if facts.end < _STUCK_END:
         return f"{words}, while torch stops the workers. {remedies.KEEP_WORKERS}"
     return (
         f"{words}, while torch stops the workers. It waits 5 s for each that cannot exit, as with "
@@ -127,19 +142,21 @@ def _end(facts: Facts) -> str:
 
 
 def _start(facts: Facts) -> str:
+    """Say how long an epoch takes to start, and what to do about it."""
     if facts.once:
         return f"Starting took {duration(facts.start)}. {facts.once}"
     remedy = remedies.KEEP_WORKERS if _restarts_workers(facts) else remedies.PREPARE_EPOCHS
     return f"Every epoch takes {duration(facts.start)} to start. {remedy}"
 
 
-def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
+def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[str]:
+    """List the advice on one stage, and on whether more workers would help."""
     around = outwards({name: stage.parent for name, stage in facts.stages.items()}, name)
     if name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
         evidence = _ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))
         return [evidence, str(remedies.FETCH_BATCHES)]
     known = next((name for name in around if name in _BY_STAGE), "fetch")
-    sleeps = profile is not None and (profile.waiting_on_storage or 0) > 0.5
+    sleeps = profile is not None and (profile.waiting_on_storage or 0) > _MOSTLY_ASLEEP
     if known == "fetch" and name not in ("fetch", "prefetch"):
         words = [str(replace(remedies.PREPARE_ITEMS, action=f"Cache the result of {name}"))]
     elif known == "unexplained" and profile:
@@ -160,15 +177,18 @@ def _remedy(facts: Facts, name: str, profile: Profile | None) -> list[str]:
 
 
 def _rows_from_memory(facts: Facts) -> int:
-    """The batch size, where items cost little more than the indexing."""
+    """Return the batch size if items cost little more than indexing a table, else 0."""
     if len(facts.loaders) != 1 or facts.item is None:
         return 0
-    rows, limit = facts.loaders[0].batch_size or 0, 2e-4 if facts.loaders[0].in_memory else 0
-    return rows if rows >= 16 and facts.item < limit else 0
+    [loader] = facts.loaders
+    rows = loader.batch_size or 0
+    return rows if loader.in_memory and rows >= _FEWEST_ROWS and facts.item < _QUICK_ROW else 0
 
 
 def gain(loop: float, saved: float) -> str:
+    """Say how much faster a loop would be without `saved` of its seconds."""
     if saved > 0.99 * loop:
         return "100 times as fast or more"
     gain = loop / (loop - saved)
-    return f"{gain:.{2 if gain < 2 else 1 if gain < 20 else 0}f} times as fast"
+    decimals = 2 if gain < 2 else 1 if gain < 20 else 0
+    return f"{gain:.{decimals}f} times as fast"

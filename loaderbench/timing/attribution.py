@@ -26,14 +26,16 @@ STARVED = 0.1
 _CONSUMER = "wait", "step"
 _PARTS_OF_FETCH = "read", "decode", "transform"
 _OUTSIDE_PREFETCH = "prefetch", "sampler", "handover", "pin", "transfer", "release", "unexplained"
-_MOST_PLACES = 1000
-_SLIGHT = 1e-4  # seconds a batch
-_FEWEST_SAMPLES = 5  # of a stage, for its lines to be named
+_MOST_PLACES = 1000  # lines of one stage that are told apart, which bounds the memory
+_MOST_LINES = 10  # lines that a profile lists. The rest have too few samples to go by
+_SLIGHT = 1e-4  # seconds a batch. A sampler that takes less is a usual one, and gets no row
+_SLIGHT_SHARE = 0.01  # of the loop, below which it gets none either
+_FEWEST_SAMPLES = 5  # of a stage, for its lines to be named. Fewer may be chance
 
 
 @dataclass(frozen=True)
 class Stage(Result):
-    """Seconds a batch, added up over workers and threads, with the stages inside it."""
+    """The seconds of a stage for each batch, over all workers and with the stages inside it."""
 
     mean: float
     std: float
@@ -47,6 +49,8 @@ class Stage(Result):
 
 @dataclass(frozen=True)
 class Line(Result):
+    """A line of code that samples found."""
+
     file: str
     line: int
     function: str
@@ -68,10 +72,10 @@ class Profile(Result):
 
 @dataclass(frozen=True, slots=True)
 class BatchCost:
-    """One batch, in ns."""
+    """Where the time of one batch went, in ns."""
 
-    own: dict[StagePath, int]
-    members: dict[str, int]
+    own: dict[StagePath, int]  # of each stage, less the stages inside it
+    members: dict[str, int]  # of each member of a Compose
     wait: int
     blocked: int  # of the wait, while another thread or process had this batch in hand
     gaps: int  # of `blocked`, outside any stage
@@ -80,6 +84,7 @@ class BatchCost:
 
 
 def attribute(log: SpanLog, wait: Wait) -> BatchCost:
+    """Work out each stage's own time for a batch, and what explains the consumer's wait."""
     own, members = dict(log.totals), defaultdict[str, int](int)
     for path, total in log.totals.items():
         if path[:-1] in own:
@@ -89,7 +94,7 @@ def attribute(log: SpanLog, wait: Wait) -> BatchCost:
     own.pop(("wait",), None)
     waited = wait.end - wait.start
     left = max(0, waited - sum(time for path, time in own.items() if path[0] == "wait"))
-    blocked = covered = 0
+    blocked = covered = 0  # `covered` is the part of the wait in which any stage ran elsewhere
     if elsewhere := sorted(span[1:3] for span in log.spans if span[0][0] not in _CONSUMER):
         reached = wait.start
         for start, end in elsewhere:
@@ -101,14 +106,16 @@ def attribute(log: SpanLog, wait: Wait) -> BatchCost:
 
 
 class StageTotals:
-    """The stages of many batches."""
+    """Adds up the stages of many batches."""
 
     def __init__(self, window: int | None = None) -> None:
         self.count, self._window = 0, window
         self._series: dict[str, Series] = {}
         self._parents: dict[str, str | None] = {"wait": None, "unexplained": "wait"}
-        self._here, self._elsewhere, self._members = (defaultdict[str, int](int) for _ in range(3))
-        self._blocked = self._gaps = 0
+        self._here = defaultdict[str, int](int)  # each stage's own ns in the consumer's thread
+        self._elsewhere = defaultdict[str, int](int)  # and in workers and other threads
+        self._members = defaultdict[str, int](int)  # the ns of each member of a Compose
+        self._blocked = self._gaps = 0  # ns in all, as in BatchCost
         self._sampled: dict[str, _Sampled] = defaultdict(_Sampled)
 
     def add(self, batch: BatchCost) -> None:
@@ -134,6 +141,7 @@ class StageTotals:
         self._blocked, self._gaps = self._blocked + batch.blocked, self._gaps + batch.gaps
 
     def _names(self, path: StagePath) -> StagePath:
+        """Return the names under which a span is counted, the outermost first."""
         names = _shown_as(path)
         if len(self._parents) < MAX_STAGES:
             return names
@@ -141,23 +149,25 @@ class StageTotals:
         return tuple(name for name in names if name in self._parents or name in ORDER)
 
     def members(self) -> dict[str, float]:
+        """Return the seconds a batch of each member of a Compose."""
         return {name: time / 1e9 / self.count for name, time in self._members.items()}
 
     def stages(self, apart: dict[str, float] | None = None, sharing: float = 1) -> dict[str, Stage]:
-        """Each stage that was seen, after the one that holds it.
+        """Return each stage that was seen, after the one that holds it.
 
-        `apart` has a batch's share of the stages that are not timed batch by batch: start, end
-        and wrapper. `sharing` loaders take turns in the loop.
+        `apart` has a batch's share of the stages that are not timed batch by batch: start, end and
+        wrapper. `sharing` loaders take turns in the loop.
         """
         scale, mean = 1e9 * self.count, {name: one.mean for name, one in self._series.items()}
         # If the workers set the pace, a faster consumer would only wait.
         loop = mean["wait"] + mean.get("step", 0)
         paced = self._blocked / scale > STARVED * loop / sharing
         caused = (mean["wait"] * scale if paced else self._blocked) - self._gaps
+        # The share of the work in workers and threads that the consumer had to wait for.
         elsewhere = caused / max(1, sum(self._elsewhere.values()))
         stages = {}
         for name, series in self._series.items():
-            is_slight = series.mean < max(0.01 * loop, _SLIGHT)
+            is_slight = series.mean < max(_SLIGHT_SHARE * loop, _SLIGHT)
             if name == "sampler" and is_slight and name not in self._parents.values():
                 continue  # as nearly every sampler
             here, there = self._here[name] / scale, self._elsewhere[name] / scale
@@ -166,8 +176,16 @@ class StageTotals:
             else:
                 cost = here / sharing if "step" in outwards(self._parents, name) else here
             p50, p95 = series.percentiles(50, 95)
-            times = series.mean, series.std, p50, p95, here + there, cost + there * elsewhere
-            stages[name] = Stage(*times, self._parents[name], list(series.recent))
+            stages[name] = Stage(
+                mean=series.mean,
+                std=series.std,
+                p50=p50,
+                p95=p95,
+                own=here + there,
+                cost=cost + there * elsewhere,
+                parent=self._parents[name],
+                samples=list(series.recent),
+            )
 
         def evenly(seconds: float, parent: str | None) -> Stage:
             samples = [seconds] * len(stages["wait"].samples)
@@ -184,6 +202,7 @@ class StageTotals:
         return {name: stages[name] for name in _in_order(parents, None)}
 
     def profile(self, stage: str) -> Profile | None:
+        """Return a stage's lines and states, or None if it has too few samples."""
         sampled = self._sampled[stage]
         if sampled.count < _FEWEST_SAMPLES or not sampled.places:
             return None
@@ -194,6 +213,8 @@ class StageTotals:
 
 
 class _Sampled:
+    """Adds up the samples of one stage, in ns."""
+
     def __init__(self) -> None:
         self.count, self.ns = 0, 0.0
         self.places: dict[Place, float] = defaultdict(float)
@@ -211,26 +232,28 @@ class _Sampled:
 
 
 def top_lines(places: Mapping[Place, float], total: float) -> list[Line]:
-    """The ten lines that took most time, each with its share of `total`."""
+    """Return the lines that took most time, each with its share of `total`."""
     merged = defaultdict[Place, float](float)
     for (file, line, function), time in places.items():
         # A comprehension has a frame of its own, on its function's line.
         merged[file, line, re.sub(r"(\.<locals>)?\.<\w+(comp|expr)>", "", function)] += time
     return [
         Line(file, line, function, linecache.getline(file, line).strip(), time / total)
-        for (file, line, function), time in sorted(merged.items(), key=lambda one: -one[1])[:10]
+        for (file, line, function), time in sorted(merged.items(), key=lambda one: -one[1])[
+            :_MOST_LINES
+        ]
     ]
 
 
 def outwards(parents: dict[str, str | None], name: str) -> list[str]:
-    """The stage, and those around it."""
+    """List a stage, and then those around it from the inside out."""
     parent = parents[name]
     return [name, *(outwards(parents, parent) if parent else [])]
 
 
 @lru_cache(maxsize=4 * MAX_STAGES)
 def _shown_as(path: StagePath) -> StagePath:
-    """The same names whichever thread did the work, each once."""
+    """Return a span's path as reports show it: the same whichever thread did the work."""
     path = tuple(name for name in path if not name.startswith(MEMBER)) or ("transform",)
     if path[0] == "wait":
         path = path[1:] or ("transform",)
@@ -242,6 +265,7 @@ def _shown_as(path: StagePath) -> StagePath:
 
 
 def _in_order(parents: dict[str, str | None], parent: str | None) -> Iterable[str]:
+    """Yield the stages inside `parent` in the order of a report, each before its inner ones."""
     children = [name for name in parents if parents[name] == parent]
     for name in sorted(children, key=lambda name: (*ORDER, name).index(name)):
         yield name

@@ -17,10 +17,15 @@ from loaderbench.units import duration, number, plural, size
 # Two measurements at once would disturb each other's times, and put back each other's state.
 one_at_a_time = threading.RLock()
 
+_SIZED_SHARE = 0.8  # of the batches must show their size for a rate. An epoch's last may not
+
 
 @dataclass(frozen=True, repr=False)
 class Timing(Result):
-    """Times are in seconds. The rates are None where a batch does not show its size."""
+    """How long a consumer waited for batches, in seconds.
+
+    The rates are None where a batch does not show its size.
+    """
 
     avg_time: float
     std_time: float
@@ -39,6 +44,7 @@ class Timing(Result):
 
 
 def timing_lines(timing: Timing, batches: int = 0) -> list[str]:
+    """Describe the waits and the rates. `batches` is their number, if not all were kept."""
     lines = ["No batch was timed."]
     if timing.batch_times:
         lines = [
@@ -86,14 +92,14 @@ def benchmark(
 
 
 class Waits:
-    """The waits for timed batches. Only the latest `window` of them are kept one by one."""
+    """Collects the waits for timed batches. Only the latest `window` are kept one by one."""
 
     def __init__(self, window: int | None = None) -> None:
         self.seconds, self.numbers = Series(window), Series(window)
         self._items, self._bytes = _Rate(), _Rate()
 
     def add(self, wait: Wait, step: float = 0) -> None:
-        """The rates include the `step`."""
+        """Count a wait. The rates include the seconds of its `step`."""
         self.seconds.add(wait.seconds)
         self.numbers.add(wait.number)
         self._items.add(wait.items, wait.seconds + step)
@@ -101,9 +107,11 @@ class Waits:
 
     @property
     def batch_bytes(self) -> float:
+        """Return the mean size of a batch, or 0 if it is not known."""
         return self._bytes.amount / max(1, self._bytes.count)
 
     def timing(self, first: float, restarts: list[float], notes: list[str]) -> Timing:
+        """Sum the waits up, with the seconds to the `first` batch and of the `restarts`."""
         times, count = self.seconds, self.seconds.count
         p50, p95, p99 = times.percentiles(50, 95, 99)
         rates = self._items.of(count), self._bytes.of(count)
@@ -114,6 +122,8 @@ class Waits:
 
 @dataclass
 class _Rate:
+    """Adds up the items or the bytes of the batches that show them, and their seconds."""
+
     count: int = 0
     amount: int = 0
     seconds: float = 0
@@ -124,5 +134,9 @@ class _Rate:
             self.seconds += seconds
 
     def of(self, batches: int) -> float | None:
-        """Over the batches whose size is known, if nearly all are: an epoch's last may not be."""
-        return self.amount / self.seconds if self.seconds and self.count >= 0.8 * batches else None
+        """Return the amount a second, or None if too few of the `batches` showed theirs."""
+        return (
+            self.amount / self.seconds
+            if self.seconds and self.count >= _SIZED_SHARE * batches
+            else None
+        )

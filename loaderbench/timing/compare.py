@@ -32,8 +32,15 @@ from loaderbench.timing.outputs import EpochOutputs, Extent, Piece, Stream
 from loaderbench.timing.timeouts import Stuck, within
 from loaderbench.timing.timer import check_arguments
 
-FEWEST_PAIRS = 5  # before a verdict is taken, so that it comes with a useful interval
+FEWEST_PAIRS = (
+    5  # pairs of turns before a verdict is taken, so that it comes with a useful interval
+)
 READING = 0.5  # of the budget, for which each side's batches are read
+_STRICT_PAIRS = 3 * FEWEST_PAIRS  # that must fit into a strict budget, which cannot be overrun
+_SHORTEST_LIMIT = 0.001  # seconds, since a timer of 0 would never ring
+_DIAGNOSED_SECONDS = 1  # of batches from which the stage that differs is found
+_MOST_DIAGNOSED = 50  # batches, as many as `diagnose` takes by default
+_FEWEST_BURSTS = 4  # batches from each worker, so that more are diagnosed than were prefetched
 
 
 def compare(
@@ -94,6 +101,11 @@ def compare(
 
 
 class _ComparedLoader:
+    """One side of a comparison: a loader, or a function that makes one.
+
+    With `anew`, each turn gets a new loader. Otherwise one is kept until `undo` is closed.
+    """
+
     def __init__(self, given: Any, timeout: float | None, anew: bool, undo: ExitStack) -> None:
         self._makes = callable(given) and not hasattr(type(given), "__iter__")
         self._given, self._timeout, self._anew, self._undo = given, timeout, anew, undo
@@ -102,6 +114,7 @@ class _ComparedLoader:
         self.workers: list[int] = []
 
     def _made(self) -> Any:
+        """Return the loader, or a new one from the function, built under a fixed seed."""
         seed_globally(0)
         loader = InTurn.if_several(self._given() if self._makes else self._given)
         check_arguments(loader, 1, 0, self._timeout)
@@ -112,6 +125,7 @@ class _ComparedLoader:
 
     @contextmanager
     def _stream(self, seconds: float, extent: Extent | None) -> Iterator[tuple[Stream, Generators]]:
+        """Give the loader's seeded batches and its generators, and restore it after."""
         loader = self._made()
         with DeclaredState(loader) as state, Epochs(loader, self._made, self._timeout) as epochs:
             seed_globally(0)
@@ -121,11 +135,15 @@ class _ComparedLoader:
             yield Stream(epochs, seconds, extent), Generators(*state.generators)
 
     def read(self, entropy: int, seconds: float, extent: Extent | None) -> EpochOutputs:
+        """Summarize the batches of two epochs. Unseeded generators get `entropy`."""
         with Entropy(entropy), self._stream(seconds, extent) as (stream, _):
             return stream.read()
 
     def pieces(self, seed: int, extent: Extent | None, undo: ExitStack) -> Iterator[Piece | None]:
-        """Each with the random numbers that it would get if nothing ran in between."""
+        """Yield the batches of two epochs, and then None for ever.
+
+        Each has the random numbers that it would get if the other side did not run in between.
+        """
         with Entropy(seed) as entropy:
             stream, generators = undo.enter_context(self._stream(math.inf, extent))
         pieces = stream.pieces()
@@ -139,7 +157,7 @@ class _ComparedLoader:
 
     @contextmanager
     def epochs(self) -> Iterator[Epochs]:
-        """Of the loader that is timed."""
+        """Give the epochs of the loader that is timed, and make it if that is due."""
         if self._anew and self._makes:
             with Epochs(self._made(), self._made, self._timeout) as epochs:
                 yield epochs
@@ -156,7 +174,7 @@ class _ComparedLoader:
         yield self._epochs
 
     def probe(self, step: Step) -> EpochTurn:
-        """A few batches, to learn its pace and its memory."""
+        """Time a few batches, to learn the loader's pace and its memory."""
 
         def weigh() -> None:
             self.memory = self._held + max(0, _pss() - before)
@@ -166,6 +184,7 @@ class _ComparedLoader:
             return epochs.time(step, 0, weigh=None if self._anew else weigh)
 
     def turn(self, step: Step, seconds: float, share: float, seed: int) -> EpochTurn:
+        """Time one epoch, or a part of it, as `Epochs.time` does."""
         with self.epochs() as epochs:
             return epochs.time(step, seconds, share, seed)
 
@@ -175,7 +194,7 @@ def _pss() -> int:
 
 
 def _pss_in_use() -> int:
-    """Without what earlier loaders have freed, which a new one would fill at no visible cost."""
+    """Return our PSS without freed memory, which a new loader would fill at no visible cost."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -183,6 +202,7 @@ def _pss_in_use() -> int:
 
 
 def _outputs(sides: list[_ComparedLoader], seconds: float) -> tuple[list[Difference], Seen]:
+    """Compare the two sides' batches. Return the differences, and how much was read."""
     a, b = sides
     entropy = random.SystemRandom().getrandbits(64)  # a dataset may keep a generator that it makes
     first = a.read(entropy, seconds, None)
@@ -208,12 +228,16 @@ def _outputs(sides: list[_ComparedLoader], seconds: float) -> tuple[list[Differe
 def _paired(
     sides: list[_ComparedLoader], step: Step, budget: float, threshold: float, strict: bool
 ) -> tuple[paired.Estimate, list[list[EpochTurn]], bool]:
-    """Unless the budget is `strict`, there are at least enough pairs for an interval."""
+    """Time the sides in pairs of turns, until there is a verdict or the budget is spent.
+
+    Return the estimate, each side's turns, and whether the times are for an item and not a batch.
+    Unless the budget is `strict`, there are at least enough pairs for an interval.
+    """
     deadline, chance = clock.monotonic() + budget, random.SystemRandom()
-    room = budget / (3 * FEWEST_PAIRS if strict else FEWEST_PAIRS)  # for a pair of turns
+    room = budget / (_STRICT_PAIRS if strict else FEWEST_PAIRS)  # for a pair of turns
 
     def limit() -> float | None:
-        return max(deadline - clock.monotonic(), 0.001) if strict else None
+        return max(deadline - clock.monotonic(), _SHORTEST_LIMIT) if strict else None
 
     def pair(before: Sequence[EpochTurn]) -> list[EpochTurn]:
         share = share_that_fits(sum(turn.epoch or 0 for turn in before), room)
@@ -245,18 +269,21 @@ def _paired(
 
 
 def _seconds(turn: EpochTurn, per_item: bool) -> float:
+    """Return a turn's seconds for an item, or for a batch."""
     return turn.batch / (turn.items or 1) if per_item else turn.batch
 
 
 def _stage_that_differs(
     sides: list[_ComparedLoader], turns: list[list[EpochTurn]], per_item: bool, slower: bool
 ) -> tuple[str | None, list[float] | None]:
+    """Diagnose both sides. Return the stage that explains most, and its two costs."""
     costs = []
     for side, (turn, *_) in zip(sides, turns, strict=True):
         with side.epochs() as epochs, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of a short run
             loader = epochs.next_loader()
-            batches = max(4 * burst_of(loader), min(50, int(1 / turn.batch)))
+            batches = min(_MOST_DIAGNOSED, int(_DIAGNOSED_SECONDS / turn.batch))
+            batches = max(batches, _FEWEST_BURSTS * burst_of(loader))
             stages = diagnose(loader, None, batches).stages
         scale = _seconds(turn, per_item) / turn.batch
         costs.append({name: stage.cost * scale for name, stage in stages.items()})

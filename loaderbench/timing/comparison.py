@@ -7,10 +7,12 @@ from loaderbench.timing.render import wrapped
 from loaderbench.timing.result import Result
 from loaderbench.units import duration, plural, size
 
+_MOST_NAMED = 5  # parts of a batch that are listed, so that the sentence stays short
+
 
 @dataclass(frozen=True, repr=False)
 class LoaderComparison(Result):
-    """Lists hold a's figure, and then b's."""
+    """How loader b differs from loader a. Lists hold a's figure, and then b's."""
 
     ratio: float  # how many times as long b takes as a
     low: float | None  # its 95 % interval; None with fewer than three pairs of turns
@@ -38,6 +40,7 @@ class LoaderComparison(Result):
 
 
 def comparison_text(found: LoaderComparison) -> str:
+    """Say which loader is faster and in which stage, and whether the batches differ."""
     (a, b), unit = found.names, {"batch": "a batch", "item": "an item"}[found.unit]
     said = {"same": f"as fast as {a}, within {found.threshold:.0%}"}
     said |= {word: f"{word} than {a}" for word in ("slower", "faster")}
@@ -57,7 +60,7 @@ def comparison_text(found: LoaderComparison) -> str:
     if found.output_changed:
         lines.append(f"The batches differ: {found.output_difference}.")
     elif found.not_comparable:
-        parts = ", ".join(found.not_comparable[:5])
+        parts = ", ".join(found.not_comparable[:_MOST_NAMED])
         lines.append(f"The output is not verified, as this is not comparable: {parts}.")
         lines.append(f"All else is the same in {found._compared} of two epochs.")
     elif found._compared:

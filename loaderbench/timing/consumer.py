@@ -99,6 +99,7 @@ def _end_stuck_workers(iterator: Any) -> None:
 
 
 def length_of(loader: Any) -> int | None:
+    """Return a loader's length, or None if it has none or says 0."""
     try:
         return len(loader) or None  # an empty loader shows itself, and a wrong 0 does no harm
     except Exception:
@@ -106,13 +107,14 @@ def length_of(loader: Any) -> int | None:
 
 
 class InTurn:
-    """A dict or list of loaders, as one loader that takes a batch from each in turn."""
+    """Makes a dict or list of loaders into one, which takes a batch from each in turn."""
 
     def __init__(self, loaders: list[Any], names: list[Any]) -> None:
         self.loaders, self.names = loaders, names
 
     @staticmethod
     def if_several(loader: Any) -> Any:
+        """Return an InTurn for a dict, list or tuple of loaders, and anything else as it is."""
         if not isinstance(loader, dict | list | tuple):
             return loader
         parts = loader.values() if isinstance(loader, dict) else loader

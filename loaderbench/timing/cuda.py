@@ -18,9 +18,9 @@ def cuda_devices(batch: Any) -> set[Any]:
 
 
 def finish_cuda(devices: Collection[Any]) -> None:
-    """Wait for these devices, or else the current one.
+    """Wait until these devices, or else the current one, have done their work.
 
-    Only for their current streams: a loader may be copying ahead on another.
+    Only their current streams are waited for: a loader may be copying ahead on another.
     """
     for device in devices or ([None] if uses_cuda() else []):
         sys.modules["torch"].cuda.current_stream(device).synchronize()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import starmap
 from statistics import fmean
 from typing import Any
 
@@ -13,12 +14,13 @@ from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import inner_loaders, is_node, is_torch_loader, loaders_in
 from loaderbench.loaders.state import DeclaredState
 from loaderbench.memory import tree_pss
+from loaderbench.stages import SpanLog
 from loaderbench.timing import guard, probes
 from loaderbench.timing.attribution import BatchCost
 from loaderbench.timing.benchmark import one_at_a_time
 from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.diagnosis import Diagnosis, EpochStart
-from loaderbench.timing.recorder import Detail, Recorder
+from loaderbench.timing.recorder import Detail, Recorder, Wait
 from loaderbench.timing.report import Report, Usage
 from loaderbench.timing.step import StepTimer
 from loaderbench.timing.timer import BatchTimer
@@ -35,6 +37,11 @@ _NODE_PROCESSES = (
     "A ParallelMapper with method='process' cannot be seen into, so its time is unexplained. "
     "With method='thread' it can."
 )
+_TOGETHER = 16  # batches that are added up at once, as loading empties the processor's caches
+_SLIGHT_START = 0.02  # of an epoch. A start that takes less is not worth timing a second time
+_NOTABLE_START = 0.25  # seconds of a start, from which a user is told that it was left out
+_FROM_STORAGE = 0.1  # of the bytes that were read. With less from storage, the cache served them
+_PAGE = 4096  # bytes
 _NO_END = "No epoch ended and their length is unknown, so the stall leaves out their start."
 
 
@@ -57,7 +64,6 @@ def diagnose(
     recorder, diagnosis = Recorder(Detail.STAGES), Diagnosis()
     timer = BatchTimer(loader, recorder, n_batches, n_warmup, timeout)
     step_timer = None if step is None else StepTimer(step)
-    costs: list[BatchCost] = []
     with one_at_a_time, ExitStack() as undo:
         before = guard.attempt(guard.LOAD, _counters) or []
         undo.enter_context(recorder.recording())
@@ -70,10 +76,7 @@ def diagnose(
         state = undo.enter_context(DeclaredState(loader))
         undo.enter_context(_probes(loader, recorder))
         with timer:
-            for wait in timer:
-                if step_timer:
-                    step_timer.run(timer.batch)
-                costs.append(diagnosis.cost_of(wait, recorder.tracer.take()))
+            costs = _run(timer, step_timer, recorder, diagnosis)
             # While the workers are still there.
             usage, machine = _usage(before, len(costs)), recorder.load.machine()
             for wait in timer.timed:
@@ -93,8 +96,27 @@ def diagnose(
     )
 
 
+def _run(
+    timer: BatchTimer, step_timer: StepTimer | None, recorder: Recorder, diagnosis: Diagnosis
+) -> list[BatchCost]:
+    """Take every batch and run its step. Return the cost of each, those of the warm-up too."""
+    costs: list[BatchCost] = []
+    done: list[tuple[Wait, SpanLog]] = []
+    for wait in timer:
+        if step_timer:
+            step_timer.run(timer.batch)
+        done.append((wait, recorder.tracer.take()))
+        if len(done) == _TOGETHER:
+            costs += starmap(diagnosis.cost_of, done)
+            done.clear()
+    return [*costs, *starmap(diagnosis.cost_of, done)]
+
+
 def _probes(loader: Any, recorder: Recorder) -> ExitStack:
-    """Timers for what loads with no DataLoader. Those inside one are set by its iterator."""
+    """Put timers into what loads with no DataLoader, until the returned stack is closed.
+
+    Those inside a DataLoader are put there by its iterator.
+    """
     inside, objects = list(inner_loaders(loader)), list(loaders_in(loader))
     found = [probes.Probes(one.dataset) for one in inside if not is_torch_loader(one)]
     if not inside and not any(map(is_torch_loader, objects)):
@@ -113,6 +135,7 @@ def _probes(loader: Any, recorder: Recorder) -> ExitStack:
 
 
 def _epochs(timer: BatchTimer, diagnosis: Diagnosis, recorder: Recorder) -> EpochStart | None:
+    """Find out how much the start of an epoch weighs. Return None if it is slight or unknown."""
     if not timer.timed:
         return None
     if restarts := [wait for wait in timer.waits if wait.restart]:
@@ -121,10 +144,10 @@ def _epochs(timer: BatchTimer, diagnosis: Diagnosis, recorder: Recorder) -> Epoc
         )
     stages = diagnosis.totals.stages()
     loop = stages["wait"].mean + (stages["step"].mean if "step" in stages else 0)
-    if timer.first_batch_time < 0.02 * loop * (timer.length or len(timer.waits)):
+    if timer.first_batch_time < _SLIGHT_START * loop * (timer.length or len(timer.waits)):
         return None
     if not timer.length:
-        if timer.first_batch_time > 0.25:
+        if timer.first_batch_time > _NOTABLE_START:
             recorder.notes.add(_NO_END)
         return None
     # The first start may have done what no later one does, so time another.
@@ -133,13 +156,16 @@ def _epochs(timer: BatchTimer, diagnosis: Diagnosis, recorder: Recorder) -> Epoc
 
 
 def _counters() -> list[int]:
+    """Return the page faults, the bytes from storage and the bytes read, of all our processes."""
     return [tree_faults(), *tree_reads()] if psutil.LINUX else []
 
 
 def _usage(before: list[int], batches: int) -> Usage | None:
+    """Return what the processes have used since the `_counters` were `before`."""
     if not before or not batches:
         return None
-    faults, storage, read = (max(0, a - b) for a, b in zip(_counters(), before, strict=True))
+    counts = zip(before, _counters(), strict=True)
+    faults, storage, read = (max(0, later - earlier) for earlier, later in counts)
     # Read calls miss memory maps, so a page for each batch is the least that counts as reading.
-    from_cache = storage < max(read / 10, 4096 * batches)
+    from_cache = storage < max(_FROM_STORAGE * read, _PAGE * batches)
     return Usage(tree_pss(), faults, storage, from_cache, batches)

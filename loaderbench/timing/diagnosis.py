@@ -7,7 +7,7 @@ from statistics import median
 
 from loaderbench.stages import Span, SpanLog
 from loaderbench.timing import advice, remedies
-from loaderbench.timing.attribution import BatchCost, Profile, StageTotals, attribute
+from loaderbench.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
 from loaderbench.timing.benchmark import Waits
 from loaderbench.timing.evidence import Fetched
 from loaderbench.timing.faults import Symptoms, recurring_stall
@@ -19,12 +19,14 @@ from loaderbench.timing.settings import LoaderSettings
 from loaderbench.units import duration
 
 MAX_TRACE = 200_000  # spans that are kept for a trace, which bounds the memory and the file
+_NOTABLE_WRAPPER = 0.05  # of the step. Less in a wrapper is within the error of sampling
+_NOTABLE_STAGE = 0.01  # of the loop. A start, an end or a wrapper that takes less gets no row
 _MAKING = "sampler", "prefetch", "handover"  # the stages that it takes to make one batch
 
 
 @dataclass(frozen=True)
 class EpochStart:
-    """How the start of an epoch weighs on the loop."""
+    """The start and the end of an epoch, which are shared out among its batches."""
 
     start: float  # seconds, until the first batch of an epoch
     length: float  # batches
@@ -44,7 +46,7 @@ class Watched:
 
 
 class Diagnosis:
-    """With a `window`, only so many of the latest batches are kept one by one."""
+    """Adds up a loader's batches. Only the latest `window` of them are kept one by one."""
 
     def __init__(self, window: int | None = None) -> None:
         self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Symptoms()
@@ -52,7 +54,10 @@ class Diagnosis:
         self._spans: deque[tuple[int, Span]] = deque(maxlen=window or MAX_TRACE)
 
     def cost_of(self, wait: Wait, log: SpanLog) -> BatchCost:
-        """Call it for every batch, and then `add` those that count."""
+        """Work out a batch's cost, and keep its spans and facts.
+
+        Call it for every batch, and then `add` those that count.
+        """
         cost = attribute(log, wait)
         self.evidence.add(cost.facts)
         self._spans.extend([(wait.number, span) for span in log.spans])
@@ -62,6 +67,7 @@ class Diagnosis:
         return cost
 
     def add(self, wait: Wait, cost: BatchCost) -> None:
+        """Count a batch for the times in the report."""
         self.totals.add(cost)
         self.waits.add(wait, sum(ns for path, ns in cost.own.items() if path[0] == "step") / 1e9)
 
@@ -77,6 +83,10 @@ class Diagnosis:
         rebuilt: bool = False,
         watched: Watched | None = None,
     ) -> Report:
+        """Make the report on the batches so far, with its verdict and warnings.
+
+        `notes` say how it was measured, and `cautions` are the timer's own warnings.
+        """
         timing = self.waits.timing(self.first, list(self.restarts.recent), cautions)
         if not self.totals.count:
             words = "There is nothing to diagnose."
@@ -84,16 +94,18 @@ class Diagnosis:
         sharing = watched.sharing if watched else 1
         stages, wait, start = self.totals.stages(sharing=sharing), timing.avg_time, 0.0
         step = watched.step if watched else stages["step"].mean if "step" in stages else 0
-        apart = {}
+        apart = {}  # seconds a batch, of the stages that are not timed batch by batch
         if epochs:
             wait += (epochs.start + epochs.end - wait) / epochs.length
             making = sum(stages[name].mean for name in _MAKING if name in stages)
             start = max(0, epochs.start - making)
             apart = {"start": start / epochs.length, "end": epochs.end / epochs.length}
         loop = wait + step
-        if watched and watched.wrapper > 0.05 * step:
+        if watched and watched.wrapper > _NOTABLE_WRAPPER * step:
             apart["wrapper"] = min(step, watched.wrapper)
-        apart = {name: seconds for name, seconds in apart.items() if seconds > 0.01 * loop}
+        apart = {
+            name: seconds for name, seconds in apart.items() if seconds > _NOTABLE_STAGE * loop
+        }
         stages = self.totals.stages(apart, sharing)
         wait += apart.get("wrapper", 0)
 
@@ -101,6 +113,8 @@ class Diagnosis:
         busy = evidence.busy_machine(workers, machine)
         period, seconds = recurring_stall(self.waits.seconds, self.waits.numbers, loop) or (0, 0)
         fetching = stages["fetch"].mean * self.totals.count if "fetch" in stages else 0
+        # Workers that deliver together, and loaders in turn, give a period of their own.
+        recurs = period > max(workers, len(loaders)) and not busy
         faults = [
             evidence.repeated_items() if len(loaders) == 1 else None,
             evidence.repeated_draws(),
@@ -109,9 +123,7 @@ class Diagnosis:
             evidence.too_few_cores(workers, machine),
             evidence.too_many_threads(workers, machine),
             None if busy else evidence.slow_items(fetching),
-            _recurring(period, seconds)
-            if period > max(workers, len(loaders)) and not busy
-            else None,
+            _recurring(period, seconds) if recurs else None,
         ]
         facts = advice.Facts(
             stages=stages,
@@ -128,12 +140,7 @@ class Diagnosis:
             knows_the_step=watched is None,
         )
         worst = max(stages, key=lambda name: stages[name].cost)
-        # Starting and handing over have no lines. A stage of their size may be the next to mend.
-        loading = advice.loading_by_cost(stages)
-        large = (name for name in loading if stages[name].own >= stages[loading[0]].own / 2)
-        sampled = {"wrapper": watched.wrapper_profile} if watched else {}
-        profiles = (sampled.get(name) or self.totals.profile(name) for name in large)
-        profile = next(filter(None, profiles), None)
+        profile = self._profile(stages, watched)
         return Report(
             stages=stages,
             bottleneck=worst,
@@ -155,8 +162,20 @@ class Diagnosis:
             _evidence=evidence,
         )
 
+    def _profile(self, stages: dict[str, Stage], watched: Watched | None) -> Profile | None:
+        """Return the lines of the costliest stage of loading that has any.
+
+        Starting and handing over have none. A stage of half their size may be the next to mend.
+        """
+        loading = advice.loading_by_cost(stages)
+        large = (name for name in loading if stages[name].own >= stages[loading[0]].own / 2)
+        sampled = {"wrapper": watched.wrapper_profile} if watched else {}
+        profiles = (sampled.get(name) or self.totals.profile(name) for name in large)
+        return next(filter(None, profiles), None)
+
 
 def _recurring(period: int, seconds: float) -> str:
+    """Word the warning about a stall that comes every `period` batches."""
     return (
         f"A stall of {duration(seconds)} recurs every {period} batches. Look for what the loader "
         f"does that often, such as opening a shard or refilling a buffer. {remedies.PREPARE_ITEMS}"

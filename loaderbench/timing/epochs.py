@@ -52,7 +52,7 @@ class Seen:
 
 
 class EpochTurn(NamedTuple):
-    """The time of one epoch."""
+    """The measured or extrapolated time of one epoch."""
 
     epoch: float | None  # with its start and its end. None if only the start of a stream was timed
     batch: float  # seconds. Its share of the epoch, or else the pace once the start is over
@@ -87,7 +87,10 @@ class _Thinned:
 
 
 class Epochs(AbstractContextManager["Epochs"]):
-    """Within `with`, the epochs of a loader. `make` gives a new one, if it cannot start again."""
+    """Reads or times a loader's epochs, within `with`.
+
+    `make` gives a new loader, for one that cannot start again.
+    """
 
     def __init__(
         self, loader: Any, make: Callable[[], Any] | None = None, timeout: float | None = None
@@ -100,6 +103,7 @@ class Epochs(AbstractContextManager["Epochs"]):
         self._undo = ExitStack()
 
     def __enter__(self) -> "Epochs":
+        """Put a sampler that can leave batches out into the loader, if it is a plain one."""
         if self.length and (name := sampler_of_batches(self.loader)):
             own = {name: getattr(self.loader, name), "_iterator": self.loader._iterator}
             self._undo.callback(overwrite, self.loader, **own)
@@ -119,7 +123,7 @@ class Epochs(AbstractContextManager["Epochs"]):
         return any(setting(one, "num_workers") for one in inner_loaders(self.loader))
 
     def next_loader(self) -> Any:
-        """The loader, ready for one more epoch."""
+        """Return the loader, ready for one more epoch."""
         if self._begun and self._make and is_one_shot(self.loader):
             self.loader = self._make()
         self._begun += 1
@@ -217,14 +221,18 @@ class Epochs(AbstractContextManager["Epochs"]):
 
 
 def share_that_fits(expected: float, seconds: float) -> float:
-    """Of epochs that are `expected` to take so long. A sample is kept small, for more of them."""
+    """Return the share of epochs of `expected` seconds that can be timed in `seconds`.
+
+    A sample takes only half of that time, so that there can be more samples.
+    """
     return 1 if expected <= seconds else seconds / expected / 2
 
 
 def _sample(length: int, share: float, warmup: int, burst: int, seed: int) -> set[int] | None:
-    """The warm-up, and a stretch from each part of the rest. None where that would be about all.
+    """Choose the positions of the warm-up's batches, and of a stretch from each part of the rest.
 
-    Neighbours stay together, since a dataset may keep the file that it read last.
+    Return None where that would be about all. Neighbours stay together, since a dataset may keep
+    the file that it read last. A stretch is a multiple of `burst`, the batches that come at once.
     """
     rest = length - warmup
     stretch = burst * max(1, round(share * rest / STRETCHES / burst))

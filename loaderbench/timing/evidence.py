@@ -6,7 +6,6 @@ import random
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from operator import sub
 from typing import Any, NamedTuple
 
@@ -18,12 +17,26 @@ from loaderbench.loaders.generators import Generators, differ, is_generator, sta
 from loaderbench.loaders.introspection import datasets_in
 from loaderbench.memory import ProcessMemory
 
-SLOW_ITEM = 10_000_000  # ns; a quicker one is never named
-_FEWEST_ITEMS, _MOST_ITEMS, _DIGEST_SECONDS = 8, 200, 0.01  # of a stream, that are compared
+SLOW_ITEM = 10_000_000  # ns. A quicker item is never named, as any may be held up so long
+_MOST_SLOW = 8  # items of a batch that are named; a warning shows fewer
+_INDEX_LENGTH = 40  # characters of an index that are kept, since it may be any object
+_TIMES_SORTED = 64  # items of a batch, about, from which its median is taken at little cost
+
+# The first items of a worker's stream are compared with the other workers'.
+_FEWEST_ITEMS = 8  # items, twice as many as must be equal for a warning
+MOST_ITEMS = 200  # items, which bounds the memory
+_DIGEST_SECONDS = 0.01  # seconds of hashing, after which no more than the fewest are taken
+
+_LEAST_GROWTH = 20e6  # bytes of one worker. Less may be the allocator settling
+_BATCHES_HELD = 3  # batches that a healthy worker may hold at once, while it makes and sends them
+RISES = 3  # between readings of a worker's memory, which tell growth from a single step
+_LONGEST_GAP = 4  # times the batches so far, by which memory is read again though it is steady
+_LEAST_COMPUTING = 0.01  # seconds for which a pool's thread has run, so that it did not only start
+_LEAST_SHARE = 0.1  # of the worker's own time, for a pool's thread to count as sharing the work
 
 
 class Fetched(NamedTuple):
-    """One batch. Times are in ns."""
+    """What a fetcher noted of the items of one batch. Times are in ns."""
 
     items: int | None
     usual: float | None  # for an item
@@ -31,7 +44,7 @@ class Fetched(NamedTuple):
 
 
 class Streamed(NamedTuple):
-    """Some of the first items of a worker's stream."""
+    """Digests of some of the first items of a worker's stream, one for each leaf."""
 
     worker: int
     digests: list[list[str]]
@@ -47,14 +60,14 @@ class Drawn(NamedTuple):
 
 
 class Vitals(NamedTuple):
-    """A worker after so many batches."""
+    """The memory, cores and threads of a worker, after so many batches."""
 
     pid: int
     batches: int
-    memory: int  # private bytes
+    memory: int | None  # private bytes, if they were read this time
     cores: set[int]
     threads: int  # that compute
-    age: float
+    age: float  # seconds
     running: float  # seconds on a core
     queued: float  # seconds in line for one
 
@@ -62,7 +75,7 @@ class Vitals(NamedTuple):
 def fetched(
     indices: Any, items: int | None, stamps: list[int], disturbed: bool, queued: float
 ) -> Fetched:
-    """`stamps` are the times before each item, and after the last.
+    """Sum up a batch's items from `stamps`, the times before each item and after the last.
 
     No item of a `disturbed` batch is named as slow, as the delay may not have been its own. Nor is
     one that may have spent half of its time in line for a core. `queued` is this thread's seconds
@@ -75,16 +88,22 @@ def fetched(
     if max(times) > SLOW_ITEM and not disturbed:
         waited = system.scheduled(threading.get_native_id())[1] - queued
         least = max(SLOW_ITEM, 2e9 * waited)
-        worst = heapq.nlargest(8, range(len(times)), times.__getitem__)
-        slowest = [(str(indices[at])[:40], times[at]) for at in worst if times[at] > least]
-    some = sorted(times[:: 1 + len(times) // 64])
+        worst = heapq.nlargest(_MOST_SLOW, range(len(times)), times.__getitem__)
+        slowest = [
+            (str(indices[at])[:_INDEX_LENGTH], times[at]) for at in worst if times[at] > least
+        ]
+    some = sorted(times[:: 1 + len(times) // _TIMES_SORTED])
     return Fetched(items, some[(len(some) - 1) // 2], slowest)
 
 
 class RepeatCheck:
-    """In one of several workers: its first items and random draws, to compare with the others'."""
+    """Notes a worker's first items and random draws, to compare with other workers'."""
 
     def __init__(self, info: Any, collate: Any, was_told: bool) -> None:
+        """`info` is torch's WorkerInfo. A worker_init_fn `was_told` the worker's number.
+
+        `info` is given a subclass, which notes whether the dataset reads the worker's id.
+        """
         self._worker, self._asked = info.id, was_told
         self._batches, self._items, self._seconds = 0, 0, 0.0
         modules = [sys.modules.get(type(part).__module__) for part in datasets_in(info.dataset)]
@@ -104,20 +123,22 @@ class RepeatCheck:
         object.__setattr__(info, "__class__", Noting)
 
     def of_items(self, items: Sequence[Any]) -> list[Streamed]:
+        """Return the digests of a stream's next items, until there are enough."""
         digests = []
-        for item in items[: _MOST_ITEMS - self._items]:
+        for item in items[: MOST_ITEMS - self._items]:
             if self._items >= _FEWEST_ITEMS and self._seconds > _DIGEST_SECONDS:
                 break
             start = clock.now()
             digests.append(leaf_digests(item))
-            self._items, self._seconds = (
-                self._items + 1,
-                self._seconds + clock.now() - start,
-            )
+            self._items += 1
+            self._seconds += clock.now() - start
         return [Streamed(self._worker, digests, self._asked)] if digests else []
 
     def of_draws(self) -> list[Drawn]:
-        """A generator that moves only in the first batch shuffles, rightly alike in all workers."""
+        """Call it after each batch. After the second, return the generators still in use.
+
+        A generator that moves only in the first batch shuffles, rightly alike in all workers.
+        """
         self._batches += 1
         if self._batches == 1:
             self._states.append(self._generators.get())
@@ -135,7 +156,10 @@ def _name(generator: Any) -> str:
 
 
 def _seed_of(generator: Any) -> Any:
-    """What a new seed changes and a few draws do not. A seed for each item is no fault."""
+    """Return the part of a generator's state that a new seed changes and a few draws do not.
+
+    By this, a dataset that seeds it anew for each item is not taken for a faulty one.
+    """
     if isinstance(generator, np.random.Generator):
         return None
     if isinstance(generator, np.random.RandomState):
@@ -145,30 +169,63 @@ def _seed_of(generator: Any) -> Any:
     return generator.initial_seed()
 
 
+def least_growth(batch_bytes: float) -> float:
+    """Return the bytes that a worker must gain before it is said to grow."""
+    return _LEAST_GROWTH + _BATCHES_HELD * batch_bytes
+
+
 class VitalsCheck:
-    """In a worker: readings at ever longer intervals, as each takes some milliseconds."""
+    """Reads a worker's Vitals from within it, at ever longer intervals.
+
+    Reading its memory stops the worker for milliseconds. So that is done only as often as it takes
+    to see growth that is worth a warning.
+    """
 
     def __init__(self) -> None:
-        self.batches, self._due, self._began = 0, 1, clock.monotonic()
-        self._thread = threading.get_native_id()
+        self.batches = 0  # that the worker has made
+        self.batch_bytes = 0  # of the first
+        self._due = 1  # batches
+        self._memory_due = 2.0  # batches. The first is left out, since it may open files
+        self._latest_memory: tuple[int, int] | None = None  # the batches, and the bytes
+        self._began, self._thread = clock.monotonic(), threading.get_native_id()
         self._start = system.scheduled(self._thread)
 
     def read(self) -> list[Vitals]:
+        """Return one reading if it is due and this is Linux, and else none."""
         batches = self.batches
-        if batches >= self._due:
-            self._due = batches + 1 + batches // 2
-            with suppress(OSError, KeyError):  # not Linux
-                running, queued = map(sub, system.scheduled(self._thread), self._start)
-                cores, age = system.allowed_cores(self._thread), clock.monotonic() - self._began
-                memory, threads = (
-                    ProcessMemory().private_anonymous,
-                    self._computing(running + queued),
-                )
-                return [Vitals(os.getpid(), batches, memory, cores, threads, age, running, queued)]
-        return []
+        if batches < self._due:
+            return []
+        self._due = batches + 1 + batches // 2
+        try:
+            running, queued = map(sub, system.scheduled(self._thread), self._start)
+            vitals = Vitals(
+                pid=os.getpid(),
+                batches=batches,
+                memory=self._read_memory(batches) if batches >= self._memory_due else None,
+                cores=system.allowed_cores(self._thread),
+                threads=self._computing_threads(running + queued),
+                age=clock.monotonic() - self._began,
+                running=running,
+                queued=queued,
+            )
+        except (OSError, KeyError):
+            return []
+        return [vitals]
 
-    def _computing(self, own: float) -> int:
-        """The worker's thread, and those of pools in compiled libraries that do a share."""
+    def _read_memory(self, batches: int) -> int:
+        """Read the private bytes, and plan the next reading for when they will have risen."""
+        memory = ProcessMemory().private_anonymous
+        if self._latest_memory:
+            earlier_batches, earlier_memory = self._latest_memory
+            gain_a_batch = max(1, (memory - earlier_memory) / (batches - earlier_batches))
+            one_rise = least_growth(self.batch_bytes) / RISES
+            self._memory_due = min(batches + one_rise / gain_a_batch, _LONGEST_GAP * batches)
+        self._latest_memory = batches, memory
+        return memory
+
+    def _computing_threads(self, own_seconds: float) -> int:
+        """Count the worker's thread, and those of compiled libraries' pools that do a share."""
         native = set(map(int, os.listdir("/proc/self/task")))
         native -= {thread.native_id for thread in threading.enumerate()}
-        return 1 + sum(sum(system.scheduled(each)) > max(0.01, own / 10) for each in native)
+        least = max(_LEAST_COMPUTING, _LEAST_SHARE * own_seconds)
+        return 1 + sum(sum(system.scheduled(thread)) > least for thread in native)

@@ -12,20 +12,53 @@ from loaderbench.cgroups import core_quota
 from loaderbench.memory import available_memory
 from loaderbench.timing import guard, remedies
 from loaderbench.timing.attribution import STARVED
-from loaderbench.timing.evidence import Drawn, Fetched, Streamed, Vitals
+from loaderbench.timing.evidence import (
+    MOST_ITEMS,
+    RISES,
+    Drawn,
+    Fetched,
+    Streamed,
+    Vitals,
+    least_growth,
+)
 from loaderbench.timing.load import Machine
 from loaderbench.timing.series import Series
 from loaderbench.units import duration, long_duration, number, plural, size
 
-_MOST_WORKERS, _MOST_SLOW = 64, 200  # that are remembered
-_GROWTH = 20e6  # bytes of one worker; less may be the allocator settling
+# These bound the memory of a long run.
+_MOST_WORKERS = 64  # workers whose vitals are kept
+_MOST_SLOW = 200  # slow items that are kept
+_MOST_DRAWS = 1000  # states of generators that are kept
+_ITEM_WINDOW = 200  # batches over which the usual time of an item is taken
+
+_SLOW_FACTOR = 10  # times the usual item, for one to stand out
+_LEAST_LOST = 0.1  # seconds lost to slow items. One short delay is as likely the machine's
+_NAMED_ITEMS = 5  # slow items that a warning lists, so that it stays short
+_COMPARED_WORKERS = 4  # whose streams are compared in pairs. If those are sharded, all are
+_FEWEST_REPEATS = 4  # items that two workers share. Fewer may be chance
+_REPEATED_SHARE = 0.1  # of the compared items. Real data holds a few duplicates too
+_LABEL_FACTOR = 4  # times as many shared values as repeats within a worker, or they are labels
+_LEAST_RISE = 0.05  # of a worker's whole growth, for a rise between two readings to count
+_LEAST_DEMAND = 0.5  # of the workers' cores that they want. Those that mostly sleep need no more
+_BUSY_CORES = 0.4  # of our cores that other programs take: nearly one of two
+_BUSY_QUEUE = 0.2  # of our time in line for a core, from which that shows in the figures
+
+# A wait is a stall if it exceeds all three of these.
+_LEAST_STALL = 0.005  # seconds. The scheduler causes shorter ones
+_OVER_USUAL = 5  # times the 40th percentile, which is a usual wait even if every second one stalls
+_OF_LONGEST = 0.3  # of the 99th percentile, so that lesser delays do not hide the period
+_FEWEST_STALLS = 3  # stalls, which give two gaps to compare
+_REGULAR_GAPS = 0.6  # of the gaps that must be equal, which leaves room for chance delays
 
 
 class Symptoms:
-    """What the fetchers and workers of one loader have noted, in bounded memory."""
+    """Collects what the fetchers and workers of one loader have noted, in bounded memory.
+
+    Each method that is named for a fault returns the warning about it, or None.
+    """
 
     def __init__(self) -> None:
-        self.item_ns = Series(200)  # the usual time of an item, in each batch
+        self.item_ns = Series(_ITEM_WINDOW)  # the usual time of an item, in each batch
         self._slow: dict[str, list[int]] = {}  # by index: how often, and the ns in all
         self._items: dict[int, list[list[str]]] = defaultdict(list)
         self._know_themselves = False
@@ -33,6 +66,7 @@ class Symptoms:
         self._vitals: dict[int, list[Vitals]] = {}
 
     def add(self, facts: Iterable[Any]) -> None:
+        """Take in the facts of one batch, and pass over those of other kinds."""
         for fact in facts:
             if type(fact) is Fetched and fact.usual is not None:
                 self.item_ns.add(fact.usual)
@@ -41,10 +75,10 @@ class Symptoms:
                     self._slow[index] = [times + 1, total + ns]
                 if len(self._slow) > 2 * _MOST_SLOW:
                     self._slow = dict(self._slowest()[:_MOST_SLOW])
-            elif type(fact) is Streamed and len(self._items[fact.worker]) < 200:
+            elif type(fact) is Streamed and len(self._items[fact.worker]) < MOST_ITEMS:
                 self._items[fact.worker] += fact.digests
                 self._know_themselves |= fact.knows_itself
-            elif type(fact) is Drawn and len(self._draws) < 1000:
+            elif type(fact) is Drawn and len(self._draws) < _MOST_DRAWS:
                 self._draws[fact.kind, fact.state].add(fact.worker)
             elif type(fact) is Vitals:
                 self._vitals.setdefault(fact.pid, []).append(fact)
@@ -52,18 +86,23 @@ class Symptoms:
                     del self._vitals[next(iter(self._vitals))]
 
     def _slowest(self) -> list[tuple[str, list[int]]]:
+        """List the slow items by their mean time, the slowest first."""
         return sorted(self._slow.items(), key=lambda one: -one[1][1] / one[1][0])
 
     def slow_items(self, fetching: float) -> str | None:
-        """`fetching` is the seconds of all fetches."""
+        """Warn of single items that take much of `fetching`, the seconds of all fetches."""
         usual = median(self.item_ns.recent) if self._slow else 0
-        slow = [(index, n, ns / 1e9) for index, (n, ns) in self._slowest() if ns > 10 * usual * n]
+        slow = [
+            (index, n, ns / 1e9)
+            for index, (n, ns) in self._slowest()
+            if ns > _SLOW_FACTOR * usual * n
+        ]
         lost = sum(seconds for _, _, seconds in slow)
-        # One short delay is as likely the machine's as the item's.
-        if lost < STARVED * fetching or lost < 0.1:
+        if lost < STARVED * fetching or lost < _LEAST_LOST:
             return None
-        named = ", ".join(f"{index} ({duration(seconds / n)})" for index, n, seconds in slow[:5])
-        more = f" and {len(slow) - 5} more" if slow[5:] else ""
+        shown, rest = slow[:_NAMED_ITEMS], slow[_NAMED_ITEMS:]
+        named = ", ".join(f"{index} ({duration(seconds / n)})" for index, n, seconds in shown)
+        more = f" and {len(rest)} more" if rest else ""
         return (
             f"Some items are slow: index {named}{more}, where the usual one takes "
             f"{duration(usual / 1e9)}. Look for the work that sets them apart. "
@@ -71,13 +110,15 @@ class Symptoms:
         )
 
     def repeated_items(self) -> str | None:
-        for (one, first), (other, second) in combinations(sorted(self._items.items())[:4], 2):
+        """Warn if two workers of a stream give the same items."""
+        streams = sorted(self._items.items())[:_COMPARED_WORKERS]
+        for (one, first), (other, second) in combinations(streams, 2):
             fewest = min(len(first), len(second))
             same = _in_common([tuple(item) for item in first], [tuple(item) for item in second])
             if not self._know_themselves:  # after augmentation, only an index or a name may match
                 fields = zip(zip(*first, strict=False), zip(*second, strict=False), strict=False)
                 same = max([same, *(_in_common(*pair) for pair in fields)])
-            if same >= max(4, fewest / 10):
+            if same >= max(_FEWEST_REPEATS, _REPEATED_SHARE * fewest):
                 return (
                     f"The workers give the same items: {same} of the first {fewest} of worker "
                     f"{one} came from worker {other} too, so an epoch holds duplicates and the "
@@ -87,10 +128,11 @@ class Symptoms:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether a stream's workers asked who they are, and then gave different items."""
+        """Return whether a stream's workers asked who they are, and gave different items."""
         return self._know_themselves and len(self._items) > 1 and not self.repeated_items()
 
     def repeated_draws(self) -> str | None:
+        """Warn if a random generator has the same state in several workers."""
         for (kind, _), workers in self._draws.items():
             if len(workers) > 1:
                 return (
@@ -100,12 +142,9 @@ class Symptoms:
         return None
 
     def growth(self, batch_bytes: float, workers: int) -> str | None:
-        grown = []
-        for first, *later in (every[1:] for every in self._vitals.values() if len(every) > 4):
-            total = later[-1].memory - first.memory
-            rises = [b.memory - a.memory for a, b in pairwise([first, *later])]
-            if total > _GROWTH + 3 * batch_bytes and sum(r > total / 20 for r in rises) >= 3:
-                grown.append((total, later[-1].batches - first.batches, later[-1].age - first.age))
+        """Warn if a worker's private memory keeps growing."""
+        least = least_growth(batch_bytes)
+        grown = list(filter(None, (_growth(every, least) for every in self._vitals.values())))
         if not grown:
             return None
         total, batches, seconds = max(grown)
@@ -117,14 +156,14 @@ class Symptoms:
         )
 
     def too_few_cores(self, workers: int, machine: Machine) -> str | None:
+        """Warn if a CPU quota or an affinity leaves busy workers less than a core each."""
         latest = self._latest(workers)
         allowed, quota = len(set().union(*(one.cores for one in latest))), core_quota()
         cores = min(allowed, quota)
-        # Workers that mostly sleep need no core each.
         wanted = sum((one.running + one.queued) / one.age for one in latest)
         if len(latest) < min(workers, _MOST_WORKERS) or not latest:
             return None
-        if math.ceil(cores) >= min(workers, machine.cores) or wanted < 0.5 * cores:
+        if math.ceil(cores) >= min(workers, machine.cores) or wanted < _LEAST_DEMAND * cores:
             return None
         cause = "the container's CPU quota" if quota < allowed else "their CPU affinity"
         return (
@@ -133,6 +172,7 @@ class Symptoms:
         )
 
     def too_many_threads(self, workers: int, machine: Machine) -> str | None:
+        """Warn if the workers' pools together have more threads than there are cores."""
         most = max((one.threads for one in self._latest(workers)), default=1)
         if most == 1 or workers * most <= math.ceil(machine.usable_cores):
             return None
@@ -142,10 +182,11 @@ class Symptoms:
         )
 
     def busy_machine(self, workers: int, machine: Machine) -> str | None:
+        """Warn if other programs took the cores, and we had to wait for them."""
         shares = [one.queued / one.age for one in self._latest(workers)]
         queued = max(machine.queued, fmean(shares or [0]))
         cores = len(system.allowed_cores())
-        if (machine.other_work or 0) < 0.4 * cores or queued < 0.2:
+        if (machine.other_work or 0) < _BUSY_CORES * cores or queued < _BUSY_QUEUE:
             return None
         return (
             f"The machine is busy: other processes took {min(machine.other_work or 0, cores):.1f} "
@@ -154,15 +195,27 @@ class Symptoms:
         )
 
     def _latest(self, workers: int) -> list[Vitals]:
+        """List the last reading of each of the latest `workers` workers."""
         return [every[-1] for every in self._vitals.values()][-workers:] if workers else []
 
 
+def _growth(vitals: list[Vitals], least: float) -> tuple[int, int, float] | None:
+    """Return the bytes, batches and seconds of a worker's growth, if it rose again and again."""
+    read = [one for one in vitals if one.memory is not None]
+    rises = [(later.memory or 0) - (earlier.memory or 0) for earlier, later in pairwise(read)]
+    total = sum(rises)
+    if total <= least or sum(rise > _LEAST_RISE * total for rise in rises) < RISES:
+        return None
+    return total, read[-1].batches - read[0].batches, read[-1].age - read[0].age
+
+
 def free_memory() -> int | None:
+    """Return the bytes that can still be allocated, or None if that cannot be read."""
     return guard.attempt(guard.LOAD, available_memory)
 
 
 def outlook(rate: float, free: int | None) -> str:
-    """Where memory that grows by so many bytes a second leads."""
+    """Say when the `free` bytes run out, if memory grows by `rate` bytes a second."""
     if free is None:
         return f"That is {size(60 * rate)} a minute."
     return (
@@ -172,24 +225,28 @@ def outlook(rate: float, free: int | None) -> str:
 
 
 def _in_common(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Values that both have. Those of a small set, such as labels, count for nothing."""
+    """Count the values that both hold. Values of a small set, such as labels, give 0."""
     repeats = len(first) + len(second) - len(set(first)) - len(set(second))
     same = len(set(first) & set(second) - {"", ("",), ()})
-    return same if same > 4 * repeats else 0
+    return same if same > _LABEL_FACTOR * repeats else 0
 
 
 def recurring_stall(waits: Series, numbers: Series, loop: float) -> tuple[int, float] | None:
-    """Every how many batches a long wait comes, and its seconds. `loop` is the mean of a batch."""
+    """Return every how many batches a long wait comes, and its seconds, if one does.
+
+    `numbers` are those of the batches that `waits` are for. `loop` is the mean seconds of a batch.
+    """
     if not waits.count:
         return None
-    long = max(0.005, 5 * waits.percentiles(40)[0], 0.3 * waits.percentiles(99)[0])
-    stalls = [
-        (n, wait) for n, wait in zip(numbers.recent, waits.recent, strict=True) if wait > long
-    ]
-    gaps = Counter(int(b[0] - a[0]) for a, b in pairwise(stalls))
-    if len(stalls) < 3 or sum(wait for _, wait in stalls) < STARVED * loop * len(waits.recent):
+    usual, longest = waits.percentiles(40, 99)
+    long = max(_LEAST_STALL, _OVER_USUAL * usual, _OF_LONGEST * longest)
+    batches = zip(numbers.recent, waits.recent, strict=True)
+    stalls = {int(number): wait for number, wait in batches if wait > long}
+    if len(stalls) < _FEWEST_STALLS or sum(stalls.values()) < STARVED * loop * len(waits.recent):
         return None
+    gaps = Counter(later - earlier for earlier, later in pairwise(stalls))
     period, times = gaps.most_common(1)[0]
     # A few chance delays are often evenly spaced, but seldom over half of the run.
-    regular = period > 1 and times >= max(2, 0.6 * gaps.total(), len(waits.recent) / period / 2)
-    return (period, median(wait for _, wait in stalls)) if regular else None
+    over_half_the_run = len(waits.recent) / period / 2
+    regular = period > 1 and times >= max(2, _REGULAR_GAPS * gaps.total(), over_half_the_run)
+    return (period, median(stalls.values())) if regular else None

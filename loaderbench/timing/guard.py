@@ -20,10 +20,11 @@ LOAD = "reading the machine's load"
 
 failures: dict[str, str] = {}  # each part that is off, and why
 _is_quiet = False
+_LONGEST_REASON = 200  # characters, as an error's text may hold a whole batch
 
 
 def attempt(part: str, function: Callable[..., Value], *args: Any) -> Value | None:
-    """Call a function of ours. None if it fails, or if its part has failed before."""
+    """Call a function of ours. Return None if it fails, or if its part has failed before."""
     if part in failures:
         return None
     try:
@@ -36,9 +37,11 @@ def attempt(part: str, function: Callable[..., Value], *args: Any) -> Value | No
 
 
 def turn_off(part: str, reason: str) -> None:
+    """Turn a part off, and say so once on standard error."""
     if part in failures:
         return
-    failures[part] = " ".join("".join(c if c.isprintable() else " " for c in reason).split())[:200]
+    printable = "".join(c if c.isprintable() else " " for c in reason)
+    failures[part] = " ".join(printable.split())[:_LONGEST_REASON]
     if not _is_quiet:
         with suppress(OSError, ValueError):
             line = f"loaderbench: {part} is off after {failures[part]}. The script goes on."
@@ -46,17 +49,21 @@ def turn_off(part: str, reason: str) -> None:
 
 
 def be_quiet() -> None:
-    """For a loader's worker, whose faults travel with its batches and are shown once for all."""
+    """Print no faults in this process. A worker's travel with its batches, and are shown once."""
     global _is_quiet
     _is_quiet = True
 
 
 def notes() -> list[str]:
+    """Return a sentence for the report about each part that is off."""
     return [f"A part is missing: {part} failed with {why}." for part, why in list(failures.items())]
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:
-    """A handler runs wherever the main thread is, and what it raises is meant for the script."""
+    """Return whether a signal handler of the script's raised this error.
+
+    A handler runs wherever the main thread is, and what it raises is meant for the script.
+    """
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = {getattr(handler, "__code__", None) for handler in handlers}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

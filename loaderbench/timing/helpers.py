@@ -18,7 +18,8 @@ from typing import NamedTuple
 from loaderbench import clock
 from loaderbench.timing.stacks import Frame, Stack, stack_of
 
-_PAUSE = 0.05  # seconds between two looks at a child process
+_PAUSE = 0.05  # seconds between two samples of a child process, about its parent's pace
+_POOL_DEPTH = 5  # outermost frames of a thread, among which a pool's own loop lies
 _WAITING = "threading", "queue", "selectors", "concurrent", "multiprocessing"
 _POOLS = "concurrent.futures", "multiprocessing.pool"
 _choose = random.Random().choice
@@ -27,12 +28,14 @@ folder: Path | None = None  # where child processes publish their stacks
 
 
 class Helper(NamedTuple):
+    """A thread or a process that works for a waiting thread."""
+
     stack: Stack
     thread: int | None  # the system's id, if it is in this process
 
 
 def helper_of(waiter: Stack) -> Helper | None:
-    """One of those that are at work for a thread with this stack, if it is waiting for any."""
+    """Pick at random one of the helpers that a thread with this stack waits for, if any."""
     if not _waits(waiter):
         return None
     waiting = list(takewhile(lambda frame: frame.package in _WAITING, reversed(waiter)))
@@ -50,7 +53,10 @@ def helper_of(waiter: Stack) -> Helper | None:
 
 
 def _waits(stack: Stack) -> bool:
-    """Whether it waits for a helper or for work. A DataLoader's workers have their own samplers."""
+    """Return whether a thread waits for a helper or for work.
+
+    A wait for a DataLoader's workers does not count, since they have their own samplers.
+    """
     if not stack or stack[-1].package not in _WAITING:
         return False
     caller = next((frame for frame in reversed(stack) if frame.package not in _WAITING), stack[0])
@@ -58,20 +64,23 @@ def _waits(stack: Stack) -> bool:
 
 
 def _is_in_a_pool(stack: Stack) -> bool:
-    return any(frame.module.startswith(_POOLS) for frame in stack[:5])
+    return any(frame.module.startswith(_POOLS) for frame in stack[:_POOL_DEPTH])
 
 
 def _hands_over(stack: Stack) -> bool:
+    """Return whether the user's code on this stack may wake another thread."""
     return any(frame.hands_over and not (frame.is_standard or frame.is_ours) for frame in stack)
 
 
 def _threads() -> list[Helper]:
+    """List the threads of this process that are at work, without our own."""
     others = (thread for thread in threading.enumerate() if thread.name != clock.OUR_THREADS)
     found = [Helper(stack_of(thread.ident or 0), thread.native_id) for thread in others]
     return [one for one in found if one.stack and not _waits(one.stack)]
 
 
 def _processes() -> list[Helper]:
+    """List the child processes that are at work, by the stacks that they have published."""
     found = []
     for file in folder.glob(f"{os.getpid()}-*.stack") if folder else ():
         with suppress(OSError, ValueError):  # it is being written
@@ -85,7 +94,10 @@ def _processes() -> list[Helper]:
 
 
 def publish(is_wanted: Callable[[], bool]) -> None:
-    """Keep this process's stack where its parent reads it, while `is_wanted`. It needs a thread."""
+    """Keep this process's stack where its parent reads it, while `is_wanted`.
+
+    It blocks, so call it on a thread of its own.
+    """
     shown: Stack = ()
     while folder and is_wanted():
         clock.sleep(_PAUSE)

@@ -26,8 +26,8 @@ _SWITCH_AMONG_THREADS = 1e-4  # seconds. Several threads would else spend their 
 _FIRST_PAUSE = 0.004  # seconds, so that a run of a tenth of a second has enough to name a line
 _LONGEST_PAUSE = 0.1  # seconds, at which a sample costs a thread some tenths of a percent
 _TICKS_TO_DOUBLE = 200  # ticks, each so many of which add the first pause once more
-_SAMPLES_A_BATCH = 4  # of the first batches. More tell little
-_SAMPLES_TO_HALVE = 8  # samples of loading, after which a batch gets half as many, then a third
+_SAMPLES_A_BATCH = 2  # samples of each of the first batches. More tell little
+_SAMPLES_TO_DOUBLE = 8  # samples of loading that do the same, as the first few name the slow line
 _BACK_OFF = 1.5  # times the pause, after a sample that found the consumer waiting for its workers
 _REST = 1  # seconds for which an idle worker's sampler rests, unless a batch begins
 
@@ -36,6 +36,8 @@ _ENTRIES = {f"loaderbench.timing.{one}" for one in ("consumer", "recorder", "ite
 
 
 class Sample(NamedTuple):
+    """What one sample found a loading thread doing."""
+
     path: StagePath
     place: Place | None
     ns: float  # that it stands for
@@ -128,9 +130,9 @@ class Sampler:
         by_age = _FIRST_PAUSE * (1 + self.ticks / _TICKS_TO_DOUBLE)
         if self._follows_loop:
             return min(_LONGEST_PAUSE, max(2 * by_age, self.least_pause))
-        samples_a_batch = _SAMPLES_A_BATCH / (1 + self._samples / _SAMPLES_TO_HALVE)
-        by_batch = self.fetch_seconds / samples_a_batch
-        return min(_LONGEST_PAUSE, max(by_age, by_batch, self._idle_pause))
+        at_first = max(_FIRST_PAUSE, self.fetch_seconds / _SAMPLES_A_BATCH)
+        by_samples = at_first * (1 + self._samples / _SAMPLES_TO_DOUBLE)
+        return min(_LONGEST_PAUSE, max(by_age, by_samples, self._idle_pause))
 
     def _sample(self, ns: float) -> bool:
         """Take a sample that stands for so many ns. Return whether any thread may be loading."""

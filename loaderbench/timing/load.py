@@ -17,13 +17,17 @@ from loaderbench.memory import total_memory
 from loaderbench.timing import guard
 from loaderbench.timing.result import Result
 
+_SHORTEST = 0.1  # seconds of a run, for the kernel's counts in ticks of 10 ms to say anything
+
 
 @dataclass(frozen=True)
 class Machine(Result):
+    """The machine on which a run took place, and how busy it was."""
+
     system: str
     python: str
     torch: str | None
-    memory: int
+    memory: int  # bytes
     cores: int  # that it has
     usable_cores: float  # that this process may use
     load_average: float
@@ -32,6 +36,8 @@ class Machine(Result):
 
 
 class Load:
+    """Measures how much other programs use our cores, from when it is made."""
+
     def __init__(self, job: int | None = None) -> None:
         """The work of the process `job`, and of all below it, is not that of other programs."""
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()  # whose workers are ours
@@ -39,7 +45,7 @@ class Load:
         self._start = guard.attempt(guard.LOAD, self._read)
 
     def workers(self) -> set[int]:
-        """The process ids of the loaders' workers."""
+        """Return the process ids of the loaders' workers."""
         found = set()
         for iterator in list(self.iterators):
             with suppress(ValueError):  # they have been closed
@@ -47,7 +53,7 @@ class Load:
         return found
 
     def _read(self) -> list[float]:
-        """Seconds: on the clock, of all work on our cores, of our own, and in line for a core."""
+        """Return seconds: on the clock, of all work on our cores, of ours, and in line for one."""
         allowed = system.allowed_cores()
         cores = [one for n, one in enumerate(psutil.cpu_times(True)) if n in allowed]
         busy = sum(one.user + one.system + getattr(one, "nice", 0) for one in cores)
@@ -63,6 +69,7 @@ class Load:
         return [clock.monotonic(), busy, ours, system.scheduled(self._thread)[1]]
 
     def machine(self) -> Machine:
+        """Describe the machine, with its load since this object was made."""
         seconds = busy = ours = queued = 0.0
         if self._start and (latest := guard.attempt(guard.LOAD, self._read)):
             seconds, busy, ours, queued = map(sub, latest, self._start)
@@ -74,6 +81,6 @@ class Load:
             cores=os.cpu_count() or 1,
             usable_cores=system.core_limit(),
             load_average=(guard.attempt(guard.LOAD, psutil.getloadavg) or [0])[0],
-            other_work=max(0, busy - ours) / seconds if seconds > 0.1 else None,  # it is coarse
+            other_work=max(0, busy - ours) / seconds if seconds > _SHORTEST else None,
             queued=queued / seconds if seconds else 0,
         )

@@ -22,17 +22,18 @@ from loaderbench.output.spread import Summary
 from loaderbench.timing.consumer import InTurn
 from loaderbench.timing.epochs import Epochs, Seen, Wanted
 
-EPOCHS = 2
+EPOCHS = 2  # that are compared, since the second shows what a loader carries over
 GRACE = 0.25  # of an epoch's seconds, before a batch is left out to keep to them
-PATIENCE = 4  # times the first reader's seconds, for a later one
-MOST_PARTS = 256
+PATIENCE = 4  # times the first reader's seconds, for a later one, which may be the slower side
+_EXTRA_PATIENCE = 10  # seconds more, for workers that are slow to start
+MOST_PARTS = 256  # parts of a batch that are compared apart, which bounds the memory
 EPOCH, OTHERS, HIDDEN = "the epoch as a whole", "the other parts", "the objects in a batch"
 TOO_SLOW = "one side is too slow to be read within the budget"
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The batches of each epoch that the base was read for, and all others must be."""
+    """Says which batches of each epoch were read from the base, and must be from all others."""
 
     seen: Seen
     positions: tuple[int, ...] = ()  # of a sample
@@ -40,7 +41,7 @@ class Extent:
 
 @dataclass
 class EpochOutputs:
-    """What is kept of a loader's batches."""
+    """A summary of a loader's batches, for each part of a batch."""
 
     extent: Extent | None = None
     parts: dict[str, Summary] = field(default_factory=dict)
@@ -60,7 +61,10 @@ Pairs = Generator[tuple[Piece | None, Piece | None], None, None]  # base and hea
 
 
 class Stream:
-    """The first reader finds the `extent` that fits into its seconds. Later ones are given it."""
+    """Reads a loader's batches over two epochs, split into parts that can be compared.
+
+    The first reader finds the `extent` that fits into its seconds. Later ones are given it.
+    """
 
     def __init__(
         self, epochs: Epochs, seconds: float, extent: Extent | None, folders: Collection[str] = ()
@@ -70,8 +74,9 @@ class Stream:
         self._parts: set[str] = set()
 
     def read(self) -> EpochOutputs:
+        """Summarize all pieces, unless that takes much longer than the first reader took."""
         reading, began = EpochOutputs(), clock.now()
-        limit = PATIENCE * self._seconds + 10 if self.extent else math.inf
+        limit = PATIENCE * self._seconds + _EXTRA_PATIENCE if self.extent else math.inf
         with closing(self.pieces()) as pieces:
             for number, piece in enumerate(pieces):
                 for name, output in piece.parts.items():
@@ -84,6 +89,7 @@ class Stream:
         return reading
 
     def pieces(self) -> Generator[Piece, None, None]:
+        """Yield each batch, and after each epoch the facts about it as a whole."""
         for epoch in range(1, EPOCHS + 1):
             batches, first, at_first = 0, None, {}
             for position, batch in self._again(self.extent) if self.extent else self._first():
@@ -98,6 +104,7 @@ class Stream:
             yield Piece(f"the end of epoch {epoch}", {EPOCH: whole})
 
     def _about_the_epoch(self, batches: int) -> dict[str, object]:
+        """Return what must be equal besides the batches, such as their number."""
         assert self.extent
         loader, length = self._epochs.loader, self._epochs.length
         facts: dict[str, object] = {"the number of batches": batches}
@@ -110,6 +117,7 @@ class Stream:
         return facts
 
     def _first(self) -> Iterator[tuple[int, object]]:
+        """Yield the batches of an epoch that fit into the time, and store that as `extent`."""
         length, seconds, began = self._epochs.length, self._seconds / EPOCHS, math.inf
 
         def is_on_time(position: int) -> bool:
@@ -134,6 +142,7 @@ class Stream:
             self.extent = Extent(Seen("sampled", len(positions), length), tuple(positions))
 
     def _again(self, extent: Extent) -> Iterator[tuple[int, object]]:
+        """Yield the batches of an epoch that `extent` names, each after its position."""
         wanted = set(extent.positions).__contains__ if extent.positions else None
         # An epoch that is much longer than the base's has shown that it differs.
         most = extent.seen.batches * (1 if extent.seen.how == "first" else 2)
@@ -141,7 +150,10 @@ class Stream:
             yield from islice(batches, most)
 
     def _split(self, batch: object) -> dict[str, Output]:
-        """By the first key and the names after it, as one part may be random and another not."""
+        """Split a batch by its first key and the names after it.
+
+        One part may be random and another not, so each is compared by itself.
+        """
         whole = Output.of(batch, self._folders, "batch")
         parts: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for place, array in whole.arrays.items():
@@ -156,6 +168,7 @@ class Stream:
 
 
 def _shown(parts: dict[str, Output]) -> dict[str, str]:
+    """Return the digest of each part that can be read."""
     return {name: output.digest for name, output in parts.items() if name != HIDDEN}
 
 
@@ -165,9 +178,10 @@ def differences(
     rerun: Callable[[int], EpochOutputs],
     side_by_side: Callable[[], Pairs],
 ) -> list[Difference]:
-    """A change if there is one, and the parts that cannot be compared.
+    """Return the change from base to head if there is one, or else the parts not comparable.
 
-    `rerun` reads the base again, with that seed for the generators that have none.
+    `rerun` reads the base again, with that seed for the generators that have none. `side_by_side`
+    reads both again, to find where they differ.
     """
 
     def part_of(reading: EpochOutputs, name: str) -> Summary:
@@ -200,7 +214,10 @@ def differences(
 def _first_differences(
     pairs: Pairs, unlike: set[str], varying: set[str]
 ) -> dict[str, tuple[str, str]]:
-    """Where and how each part first differs. It ends at one that does not vary on the base."""
+    """Return where and how each of the `unlike` parts first differs.
+
+    It ends early at a part that is not `varying` from run to run, since that is a sure change.
+    """
     found: dict[str, tuple[str, str]] = {}
     for old, new in pairs:
         if not (old and new):

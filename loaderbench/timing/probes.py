@@ -48,7 +48,7 @@ class _Probe:
 
 
 class _SequenceProbe(_Probe):
-    """For a transform such as nn.Sequential, which a dataset may also index or loop over."""
+    """Stands in for a transform such as nn.Sequential, which may be indexed too."""
 
     def __len__(self) -> int:
         return len(self._inner)
@@ -83,6 +83,7 @@ class Probes:
                 self.add(device, method, name)
 
     def add(self, owner: Any, attribute: str, name: str) -> None:
+        """Time an object's callable attribute or method as the stage `name`, if it has it."""
         own = getattr(owner, "__dict__", {})
         if attribute in own:
             self._add(own, attribute, name)
@@ -90,6 +91,7 @@ class Probes:
             self._swaps.append((own, attribute, _ABSENT, _Probe(name, getattr(owner, attribute))))
 
     def _add(self, holder: Any, key: Any, name: str) -> None:
+        """Time the callable `holder[key]`, and each of its members if it is a Compose."""
         original = holder[key]
         if not callable(original) or issubclass(type(original), _Probe):
             return
@@ -115,7 +117,7 @@ class Probes:
 
 
 def _exchange(holder: Any, key: Any, old: Any, new: Any) -> None:
-    """Unless the dataset has put something else there."""
+    """Replace `old` by `new` in `holder[key]`, unless the dataset has put something else there."""
     try:
         present = holder[key]
     except LookupError:

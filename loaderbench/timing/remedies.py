@@ -16,7 +16,7 @@ class Effect(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Remedy:
-    """No field has a default, so a remedy cannot leave out its condition or its effect."""
+    """One thing to try. No field has a default, so none can leave out its condition or effect."""
 
     action: str
     only_if: str | None  # what else must hold, or None if nothing
@@ -28,14 +28,14 @@ class Remedy:
 
 
 def paragraphs(advice: str) -> list[str]:
-    """The text in parts, each of which ends with one remedy."""
+    """Split advice into parts, each of which ends with one remedy."""
     for effect in Effect:
         advice = advice.replace(f"{effect.value} ", f"{effect.value}\n")
     return advice.split("\n")
 
 
 def combined(action: str, *parts: Remedy) -> Remedy:
-    """One remedy that does all of the parts: it has every condition, and the strongest effect."""
+    """Return one remedy that does all the parts, with every condition and the strongest effect."""
     conditions = dict.fromkeys(part.only_if for part in parts if part.only_if)
     effect = max((part.effect for part in parts), key=list(Effect).index, default=Effect.NONE)
     return Remedy(action=action, only_if="; and if ".join(conditions) or None, effect=effect)

@@ -17,6 +17,7 @@ _LEAST_SHARE = 0.05  # of the time, below which a line of code is not worth show
 
 
 def advice_text(advice: str) -> str:
+    """Wrap advice into paragraphs, each of which ends with one remedy."""
     return "\n\n".join(wrapped([part]) for part in remedies.paragraphs(printable(advice)))
 
 
@@ -25,7 +26,7 @@ def bar(share: float) -> str:
 
 
 def lines_text(lines: Sequence[Line]) -> str:
-    """The first line, and those of the next four that matter."""
+    """Show the costliest line of code, and those of the next few that matter."""
     shown = []
     for line in lines[:_MOST_LINES]:
         if line.share >= _LEAST_SHARE or line is lines[0]:
@@ -39,12 +40,12 @@ def place(line: Line) -> str:
 
 
 def short(file: str) -> str:
-    """From its package, or from the current folder if it lies there."""
+    """Return a file's path from its package, or from the current folder if it lies there."""
     return file.rpartition(f"-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
 
 
 def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
-    """`spans` pairs each with its batch's number. Every process and thread gets a row."""
+    """Turn spans, each after its batch's number, into a trace with a row for each thread."""
     origin = min((span[1] for _, span in spans), default=0)
     rows: dict[Row, dict[str, int]] = {}
     events: list[dict[str, Any]] = []
@@ -60,10 +61,12 @@ def chrome_trace(spans: Sequence[tuple[int, Span]]) -> dict[str, Any]:
 
 
 def wrapped(paragraphs: list[str]) -> str:
+    """Wrap each paragraph for a terminal, with no empty line between them."""
     return "\n".join(
         textwrap.fill(printable(text), _WIDTH, break_on_hyphens=False) for text in paragraphs
     )
 
 
 def printable(text: str) -> str:
+    """Replace control characters by spaces, so that a user's text cannot steer a terminal."""
     return "".join(c if c.isprintable() else " " for c in text)

@@ -19,10 +19,13 @@ from loaderbench.timing.settings import LoaderSettings
 from loaderbench.units import milliseconds as _ms
 from loaderbench.units import plural, size
 
+_LEAST_STATE = 0.1  # of a stage's samples. A rarer state is within their error
+_LEAST_REST = 0.01  # of a stage, that must lie outside its inner stages to get a row
+
 
 @dataclass(frozen=True)
 class Usage(Result):
-    """Of the whole process tree. The counts are over `batches`, which include the warm-up."""
+    """What all our processes used over `batches`, which include the warm-up."""
 
     pss: int  # bytes, at the last batch
     page_faults: int
@@ -33,6 +36,8 @@ class Usage(Result):
 
 @dataclass(frozen=True, repr=False)
 class Report(Result):
+    """Where the time of a loader's batches goes, and what to do about it."""
+
     stages: dict[str, Stage]
     bottleneck: str | None  # None only when no batch was timed
     stall: float  # the share of the loop that is spent waiting for data
@@ -70,6 +75,7 @@ def report_text(report: Report) -> str:
 
 
 def stages_text(report: Report) -> str:
+    """Show the waits, and a table of the stages with a bar for each."""
     rows = list(stage_rows(report))
     width = max((len(label) for label, *_ in rows), default=0)
     table = [f"{'ms a batch':{width}} {'mean':>9} {'p95':>9}"] if rows else []
@@ -81,6 +87,7 @@ def stages_text(report: Report) -> str:
 
 
 def profile_text(report: Report, with_lines: bool = True) -> str:
+    """Say what the profiled stage was doing and, `with_lines`, at which lines."""
     if (profile := report.profile) is None:
         return ""
     states = (
@@ -88,7 +95,9 @@ def profile_text(report: Report, with_lines: bool = True) -> str:
         (profile.waiting_on_storage, "waiting on storage or asleep"),
         (profile.waiting_for_a_core, "waiting for a core"),
     )
-    said = ", ".join(f"{share:.0%} {words}" for share, words in states if share and share >= 0.1)
+    said = ", ".join(
+        f"{share:.0%} {words}" for share, words in states if share and share >= _LEAST_STATE
+    )
     title = f"In {profile.stage}, by {plural(profile.samples, 'sample')}: {said}".rstrip(": ")
     if not with_lines:
         return printable(title) if said else ""
@@ -113,7 +122,11 @@ def report_html(report: Report) -> str:
 
 
 def stage_rows(report: Report) -> Iterator[tuple[str, str, str, float, bool]]:
-    """Label, mean, p95, length of the bar from 0 to 1, and whether it is the bottleneck."""
+    """Yield the rows of the table of stages, each inner stage below the one that holds it.
+
+    A row has a label, the mean, the p95, a bar's length from 0 to 1, and whether it is the
+    bottleneck.
+    """
     longest = max((stage.mean for stage in report.stages.values()), default=0) or 1
 
     def rows(parent: str | None, indent: str) -> Iterator[tuple[str, str, str, float, bool]]:
@@ -125,21 +138,18 @@ def stage_rows(report: Report) -> Iterator[tuple[str, str, str, float, bool]]:
                 share = stage.mean / longest
                 yield label, _ms(stage.mean), _ms(stage.p95), share, worst and not inner
                 yield from inner
-                for member, seconds in report.transforms.items() if name == "transform" else ():
-                    yield (
-                        f"{indent}  · {printable(member)}",
-                        _ms(seconds),
-                        "",
-                        seconds / longest,
-                        False,
-                    )
-                if inner and (worst or stage.own > 0.01 * stage.mean):
+                members = report.transforms if name == "transform" else {}
+                for member, seconds in members.items():
+                    label = f"{indent}  · {printable(member)}"
+                    yield label, _ms(seconds), "", seconds / longest, False
+                if inner and (worst or stage.own > _LEAST_REST * stage.mean):
                     yield f"{indent}  (the rest)", _ms(stage.own), "", stage.own / longest, worst
 
     return rows(None, "")
 
 
 def _remarks(report: Report) -> list[str]:
+    """List the sentences below the table: the use of memory and storage, and the notes."""
     remarks = []
     if usage := report.usage:
         source = f"{size(usage.storage_bytes / usage.batches)} read from storage"

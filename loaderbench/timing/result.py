@@ -13,6 +13,8 @@ VERSION = 1
 
 @dataclass(frozen=True, repr=False)
 class Result(Mapping[str, Any]):
+    """A frozen dataclass whose public fields read as a mapping, and save as JSON."""
+
     def __getitem__(self, key: str) -> Any:
         if key not in list(self):
             raise KeyError(key)
@@ -28,7 +30,7 @@ class Result(Mapping[str, Any]):
         printer.text(repr(self))  # IPython would print it as any other mapping
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values, with None for NaN."""
+        """Return the fields as plain JSON values, with None for NaN."""
         return {"version": VERSION, **_plain(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -37,6 +39,7 @@ class Result(Mapping[str, Any]):
 
 
 def _plain(value: Any) -> Any:
+    """Turn nested results into dicts and lists, and NaN or infinity into None."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -7,9 +7,13 @@ import numpy as np
 
 
 class Series:
-    """The count and the mean are of all. The rest is of the latest `window`."""
+    """Counts and adds up numbers, and keeps the latest `window` of them.
+
+    The count and the mean are of all. The spread and the percentiles are of those that are kept.
+    """
 
     def __init__(self, window: int | None = None, zeros: int = 0) -> None:
+        """Begin with so many `zeros`, for a stage that the earlier batches did not have."""
         self.count, self.total, self._window = zeros, 0.0, window or math.inf
         self.recent = array("d", [0]) * min(zeros, window or zeros)
 

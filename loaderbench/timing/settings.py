@@ -13,6 +13,8 @@ _MOST_COLUMNS = 9  # members of a tuple that are looked at. A longer one holds i
 
 @dataclass(frozen=True)
 class LoaderSettings(Result):
+    """The arguments of a DataLoader that bear on its speed, and facts of its dataset."""
+
     type: str
     dataset: str
     length: int | None  # of the dataset; None for a stream

@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from loaderbench import clock
 
-_MOST_FRAMES = 20_000  # that are remembered
+_MOST_FRAMES = 20_000  # lines that are cached, which bounds the memory at some MB
 _HANDING_OVER = {"put", "put_nowait", "set", "set_result", "notify", "notify_all", "release"}
 _INSTALLED_IN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OURS = tuple(os.path.join(_INSTALLED_IN, package, "") for package in ("harness", "loaderbench"))
 
 
 class Frame(NamedTuple):
+    """One line of a stack. Unlike Python's own frame, it keeps no variable alive."""
+
     file: str
     line: int
     function: str
@@ -34,7 +36,7 @@ class Frame(NamedTuple):
 
     @property
     def is_standard(self) -> bool:
-        """Whether it is in Python's standard library."""
+        """Return whether it is in Python's standard library."""
         return self.package in sys.stdlib_module_names or self.file.startswith("<frozen")
 
 
@@ -45,7 +47,7 @@ _frames: dict[tuple[int, int | None], tuple[Frame, CodeType]] = {}
 
 
 def stack_of(thread: int) -> Stack:
-    """The stack of the thread with this `threading.get_ident()`. Empty if it has ended."""
+    """Return the stack of the thread with this `threading.get_ident()`; none if it has ended."""
     stack = []
     for code, line, offset, names in reversed(_raw_frames(thread)):
         stack.append(frame_at(code, line or _line_before(code, offset), names))
@@ -53,12 +55,16 @@ def stack_of(thread: int) -> Stack:
 
 
 def _line_before(code: CodeType, offset: int) -> int:
-    """The jump at the end of a loop may have no line, and a thread often gives up the GIL there."""
+    """Return the last line before an instruction that has none itself.
+
+    The jump at the end of a loop may be such a one, and a thread often gives up the GIL there.
+    """
     earlier = [line for start, _, line in code.co_lines() if line and start <= offset]
     return earlier[-1] if earlier else code.co_firstlineno
 
 
 def frame_at(code: CodeType, line: int | None, names: dict[str, Any]) -> Frame:
+    """Return the Frame for a line of code, from a cache. `names` are the code's globals."""
     if known := _frames.get((id(code), line)):
         return known[0]
     if len(_frames) > _MOST_FRAMES:
@@ -75,11 +81,11 @@ def frame_at(code: CodeType, line: int | None, names: dict[str, Any]) -> Frame:
 
 
 def _raw_frames(thread: int) -> list[tuple[CodeType, int | None, int, dict[str, Any]]]:
-    """The code, line, instruction and globals of each of a thread's frames, innermost first.
+    """List the code, line, instruction and globals of a thread's frames, innermost first.
 
-    Before Python 3.12, a garbage collection while another thread's frames are read can deadlock
-    or crash. So the collector is off meanwhile, and all of it is one call with no bytecode in it:
-    no other thread moves on, and none forks with the collector off.
+    Before Python 3.12, a garbage collection while another thread's frames are read can deadlock or
+    crash. So the collector is off meanwhile, and all of it is one call with no bytecode in it: no
+    other thread moves on, and none forks with the collector off.
     """
     call = methodcaller("__call__")
     innermost = map(methodcaller("get", thread), map(call, [clock.frames]))

@@ -19,6 +19,7 @@ class StepTimer:
         self._thread: int | None = None
 
     def run(self, batch: Any) -> None:
+        """Run the step on a batch, and wait for its work on the GPU."""
         self._thread = threading.get_ident()
         self._devices |= cuda_devices(batch)
         try:

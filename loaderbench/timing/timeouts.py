@@ -15,14 +15,17 @@ from loaderbench.units import size
 
 Result = TypeVar("Result")
 
-_SHM_SIGNS = "Bus error", "shared memory", "</torch_"
+_SHM_SIGNS = "Bus error", "shared memory", "</torch_"  # in torch's errors, if /dev/shm is full
+_DYING = 2  # seconds that the kernel may take to end a large worker and tell its parent
 
 
 class WorkerDied(UserError, RuntimeError):
-    """A RuntimeError, as torch's own report is."""
+    """A loader's worker was lost. It is a RuntimeError, as torch's own report is."""
 
 
 class Stuck(UserError, TimeoutError):
+    """A loader gave no batch within the timeout."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(
             f"the loader gave no batch for {seconds:g} s. If it is only slow, raise the timeout. "
@@ -32,7 +35,7 @@ class Stuck(UserError, TimeoutError):
 
 
 class _TimeoutSignal(BaseException):
-    """Not an Exception, which a dataset that retries would swallow."""
+    """Interrupts the stuck call. It is no Exception, which a dataset might swallow."""
 
 
 def within(seconds: float | None, work: Callable[[], Result]) -> Result:
@@ -46,7 +49,8 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
         raise _TimeoutSignal
 
     handler = signal.signal(signal.SIGALRM, ring)
-    started, theirs, interval = clock.monotonic(), *signal.getitimer(signal.ITIMER_REAL)
+    started = clock.monotonic()
+    theirs, interval = signal.getitimer(signal.ITIMER_REAL)  # a timer that is running already
     try:
         try:
             signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -64,7 +68,10 @@ def within(seconds: float | None, work: Callable[[], Result]) -> Result:
 
 
 def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
-    """Only the main thread gets signals. Elsewhere the stuck call has to be left behind."""
+    """Do `work` on another thread, and leave it behind there if it is stuck.
+
+    This is for callers outside the main thread, which alone gets signals.
+    """
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -80,7 +87,7 @@ def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
 
 
 def dead_worker(error: BaseException | None) -> WorkerDied | None:
-    """The likely cause and the remedy, if `error` is torch's report of a lost worker."""
+    """Return an error with cause and remedy, if `error` is torch's report of a lost worker."""
     if isinstance(error, OSError | EOFError):
         error = _death_during_a_handover(error) or error
     text = f"{error} {error.__cause__}" if isinstance(error, RuntimeError) else ""
@@ -111,12 +118,15 @@ def dead_worker(error: BaseException | None) -> WorkerDied | None:
 
 
 def _death_during_a_handover(error: BaseException) -> RuntimeError | None:
-    """Such a worker breaks the connection before torch hears why."""
+    """Return torch's report, if this broken connection is due to a dying worker.
+
+    Such a worker breaks the connection before torch hears why.
+    """
     frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     if "rebuild_storage_fd" not in frames:
         return None
     try:
-        clock.sleep(2)
+        clock.sleep(_DYING)
     except RuntimeError as from_signal_handler:
         return from_signal_handler
     # The handler's error is lost if it comes while a finalizer runs.

@@ -15,12 +15,18 @@ from loaderbench.timing.recorder import Recorder, Wait
 from loaderbench.timing.timeouts import Stuck, dead_worker
 
 _LONGEST_TIMEOUT = 1e9  # seconds. The system's timers refuse much more
+_DRAINED = 2  # times the prefetched batches. In a shorter run, half of the waits are for those
+_ADVISED = 5  # times the prefetched batches, in which they are only a fifth
 _PROGRESS_AFTER = 1  # seconds, so that a short run shows none
 _PROGRESS_EVERY = 0.25  # seconds: often enough to look alive
 
 
 class BatchTimer(AbstractContextManager["BatchTimer"]):
-    """Within `with`, a loop over it yields a Wait for every batch, and `batch` is that batch."""
+    """Takes the wanted number of batches from a loader, and restarts it where it ends.
+
+    Within `with`, a loop over it yields a Wait for every batch, and `batch` is that batch. Its
+    `notes` are given as warnings at the end.
+    """
 
     def __init__(
         self,
@@ -133,6 +139,7 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
         return self._consumer.wait
 
     def _ran_out(self) -> None:
+        """Note that no more batches come, and time at least half of those that did."""
         count = len(self.waits)
         self._warmup = min(self._warmup, count // 2)
         if not count:
@@ -144,19 +151,21 @@ class BatchTimer(AbstractContextManager["BatchTimer"]):
             )
 
     def _check_prefetch(self) -> None:
+        """Note if the run was so short that most batches were ready beforehand."""
         ahead = sum(
             setting(one, "num_workers") * setting(one, "prefetch_factor", 2) for one in self._inner
         )
-        if 0 < len(self.timed) < 2 * ahead:
+        if 0 < len(self.timed) < _DRAINED * ahead:
             self.notes.append(
                 f"Only {len(self.timed)} batches were timed and up to {ahead} are prefetched, so "
-                f"the run mostly drained the prefetch queue. Time at least {5 * ahead}."
+                f"the run mostly drained the prefetch queue. Time at least {_ADVISED * ahead}."
             )
 
 
 def check_arguments(
     loader: Any, n_batches: int | None, n_warmup: int, timeout: float | None
 ) -> None:
+    """Raise a LoaderError unless these are something to loop over, counts and seconds."""
     if not any(hasattr(type(loader), name) for name in ("__iter__", "__getitem__")):
         hint = "Call it first." if callable(loader) else "Give something that yields batches."
         raise LoaderError(f"cannot loop over a {type(loader).__name__}. {hint}")
@@ -168,7 +177,7 @@ def check_arguments(
 
 
 class _Progress:
-    """A line on the terminal, drawn between batches: a thread would disturb the measurement."""
+    """Shows a line on the terminal, between batches: a thread would disturb the times."""
 
     def __init__(self) -> None:
         is_a_terminal = sys.stderr and sys.stderr.isatty()

@@ -18,6 +18,7 @@ import torch.utils.data
 from torch.utils.data import IterableDataset, _utils
 
 from loaderbench import clock, stages, system
+from loaderbench.batches import size_of
 from loaderbench.loaders.introspection import reads_in_bulk
 from loaderbench.stages import Row, SpanLog, stage
 from loaderbench.timing import evidence, guard, recorder
@@ -31,7 +32,7 @@ ready = threading.local()
 
 @dataclass
 class Collate:
-    """Stands in for an iterator's collate_fn, which is how we get into its workers."""
+    """Stands in for an iterator's collate_fn, which is how our timers get into its workers."""
 
     inner: Callable[[Any], Any]
     ticks: int  # of the consumer's sampler, whose pace the workers take up
@@ -52,7 +53,10 @@ class Collate:
 
 
 def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's `create_fetcher`, which a worker calls after worker_init_fn and at every epoch."""
+    """Wrap torch's `create_fetcher`, so that it times the fetchers that get a Collate.
+
+    A worker calls it after worker_init_fn, and again at every epoch.
+    """
 
     def create_fetcher(kind: Any, dataset: Any, batched: Any, collate: Any, *more: Any) -> Any:
         if type(collate) is not Collate:
@@ -73,6 +77,7 @@ def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_place(probes: Probes | None) -> ExitStack:
+    """Put the probes into their dataset, until the returned stack is closed."""
     undo = ExitStack()
     if probes:
         guard.attempt(guard.STAGES, undo.enter_context, probes)
@@ -80,7 +85,7 @@ def _in_place(probes: Probes | None) -> ExitStack:
 
 
 class _WorkerRecord:
-    """Nothing here is undone: it ends with its process."""
+    """The tracer, the sampler and the checks of one worker. They end with its process."""
 
     def __init__(self, collate: Collate) -> None:
         info: Any = torch.utils.data.get_worker_info()
@@ -95,6 +100,7 @@ class _WorkerRecord:
         self.sampler.packages = collate.packages
 
     def _note_vitals(self, _: float) -> None:
+        """Add a reading to the next batch if one is due, in the sampler's thread."""
         for vitals in guard.attempt(guard.MEMORY, self.vitals.read) or ():
             with self.tracer.lock:
                 threads = max(vitals.threads, self._threads)
@@ -105,12 +111,14 @@ _workers: dict[int, _WorkerRecord] = {}
 
 
 def _this_worker(collate: Collate) -> _WorkerRecord:
+    """Return this process's record, which lasts over the epochs of a persistent worker."""
     if os.getpid() not in _workers:
         _workers[os.getpid()] = _WorkerRecord(collate)
     return _workers[os.getpid()]
 
 
 def time_fetcher(fetcher: Any, probes: Probes | None, worker: _WorkerRecord | None = None) -> None:
+    """Make one of torch's fetchers time its stages, and return each batch as a TimedBatch."""
     fetcher._probes, fetcher._worker, fetcher._warm = probes, worker, False
     fetcher.__class__ = _timed(fetcher.__class__)
     if worker:
@@ -119,6 +127,8 @@ def time_fetcher(fetcher: Any, probes: Probes | None, worker: _WorkerRecord | No
 
 @cache
 def _timed(kind: Any) -> type:
+    """Return a subclass of a fetcher's class that times each fetch while a tracer is active."""
+
     class TimedFetcher(kind):
         def fetch(self, indices: Any) -> Any:
             began = clock.now_ns()
@@ -137,7 +147,7 @@ def _timed(kind: Any) -> type:
 
 
 class _Stamped(list[Any]):
-    """Indices that note the time whenever the next is asked for."""
+    """A list of indices that notes the time whenever the next one is asked for."""
 
     stamps: list[int]
 
@@ -150,7 +160,7 @@ class _Stamped(list[Any]):
 
 
 class _Fetch:
-    """The timing of one of torch's fetches, with fetching and collating taken apart."""
+    """Times one of torch's fetches, with fetching and collating taken apart."""
 
     def __init__(self, fetcher: Any, indices: Any) -> None:
         self._fetcher, self._worker, self._indices = fetcher, fetcher._worker, indices
@@ -171,7 +181,7 @@ class _Fetch:
             self._asked.stamps = self._stamps
 
     def run(self, fetch: Callable[[Any], Any]) -> Any:
-        """The user's code, whose errors are the user's to see."""
+        """Fetch and collate the batch. This is the user's code, so its errors are not guarded."""
         self._fetcher.collate_fn = lambda items: items
         try:
             with _in_place(self._fetcher._probes), stage("prefetch"), stage("fetch"):
@@ -180,7 +190,7 @@ class _Fetch:
                 self._end = clock.now_ns()
         finally:
             self._fetcher.collate_fn = self._collate
-        guard.attempt(guard.STAGES, self._look_at, items)
+        guard.attempt(guard.STAGES, self._note_items, items)
         with stage("prefetch"), stage("batchify"):
             collating = clock.now_ns()
             batch = self._collate(items)
@@ -188,13 +198,15 @@ class _Fetch:
             self.working = self._end - self._start + clock.now_ns() - collating  # ns
         return batch
 
-    def _look_at(self, items: Any) -> None:
+    def _note_items(self, items: Any) -> None:
+        """Count the items before they are collated, and digest a stream's first ones."""
         if self._batched or type(self._indices) is list:
             self._count = length_hint(items if self._streams else self._indices)
         if self._worker and self._worker.repeats and self._streams:
             self._facts += self._worker.repeats.of_items(items if self._batched else [items])
 
     def finish(self, batch: Any) -> "TimedBatch":
+        """Wrap the batch with its spans and facts, and tell the sampler how long it took."""
         fetcher, worker, facts = self._fetcher, self._worker, self._facts
         indices, stamps = self._indices, self._stamps
         if not (self._batched or self._streams):
@@ -207,6 +219,9 @@ class _Fetch:
         fetcher._warm = True
         if worker is None:
             return TimedBatch(batch, SpanLog(), facts)
+        if not worker.vitals.batches:
+            with suppress(Exception):  # a strange batch has no size
+                worker.vitals.batch_bytes = size_of(batch, None)[1] or 0
         worker.vitals.batches += 1
         facts += worker.repeats.of_draws() if worker.repeats else ()
         pid, name, _ = worker.tracer.thread.row
@@ -214,6 +229,8 @@ class _Fetch:
 
 
 class TimedBatch:
+    """A batch on its way to the consumer, with the spans and faults of its making."""
+
     def __init__(
         self, batch: Any, log: SpanLog, facts: list[Any], sender: Row | None = None
     ) -> None:
@@ -226,13 +243,14 @@ class TimedBatch:
         return _arrive, (_Stamp(), self.batch, self.log, self._sender, self.failures, _Stamp())
 
     def pin_memory(self, *device: Any) -> "TimedBatch":
-        """torch calls this on what it does not know how to pin."""
+        """Pin the batch under a timer. torch calls this on types that it does not know."""
         start = clock.now_ns()
         self.batch = _utils.pin_memory.pin_memory(self.batch, *device)
         self.note("pin", start)
         return self
 
     def note(self, name: str, start: int) -> None:
+        """Add a span of the stage `name`, from `start` until now, in the calling thread."""
         ready.since = clock.now_ns()
         if tracer := stages.active:
             path = (*tracer.thread.path, name)
@@ -258,6 +276,11 @@ def _arrive(
     failures: dict[str, str],
     after: tuple[int, int],
 ) -> TimedBatch:
+    """Rebuild a TimedBatch in the consumer, and add the time that its handover took.
+
+    `before` and `after` are the stamps around the batch, each with its times of pickling and of
+    unpickling.
+    """
     timed, sent = TimedBatch(batch, log, []), after[0]
     timed.failures = failures
     if sender:

@@ -23,25 +23,31 @@ from loaderbench.timing.watch.activities import (
 )
 from loaderbench.timing.watch.timeline import Period, SampledStack, joined
 
-_MOST_STACKS = 500  # that are saved
+_MOST_STACKS = 500  # of the flame graph, which keeps a saved file small
 
 _COMMAND = "loaderbench.cli", "loaderbench.training"  # the modules that start a user's script
 
 
 @dataclass(frozen=True)
 class Part(Result):
+    """The time of one activity, and the lines at which it went."""
+
     seconds: float
     lines: list[Line]  # with their shares of it
 
 
 @dataclass(frozen=True)
 class Interval(Result):
+    """One stretch of a run, for the chart over time."""
+
     seconds: float
     shares: dict[str, float]  # by activity
 
 
 @dataclass(frozen=True)
 class Flame(Result):
+    """One stack of the flame graph, and its time."""
+
     activity: str
     frames: list[str]  # outermost first
     seconds: float
@@ -68,11 +74,12 @@ class Loop(Result):
     update_waits: list[float]  # seconds of waiting for DataLoaders before each of the latest
 
     def share(self, *names: str) -> float:
+        """Return the share of the loop that these activities take together."""
         return sum(self.parts[name].seconds for name in names if name in self.parts) / self.seconds
 
     @property
     def lost(self) -> float:
-        """The share that waited for data while nothing is known to have computed."""
+        """Return the share that waited for data while nothing is known to have computed."""
         return max(0, self.share(DATA) - (self.hidden or 0) / self.seconds)
 
 
@@ -99,7 +106,11 @@ class Account:
         updates: int,
         update_waits: list[float],
     ) -> Loop | None:
-        """`recurring_start` is seconds of the start that every epoch pays, so it counts as data."""
+        """Sum up the steady state by activity, or return None if it has no time.
+
+        `recurring_start` is seconds of the start that every epoch pays, so it counts as data.
+        `idle_share` is the share of the waits in which the GPU was idle, if that is known.
+        """
         steady, start = self._steady, self._start
         recurring = min(recurring_start, start.waited / 1e9)
         waited = steady.waited / 1e9 + recurring
@@ -143,7 +154,7 @@ class Account:
         )
 
     def wrapper(self, loader: int) -> tuple[float, Profile | None]:
-        """The seconds that went into passing a loader's batches on, and their lines."""
+        """Return the seconds that went into passing a loader's batches on, and their lines."""
         found = {
             number: time
             for number, time in self._of(DATA).items()
@@ -158,9 +169,11 @@ class Account:
         return whole, Profile("wrapper", samples, self._lines(found, total), None, None, None)
 
     def _of(self, activity: str) -> dict[int, float]:
+        """Return the seconds of each sampled stack that has this activity, by its number."""
         return {n: time for n, time in self._seconds.items() if self._activities[n] == activity}
 
     def _by_activity(self, period: Period, seconds: dict[int, float]) -> defaultdict[str, float]:
+        """Add up a period's timed waits and its sampled `seconds` by activity."""
         totals = defaultdict(float, {DATA: period.waited / 1e9})
         for number, time in seconds.items():
             totals[self._activities[number]] += time
@@ -169,6 +182,7 @@ class Account:
         return totals
 
     def _interval(self, period: Period) -> Interval:
+        """Return a period's length and the share of each activity in it."""
         # One that is too short for a sample is taken to be like the whole.
         like = period if period.samples else self._steady
         totals = self._by_activity(period, _divided(period, like.samples))
@@ -176,6 +190,7 @@ class Account:
         return Interval(seconds, {name: time / seconds for name, time in totals.items() if time})
 
     def _lines(self, seconds: dict[int, float], total: float) -> list[Line]:
+        """Return the costliest lines of these sampled stacks, with their shares of `total`."""
         places = defaultdict[Place, float](float)
         for number, time in seconds.items():
             stack = self._seen[number].stack
@@ -184,6 +199,7 @@ class Account:
         return top_lines(places, total) if total > 0 else []
 
     def _flames(self) -> list[Flame]:
+        """Return the costliest stacks outside the loaders, for the flame graph."""
         merged = defaultdict[tuple[str, ...], float](float)
         for number, time in self._seconds.items():
             stack = self._seen[number].stack
@@ -194,14 +210,14 @@ class Account:
 
 
 def _divided(period: Period, samples: dict[int, float] | None = None) -> dict[int, float]:
-    """The seconds between a period's waits, in proportion to the samples."""
+    """Divide the seconds between a period's waits among its samples, or else among `samples`."""
     samples = period.samples if samples is None else samples
     between, sampled = max(0, period.length - period.waited) / 1e9, sum(samples.values())
     return {number: between * ns / sampled for number, ns in samples.items()} if sampled else {}
 
 
 def _names(stack: Stack) -> list[str]:
-    """From the script inwards. Of a run of frames within one package, only its ends are kept."""
+    """Name a stack's frames from the script inwards. Of a run in one package, the ends are kept."""
     starts = [n for n, frame in enumerate(stack) if frame.module.startswith(_COMMAND)]
     frames = [
         frame

@@ -26,6 +26,7 @@ Function = tuple[str, str]  # its file and name
 
 
 def _modules(names: str) -> tuple[str, ...]:
+    """Turn names of modules, separated by spaces, into the prefixes that `is_in` takes."""
     return tuple(f"{name}." for name in names.split())
 
 
@@ -79,7 +80,7 @@ class Caller(NamedTuple):
 
 
 def callers_of_loader(frame: FrameType | None) -> Iterator[Caller]:
-    """From the DataLoader outwards, up to the `for` statement that takes its batches."""
+    """Yield the callers from a DataLoader outwards, up to the `for` over its batches."""
     is_iterator = True
     while frame is not None:
         code, at = frame.f_code, frame_at(frame.f_code, frame.f_lineno, frame.f_globals)
@@ -97,11 +98,12 @@ def function_of(frame: Frame) -> Function:
 
 
 def is_in(frame: Frame, modules: tuple[str, ...]) -> bool:
+    """Return whether a frame is in one of these modules or below. Each name ends with a dot."""
     return f"{frame.module}.".startswith(modules)
 
 
 def is_source(frame: Frame, sources: Collection[str]) -> bool:
-    """Whether `--source` names its function: alone, or with its class or module."""
+    """Return whether `--source` names a frame's function: alone, or with its class or module."""
     whole = f".{frame.module}.{frame.function}"
     return not frame.is_ours and any(whole.endswith(f".{name}") for name in sources)
 
@@ -115,7 +117,7 @@ def is_in_backward(stack: Stack) -> bool:
 
 
 def runs_a_model(stack: Stack) -> bool:
-    """Whether it is within a module's call, and that module is no known transform."""
+    """Return whether a stack is within the call of a module that is no known transform."""
     calls = any(
         frame.module == "torch.nn.modules.module" and "call" in frame.function for frame in stack
     )
@@ -124,7 +126,7 @@ def runs_a_model(stack: Stack) -> bool:
 
 @dataclass(frozen=True)
 class Activities:
-    """What a run has shown of its functions and loaders, by which a sample is named."""
+    """Names the activity of a sample, by what a run has shown of its functions and loaders."""
 
     loop: Collection[Function]  # that hold the step, or else the loop over a loader
     passing: dict[Function, int]  # that pass batches on, with the number of their loader
@@ -135,6 +137,7 @@ class Activities:
     _known: dict[Frame, str | None] = field(default_factory=dict)
 
     def of(self, seen: SampledStack) -> str:
+        """Return the activity of a sample: one of ACTIVITIES, or START."""
         stack = [frame for frame in seen.stack if not _is_a_timer(frame)]
         if seen.waits_for_ranks or any(map(_is_a_collective, stack)):
             return RANKS
@@ -151,17 +154,18 @@ class Activities:
         return found
 
     def loader_of(self, stack: Stack) -> int | None:
-        """The loader whose batches are being passed on."""
+        """Return the number of the loader whose batches this stack passes on, if any."""
         numbers = (self.passing.get(function_of(frame)) for frame in reversed(stack))
         return next((number for number in numbers if number is not None), None)
 
     def _of_frame(self, frame: Frame) -> str | None:
+        """Return the activity that a frame's package or name shows, if any."""
         if frame not in self._known:
             self._known[frame] = _by_package(frame) or _by_name(frame)
         return self._known[frame]
 
     def _of_line(self, stack: list[Frame]) -> str:
-        """For a stack in which no function tells."""
+        """Return the activity by the innermost line, for a stack whose functions show none."""
         if not stack:
             return OTHER
         code = linecache.getline(stack[-1].file, stack[-1].line)
@@ -174,7 +178,10 @@ class Activities:
         return STEP if named or is_in(own, _PACKAGES[STEP]) else OTHER
 
     def line_of(self, stack: Stack) -> Frame | None:
-        """The innermost line of the user's, unless the loop itself lies in a framework below it."""
+        """Return the line to blame for a sample.
+
+        It is the user's innermost one, unless the loop itself lies in a framework below it.
+        """
         frames = [frame for frame in stack if not (frame.is_ours or frame.is_standard)]
         for frame in reversed(frames):
             if is_users(frame.file):
@@ -189,29 +196,36 @@ def functions_in(stacks: Iterable[Stack]) -> set[Function]:
 
 
 def _only_synchronizes(code: str) -> bool:
-    """A line that also builds or indexes an array may be loading it."""
+    """Return whether a line of code does no more than wait for the GPU or copy to it.
+
+    A line that also builds or indexes an array may be loading it.
+    """
     calls = set(re.findall(r"(\w+)\(", code))
     indexes = re.search(r"[\w)]\[(?![\d\"'])", code)
     return bool(calls & _SYNCHRONIZING and calls <= _SYNCHRONIZING | _HARMLESS and not indexes)
 
 
 def _is_a_timer(frame: Frame) -> bool:
+    """Return whether a frame is ours, and not in one of our loaders."""
     return frame.is_ours and not is_in(frame, _LOADERS)
 
 
 def _is_a_collective(frame: Frame) -> bool:
+    """Return whether a frame exchanges data between ranks."""
     if frame.module == "torch.nn.parallel.distributed":
         return "_sync_" in frame.function or "broadcast" in frame.function
     return frame.module == "torch.distributed.distributed_c10d"
 
 
 def _by_package(frame: Frame) -> str | None:
+    """Return the activity of the installed package that a frame is in, if it is known."""
     if is_users(frame.file) and frame.package != "torch":  # a `datasets.py` of the user's own
         return None
     return next((name for name, modules in _PACKAGES.items() if is_in(frame, modules)), None)
 
 
 def _by_name(frame: Frame) -> str | None:
+    """Return the activity that the name of a frame's function or class suggests, if any."""
     if frame.is_standard:  # a loop over a pool's `map` takes its input from there
         return DATA if frame.function.endswith(("result_iterator", "IMapIterator.next")) else None
     if _DATA_CLASSES.search(frame.function):

@@ -17,7 +17,7 @@ _CLEARLY_BUSY = 0.9  # of a wait. A stream that is idle for less had work, beyon
 
 
 def uses_gpu() -> bool:
-    """Whether torch may be using a device that works while Python goes on."""
+    """Return whether torch may be using a device that works while Python goes on."""
     torch = sys.modules.get("torch")
     for device in getattr(torch, "cuda", None), getattr(torch, "xpu", None):
         if getattr(device, "is_initialized", bool)():
@@ -26,14 +26,17 @@ def uses_gpu() -> bool:
 
 
 def stream_of(loss: Any) -> Any:
-    """The CUDA stream on which a backward pass from this tensor is queued."""
+    """Return the CUDA stream on which a backward pass from this tensor is queued, if any."""
     if not getattr(loss, "is_cuda", False):
         return None
     return sys.modules["torch"].cuda.current_stream(loss.device)
 
 
 def recorded(stream: Any) -> Any:
-    """A new event on the stream. None while a CUDA graph is captured, which a query would spoil."""
+    """Record a new event on the stream. Return None while a CUDA graph is being captured.
+
+    Querying an event would spoil the capture.
+    """
     cuda = sys.modules["torch"].cuda
     if cuda.is_current_stream_capturing():
         return None
@@ -48,13 +51,18 @@ def _devices_in_use() -> int:
 
 
 class _TimedWait(NamedTuple):
+    """One wait for a batch, with the CUDA events around it."""
+
     events: list[tuple[Any, Any]]  # at its start and at its end, for each stream
     seconds: float
     follows_work: bool  # a backward pass or a graph's replay came just before it
 
 
 class IdleTime:
-    """All of its methods but `share` are for the training loop's own thread."""
+    """Measures for how much of the loop's waits the GPU was idle.
+
+    All of its methods but `share` are for the training loop's own thread.
+    """
 
     def __init__(self) -> None:
         self._device: Any = None
@@ -66,7 +74,7 @@ class IdleTime:
         self._idle = self._waited = self._waited_after_work = 0.0
 
     def share(self) -> float | None:
-        """The most of the waits in which the GPU can have been idle. None where that is unknown.
+        """Return the most of the waits in which the GPU can have been idle, or None.
 
         It is unknown if most waits show no sign that the step runs on the streams that are
         followed, and with several devices, of which one may wait while another works.
@@ -78,13 +86,14 @@ class IdleTime:
         return min(1, self._idle / self._waited)
 
     def follow_backward(self, loss: Any) -> None:
+        """Follow the stream on which the backward pass from `loss` runs."""
         first = loss[0] if isinstance(loss, list | tuple) and loss else loss
         if first is not None and (stream := stream_of(first)) is not None:
             self._follow(stream, first.device)
             self._saw_work = True
 
     def follow_replay(self) -> None:
-        """A graph is replayed on the current stream."""
+        """Follow the current stream, on which a CUDA graph was just replayed."""
         self.follow_stream(sys.modules["torch"].cuda.current_stream())
         self._saw_work = True
 
@@ -94,6 +103,7 @@ class IdleTime:
             self._follow(stream, stream.device)
 
     def _follow(self, stream: Any, device: Any) -> None:
+        """Put a stream among the latest that were used, and note if its device is another."""
         self._has_several_devices |= self._device is not None and device != self._device
         self._device = device
         if stream in self._streams:
@@ -101,6 +111,7 @@ class IdleTime:
         self._streams.append(stream)
 
     def begin_wait(self) -> None:
+        """Record an event on each stream that is followed."""
         self._began = []
         if self._device is None or self._has_several_devices:
             return
@@ -110,6 +121,7 @@ class IdleTime:
             self._began = began
 
     def end_wait(self, seconds: float) -> None:
+        """Record the events that end a wait, and add up the waits that have completed."""
         events = [(began, recorded(stream)) for stream, began in self._began]
         saw_work, self._saw_work, self._began = self._saw_work, False, []
         if not events or any(ended is None for _, ended in events):
@@ -119,6 +131,7 @@ class IdleTime:
             self._add(self._pending.popleft())
 
     def _add(self, wait: _TimedWait) -> None:
+        """Count a wait's idle time, which is that of its least idle stream."""
         idle = min(wait.seconds, *(began.elapsed_time(ended) / 1e3 for began, ended in wait.events))
         self._idle += idle
         self._waited += wait.seconds

@@ -11,7 +11,7 @@ from loaderbench.timing.watch.memory import Growth
 
 @dataclass(frozen=True)
 class ProcessIdentity(Result):
-    """Which process of a job it was."""
+    """Says which process of a job was watched."""
 
     rank: int | None = None
     ranks: int = 1  # that the job has, on all machines

@@ -19,7 +19,8 @@ from loaderbench.timing.settings import LoaderSettings
 from loaderbench.timing.watch.activities import Caller
 from loaderbench.timing.watch.timeline import FIRST_TURNS, is_slow_start
 
-WINDOW = 1000  # batches of each loader that are kept one by one
+WINDOW = 1000  # batches of each loader that are kept one by one: enough for a 99th percentile
+_FEWEST_SHUFFLED = 16  # items. Fewer may well be shuffled into the same order twice
 _TOGETHER = 16  # batches that are added at once, as each step empties the processor's caches
 _SAME_ORDER = (
     "All {} epochs came in the same order, since the sampler shuffles by an epoch that it was "
@@ -45,7 +46,10 @@ class Pending:
 
 
 class LoaderLog:
-    """A loader's batches. Each is added once its step is over, which is all until the next."""
+    """Collects one loader's batches. Each is added once its step is over.
+
+    A batch's step is all that happens until the loader is asked for the next.
+    """
 
     def __init__(self, number: int, settings: LoaderSettings) -> None:
         self.number, self.settings = number, settings
@@ -65,6 +69,7 @@ class LoaderLog:
         self._same_orders = self._other_orders = 0  # epochs, by the one before
 
     def add(self, source: Pass, wait: Wait, log: SpanLog, waited: Waited) -> None:
+        """Take a batch that has come. `waited` is the loop's count when its step begins."""
         if not self.batches:
             self.first_wait = wait.seconds
             held = getattr(source.loader(), "__dict__", {}).values()
@@ -77,6 +82,7 @@ class LoaderLog:
             self._note_order(source.order)
 
     def _note_order(self, order: list[str]) -> None:
+        """Count whether an epoch came in the same order as the one before."""
         if order == self._order:
             self._same_orders += 1
         elif self._order:
@@ -84,10 +90,16 @@ class LoaderLog:
         self._order = order
 
     def end_epoch(self, ns: int) -> None:
+        """Count an epoch that ran to its end, which took so many ns to find."""
         self.ended += 1
         self._ending += ns
 
     def end_step(self, end: int, following: Pass | None, waited: Waited) -> None:
+        """End the pending batch's step at `end`, where the pass `following` asks for one.
+
+        If the loop had left the batch's pass, the time since is not all its step, so a usual step
+        is counted. `following` is None at the end of the run.
+        """
         if self.pending is None:
             return
         pending, self.pending = self.pending, None
@@ -114,9 +126,11 @@ class LoaderLog:
 
     @property
     def _added(self) -> int:
+        """Count the batches that the diagnoses hold."""
         return self._later.totals.count + self._firsts.totals.count
 
     def _add_up(self) -> None:
+        """Move the batches whose steps are over into the diagnoses."""
         if not self._added and len(self._done) > 2:
             self._shorten_slow_first_steps()
         while self._done:
@@ -125,7 +139,10 @@ class LoaderLog:
             diagnosis.add(wait, self._later.cost_of(wait, log))
 
     def _shorten_slow_first_steps(self) -> None:
-        """One that compiles would hide a steady stall, so it counts as a usual one."""
+        """Count very slow first steps as usual ones.
+
+        A step that compiles would otherwise hide a steady stall.
+        """
         usual = int(median(log.totals["step",] for _, log in self._done))
         for _, log in list(self._done)[:FIRST_TURNS]:
             if is_slow_start(log.totals["step",] - log.totals.get(("step", OTHERS), 0), usual):
@@ -135,8 +152,12 @@ class LoaderLog:
     def report(
         self, machine: Machine, wrapper: float, profile: Profile | None, validates: bool
     ) -> Report:
-        """`wrapper` is the seconds a batch that went into passing it on, with their `profile`."""
-        log = self if self._added else self._twin()
+        """Make the report on this loader so far.
+
+        `wrapper` is the seconds a batch that went into passing it on, and `profile` has their
+        lines. A loader that `validates` need not shuffle.
+        """
+        log = self if self._added else self._copy()
         log._add_up()
         starts, later = log._firsts.totals.count, log._later.totals.count
         diagnosis, batches = log._later if later else log._firsts, starts + later
@@ -158,26 +179,27 @@ class LoaderLog:
         )
         notes = sorted(self.notes)
         report = diagnosis.report([self.settings], machine, epochs, notes, [], watched=watched)
-        has_many_orders = (self.settings.length or 0) >= 16
+        has_many_orders = (self.settings.length or 0) >= _FEWEST_SHUFFLED
         if self._same_orders and has_many_orders and not (self._other_orders or validates):
             warning = _SAME_ORDER.format(self._same_orders + 1)
             return replace(report, warnings=[*report.warnings, warning])
         return report
 
-    def _twin(self) -> "LoaderLog":
-        """A copy to report from, as it is too early to tell for good which steps were slow."""
-        twin = copy.copy(self)
-        twin._later, twin._firsts = Diagnosis(WINDOW), Diagnosis(WINDOW)
-        twin._done = deque((wait, copy.copy(log)) for wait, log in self._done)
-        return twin
+    def _copy(self) -> "LoaderLog":
+        """Return a copy to report from, as it is too early to tell which steps were slow."""
+        copied = copy.copy(self)
+        copied._later, copied._firsts = Diagnosis(WINDOW), Diagnosis(WINDOW)
+        copied._done = deque((wait, copy.copy(log)) for wait, log in self._done)
+        return copied
 
     @property
     def _starts_once(self) -> bool:
-        """Whether all of its epochs come from one iterator, as in a MultiEpochsDataLoader."""
+        """Return whether all epochs come from one iterator, as in timm's loader."""
         goes_on = not (self.ended or self.restarts.count or self.settings.persistent_workers)
         return goes_on and self._holds_its_iterator
 
     def _once(self, starts: int, batches: int) -> str:
+        """Say why the start does not weigh on every epoch, or return "" if it does."""
         if self._starts_once:
             return "The loader keeps its iterator, and was not seen to start again."
         if starts == 1 and not self.ended and batches != self.settings.batches:
@@ -189,7 +211,7 @@ class LoaderLog:
 
     @property
     def recurring_start(self) -> float:
-        """The seconds of its first wait that every epoch has to pay, as far as that was seen."""
+        """Return the seconds of the first wait that every epoch was seen to pay."""
         if self.restarts.count:
             return min(self.first_wait, self.restarts.mean)
         is_whole = self.ended or self.batches == self.settings.batches
@@ -198,4 +220,5 @@ class LoaderLog:
 
 
 def _without_step(log: SpanLog) -> dict[tuple[str, ...], int]:
+    """Return a batch's totals without the step and the stages inside it."""
     return {path: ns for path, ns in log.totals.items() if path[0] != "step"}

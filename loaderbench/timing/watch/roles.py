@@ -14,7 +14,7 @@ from loaderbench.timing.watch.loaders import LoaderLog
 from loaderbench.timing.watch.timeline import SampledStack
 
 # A generator that takes more of the time between batches may be the training loop itself.
-_WHOLE_LOOP = 0.95
+_WHOLE_LOOP = 0.95  # of the sampled time
 
 
 def roles(
@@ -26,8 +26,11 @@ def roles(
     sources: Collection[str],
     uses_gpu: bool,
 ) -> Activities:
-    """`sampled` has the time of each of `seen`. The sets have the functions that were on the stack
-    at a step, and at a request for a batch."""
+    """Work out which functions hold the loop or pass batches on, and which loaders validate.
+
+    `sampled` has the time of each of `seen`. The two sets have the functions that were on the stack
+    at a step, and at a request for a batch.
+    """
     training = {log.number for log in logs if log.trained > log.batches / 2}
     untrained = {
         log.number
@@ -56,6 +59,7 @@ def roles(
 
 
 def _share(function: Function, seen: Sequence[SampledStack], sampled: dict[int, float]) -> float:
+    """Return the share of the sampled time in which a function was on the stack."""
     if function[1].endswith(("__iter__", "__next__")):  # which no training loop is written in
         return 0
     inside = (ns for n, ns in sampled.items() if function in map(function_of, seen[n].stack))
@@ -63,6 +67,7 @@ def _share(function: Function, seen: Sequence[SampledStack], sampled: dict[int, 
 
 
 def _around_sources(seen: Sequence[SampledStack], sources: Collection[str]) -> set[Function]:
+    """Return the functions from which a declared source was seen to be called."""
     found = set()
     for one in seen:
         depths = [n for n, frame in enumerate(one.stack) if is_source(frame, sources)]

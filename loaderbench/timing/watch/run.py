@@ -57,7 +57,7 @@ class Enough(SystemExit):
 
 
 class Run(Listener):
-    """The reports on a watched run. They may be read while it goes on."""
+    """A watched training run, whose reports may be read while it goes on."""
 
     def __init__(
         self, limit: float = math.inf, sources: Iterable[str] = (), job: int | None = None
@@ -96,7 +96,7 @@ class Run(Listener):
 
     @contextmanager
     def watching(self, trainer: threading.Thread | None = None) -> Iterator["Run"]:
-        """The `trainer` is taken to be the loop's thread, until a step shows which that is."""
+        """Record within `with`. `trainer` is taken for the loop's thread until a step shows it."""
         self._trainer = trainer or self._trainer
         path = ("step",) if self._is_trainer() else None
         with self._recorder.recording(self._job), for_batch(None, path):
@@ -110,10 +110,11 @@ class Run(Listener):
                     guard.attempt(guard.BATCHES, self._finish)
 
     def interrupted(self) -> None:
-        """The loop did not end by itself, so the time since its last batch or step is its own."""
+        """Note that the loop was cut off, so that the time since its last event is its own."""
         self._was_interrupted = not self.was_cut
 
     def _finish(self) -> None:
+        """End the last steps, and read the machine's load for the last time."""
         with self._lock:
             self._ended = clock.now_ns()
             for log in list(self._logs.values()):
@@ -126,6 +127,7 @@ class Run(Listener):
         return threading.get_ident() == self._trainer.ident
 
     def _stop_at_the_limit(self, count: int) -> None:
+        """End the script, from any thread, once `count` has reached the limit."""
         if count >= self._limit:
             self.was_cut = True
             if threading.current_thread() is not threading.main_thread():
@@ -217,6 +219,7 @@ class Run(Listener):
         self.batches += 1
 
     def _end_step(self, log: LoaderLog, end: int, following: Pass | None) -> None:
+        """End the step of a loader's last batch, with the user's own stages that ran in it."""
         stepped = self._recorder.tracer.take()  # the user's own stages
         if self._latest and self._latest.pending:
             self._latest.pending.log.merge(stepped)
@@ -225,7 +228,7 @@ class Run(Listener):
     # Steps
 
     def before_backward(self, loss: Any = None) -> bool:
-        """Whether this is a backward pass of the loop's, and not one within another."""
+        """Return whether this is a backward pass of the loop's, and not a nested one."""
         if self._is_in_backward or not self._is_a_step("backward"):
             return False
         if not self.batches:
@@ -240,6 +243,7 @@ class Run(Listener):
             self._count_step()
 
     def after_update(self) -> None:
+        """Note the wait for data since the last update, and count a step if updates mark them."""
         if not self._is_a_step("update"):
             return
         with self._lock:
@@ -270,6 +274,10 @@ class Run(Listener):
             self.after_backward()
 
     def _is_a_step(self, event: str) -> bool:
+        """Return whether a backward pass or an update is the training loop's own.
+
+        The first of them shows which thread runs the loop, and which kind of event marks its steps.
+        """
         if self._recorder.tracer.thread.path[:1] == ("wait",):
             return False  # a dataset's own
         if not self._step_event:
@@ -279,6 +287,7 @@ class Run(Listener):
         return self._is_trainer()
 
     def _count_step(self) -> None:
+        """End a turn of the loop, and now and then learn which functions hold the step."""
         with self._lock:
             self._timeline.end_turn(clock.now_ns())
             for log in self._untrained:
@@ -291,6 +300,7 @@ class Run(Listener):
             self.steps += 1
 
     def _note_process(self) -> None:
+        """Take this process's rank from its process group, once it has joined one."""
         if self._process.is_joined:
             return
         group: Any = sys.modules.get("torch.distributed")
@@ -299,7 +309,7 @@ class Run(Listener):
             self._process = replace(self._process, rank=rank, ranks=ranks, is_joined=True)
 
     def suppose_rank(self, rank: int | None, ranks: int) -> None:
-        """As its launcher says. A process group knows better."""
+        """Take the rank that the launcher gave, until a process group says otherwise."""
         self._process = replace(self._process, rank=rank, ranks=ranks)
 
     # Samples
@@ -337,7 +347,10 @@ class Run(Listener):
             sampler.least_pause = min(_SAMPLED_PAUSE, _SAMPLED_PAUSE_TURNS * turn)
 
     def _waits_for_ranks(self, stack: Stack) -> bool:
-        """On the CPU, a backward pass and DDP sleep only while the ranks exchange data."""
+        """Return whether the loop is waiting for other ranks of a job on the CPU.
+
+        There, a backward pass and DDP sleep only while the ranks exchange data.
+        """
         if not self._process.is_joined or self._process.ranks < 2 or uses_gpu():
             return False
         if not (stack and stack[-1].module.startswith(("torch.autograd", "torch.nn.parallel"))):
@@ -346,7 +359,7 @@ class Run(Listener):
         return bool(self._trainer_state.read()[0])
 
     def _note_source(self, stack: Stack) -> None:
-        """With no step and no loader in sight, a turn ends where a declared source is entered."""
+        """End a turn where a declared source is entered, if no step or loader marks them."""
         if self.sources and not (self._step_event or self._waited.times):
             is_in_source = any(activities.is_source(frame, self.sources) for frame in stack)
             if is_in_source and not self._was_in_source and self._timeline.has_begun:
@@ -358,6 +371,7 @@ class Run(Listener):
     # Results
 
     def result(self) -> Diagnoses:
+        """Work out the account of the loop and the report on each loader, as they stand now."""
         machine = self._machine or self._recorder.load.machine()
         with self._lock:
             logs, seen = list(self._logs.values()), self._timeline.seen
@@ -400,13 +414,14 @@ class Run(Listener):
             )
 
     def _unfinished(self) -> Period | None:
-        """The time since the loop's latest event, if it is still going, or stuck."""
+        """Return the time since the loop's latest event, if it is still going or was stuck."""
         if self._ended and not self._was_interrupted:
             return None
         length = self._timeline.since_event(self._ended or clock.now_ns())
         return Period(length=length, waited=length if self._request else 0)
 
     def _unseen_sources(self) -> list[str]:
+        """Return a note for each declared source that no sample found."""
         frames = {frame for seen in self._timeline.seen for frame in seen.stack}
         return [
             f"The loop was never seen in a function named {name}. "
@@ -430,4 +445,5 @@ class Run(Listener):
 
 
 def _is_bookkeeping(frame: Frame) -> bool:
+    """Return whether a frame is our own work before or after a wait."""
     return frame.module == __name__ and frame.function.endswith(("_ask", "_receive"))

@@ -11,11 +11,13 @@ from loaderbench.timing.watch.activities import ACTIVITIES, GPU
 from loaderbench.timing.watch.findings import ProcessFindings
 from loaderbench.units import plural
 
-_MOST_REPORTS = 4  # of loaders, that are shown in full
+_MOST_REPORTS = 4  # loaders or processes that are shown in full, so that a report stays short
+_LEAST_SHOWN = 0.005  # of the loop. Less would be shown as 0 %
+_LEADING_LINE = 0.2  # of an activity, for one line to be named as where its time goes
 
 
 def verdict_text(runs: Sequence[ProcessFindings]) -> str:
-    """The verdict, the line, the remedy and the warnings."""
+    """Show the verdict, its lines of code, the remedy and the warnings."""
     found = verdict.verdict_on(runs)
     warnings = [f"Warning: {text}" for text in verdict.warnings_on(runs)]
     parts = [
@@ -28,6 +30,7 @@ def verdict_text(runs: Sequence[ProcessFindings]) -> str:
 
 
 def job_text(runs: Sequence[ProcessFindings]) -> str:
+    """Show the whole report on a job: the verdict, the ranks, the loop and its loaders."""
     parts = [verdict_text(runs)]
     if runs[1:]:
         parts.append(_ranks_text(runs))
@@ -41,7 +44,10 @@ def job_text(runs: Sequence[ProcessFindings]) -> str:
 
 
 def in_detail(runs: Sequence[ProcessFindings]) -> list[ProcessFindings]:
-    """Ranks are much alike, so of those only the straggler or the one that waits most is shown."""
+    """Choose the processes to show in full.
+
+    Ranks are much alike, so of those it is only the straggler, or the one that waits most.
+    """
     ranked = [run for run in runs if run.process.rank is not None and run.loop]
     others = [run for run in runs if run.process.rank is None or not run.loop]
     together = verdict.joined(runs)
@@ -53,7 +59,7 @@ def in_detail(runs: Sequence[ProcessFindings]) -> list[ProcessFindings]:
 
 
 def shares_by_process(runs: Sequence[ProcessFindings]) -> list[tuple[str, dict[str, float]]]:
-    """For each process with a loop, its name and the share of each activity that any has."""
+    """List the name of each process with a loop, and its share of each activity."""
     together = verdict.joined(runs)
     compared = ranks.compared([run.loop for run in together if run.loop]).shares if together else []
     corrected = {id(run): shares for run, shares in zip(together, compared, strict=True)}
@@ -64,29 +70,32 @@ def shares_by_process(runs: Sequence[ProcessFindings]) -> list[tuple[str, dict[s
             own = corrected.get(id(run)) or {name: run.loop.share(name) for name in ACTIVITIES}
             host = f" on {run.process.host}" if several_hosts else ""
             rows.append((run.process.name.capitalize() + host, own))
-    shown = [name for name in ACTIVITIES if any(own[name] >= 0.005 for _, own in rows)]
+    shown = [name for name in ACTIVITIES if any(own[name] >= _LEAST_SHOWN for _, own in rows)]
     return [(label, {name: own[name] for name in shown}) for label, own in rows]
 
 
 def _ranks_text(runs: Sequence[ProcessFindings]) -> str:
+    """Show a table with a row for each process and a column for each activity."""
     if not (rows := shares_by_process(runs)):
         return ""
     width = max(len(label) for label, _ in rows)
     titles = ["GPU" if name == GPU else name for name in rows[0][1]]
     table = [" " * width + "".join(f"  {title:>5}" for title in titles)]
     for label, shares in rows:
-        cells = zip(titles, shares.values(), strict=True)
-        table.append(f"{label:{width}}" + "".join(f"  {s:>{max(5, len(t))}.0%}" for t, s in cells))
+        columns = zip(titles, shares.values(), strict=True)
+        cells = [f"{share:.0%}".rjust(max(5, len(title))) for title, share in columns]
+        table.append("  ".join([label.ljust(width), *cells]))
     return "\n".join(map(render.printable, table))
 
 
 def _loop_text(title: str, loop: Loop) -> str:
-    shown = [name for name in loop.parts if loop.share(name) >= 0.005]
+    """Show a bar for each activity of a loop, with the line at which most of it goes."""
+    shown = [name for name in loop.parts if loop.share(name) >= _LEAST_SHOWN]
     width = max(map(len, shown))
     table = [f"{title}: {verdict.extent_of(loop)}"]
     for name in shown:
         share, lines = loop.share(name), loop.parts[name].lines
-        where = render.place(lines[0]) if lines and lines[0].share >= 0.2 else ""
+        where = render.place(lines[0]) if lines and lines[0].share >= _LEADING_LINE else ""
         table.append(
             f"{name:{width}} {share:4.0%}  {render.bar(share * 2 / 3):20}  {where}".rstrip()
         )
@@ -95,7 +104,7 @@ def _loop_text(title: str, loop: Loop) -> str:
 
 
 def _loaders_texts(run: ProcessFindings, shown: list[Line]) -> list[str]:
-    """Lines that have been `shown` with the verdict are not shown again."""
+    """Show each loader, the slowest in full. Lines that were `shown` are not repeated."""
     waited = [verdict.seconds_waited(report) for report in run.loaders]
     least = min(sorted(waited)[-_MOST_REPORTS:], default=0)
     texts = []
@@ -111,6 +120,7 @@ def _loaders_texts(run: ProcessFindings, shown: list[Line]) -> list[str]:
 
 
 def described(report: Report) -> str:
+    """Describe a report's loader in one line: its dataset, batch size and workers."""
     words = []
     for one in report.settings[:1]:
         words.append(f"{one.type} of {one.dataset}")

@@ -12,10 +12,12 @@ from typing import NamedTuple
 from loaderbench.loaders.introspection import is_users
 from loaderbench.timing.stacks import Frame, Stack
 
-FIRST_TURNS = 5  # that may belong to the start
-_MOST_PERIODS = 64
-_MOST_STACKS = 2000
-_USUAL_TURNS = 16  # after the first, from which the usual length is taken
+FIRST_TURNS = 5  # turns that may belong to the start, as a model may compile more than once
+_MOST_PERIODS = 64  # points of the chart over time. More are joined, which bounds the memory
+_MOST_STACKS = 2000  # that are kept whole. As many more are kept simplified, and then none
+_USUAL_TURNS = 16  # turns after the first, whose median is the usual length
+_SLOW_FACTOR = 5  # times the usual turn, for an early one to count as the start
+_SLOW_EXTRA = 1e8  # ns on top of that, so that a chance delay of a quick turn does not
 
 
 class SampledStack(NamedTuple):
@@ -28,7 +30,7 @@ class SampledStack(NamedTuple):
 
 @dataclass
 class Period:
-    """Some turns. Times are in ns."""
+    """One turn of the loop or several in a row, with their samples. Times are in ns."""
 
     turns: int = 0
     length: int = 0
@@ -46,6 +48,7 @@ class Period:
 
 
 def joined(periods: Iterable[Period]) -> Period:
+    """Return a new period that is the sum of these."""
     whole = Period()
     for period in periods:
         whole.add(period)
@@ -53,11 +56,12 @@ def joined(periods: Iterable[Period]) -> Period:
 
 
 def is_slow_start(ns: float, usual: float) -> bool:
-    return ns > 5 * usual + 1e8
+    """Return whether an early turn took so much longer than usual that it is the start's."""
+    return ns > _SLOW_FACTOR * usual + _SLOW_EXTRA
 
 
-def _outline(stack: Stack) -> Stack:
-    """A stack that many others share: the user's lines, and the modules that they call."""
+def _simplified(stack: Stack) -> Stack:
+    """Reduce a stack to what many share: the user's lines, and the modules that they call."""
     first: dict[tuple[str, int], Frame] = {}
     for frame in stack:
         frame = frame if is_users(frame.file) else frame._replace(line=0)
@@ -66,6 +70,8 @@ def _outline(stack: Stack) -> Stack:
 
 
 class Timeline:
+    """Adds up the loop's turns and samples into a bounded number of periods."""
+
     def __init__(self) -> None:
         self.seen: list[SampledStack] = []
         self._numbers: dict[SampledStack, int] = {}
@@ -83,14 +89,15 @@ class Timeline:
 
     @property
     def usual_turn(self) -> float:
-        """In seconds, or 0 while there has been only the first."""
+        """Return the seconds of a usual turn, or 0 while there has been only the first."""
         return median(self._usual or [0]) / 1e9
 
     def sample(self, seen: SampledStack, ns: float) -> None:
+        """Add a sample that stands for so many ns to the time since the last event."""
         if not self.has_begun:
             return
         if len(self.seen) >= _MOST_STACKS and seen not in self._numbers:
-            seen = seen._replace(stack=_outline(seen.stack))
+            seen = seen._replace(stack=_simplified(seen.stack))
         if len(self.seen) >= 2 * _MOST_STACKS and seen not in self._numbers:
             seen = SampledStack((), None, False)
         if (number := self._numbers.get(seen)) is None:
@@ -100,7 +107,7 @@ class Timeline:
         self._tail.count += 1
 
     def event(self, time: int, waited: int = 0) -> None:
-        """The loop was still going at this time, and has `waited` so long since the last event."""
+        """Note that the loop was still going at `time`, and `waited` since the last event."""
         self._turn.length += max(waited, time - (self._latest or time))
         self._turn.waited += waited
         self._latest = time
@@ -109,11 +116,12 @@ class Timeline:
             self._tail = Period()
 
     def leave_out(self, ns: int) -> None:
-        """So much of the time since the last event was the watcher's own."""
+        """Take so many ns since the last event out of the loop, as they were our own."""
         if self._latest is not None:
             self._latest += ns
 
     def end_turn(self, time: int) -> None:
+        """End the turn that is under way at `time`, and begin the next."""
         self.event(time)
         turn, self._turn = self._turn, Period()
         turn.turns = 1
@@ -129,6 +137,7 @@ class Timeline:
                 self._coarsen()
 
     def _coarsen(self) -> None:
+        """Join neighbouring periods, so that about half as many are left."""
         periods, self._later = self._later, [Period()]
         self._width = 2 * sum(period.length for period in periods) // _MOST_PERIODS
         for period in periods:
@@ -137,12 +146,12 @@ class Timeline:
             self._later[-1].add(period)
 
     def start_again(self) -> None:
-        """All so far is part of the first turn, since turns now end with another event."""
+        """Count all so far as part of the first turn, as turns now end by another event."""
         self._turn = joined([*self._first, *self._later, self._turn])
         self._first, self._later, self._usual, self._width = [], [], [], 0
 
     def split(self, until: Period | None = None) -> tuple[Period, list[Period]]:
-        """The start, and the periods of the steady state.
+        """Return the start, and the periods of the steady state.
 
         The start is the first turn, and those after it that were slow outside the loaders, as a
         step is that compiles. For a loop that is not over, `until` has the time since the last
@@ -159,4 +168,5 @@ class Timeline:
         return joined(periods[:starting]), periods[starting:]
 
     def since_event(self, time: int) -> int:
+        """Return the ns from the last event to `time`."""
         return max(0, time - (self._latest or time))

@@ -25,8 +25,14 @@ from loaderbench.timing.watch.activities import (
 from loaderbench.timing.watch.findings import ProcessFindings
 from loaderbench.units import long_duration, plural, size
 
-_FEWEST_SAMPLES = 20  # to say that the step fills the loop
+_FEWEST_SAMPLES = 20  # to say that the step fills the loop. Each then stands for 5 % of it
 _FULL = 0.8  # of the loop, for the step to fill it
+_NOTABLE = 0.01  # of the loop. Less is not worth words
+_BEYOND_ANY_RANK = 0.05  # of the loop, by which a job must wait more than each of its ranks
+_SHORTEST_LOOP = 0.1  # of the longest. A parent that only looked at a batch is not the job
+_NOTABLE_START = 0.5  # seconds. A user does not notice a shorter start
+_NOTABLE_START_SHARE = 0.05  # of the loop's time, which a start must take as well
+_KIND_LENGTH = 20  # characters at the start of a warning, which tell its kind and hold no figure
 _IN_WORDS = {
     STEP: "its step",
     DATA: "waiting for data",
@@ -50,6 +56,8 @@ _BUSY = "Other work held the cores too."
 
 @dataclass(frozen=True, repr=False)
 class LoopVerdict(Result):
+    """What holds a training job up, at which lines, and what to do."""
+
     text: str
     lines: list[Line] = field(default_factory=list)  # where that time goes, the costliest first
     remedy: str = ""
@@ -60,7 +68,7 @@ class LoopVerdict(Result):
 
 
 def verdict_on(runs: Sequence[ProcessFindings]) -> LoopVerdict:
-    """`runs` are the processes of one job, on one machine or several."""
+    """Give one verdict on the processes of a job, from one machine or several."""
     looping = [run for run in runs if run.loop]
     if not looping:
         if any(run.loaders for run in runs):
@@ -82,14 +90,14 @@ def verdict_on(runs: Sequence[ProcessFindings]) -> LoopVerdict:
 
 
 def joined(runs: Sequence[ProcessFindings]) -> list[ProcessFindings]:
-    """The ranks of one process group, if at least two were watched."""
+    """Return the ranks of one process group, if at least two were watched."""
     found = [run for run in runs if run.loop and run.process.is_joined and run.process.ranks > 1]
     distinct = len({run.process.rank for run in found}) == len(found)  # or several jobs ran in turn
     return found if len(found) > 1 and distinct else []
 
 
 def _on_ranks(runs: Sequence[ProcessFindings]) -> LoopVerdict | None:
-    """None unless they hold each other up."""
+    """Give the verdict on ranks that hold each other up, or None if they do not."""
     loops = [run.loop for run in runs if run.loop]
     if not loops:
         return None
@@ -105,7 +113,7 @@ def _on_ranks(runs: Sequence[ProcessFindings]) -> LoopVerdict | None:
         )
         return _about(runs[worst], loops[worst], cause, text)
     worst = max(range(len(loops)), key=lambda number: loops[number].lost)
-    if found.stall and found.stall >= max(STARVED, loops[worst].lost + 0.05):
+    if found.stall and found.stall >= max(STARVED, loops[worst].lost + _BEYOND_ANY_RANK):
         text = (
             f"The job waits for data {found.stall:.0%} of the time. No rank waits more than "
             f"{loops[worst].lost:.0%}, but each step waits for the rank whose batch comes last."
@@ -115,11 +123,13 @@ def _on_ranks(runs: Sequence[ProcessFindings]) -> LoopVerdict | None:
 
 
 def _on_the_worst(runs: Sequence[ProcessFindings], is_whole: bool) -> LoopVerdict:
-    """Of processes that do not wait for each other, or all alike."""
+    """Give the verdict on the process that loses most, where none holds up the others.
+
+    `is_whole` says whether all of the job's ranks were watched.
+    """
     loops = [(run, run.loop) for run in runs if run.loop]
     longest = max(loop.seconds for _, loop in loops)
-    # A parent that only looked at a batch is not the job.
-    loops = [(run, loop) for run, loop in loops if loop.seconds >= longest / 10]
+    loops = [(run, loop) for run, loop in loops if loop.seconds >= _SHORTEST_LOOP * longest]
     troubled = [(run, loop) for run, loop in loops if not _keeps_up(run, loop)]
     run, loop = max(troubled or loops, key=lambda one: one[1].lost)
     found = _on_one(run, loop, keeps_up=is_whole and not troubled)
@@ -129,11 +139,15 @@ def _on_the_worst(runs: Sequence[ProcessFindings], is_whole: bool) -> LoopVerdic
 
 
 def _computing(loop: Loop) -> float:
+    """Return the share of the loop in which the step ran, on the CPU or the GPU."""
     return loop.share(STEP, GPU, DATA) - loop.lost
 
 
 def _keeps_up(run: ProcessFindings, loop: Loop) -> bool:
-    """What is "other" may be loading, so it counts against the loader."""
+    """Return whether the step was seen to fill the loop.
+
+    What is "other" may be loading, so it counts against the loader.
+    """
     if not (loop.saw_step and run.is_whole and loop.samples >= _FEWEST_SAMPLES):
         return False
     named = max(loop.share(name) for name in (LOGGING, CHECKPOINTS, VALIDATION, RANKS))
@@ -141,8 +155,9 @@ def _keeps_up(run: ProcessFindings, loop: Loop) -> bool:
 
 
 def _on_one(run: ProcessFindings, loop: Loop, keeps_up: bool) -> LoopVerdict:
+    """Give the verdict on one process. `keeps_up` says whether the whole job's loaders do."""
     words = [f"The loop waits for data {loop.share(DATA):.0%} of the time."]
-    if loop.hidden is not None and loop.share(DATA) - loop.lost >= 0.01:
+    if loop.hidden is not None and loop.share(DATA) - loop.lost >= _NOTABLE:
         words.append(
             f"The GPU works during these waits, so at most {loop.lost:.0%} of the time is lost."
         )
@@ -156,7 +171,7 @@ def _on_one(run: ProcessFindings, loop: Loop, keeps_up: bool) -> LoopVerdict:
         return _about(run, loop, DATA, " ".join(words))
     if keeps_up:
         filled = f"The loader keeps up: the step fills {_computing(loop):.0%} of the loop."
-        if loop.share(GPU) >= 0.01:
+        if loop.share(GPU) >= _NOTABLE:
             filled += f" In {loop.share(GPU):.0%} it waits for the GPU, or copies to it."
         return LoopVerdict(f"{filled} {' '.join(words)}", remedy=_BUSY if _is_busy(run) else "")
     if loop.samples < _FEWEST_SAMPLES or not run.is_whole:
@@ -173,8 +188,11 @@ def _on_one(run: ProcessFindings, loop: Loop, keeps_up: bool) -> LoopVerdict:
 
 
 def _gain(loop: Loop) -> str:
-    """Work of a GPU that was not seen counts as lost, so with a GPU the gain is only a bound."""
-    if loop.lost > 0.99:
+    """Say how much faster the loop would be with free loading.
+
+    Work of a GPU that was not seen counts as lost, so with a GPU the gain is only a bound.
+    """
+    if loop.lost > 1 - _NOTABLE:
         return ""
     figure = gain(1, loop.lost)
     if loop.saw_step and not loop.uses_gpu:
@@ -186,6 +204,7 @@ def _gain(loop: Loop) -> str:
 
 
 def _about(run: ProcessFindings, loop: Loop, activity: str, text: str) -> LoopVerdict:
+    """Make a verdict of `text`, with the lines and the remedy for the activity that it blames."""
     text = " ".join(text.split())
     in_loaders = loop.in_loaders / loop.seconds >= loop.share(DATA) / 2
     if activity == DATA and in_loaders and (report := slowest_loader(run)):
@@ -214,7 +233,7 @@ def _is_busy(run: ProcessFindings) -> bool:
 
 
 def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
-    """Each kind of fault once, with the first process and loader that had it."""
+    """List each kind of fault once, with the first process and loader that had it."""
     found: dict[object, str] = {}
     trainers = {(run.process.host, run.process.pid) for run in runs}
     for run in runs:
@@ -223,10 +242,10 @@ def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
             where = ", ".join(process + ([f"loader {number}"] if run.loaders[1:] else []))
             for text in report.warnings:
                 is_machines = text.startswith("The machine")
-                key = text[:20] if is_machines else (number, text[:20])
+                key = text[:_KIND_LENGTH] if is_machines else (number, text[:_KIND_LENGTH])
                 found.setdefault(key, f"{text} ({where})" if where and not is_machines else text)
         if busy := Symptoms().busy_machine(0, run.machine):
-            found.setdefault(busy[:20], busy)
+            found.setdefault(busy[:_KIND_LENGTH], busy)
         for one in run.growth:
             if not one.is_trainer and (run.process.host, one.pid) in trainers:
                 continue
@@ -241,9 +260,9 @@ def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
 
 
 def start_of(loop: Loop) -> str:
-    """Words for a start that is worth them."""
+    """Say how long the loop's start took and where, or return "" if it was short."""
     start = loop.start
-    if start.seconds < max(0.5, 0.05 * loop.seconds):
+    if start.seconds < max(_NOTABLE_START, _NOTABLE_START_SHARE * loop.seconds):
         return ""
     words = f"That leaves out the start, which took {long_duration(start.seconds)}"
     if loop.start_waited > start.seconds / 2:
@@ -254,5 +273,6 @@ def start_of(loop: Loop) -> str:
 
 
 def extent_of(loop: Loop) -> str:
+    """Say how many steps, seconds and samples an account rests on."""
     samples = plural(loop.samples, "sample")
     return f"{plural(loop.turns, 'step')} in {long_duration(loop.seconds)}, by timers and {samples}"

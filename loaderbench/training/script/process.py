@@ -28,13 +28,16 @@ if TYPE_CHECKING:
 
 WATCHING, REPORTING = "watching the training", "reporting"
 ASKED = "results"  # claimed once the job wants them, whether its processes have ended or not
-_POLL = 0.2  # seconds
+_POLL = 0.2  # seconds between two checks of what the job asks: too short for a user to notice
+_LAST_REPORT = 20  # seconds for the report after a signal. Schedulers often kill after 30
 
 _hooks = ExitStack()  # which stay for as long as the process
 _current: "WatchedProcess | None" = None
 
 
 class WatchedProcess:
+    """Watches the training in this process, and hands its result to the job."""
+
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.run: Run | None = None
@@ -56,6 +59,7 @@ class WatchedProcess:
 
     @property
     def is_root(self) -> bool:
+        """Return whether this is the process of the `run` command itself."""
         return self.options.root == self._pid
 
     def begin(self) -> None:
@@ -75,7 +79,7 @@ class WatchedProcess:
                 self.serve()
 
     def serve(self) -> None:
-        """From now on, a thread reports at intervals, on a signal, and when the job asks."""
+        """Start a thread that reports at intervals, on a signal, and when the job asks."""
         self._serving = threading.Thread(target=self._serve, name=clock.OUR_THREADS, daemon=True)
         self._serving.start()
         endings.listen()
@@ -85,26 +89,30 @@ class WatchedProcess:
         due = clock.monotonic() + every
         while not self._leaves:
             if number := endings.heard(min(_POLL, max(0, due - clock.monotonic()))):
-                # So that nothing which the report waits for keeps the signal from acting.
-                deadline = threading.Timer(20, endings.act, [number])
-                deadline.daemon = True
-                with suppress(RuntimeError):
-                    deadline.start()
-                try:
-                    if self.run:
-                        self.run.interrupted()
-                    guard.attempt(REPORTING, self.on_signal)
-                finally:
-                    endings.act(number)
-                    deadline.cancel()
-                    self._leaves = True
+                self._report_and_obey(number)
             elif not self.is_root and guard.attempt(REPORTING, self.job.is_claimed, ASKED):
                 guard.attempt(REPORTING, self._answer)
             elif clock.monotonic() >= due:
                 guard.attempt(REPORTING, self.on_interval or self.publish)
                 due = clock.monotonic() + every
 
+    def _report_and_obey(self, signal_number: int) -> None:
+        """Report on the run so far, and then let a signal act, even if the report is stuck."""
+        deadline = threading.Timer(_LAST_REPORT, endings.act, [signal_number])
+        deadline.daemon = True
+        with suppress(RuntimeError):  # no thread is left
+            deadline.start()
+        try:
+            if self.run:
+                self.run.interrupted()
+            guard.attempt(REPORTING, self.on_signal)
+        finally:
+            endings.act(signal_number)
+            deadline.cancel()
+            self._leaves = True
+
     def stop_serving(self) -> None:
+        """Let the reporting thread end. A signal that has come acts first."""
         endings.stop_listening()
         if number := endings.heard(0):
             if self._serving:
@@ -113,6 +121,7 @@ class WatchedProcess:
         self._leaves = True
 
     def _answer(self) -> None:
+        """Hand over the result, which the job has asked for while this process runs."""
         self.publish()
         self.job.mark("done")
 
@@ -136,7 +145,10 @@ class WatchedProcess:
                     write_named_file(self._file, text)
 
     def _file_for(self, rank: int | None) -> Path:
-        """FILE for rank 0 or a process alone, and else FILE-N, FILE-main or FILE-process-PID."""
+        """Choose the file that `--save FILE` means for this process.
+
+        It is FILE for rank 0 or a process alone, and else FILE-N, FILE-main or FILE-process-PID.
+        """
         file, job = Path(self.options.save or ""), self.job
         is_alone = rank is None and job.marked("trains") <= {self._pid}
         if (rank == 0 or is_alone) and job.claim("file"):
@@ -153,11 +165,12 @@ class WatchedProcess:
                 guard.attempt(WATCHING, self._watching.close)
 
     def finish(self) -> None:
+        """Hand over the last result, and tell the job that this process is done."""
         guard.attempt(REPORTING, self.publish)
         self.job.mark("done")
 
     def _end(self) -> None:
-        """At the exit of a process that the script started."""
+        """Stop watching and report, at the exit of a process that the script started."""
         if self._pid != os.getpid() or self.is_finished:
             return
         self.stop_watching()
@@ -169,7 +182,7 @@ class WatchedProcess:
 
 
 class saving(suppress):
-    """A full disk costs this file, and neither the training nor the report."""
+    """Turns an OSError into a message, so that a full disk costs only the file being saved."""
 
     def __init__(self, what: str) -> None:
         super().__init__(OSError)
@@ -182,7 +195,7 @@ class saving(suppress):
 
 
 def join() -> None:
-    """In a Python that is just starting."""
+    """Make a Python that is just starting one of the job's, if a job's options were passed down."""
     if options := inherited():
         enter(options)
         if "--multiprocessing-fork" in sys.orig_argv:
@@ -203,10 +216,12 @@ def enter(options: RunOptions) -> WatchedProcess:
 
 
 def _hook() -> None:
+    """Patch torch, which has just been imported. A fault in that does not reach the script."""
     guard.attempt(WATCHING, _install)
 
 
 def _install() -> None:
+    """Patch torch for `--fast` and for watching, as far as the options ask for them."""
     assert _current
     if _current.options.fast:
         from loaderbench.training.script import fast
@@ -226,11 +241,13 @@ def _note_spawned_ranks(processes: list[Any]) -> None:
 
 
 def _begin() -> None:
+    """Start to watch this process, unless it has finished."""
     if _current and not _current.is_finished:
         guard.attempt(WATCHING, _current.begin)
 
 
 def _forked() -> None:
+    """Give a forked child a WatchedProcess of its own, in place of its parent's."""
     global _current
     if _current and not _current.is_finished:
         _current = WatchedProcess(_current.options)
@@ -238,7 +255,7 @@ def _forked() -> None:
 
 
 def _offer_stack() -> None:
-    """Until it trains itself, a child may be a helper that its parent's loop waits for."""
+    """Publish this child's stack until it trains itself, as its parent may be waiting for it."""
     process = _current
     if not (process and process.options.watches):
         return
@@ -262,7 +279,7 @@ def _is_a_loaders_worker() -> bool:
 
 
 def _at_exit(call: Callable[[], None]) -> None:
-    """A forked child of multiprocessing's leaves without running what `atexit` has."""
+    """Make a call at exit, also in a child of multiprocessing, which skips `atexit`."""
     import multiprocessing.util
 
     atexit.register(call)
@@ -271,7 +288,7 @@ def _at_exit(call: Callable[[], None]) -> None:
 
 
 def _rank() -> tuple[int | None, int]:
-    """This process's rank and their number, by its launcher."""
+    """Return this process's rank and the number of ranks, as its launcher gave them."""
     import multiprocessing
 
     started: Any = multiprocessing.current_process()

@@ -19,7 +19,6 @@ from torch.utils.data import IterableDataset
 
 from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
-from loaderbench.loaders.rows import Rows
 from loaderbench.timing import guard, patches
 from loaderbench.timing.recorder import NO_BATCH, Detail, Listener, Pass, Recorder, Wait
 from loaderbench.timing.render import short
@@ -31,7 +30,7 @@ _MOST_STEPS = 1000  # of a loader, whose times are kept for the tuner: enough fo
 
 @dataclass(eq=False)
 class Use:
-    """The loaders that one line builds. Times are in seconds."""
+    """Adds up the batches of the loaders that one line builds. Times are in seconds."""
 
     file: str
     line: int
@@ -52,6 +51,7 @@ class Use:
 
     @property
     def stall(self) -> float:
+        """Return the share of the loop that waited for these loaders."""
         return self.waited / (self.waited + self.between or 1)
 
 
@@ -130,7 +130,7 @@ class Uses(Listener):
         """Return the Use that a loader counts for, or None if there are too many."""
         file, line = self._sites.get(loader) or ("an unknown file", 0)
         # One line may build the loaders for training and for validation, and anew for each epoch.
-        dataset = loader.dataset.dataset if type(loader.dataset) is Rows else loader.dataset
+        dataset = loader.dataset
         is_indexed = not isinstance(dataset, IterableDataset) and isinstance(dataset, Sized)
         key = file, line, (type(dataset), len(dataset) if is_indexed else None)
         if key not in self.by_site and len(self.by_site) < _MOST_SITES:
@@ -141,4 +141,5 @@ class Uses(Listener):
 
 
 def _builds(loader: Any, frame: FrameType) -> bool:
+    """Return whether a frame is an `__init__` of this loader, in any of its classes."""
     return frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is loader

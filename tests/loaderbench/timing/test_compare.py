@@ -155,7 +155,7 @@ def test_an_epoch_that_is_too_long_is_sampled_across_and_the_share_is_said(fake_
     assert found.ratio == pytest.approx(2, rel=0.1)
     assert 0 < found.share_compared < 0.1
     assert 0 < found.share_timed < 0.1
-    assert "sampled from start to end" in str(found)
+    assert "sampled from start to end" in " ".join(str(found).split())
 
 
 def test_of_a_stream_with_no_end_only_the_first_batches_are_spoken_of(fake_clock):

@@ -19,7 +19,7 @@ HOOKS = [
     "workers.Probes.__init__",
     "workers.Probes.__enter__",
     "workers.reads_in_bulk",
-    "workers._Fetch._look_at",
+    "workers._Fetch._note_items",
     "evidence.fetched",
     "lines.Sampler._may_load",
     "load.psutil.cpu_times",
