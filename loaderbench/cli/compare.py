@@ -1,7 +1,9 @@
 """The command `compare`, which says whether a change is safe to merge."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -24,6 +26,12 @@ from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
 from loaderbench.progress import status
 from loaderbench.units import plural
+
+if TYPE_CHECKING:
+    from loaderbench.gate.engine import Gate
+    from loaderbench.gate.verdicts import Comparison
+
+LOG_WIDTH = 200  # columns where there is no terminal, so that a case's name is not folded
 
 
 def compare(
@@ -102,8 +110,7 @@ def compare(
       loaderbench compare main --bench Item --data ~/sessions/mouse1 --config train.yaml
     """
     began = clock.now()
-    from loaderbench.gate import answer, causes, engine
-    from loaderbench.gate.answer import render
+    from loaderbench.gate import causes, engine
     from loaderbench.gate.sides import revisions, upgrades
     from loaderbench.gate.verdicts import accepting
 
@@ -122,59 +129,75 @@ def compare(
     project = None if loader is not None else project_of(suite, writable, data)
     with status() as progress:
         if project is None:
-            opening = loader_gate(
-                loader or "", writable, bench or suite or data or config, progress
-            )
+            others = bench or suite or data or config
+            opening = loader_gate(loader or "", writable, others, progress)
+        elif listing:
+            opening = project.listing_gate()
         else:
-            opening = (
-                project.listing_gate() if listing else gate_of(project, progress, data, config)
-            )
+            opening = gate_of(project, progress, data, config)
         if project and base and not listing:  # a wrong name shows before anything is installed
             revisions.named(project.clone, base, head)
-        with opening as gate:
+        with opening as gate, ExitStack() as laid_out:
             if listing or base is None:
-                names = gate.cases(bench or (), controls)
-                for sentence in gate.unimported:
-                    echo(f"Warning: {sentence}", err=True)
-                return echo("\n".join(names))
+                return _print_cases(gate, bench or (), controls)
             base, head, remarks = revisions.named(gate.repository.clone, base, head)
             if prepare:
-                with gate.sides(base):
-                    count = gate.prepare(base, gate.cases(bench or (), controls, [base]))
-                return echo(f"The evidence of {plural(count, 'case')} on {base[:8]} is kept.")
-            with gate.sides(base, head):
-                old, new, notes = causes.with_packages(
-                    gate, base, head, upgrade or (), not keep_packages
-                )
-                with gate.sides(old, new):
-                    names = gate.cases(bench or (), controls, [old, new])
-                    starting = clock.now() - began
-                    result = gate.compare(
-                        old,
-                        new,
-                        names,
-                        budget,
-                        share(threshold),
-                        timing=not no_timing,
-                        thorough=thorough,
-                        everything=everything,
-                        accepted=accepted,
-                    )
-                    compared = clock.now()
-                    cause = causes.of(gate, old, new, result)
-                    searching = {"finding the cause": clock.now() - compared} if cause else {}
+                return _prepare(gate, base, bench or (), controls)
+            laid_out.enter_context(gate.sides(base, head))
+            old, new, notes = causes.with_packages(
+                gate, base, head, upgrade or (), not keep_packages
+            )
+            laid_out.enter_context(gate.sides(old, new))
+            names = gate.cases(bench or (), controls, [old, new])
+            starting = clock.now() - began
+            result = gate.compare(
+                old,
+                new,
+                names,
+                budget,
+                share(threshold),
+                timing=not no_timing,
+                thorough=thorough,
+                everything=everything,
+                accepted=accepted,
+            )
+            compared = clock.now()
+            cause = causes.of(gate, old, new, result)
+            searching = {"finding the cause": clock.now() - compared} if cause else {}
     for option in accepted:
         if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
             echo(f"Warning: --accept {option} matches no case.", err=True)
     spent = {"preparing the sides": starting, **result.spent, **searching}
     result = replace(result, remarks=(*remarks, *notes), cause=cause, spent=spent)
+    _report(result, json, markdown, strict)
+
+
+def _print_cases(gate: "Gate", patterns: Sequence[str], controls: bool) -> None:
+    names = gate.cases(patterns, controls)
+    for sentence in gate.unimported:
+        echo(f"Warning: {sentence}", err=True)
+    echo("\n".join(names))
+
+
+def _prepare(gate: "Gate", base: str, patterns: Sequence[str], controls: bool) -> None:
+    """Examine the cases that match on the base, and keep their evidence for later runs."""
+    with gate.sides(base):
+        count = gate.prepare(base, gate.cases(patterns, controls, [base]))
+    echo(f"The evidence of {plural(count, 'case')} on {base[:8]} is kept.")
+
+
+def _report(result: "Comparison", json: bool, markdown: bool, strict: bool) -> None:
+    """Print a comparison in the form that was asked for, and exit with its status."""
+    from loaderbench.gate import answer
+    from loaderbench.gate.answer import render
+
     if json:
         echo(replace(result, answer=answer.of(result)).to_json())
     elif markdown:
         echo(render.markdown(result))
     else:
         console = Console()
-        console.width = console.width if console.is_terminal else 200
+        console.width = console.width if console.is_terminal else LOG_WIDTH
         console.print(render.terminal(result))
     if result.exit_code(strict) == 2:
         raise UserError(answer.of(result))

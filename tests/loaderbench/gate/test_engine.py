@@ -9,6 +9,7 @@ from loaderbench.errors import UserError
 from loaderbench.gate.answer.render import markdown
 from loaderbench.gate.answer.states import conclude
 from loaderbench.gate.instruments import timing
+from loaderbench.gate.instruments.counts import CountsInstrument
 from loaderbench.gate.instruments.output import OutputInstrument
 from loaderbench.gate.verdicts import Comparison, Verdict
 from loaderbench.gate.worker.messages import Task
@@ -96,7 +97,7 @@ def test_changed_output_is_bad_news_unless_allowed(gate, clone, only, made_up_ti
     ],
 )
 def test_failed_fixed_and_failed_before(gate, clone, commit, line, words, undone, only):
-    only(OutputInstrument)
+    only(OutputInstrument, CountsInstrument)
     plant(clone, line)
     commit(clone)
     plant(clone, "pass")

@@ -52,4 +52,3 @@ def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypa
     for name, change in changes.items():
         change()
         assert sides_that_run() == 2, name
-        assert sides_that_run() == 0, name

@@ -11,7 +11,7 @@ import pytest
 from loaderbench.gate import profiling
 from loaderbench.gate.instruments.counts import CountsInstrument
 from loaderbench.gate.instruments.output import OutputInstrument
-from loaderbench.gate.instruments.resources import ResourcesInstrument
+from loaderbench.gate.instruments.sampling import SamplingInstrument
 from tests.support.inline import all_end, announcing
 
 LIBRARY = """
@@ -116,7 +116,7 @@ def worse(cases):
 
 
 def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes, only):
-    only(OutputInstrument, CountsInstrument)
+    only(OutputInstrument, SamplingInstrument)
     shapes.edit(PACKAGE, "size * size", "size**2")
     shapes.edit(PACKAGE, "self._sides = [1, 2]", "self._edges = 1, 2")
     shapes.edit(PACKAGE, "return 0", "return 1")
@@ -143,8 +143,7 @@ def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes, only):
     assert "test_it" not in gaps
 
 
-def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shapes, only):
-    only(OutputInstrument, ResourcesInstrument)
+def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shapes):
     shapes.edit(PACKAGE, "size * size", "size + size + 1")
     shapes.edit(PACKAGE, '"sides": 4', '"sides": 5')
     shapes.edit(PACKAGE, "    return [(n", "    b'x' * (count * 50_000)\n    return [(n")
@@ -235,7 +234,7 @@ BACKEND = """
     import os, pathlib, subprocess, sysconfig, zipfile
 
     def build_wheel(folder, *_, **__):
-        with open(os.environ["BUILDS"], "a") as log:
+        with open(LOG, "a") as log:
             print("built", file=log)
         with zipfile.ZipFile(f"{folder}/shapes-1-py3-none-any.whl", "w") as wheel:
             wheel.writestr("shapes/_version.py", f"VERSION = {os.getenv('FLAVOUR', 1)}")
@@ -257,61 +256,68 @@ EXTENSION = """
 
 
 @pytest.fixture
-def building(own, tmp_path):
+def building(project, tmp_path, only):
     """Runs `compare` on a project that has to be built, and counts the builds so far."""
-    own.write({"backend.py": BACKEND, "pyproject.toml": PYPROJECT})
+    only(OutputInstrument)
+    project.write({"backend.py": BACKEND.replace("LOG", repr(f"{tmp_path}/log/builds"))})
+    project.write({"pyproject.toml": PYPROJECT})
     (log := tmp_path / "log/builds").parent.mkdir()
 
     def run():
         options = "--no-timing", "--writable", log.parent
-        return *own.compare(*options, env={"BUILDS": str(log)}), len(log.read_text().split())
+        return *project.compare(*options), len(log.read_text().split())
 
     return run
 
 
-def test_a_generated_version_file_is_built_and_reaches_nothing(own, building):
+def test_a_generated_version_file_is_built_and_reaches_nothing(project, building):
     library = "from ._version import VERSION\ndef one(): return VERSION\ndef two(): return 2"
     suite = "import shapes\ndef track_one(): return shapes.one()\ndef track_two(): shapes.two()"
-    own.write({PACKAGE: library, BENCHMARKS: suite})
-    own.commit()
-    own.edit(PACKAGE, "return 2", "return 3")
+    project.write({PACKAGE: library, BENCHMARKS: suite})
+    project.commit()
+    project.edit(PACKAGE, "return 2", "return 3")
     status, _, cases, _ = building()
     assert (status, worse(cases)) == (1, {"track_two": ["output"]})
     assert not cases["track_one"]["reached"]
 
 
-def test_a_case_that_needs_another_build_is_unchecked(own, building):
+def test_a_case_that_needs_another_build_is_unchecked(project, building):
     library = "from ._version import VERSION\ndef one(): return VERSION + 1"
-    own.write({PACKAGE: library, BENCHMARKS: "import shapes\ndef track_it(): return shapes.one()"})
-    own.edit("asv_bench/asv.conf.json", '"repo"', '"matrix": {"env": {"FLAVOUR": [5, 7]}}, "repo"')
-    own.commit()
-    own.edit(PACKAGE, "+ 1", "+ 2")
+    project.write(
+        {PACKAGE: library, BENCHMARKS: "import shapes\ndef track_it(): return shapes.one()"}
+    )
+    project.edit(
+        "asv_bench/asv.conf.json", '"repo"', '"matrix": {"env": {"FLAVOUR": [5, 7]}}, "repo"'
+    )
+    project.commit()
+    project.edit(PACKAGE, "+ 1", "+ 2")
     _, _, cases, _ = building()
     assert "6 became 7" in cases["track_it [FLAVOUR=5]"]["output_difference"]
     assert "a build with another FLAVOUR" in cases["track_it [FLAVOUR=7]"]["why_unchecked"]
 
 
-def test_compiled_code_is_built_once_and_reaches_the_cases_that_load_it(own, building, program):
+def test_compiled_code_is_built_once_and_reaches_the_cases_that_load_it(project, building, program):
     program("cc")
     for name in "square", "other":
-        own.write({f"src/shapes/{name}.c": EXTENSION.replace("NAME", name)})
+        project.write({f"src/shapes/{name}.c": EXTENSION.replace("NAME", name)})
         suite = f"from shapes import {name}\ndef time_{name}(): {name}.sides()"
-        own.write({f"asv_bench/benchmarks/{name}.py": suite})
-    own.write({PACKAGE: "", "src/shapes/square.so": "left by an earlier build"})
-    own.commit()
-    own.edit("src/shapes/square.c", "FromLong(4)", "FromLong(5)")
+        project.write({f"asv_bench/benchmarks/{name}.py": suite})
+    project.write({PACKAGE: "", "src/shapes/square.so": "left by an earlier build"})
+    project.commit()
+    project.edit("src/shapes/square.c", "FromLong(4)", "FromLong(5)")
     for _ in range(2):
         status, result, cases, builds = building()
         assert (status, worse(cases), builds) == (1, {"time_square": ["output"]}, 2)
         assert not cases["time_other"]["reached"]
         assert result["not_covered"] == []
-    own.edit("src/shapes/square.c", "FromLong(5)", "FromLong(")
+    project.edit("src/shapes/square.c", "FromLong(5)", "FromLong(")
     status, _, cases, _ = building()
     assert status == 1
     assert "cannot be built" in cases["time_square"]["reason"]
 
 
-def test_a_suite_may_declare_tags_checks_and_an_oracle(project):
+def test_a_suite_may_declare_tags_checks_and_an_oracle(project, loaderbench, only):
+    only(OutputInstrument)
     suite = """
         import os, shapes
         area = (lambda size: size * size) if os.getenv("PLAIN") else shapes.area
@@ -335,7 +341,7 @@ def test_a_suite_may_declare_tags_checks_and_an_oracle(project):
     assert (status, list(cases), cases["time_it"]["right"]) == (0, ["time_it"], "head")
     assert "a negative size" in cases["time_it"]["output_difference"]
     project.write({"asv_bench/benchmarks/loaderbench.toml": "tags.controls.names = []"})
-    done = project.run("compare", "HEAD")
+    done = loaderbench("compare", "HEAD", cwd=project.top)  # this process has read the file
     assert done.returncode == 2
     assert "loaderbench.toml: tags.controls" in done.stderr
 

@@ -8,6 +8,7 @@ import pytest
 
 from loaderbench.errors import UserError
 from loaderbench.gate.instruments import timing
+from loaderbench.gate.instruments.output import OutputInstrument
 from loaderbench.gate.queue.timer import PairTimer
 from loaderbench.gate.suites.configuration import Configuration, find
 from loaderbench.gate.worker.messages import Task
@@ -166,7 +167,8 @@ def test_the_order_of_calls_and_the_variables_are_those_of_real_asv(
         assert ours[key]["ASV_COMMIT"] in (commit, head)
 
 
-def test_each_combination_of_variables_is_a_case(project):
+def test_each_combination_of_variables_is_a_case(project, only):
+    only(OutputInstrument)
     configure(
         project, matrix={"env_nobuild": {"BACKEND": ["plain", "fast"], "OMP_NUM_THREADS": "3"}}
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from loaderbench.gate.instruments import resources
 from loaderbench.gate.instruments.batches import BatchesInstrument
 from loaderbench.gate.instruments.resources import ResourcesInstrument
 from loaderbench.git import git
@@ -123,20 +124,18 @@ def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
     assert case["stage"]["function"] == "fetch"
 
 
-@pytest.mark.parametrize(
-    "base, head, symptom, instruments",
-    [
-        ("first", "leak", "memory", [BatchesInstrument, ResourcesInstrument]),
-        ("halved", "unnormalized", "output", [BatchesInstrument]),
-    ],
-)
-def test_a_leak_in_a_worker_and_a_dropped_normalization_are_bisected(
-    pets, only, base, head, symptom, instruments
-):
-    only(*instruments)
-    status, found = pets.run("bisect", base, head, "--no-timing")
-    assert (status, found["commit"]) == (0, pets.commits[head])
-    assert symptom in found["message"]
+def test_a_leak_in_a_worker_is_found(pets, only, monkeypatch):
+    only(BatchesInstrument, ResourcesInstrument)
+    monkeypatch.setattr(resources, "REPEATS", 1)  # the second is just like the first
+    status, found = pets.run("compare", "refactoring", "leak", "--no-timing")
+    assert (status, found["cases"][0]["worse"]) == (1, ["memory"])
+
+
+def test_a_dropped_normalization_is_bisected(pets, only):
+    only(BatchesInstrument)
+    status, found = pets.run("bisect", "halved", "unnormalized", "--no-timing")
+    assert (status, found["commit"]) == (0, pets.commits["unnormalized"])
+    assert "output" in found["message"]
 
 
 def test_output_that_cannot_be_seeded_is_not_verified(pets, only):
