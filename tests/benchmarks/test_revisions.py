@@ -25,6 +25,7 @@ class Source:
         text = (self.folder / file).read_text()
         assert old in text
         (self.folder / file).write_text(text.replace(old, new))
+        shutil.rmtree((self.folder / file).with_name("__pycache__"), ignore_errors=True)
 
     def run(self, *arguments):
         command = [sys.executable, "-B", *arguments]
@@ -41,7 +42,7 @@ class Source:
 def source(tmp_path, monkeypatch):
     monkeypatch.delenv("LOADERBENCH_SIZE", raising=False)
     for package in ("harness", "loaderbench", "benchmarks", "reference", "scripts"):
-        shutil.copytree(SUITE / package, tmp_path / package, ignore=lambda *_: ["__pycache__"])
+        shutil.copytree(SUITE / package, tmp_path / package)  # with bytecode, which is quicker
     return Source(tmp_path)
 
 
@@ -60,34 +61,36 @@ def test_the_recorded_results_are_of_todays_versions(source):
 
 def test_cosmetic_and_unrelated_edits_keep_the_history(source):
     before = source.versions()
-    source.edit("harness/workloads/data.py", "Chunks at 30 Hz", "Queries at 30 Hz")
+    source.edit("harness/workloads/data.py", "chunks at 30 Hz", "queries at 30 Hz")
     source.edit("harness/workloads/data.py", "slack", "room")
     source.edit("harness/workloads/decoding.py", "cannot read H.264", "has no H.264")
     source.edit("harness/synthetic/screens.py", "_texture", "_clouds")
     source.edit("benchmarks/interpolators.py", '"same_size", "quarter"', '"same_size"')
-    assert source.versions() == before and source.check().returncode == 0
+    assert source.versions() == before
+    assert source.check().returncode == 0
+
+
+OUTPUT = "harness/workloads/data.py", "default_rng(0)", "default_rng(1)"
+DATA = "harness/synthetic/screens.py", "travel = 48", "travel = 32"
+CONDITIONS = "loaderbench/process.py", '_THREADS": "1"', '_THREADS": "2"'
+CALLS = "harness/library.py", "if value and (name", "if (name"
 
 
 @pytest.mark.parametrize(
-    ("edit", "benchmarks", "aspect"),
+    ("edits", "changed"),
     [
-        (("harness/workloads/data.py", "default_rng(0)", "default_rng(1)"), [SCREEN], "output"),
-        (("harness/synthetic/screens.py", "travel = 48", "travel = 32"), [CHUNK, SCREEN], "data"),
-        (
-            ("loaderbench/process.py", '_THREADS": "1"', '_THREADS": "2"'),
-            [CHUNK, SCREEN],
-            "conditions",
-        ),
-        (("harness/library.py", "if value and (name", "if (name"), [SCREEN], "calls"),
+        ([OUTPUT, CALLS], {SCREEN: "calls, output"}),
+        ([DATA, CONDITIONS], dict.fromkeys([CHUNK, SCREEN], "conditions, data, output")),
     ],
 )
-def test_a_change_names_the_revisions_to_raise(source, edit, benchmarks, aspect):
-    source.edit(*edit)
+def test_a_change_names_the_revisions_to_raise(source, edits, changed):
+    for edit in edits:
+        source.edit(*edit)
     done = source.check("--record")
-    asked = [line for line in done.stdout.splitlines() if line.startswith("Raise")]
-    assert done.returncode == 1 and all(aspect in line for line in asked)
-    assert [line.split(". ")[0] for line in asked] == [
-        f"Raise the revision of {name} to 2" for name in benchmarks
+    assert done.returncode == 1
+    assert [line for line in done.stdout.splitlines() if line.startswith("Raise")] == [
+        f"Raise the revision of {name} to 2. Changed: {aspects}."
+        for name, aspects in changed.items()
     ]
 
 

@@ -1,10 +1,10 @@
 """Input past any limit, signals, and awkward output folders."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -39,7 +39,9 @@ def test_a_configuration_past_a_limit_is_refused(loaderbench, home, text, messag
     (home / "c.yaml").write_text(text)
     arguments = "--data", synthetic.sessions(1)[0], "--config", "other.yaml", "--config", "c.yaml"
     done = loaderbench("loader", *arguments, cwd=home, timeout=60)
-    assert done.returncode == 2 and message in done.stderr and "more than once" in done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "more than once" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,8 @@ def test_a_configuration_past_a_limit_is_refused(loaderbench, home, text, messag
 )
 def test_a_bad_argument_is_refused(loaderbench, home, arguments, message):
     done = loaderbench(*arguments, cwd=home)
-    assert done.returncode == 2 and message in done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
 
 
 def test_json_that_is_nested_too_deep_is_refused(loaderbench, home):
@@ -76,7 +79,8 @@ def test_the_current_folder_can_be_filled_and_keeps_what_a_host_needs(loaderbenc
         assert done.returncode == 0, done.stderr
     assert loaderbench("data", ".", "--size", "smoke", cwd=data).returncode == 0
     assert (site.stat().st_ino, data.stat().st_ino) == before
-    assert {"index.html", ".nojekyll"} <= {*os.listdir(site)} and "screen" in os.listdir(data)
+    assert {"index.html", ".nojekyll"} <= {*os.listdir(site)}
+    assert "screen" in os.listdir(data)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGHUP])
@@ -93,22 +97,17 @@ def test_a_signal_leaves_no_worker_and_where_it_can_no_folder(home, tmp_path_fac
     ) as command:
         assert b"started\n" in iter(command.stderr.readline, b"")
         workers = psutil.Process(command.pid).children(recursive=True)
+        endings = [os.pidfd_open(worker.pid) for worker in workers]
         command.send_signal(ending)
         try:
             command.wait(60)
         finally:
             command.kill()
 
-    def alive(worker):
-        try:
-            return worker.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 30
-    while any(map(alive, workers)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert len(workers) >= 2 and not any(map(alive, workers))
+    assert len(workers) >= 2
+    for ended in endings:  # each becomes readable when its process ends
+        assert select.select([ended], [], [], 60)[0]
+        os.close(ended)
     assert ending == signal.SIGKILL or not list(scratch.glob("loaderbench-*"))
 
 
@@ -117,17 +116,17 @@ def test_a_users_file_imports_the_chosen_clone(loaderbench, home, clone):
     (clone / "refanto/mine.py").write_text("loader = [1] * 99")
     (home / "train.py").write_text("from refanto.mine import loader")
     done = loaderbench("loader", "train.py:loader", cwd=home)
-    assert done.returncode == 0 and "50 batches" in done.stdout
+    assert done.returncode == 0
+    assert "50 batches" in done.stdout
 
 
 def test_an_added_package_lies_on_top_of_those_installed():
     pins = choose(None, ("six==1.17.0",)).pins
     folder = packages.installed(pins)
-    code = "import six, torch; print(six.__file__, torch.__file__)"
+    code = "from importlib.util import find_spec as f; print(f('six').origin, f('torch').origin)"
     six, torch = subprocess.check_output([folder / "bin/python", "-c", code], text=True).split()
-    assert six.startswith(str(folder)) and torch.startswith(
-        str(packages.installed(choose(None).pins))
-    )
+    assert six.startswith(str(folder))
+    assert torch.startswith(str(packages.installed(choose(None).pins)))
 
 
 def test_a_reason_is_the_cause_and_not_the_last_line():

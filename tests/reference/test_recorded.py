@@ -1,4 +1,4 @@
-"""The bundled library gives what experanto 09fd691 gave. record.py says how that was tracered."""
+"""The bundled library gives what experanto 09fd691 gave. record.py says how that was recorded."""
 
 import json
 

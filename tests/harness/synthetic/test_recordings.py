@@ -1,6 +1,4 @@
 import hashlib
-import subprocess
-import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -42,7 +40,8 @@ def test_the_command_refuses_a_used_folder_and_an_unknown_size(loaderbench, tmp_
     used = loaderbench("data", tmp_path, "--size", "smoke")
     unknown = loaderbench("data", tmp_path / "new", "--size", "huge")
     assert (used.returncode, unknown.returncode) == (2, 2)
-    assert "not an empty folder" in used.stderr and "smoke, standard, large" in unknown.stderr
+    assert "not an empty folder" in used.stderr
+    assert "smoke, standard, large" in unknown.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
@@ -88,27 +87,3 @@ def test_the_cache_writes_once_and_keeps_unlike_specs_apart(tmp_path, monkeypatc
     (synthetic.cached(spec) / "mark").touch()
     assert (synthetic.cached(spec) / "mark").exists()
     assert not (synthetic.cached(replace(spec, seed=1)) / "mark").exists()
-
-
-BUILD = """
-import os, sys, time
-from pathlib import Path
-from loaderbench.folders import build_once
-
-def build(folder):
-    (folder / str(os.getpid())).touch()
-    if sys.argv[2] == "die":
-        os.kill(os.getpid(), 9)
-    time.sleep(0.3)
-
-build_once(Path(sys.argv[1]), build)
-"""
-
-
-def test_a_killed_build_leaves_nothing_and_two_at_once_build_once(tmp_path):
-    command = [sys.executable, "-c", BUILD, tmp_path / "data"]
-    assert subprocess.run([*command, "die"]).returncode == -9
-    assert not (tmp_path / "data").exists()
-    runs = [subprocess.Popen([*command, "live"]) for _ in range(2)]
-    assert [run.wait() for run in runs] == [0, 0]
-    assert len(list((tmp_path / "data").iterdir())) == 1

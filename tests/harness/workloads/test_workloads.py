@@ -27,7 +27,8 @@ def test_every_reader_gives_the_frames_that_were_asked_for(source, keyframe_dist
     expected = decoding.chunk("npy").output().astype(int)
     frames = decoding.chunk(source, keyframe_distance).output()
     error = np.abs(frames - expected).mean()
-    assert error < 3 and error < np.abs(frames[1:] - expected[:-1]).mean()
+    assert error < 3
+    assert error < np.abs(frames[1:] - expected[:-1]).mean()
 
 
 @pytest.mark.parametrize("rows", ["whole", "chunk", "scattered"])

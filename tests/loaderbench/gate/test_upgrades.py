@@ -1,14 +1,13 @@
 """Sides with packages of their own, which real pip installs from a folder of small wheels."""
 
 import json
-import os
-import subprocess
-import sys
 import zipfile
 
 import pytest
 
 from loaderbench.folders import cache_root
+from tests.support.own import OwnProject
+from tests.support.prepared import WITHOUT_TORCH, command_after, on_the_path
 
 HALF = "def half(x):\n    return x / 2\n"
 FLOOR = "def half(x):\n    return x // 2\n"
@@ -50,26 +49,31 @@ def index(tmp_path_factory):
 
 
 @pytest.fixture
-def shapes(own, index, monkeypatch):
+def shapes(tmp_path, commit, python, index, monkeypatch):
     wheels, site = index
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.setenv("LOADERBENCH_CACHE", str(site.with_name("cache of the upgrades")))
+    command = command_after(python, on_the_path(site) + WITHOUT_TORCH)
+    own = OwnProject(tmp_path / "my projects/shapes", commit, command)
     own.write({"shapes.py": LIBRARY, "asv_bench/benchmarks/bench.py": SUITE})
     own.write({"requirements.txt": "halving==1.0\ndoubling\n"})
     own.commit()
     return own
 
 
-def test_of_several_upgrades_the_one_that_changes_the_output_is_named(shapes):
+def test_of_several_upgrades_the_one_that_changes_the_output_is_named(
+    shapes, index, python, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LOADERBENCH_CACHE", str(tmp_path / "cache"))
     options = "--upgrade", "Doubling==2.0", "--upgrade", "halving", "--no-timing"
     status, result, cases = shapes.compare(*options)
     assert (status, cases["time_area"]["worse"]) == (1, ["output"])
     assert result["packages"] == {"doubling": ["1.0", "2.0"], "halving": ["1.0", "1.3"]}
     assert "The cause is halving 1.3." in result["answer"]
     assert len([*cache_root().glob("releases/*/[a-z]*")]) == 2
-    probe = [sys.executable, "-c", "import halving; print(halving.half(3))"]
-    assert subprocess.check_output(probe, text=True) == "1.5\n"
+    probe = on_the_path(index[1]) + "import halving; print(halving.half(3))"
+    assert python("-c", probe).stdout == "1.5\n"
 
 
 @pytest.mark.slow
@@ -124,6 +128,15 @@ def test_a_name_is_not_upgraded_from_pypi_where_it_may_be_private(shapes, monkey
     done = shapes.run("compare", "HEAD", "--upgrade", "halving")
     assert done.returncode == 2
     assert "Set PIP_INDEX_URL" in done.stderr
+
+
+def test_a_package_that_comes_from_an_address_is_not_upgraded_from_pypi(shapes, monkeypatch):
+    monkeypatch.delenv("PIP_INDEX_URL", raising=False)
+    shapes.write({"requirements.txt": "halving @ git+https://lab.invalid/halving.git\n"})
+    shapes.commit()
+    done = shapes.run("compare", "HEAD", "--upgrade", "halving")
+    assert done.returncode == 2
+    assert "halving comes from an address" in done.stderr
 
 
 @pytest.mark.slow

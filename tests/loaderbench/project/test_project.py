@@ -37,7 +37,8 @@ def test_a_bad_choice_is_explained_and_the_old_one_kept(loaderbench, home, clone
     subprocess.run(["git", "init", "-q", clone.parent / "empty"], check=True)
     ChosenLibrary(clone).save(home)
     done = loaderbench("use", *arguments, cwd=clone.parent)
-    assert done.returncode == 2 and cause in done.stderr
+    assert done.returncode == 2
+    assert cause in done.stderr
     assert chosen().clone == clone
 
 
@@ -57,4 +58,5 @@ def test_only_experanto_at_the_standard_size_enters_the_record(home, clone, monk
         ChosenLibrary(clone).results(),
     ]
     assert experanto.results() == home / "results"
-    assert len(set(others)) == 4 and all(home / ".asv" in path.parents for path in others)
+    assert len(set(others)) == 4
+    assert all(home / ".asv" in path.parents for path in others)

@@ -7,6 +7,7 @@ import os
 import runpy
 import subprocess
 import sys
+import sysconfig
 import threading
 import zipfile
 from contextlib import contextmanager
@@ -143,13 +144,15 @@ class Revisions:
 @pytest.fixture(scope="module")
 def run_in_a_fork():
     """Stands for `subprocess.run` in the installer. Most of a run of pip is its imports."""
-    parts = "cli.main", "commands.install", "resolution.resolvelib.resolver", "network.session"
-    server = ForkServer([f"pip._internal.{part}" for part in parts])
+    server = ForkServer(["warm_pip"])
 
     def run(command, env, cwd, **_):
         env = dict(env)
         paths = [*filter(None, env.pop("PYTHONPATH", "").split(os.pathsep))]
-        code = f"import sys; sys.path[:0] = {paths!r}\n{command[2]}"
+        code = f"import sys; sys.path[:0] = {paths!r}\n"
+        if command[3] == "pip":  # which would read each of our own packages' metadata
+            code += f"sys.path.remove({sysconfig.get_path('purelib')!r})\n"
+        code += command[2]
         return server.run(["-c", code, *command[3:]], cwd, env)
 
     yield run

@@ -3,8 +3,6 @@
 import json
 import os
 import sqlite3
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from loaderbench.folders import LARGEST_COPY
 from loaderbench.gate.sides import read_only
 from loaderbench.gate.sides.export import DATA_FOLDER, with_data
 from loaderbench.git import git
+from tests.support.prepared import WITHOUT_TORCH, command_after
 
 BOTH = "mounts", "landlock"
 ATTEMPTS = """
@@ -52,10 +51,10 @@ import multiprocessing
 multiprocessing.Lock()
 """
 TRAIN = """
-import os, sqlite3, numpy as np, torch
+import os, sqlite3, numpy as np
 {top}
 def make():
-    return torch.utils.data.DataLoader([np.full(4, n / SCALE) for n in range(16)], 8)
+    return [np.full(4, n / SCALE) for n in range(16)]
 """
 
 
@@ -72,20 +71,19 @@ def contents(folder):
 @pytest.mark.parametrize(
     "mechanism, place", [("mounts", None), ("mounts", "/dev/shm"), ("landlock", None)]
 )
-def test_the_kernel_refuses_every_kind_of_write(tmp_path, mechanism, place):
+def test_the_kernel_refuses_every_kind_of_write(python, tmp_path, mechanism, place):
     require(mechanism)
     (ours := tmp_path / "ours").mkdir()
     with tempfile.TemporaryDirectory(dir=place or tmp_path) as theirs:
         Path(theirs, "file").write_text("mine")
         before = contents(Path(theirs))
-        command = [sys.executable, "-c", ATTEMPTS, mechanism, theirs, ours]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = python("-c", ATTEMPTS, mechanism, theirs, ours, anew=True)  # it has one thread
         assert done.returncode == 0, done.stderr
         assert contents(Path(theirs)) == before
 
 
 @pytest.fixture
-def project(tmp_path, commit, loaderbench, kernel_without):
+def project(tmp_path, commit, loaderbench, python, kernel_without):
     """Commits an old and a new head of train.py, and runs a command on the two."""
     top = tmp_path / "user/repository"
     top.mkdir(parents=True)
@@ -93,12 +91,14 @@ def project(tmp_path, commit, loaderbench, kernel_without):
     (top / ".gitignore").write_text("*.pt\n*.db\n*.bin\n")
 
     def run(old, new, *options, command="compare", without=()):
+        uses_torch = "torch" in old
         for code in old, new:
-            (top / "train.py").write_text(TRAIN.format(top=code))
+            (top / "train.py").write_text(TRAIN.format(top="import torch\n" * uses_torch + code))
             commit(top)
         arguments = "HEAD~1", "HEAD", "--loader", "train.py:make", "--no-timing", *options
         before = contents(top.parent)
-        done = loaderbench(command, *arguments, cwd=top, env=kernel_without(*without))
+        start = loaderbench if uses_torch else command_after(python, WITHOUT_TORCH)
+        done = start(command, *arguments, cwd=top, env=without and kernel_without(*without))
         done.untouched = contents(top.parent) == before
         return done
 
