@@ -4,7 +4,7 @@ import pytest
 
 from loaderbench.gate.instruments import exact
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue import timer
+from loaderbench.gate.queue import sequential, timer
 from loaderbench.project.library import ChosenLibrary, choose
 from tests.support.inline import SharedWorkers
 from tests.support.own import OwnProject
@@ -59,6 +59,13 @@ def made_up_times(monkeypatch):
         monkeypatch.setattr(timer.PairTimer, "explained", lambda _, verdict: verdict)
 
     return use
+
+
+@pytest.fixture
+def first_proof(monkeypatch):
+    """Timing ends once a slowdown is proven: its size stays rough, and it is not confirmed."""
+    monkeypatch.setattr(sequential, "MOST_FOR_A_SIZE", 0)
+    monkeypatch.setattr(timer.PairTimer, "confirmed", lambda _, test, exact, __: test.result(exact))
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def test_an_uncommitted_slowdown_is_found_and_placed(chosen_clone, inline):
 
 
 @pytest.mark.slow
-def test_a_slowdown_in_workers_is_put_to_its_stage(gate, clone):
+def test_a_slowdown_in_workers_is_put_to_its_stage(gate, clone, first_proof, only):
+    only(OutputInstrument)
     plant(clone, "time.sleep(0.03)", owner="ScreenInterpolator")
     [case] = gate.compare("HEAD", None, [WORKERS], budget=120).cases
     assert (case.verdict, case.parallel, case.output_changed) == ("slower", True, False)

@@ -3,6 +3,7 @@
 import pytest
 
 from loaderbench.gate.instruments.batches import BatchesInstrument
+from loaderbench.gate.queue import sequential
 
 TRAIN = """
     import os, time, torch
@@ -80,7 +81,8 @@ def test_noise_that_cannot_be_seeded_does_not_hide_another_scale(project):
     ids=["its end", "its start"],
 )
 @pytest.mark.slow
-def test_all_of_an_epoch_is_timed(project, old, new):
+def test_all_of_an_epoch_is_timed(project, old, new, monkeypatch):
+    monkeypatch.setattr(sequential, "MOST_FOR_A_SIZE", 0)  # its size may stay rough
     project.edit("train.py", old, new)
     status, _, case = compare(project)
     assert (status, case["worse"]) == (1, ["time"])

@@ -9,7 +9,6 @@ import pytest
 from loaderbench.errors import UserError
 from loaderbench.gate.instruments import timing
 from loaderbench.gate.instruments.output import OutputInstrument
-from loaderbench.gate.queue.timer import PairTimer
 from loaderbench.gate.suites.configuration import Configuration, find
 from loaderbench.gate.worker.messages import Task
 from loaderbench.process import thread_limits
@@ -224,8 +223,7 @@ def test_requirements_and_pythons_add_no_combination(tmp_path):
     assert Configuration(tmp_path, settings).variables == [{"A": "1"}, {"B": "2"}]
 
 
-def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(project, monkeypatch):
-    monkeypatch.setattr(PairTimer, "confirmed", lambda _, test, exact, budget: test.result(exact))
+def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(project, first_proof):
     library = "def costs():\n    return {'rises': 10, 'falls': 30, 'stays': 20, 'zero': 0}"
     suite = """
         import shapes

@@ -115,7 +115,7 @@ def test_a_refactoring_passes(pets):
 
 
 @pytest.mark.slow
-def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets):
+def test_a_doubled_decode_is_slower_with_the_work_that_shows_it(pets, first_proof):
     status, found = pets.run("compare", "leak", "doubled", "--budget", 120)
     [case] = found["cases"]
     assert (status, case["worse"]) == (1, ["time"])
