@@ -309,6 +309,7 @@ class OwnEnvironment(Environment):
         return f"{_project().name}-py{self._python}-{digest(super().name)}"
 
     def create(self) -> None:
+        """Make the environment's folder and start taking notes. Nothing needs installing."""
         if not self._is_setup:
             Path(self._path).mkdir(parents=True, exist_ok=True)
             self._set_installed_commit_hash(None)  # an earlier run's side is gone

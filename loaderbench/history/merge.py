@@ -61,6 +61,7 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
 
 
 def _conflict(one: Path, other: Path, what: str) -> UserError:
+    """Return the error for two folders or files that disagree in `what`."""
     return UserError(
         f"conflict: {one} and {other} differ in {what}. Nothing was merged. Run every shard from "
         "the same results, suite and clone, and give unlike machines different names."

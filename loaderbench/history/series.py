@@ -38,7 +38,7 @@ class History:
 
     @cached_property
     def code(self) -> list[int]:
-        """For each place, the place of the last commit up to it that changed the library."""
+        """Map each place to the last commit up to it that changed the library, as a place."""
         changes = (0 if commit.passed_over else place for place, commit in enumerate(self.commits))
         return list(accumulate(changes, max))
 

@@ -126,6 +126,7 @@ class Store:
         return {note.case: note for note in jsonl.read(file, Note)}
 
     def add_notes(self, commit: str, new: Iterable[Note]) -> None:
+        """Store notes on a commit. A new note replaces an earlier one on the same case."""
         with self.locked():
             notes = self.notes(commit) | {note.case: note for note in new}
             file = self.folder / f"notes/{commit[:8]}.jsonl"

@@ -1,12 +1,9 @@
 """Plain asv with our plugin."""
 
 import csv
-import itertools
 import json
-import math
 import os
 import shutil
-import subprocess
 
 import psutil
 import pytest
@@ -16,26 +13,9 @@ from loaderbench.folders import SUITE
 from loaderbench.git import git
 from loaderbench.history.store import Store
 from loaderbench.project.library import ChosenLibrary
-from tests.support.forkserver import run_anew
-from tests.support.history import forked, without_torch  # noqa: F401
+from tests.support.history import asv, forked, stored, without_torch  # noqa: F401
 
 INTERVALS = r"--bench=TimeInterval.*False"
-
-
-@pytest.fixture
-def checkout(tmp_path, commit, monkeypatch):
-    """A fresh copy of the repository, as the current folder."""
-    folder = tmp_path / "fresh checkout"
-    for name in ("harness", "loaderbench", "benchmarks", "reference"):
-        shutil.copytree(SUITE / name, folder / name)
-    for name in ("asv.conf.json", ".gitignore", "pyproject.toml"):
-        shutil.copy(SUITE / name, folder)
-    subprocess.run(["git", "init", "-q", folder], check=True)
-    commit(folder)
-    monkeypatch.delenv("LOADERBENCH_HOME", raising=False)
-    monkeypatch.setenv("LOADERBENCH_SIZE", "smoke")
-    monkeypatch.chdir(folder)
-    return folder
 
 
 @pytest.fixture
@@ -51,40 +31,6 @@ def folder(home, commit, monkeypatch):
     commit(home)
     monkeypatch.chdir(home)
     return home
-
-
-def asv(*args, exits=0, anew=False):
-    """Run asv, and return all that it said. Only a new Python imports the current folder's code."""
-    done = run_anew(["-m", "asv", *args]) if anew else forked("-m", "asv", *args)
-    assert done.returncode == exits, done.stdout + done.stderr
-    return done.stdout + done.stderr
-
-
-def stored(checkout, commit):
-    """Each case's stored value, by its name in the notes."""
-    [file] = (checkout / ".asv/results").glob(f"*/{commit[:8]}-*.json")
-    found = {}
-    for name, (values, params, *_) in json.loads(file.read_text())["results"].items():
-        for index, case in enumerate(itertools.product(*params)):
-            label = name.rpartition(".")[0] + (f"({', '.join(case)})" if case else "")
-            found[label] = values and values[index]
-    return found
-
-
-def test_every_case_gives_a_number_or_the_reason_why_not(checkout):
-    assert "No problems found" in asv("check", anew=True)
-    output = asv("run", "--quick", anew=True)
-    head = git(ChosenLibrary().clone, "rev-parse", "HEAD")
-    values = stored(checkout, head)
-    reasons = Store(checkout / ".asv/results").notes(head)
-    assert len(values) > 100
-    assert None not in values.values()
-    assert {case for case, value in values.items() if math.isnan(value)} == set(reasons)
-    assert all("torchcodec" in case or "cold" in case for case in reasons)
-    assert "bundled library" in output
-    assert "torchcodec does not load here" in output
-    assert "quick" in (checkout / ".asv/results").resolve().name
-    assert git(checkout, "status", "--porcelain") == ""
 
 
 @pytest.mark.slow

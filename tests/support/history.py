@@ -1,6 +1,8 @@
 """Quick ways to run real asv, `nightly` and `publish`, whose time goes mostly to imports."""
 
 import atexit
+import itertools
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 from loaderbench.folders import cache_root
 from loaderbench.project import packages
 from loaderbench.project.library import ChosenLibrary
-from tests.support.forkserver import ForkServer
+from tests.support.forkserver import ForkServer, run_anew
 
 _SERVER = ForkServer(
     [
@@ -27,6 +29,24 @@ atexit.register(_SERVER.close)
 def forked(*arguments, **options):
     """Run a Python command line in a fork of a process that has imported asv and the dashboard."""
     return _SERVER.run(arguments, **options)
+
+
+def asv(*args, exits=0, anew=False):
+    """Run asv, and return all that it said. Only a new Python imports the current folder's code."""
+    done = run_anew(["-m", "asv", *args]) if anew else forked("-m", "asv", *args)
+    assert done.returncode == exits, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def stored(folder, commit):
+    """Each case's stored value, by its name in the notes."""
+    [file] = (folder / ".asv/results").glob(f"*/{commit[:8]}-*.json")
+    found = {}
+    for name, (values, params, *_) in json.loads(file.read_text())["results"].items():
+        for index, case in enumerate(itertools.product(*params)):
+            label = name.rpartition(".")[0] + (f"({', '.join(case)})" if case else "")
+            found[label] = values and values[index]
+    return found
 
 
 @pytest.fixture(scope="session")

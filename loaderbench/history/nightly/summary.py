@@ -76,6 +76,7 @@ class NightlySummary:
         return json.dumps({"version": VERSION, "exit_code": self.exit_code, **content}, indent=2)
 
     def markdown(self) -> str:
+        """Return the text of nightly.md: the heading, the counts, and a table of each kind."""
         parts = [
             f"## {self.title}",
             f"{self.library}{f' at {self._link(self.head)}' if self.head else ''}, on "
