@@ -162,7 +162,10 @@ def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[st
     elif known == "unexplained" and profile:
         words = ["That time is spent outside the dataset's items. The lines show where."]
     else:
-        words = list(map(str, _BY_STAGE["read" if known == "fetch" and sleeps else known]))
+        offered = _BY_STAGE["read" if known == "fetch" and sleeps else known]
+        if facts.loaders and all(one.reuses_memory for one in facts.loaders):
+            offered = [one for one in offered if one is not remedies.REUSE_MEMORY]
+        words = list(map(str, offered))
     if not facts.loaders or "prefetch" not in around:
         return words
     workers = sum(one.num_workers for one in facts.loaders)

@@ -229,6 +229,30 @@ def tell_of_loaders(tell: Callable[[Any, FrameType], object], undo: ExitStack) -
     _replace(dataloader.DataLoader, "check_worker_number_rationality", built, undo)
 
 
+def steer_iterators(
+    context_for: Callable[[Any, Any], Any], tell: Callable[[Any, Any], object], undo: ExitStack
+) -> None:
+    """Have torch's iterators start their workers with `context_for(loader, its own context)`.
+
+    All other code still sees the loader's own. `tell` gets each loader with its new iterator.
+    """
+    kind = dataloader.DataLoader
+    make_iterator, own_context = kind._get_iterator, vars(kind)["multiprocessing_context"]
+
+    def _get_iterator(loader: Any) -> Any:
+        iterator = make_iterator(loader)
+        tell(loader, iterator)
+        return iterator
+
+    def multiprocessing_context(loader: Any) -> Any:
+        chosen = own_context.fget(loader)
+        torch_asks = sys._getframe(1).f_globals is vars(dataloader)
+        return context_for(loader, chosen) if torch_asks else chosen
+
+    _replace(kind, "_get_iterator", _get_iterator, undo)
+    _replace(kind, "multiprocessing_context", own_context.getter(multiprocessing_context), undo)
+
+
 def tell_of_spawned_ranks(tell: Callable[[list[Any]], object], undo: ExitStack) -> None:
     """Call `tell` with the processes that `torch.multiprocessing.spawn` starts."""
     context = import_module("torch.multiprocessing").ProcessContext

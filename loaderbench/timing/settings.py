@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from loaderbench.loaders.introspection import datasets_in, samplers_of, setting
+from loaderbench.loaders.introspection import datasets_in, is_ours, samplers_of, setting
 from loaderbench.timing.result import Result
 
 _MOST_COLUMNS = 9  # members of a tuple that are looked at. A longer one holds items, not columns
@@ -29,6 +29,7 @@ class LoaderSettings(Result):
     in_memory: bool  # the dataset holds an array or a table with a row for each item
     threads: bool = False  # whether its workers are threads, and not processes
     needs_set_epoch: bool = False  # its sampler shuffles by the epoch that it is told
+    reuses_memory: bool = False  # it is harness.DataLoader, or loads as that does
 
 
 def settings_of(source: Any) -> LoaderSettings:
@@ -59,6 +60,7 @@ def settings_of(source: Any) -> LoaderSettings:
         in_memory=items is not None and _most_rows_held(innermost) >= items,
         threads=bool(get("uses_threads")),
         needs_set_epoch=any(map(_needs_set_epoch, samplers_of(source))),
+        reuses_memory=is_ours(source),
     )
 
 

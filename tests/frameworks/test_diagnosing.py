@@ -1,8 +1,6 @@
 """`diagnose` and `loaderbench run` on other projects' loaders and training loops."""
 
 import json
-import subprocess
-import sys
 import time
 
 import pytest
@@ -17,6 +15,7 @@ from torchvision import transforms
 
 from harness import diagnose
 from loaderbench.folders import SUITE
+from tests.support.clock import fake_workers  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -54,6 +53,7 @@ WRAPPED = {
 
 
 @pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.usefixtures("fake_workers")
 def test_the_slow_line_is_seen_through_a_wrapper(name):
     report = diagnose(WRAPPED[name](), n_batches=30)
     assert report.bottleneck == "fetch"
@@ -65,6 +65,7 @@ def test_where_it_cannot_see_it_says_so():
     assert "cannot be seen into" in diagnose(mapped("process"), n_batches=9).notes[0]
 
 
+@pytest.mark.usefixtures("fake_workers")
 def test_saving_the_state_is_not_blamed_on_another_stage():
     class Heavy(list):
         def state_dict(self):
@@ -113,7 +114,7 @@ def test_torchdatas_loaders_go_on_as_they_would_have(make, before):
     assert epochs(lambda loader: diagnose(loader, n_batches=12)) == epochs(id)
 
 
-def test_torchvisions_compose_is_taken_apart():
+def test_torchvisions_compose_is_taken_apart(fake_clock):
     class Pictures(Items):
         def __init__(self):
             self.transform = transforms.Compose([transforms.Resize(8), transforms.Lambda(slow)])
@@ -171,11 +172,16 @@ TORCHRUN = [
 ]
 
 
-def python(folder, *arguments):
-    command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
-    return [line for line in done.stdout.splitlines() if line.startswith("weights")]
+@pytest.fixture
+def weights(python, tmp_path):
+    """Runs Python with these arguments in `tmp_path`, and returns the weights that it printed."""
+
+    def run(*arguments):
+        done = python(*arguments, cwd=tmp_path, torch=True)
+        assert done.returncode == 0, done.stderr
+        return [line for line in done.stdout.splitlines() if line.startswith("weights")]
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -183,10 +189,10 @@ def python(folder, *arguments):
     [(LIGHTNING.replace("DEVICES", "1"), []), (ACCELERATE, []), (ACCELERATE, TORCHRUN)],
     ids=["lightning", "accelerate", "torchrun"],
 )
-def test_a_run_gives_the_same_weights_and_names_the_line(code, launcher, tmp_path):
+def test_a_run_gives_the_same_weights_and_names_the_line(code, launcher, weights, tmp_path):
     (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
     run = *launcher, "-m", "loaderbench", "run", "--save", "run.json", "train.py"
-    assert python(tmp_path, *run) == python(tmp_path, *launcher, "train.py") != []
+    assert weights(*run) == weights(*launcher, "train.py") != []
     saved = list(tmp_path.glob("run*.json"))
     assert len(saved) == (2 if launcher else 1)
     for file in saved:
@@ -195,20 +201,20 @@ def test_a_run_gives_the_same_weights_and_names_the_line(code, launcher, tmp_pat
         assert report["stall"] > 0.5
 
 
-def test_batches_ends_all_of_lightnings_ranks(tmp_path):
+def test_batches_ends_all_of_lightnings_ranks(weights, tmp_path):
     (tmp_path / "train.py").write_text(DATA + LIGHTNING.replace("DEVICES", "2") + WEIGHTS)
     run = "-m", "loaderbench", "run", "--batches", "5", "--save", "run.json", "train.py"
-    assert python(tmp_path, *run) == []
+    assert weights(*run) == []
     assert json.loads((tmp_path / "run.json").read_text())["loaders"][0]["batches"] == 5
 
 
-def test_ranks_that_lightning_spawns_are_watched_and_ended(tmp_path):
+def test_ranks_that_lightning_spawns_are_watched_and_ended(weights, tmp_path):
     code = LIGHTNING.replace("DEVICES", "2, strategy='ddp_spawn'")
     code = code.replace("lightning.Trainer", "if __name__ == '__main__': lightning.Trainer")
     (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
     run = "-m", "loaderbench", "run", "--save", "run.json"
-    assert python(tmp_path, *run, "train.py")[-1] == python(tmp_path, "train.py")[-1]
-    python(tmp_path, *run, "--batches", "3", "train.py")
+    assert weights(*run, "train.py")[-1] == weights("train.py")[-1]
+    weights(*run, "--batches", "3", "train.py")
     for name in "run.json", "run-1.json":
         assert json.loads((tmp_path / name).read_text())["loaders"][0]["batches"] == 3
 
@@ -229,10 +235,10 @@ def test_the_rank_that_holds_up_the_job_is_named(loaderbench, code, launcher, tm
 
 
 @pytest.mark.parametrize("code", [LIGHTNING.replace("DEVICES", "1"), ACCELERATE])
-def test_fast_gives_the_same_weights(code, tmp_path):
+def test_fast_gives_the_same_weights(code, weights, tmp_path):
     (tmp_path / "train.py").write_text(DATA + code + WEIGHTS)
-    fast = python(tmp_path, "-m", "loaderbench", "run", "--fast", "train.py")
-    assert fast == python(tmp_path, "train.py") != []
+    fast = weights("-m", "loaderbench", "run", "--fast", "train.py")
+    assert fast == weights("train.py") != []
 
 
 def test_the_manuals_example_is_slow_where_the_manual_says(loaderbench):

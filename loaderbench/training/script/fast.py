@@ -8,17 +8,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader
 
 from loaderbench.loaders import processes
 from loaderbench.loaders.context import ReusingContext, is_standard, reuses_memory
 from loaderbench.loaders.processes import can_reuse_memory, knows_this_torch
 from loaderbench.loaders.rows import FEWEST_ROWS, can_gather, gather_rows
 from loaderbench.system import usable_cores
-from loaderbench.timing import guard
+from loaderbench.timing import guard, patches
 from loaderbench.timing.attribution import STARVED
 from loaderbench.timing.render import wrapped
 from loaderbench.training.script.uses import Use, Uses
@@ -27,12 +27,17 @@ from loaderbench.units import plural
 SPEEDING = "--fast"
 _REUSES = "its workers hand their batches over in memory that is used again"
 _GATHERS = f"the rows of a batch of {FEWEST_ROWS} or more are gathered in one call"
-_MOST_SHOWN = 10
+_MOST_SHOWN = 10  # loaders that the report names, so that it stays short
+_NOTABLE_WAIT = 0.1  # seconds in all. A user does not miss less, whatever its share
 
 
 @contextmanager
 def speeding_up(at_exit: Callable[[Callable[[], None]], None], root: int) -> Iterator[None]:
-    """`at_exit` takes the function that says what was done, in each process that loads."""
+    """Make torch's DataLoaders load the quick way within `with`.
+
+    `at_exit` takes the function that says what was done, in each process that loads. `root` is the
+    process id of the command.
+    """
     speeder = _Speeder(at_exit, root)
     with speeder.uses.noting(), ExitStack() as undo:
         guard.attempt(SPEEDING, speeder.patch, undo)
@@ -40,35 +45,19 @@ def speeding_up(at_exit: Callable[[Callable[[], None]], None], root: int) -> Ite
 
 
 class _Speeder:
+    """Changes how each new iterator loads, and reports at exit what it changed."""
+
     def __init__(self, at_exit: Callable[[Callable[[], None]], None], root: int) -> None:
         self.uses, self._root = Uses(), root
         self._at_exit, self._reporter = at_exit, 0
         self._done: dict[int, tuple[bool, str, int]] = {}  # by use: changed, how or why, workers
 
     def patch(self, undo: ExitStack) -> None:
-        original, context = DataLoader._get_iterator, vars(DataLoader)["multiprocessing_context"]
-
-        def _get_iterator(loader: Any) -> Any:
-            iterator = original(loader)
-            guard.attempt(SPEEDING, self._note, loader, iterator)
-            return iterator
-
-        def multiprocessing_context(loader: Any) -> Any:
-            chosen = context.fget(loader)
-            torch_asks = sys._getframe(1).f_globals is vars(dataloader)
-            if torch_asks and is_standard(chosen) and not _why_not(loader):
-                return ReusingContext(chosen)
-            return chosen
-
-        for name, new in (
-            ("_get_iterator", _get_iterator),
-            ("multiprocessing_context", context.getter(multiprocessing_context)),
-        ):
-            undo.callback(setattr, DataLoader, name, vars(DataLoader)[name])
-            setattr(DataLoader, name, new)
+        patches.steer_iterators(_context_for, partial(guard.attempt, SPEEDING, self._note), undo)
         self._report_at_exit()
 
     def _report_at_exit(self) -> None:
+        """Arrange for this process's report, once, unless it is a loader's worker."""
         if self._reporter != os.getpid() and not torch.utils.data.get_worker_info():
             self._reporter = os.getpid()
             self._at_exit(self._report)
@@ -91,6 +80,7 @@ class _Speeder:
         self._done[id(use)] = bool(changes), words, loader.num_workers
 
     def _report(self) -> None:
+        """Print a sentence about each loader, the one with most waiting first."""
         if self._reporter != os.getpid():
             return
         self._reporter = -1
@@ -106,6 +96,7 @@ class _Speeder:
             print(f"\n{wrapped(lines)}", file=sys.__stderr__, flush=True)
 
     def _about(self, use: Use) -> str:
+        """Say what was done to a loader, and what to try if the loop still waited for it."""
         unknown = False, "it starts its own kind of iterator", None
         is_changed, words, workers = self._done.get(id(use), unknown)
         if is_changed:
@@ -114,7 +105,7 @@ class _Speeder:
             )
         else:
             said = f"--fast left the loader of {use.place} alone, as {words}."
-        if use.stall >= STARVED and use.waited > 0.1:
+        if use.stall >= STARVED and use.waited > _NOTABLE_WAIT:
             said += f" The loop still waited for it {use.stall:.0%} of the time."
             if workers is not None and workers < usable_cores():
                 said += (
@@ -126,7 +117,13 @@ class _Speeder:
         return said
 
 
+def _context_for(loader: Any, chosen: Any) -> Any:
+    """Return a context that reuses memory in place of the `chosen` one, where that is safe."""
+    return ReusingContext(chosen) if is_standard(chosen) and not _why_not(loader) else chosen
+
+
 def _why_not(loader: Any) -> str:
+    """Say why a loader must be left alone, or return "" if it need not be."""
     if isinstance(loader, processes.DataLoader):
         return "it is one of harness's already"
     if not knows_this_torch():
