@@ -19,4 +19,5 @@ def test_the_notebook_shows_timing_diagnosis_and_a_call_graph(home, program, mon
     _, timing, diagnosis, profile = (str(cell.outputs) for cell in cells)
     assert "40 batches" in timing
     assert all(stage in diagnosis for stage in ("read", "transform", "backward"))
-    assert "refanto/" in profile and "image/png" in profile
+    assert "refanto/" in profile
+    assert "image/png" in profile

@@ -72,6 +72,12 @@ def test_any_other_value_differs(old, new):
     assert between(old, new)
 
 
+def test_large_arrays_in_an_object_array_are_not_taken_at_their_shortened_text():
+    old, new = np.empty((2, 1), object)
+    old[0], new[0] = np.zeros(2000), np.eye(1, 2000, 1000)[0]
+    assert outputs.hides_a_difference(Output.of(old), Output.of(new))
+
+
 def test_texts_are_shown_where_they_part():
     assert "xold' became" in between("x" * 99 + "old", "x" * 99 + "new")
 

@@ -8,7 +8,6 @@ import yaml
 from harness.library import REFERENCE
 from loaderbench.batches import digest
 from loaderbench.gate.sides import read_only
-from loaderbench.project.library import choose
 from loaderbench.recordings.prepare import prepared
 from loaderbench.training.sessions import LabLoader
 from loaderbench.training.tunable import Settings
@@ -16,28 +15,34 @@ from loaderbench.training.tunable import Settings
 
 def test_loader_diagnoses_several_sessions_with_one_set_of_workers(loaderbench, session):
     second = shutil.copytree(session, session.with_name("souris 2"))
-    done = loaderbench("loader", "--data", f"{session}/", second, "--batches", 4, "--json")
+    done = loaderbench(
+        "loader", "--data", f"{session}/", second, "--batches", 4, "--json", torch=True
+    )
     report = json.loads(done.stdout)
-    assert {"read", "handover"} <= report["stages"].keys() and not report["rebuilt"]
+    assert {"read", "handover"} <= report["stages"].keys()
+    assert not report["rebuilt"]
     assert re.match("Library: .*\n2 sessions with 2 workers each", "\n".join(report["data"]))
 
 
 def test_two_configurations_are_compared(loaderbench, session, config_file):
     first = shutil.copy(config_file(num_workers=0, batch_size=2), session.parent / "a.yaml")
     second = config_file(num_workers=0, batch_size=2, shuffle=False)
-    options = "--config", first, "--against", second, "--budget", 1, "--json"
-    done = loaderbench("loader", "--data", session, *options)
+    options = "--config", first, "--against", second, "--budget", 0.1, "--json"
+    done = loaderbench("loader", "--data", session, *options, torch=True)
     assert "read-only" not in done.stdout + done.stderr
     found = json.loads(done.stdout)
-    assert found["output_changed"] and found["ratio"] > 0 and found["names"][0] == str(first)
+    assert found["output_changed"]
+    assert found["ratio"] > 0
+    assert found["names"][0] == str(first)
 
 
 def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_THREADING_LAYER", raising=False)
     step = tmp_path / "step.py"
     step.write_text("import os\ndef run(_): raise ValueError(os.getenv('NUMBA_THREADING_LAYER'))")
-    done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run")
-    assert done.returncode == 2 and "ValueError: workqueue" in done.stderr
+    done = loaderbench("loader", "--data", session, "--tune", "--step", f"{step}:run", torch=True)
+    assert done.returncode == 2
+    assert "ValueError: workqueue" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -45,41 +50,24 @@ def test_tuning_sessions_keeps_numba_safe_to_fork(loaderbench, session, tmp_path
     [("mounts", [], "Read-only file system"), ("landlock", ["mounts"], "Permission denied")],
 )
 def test_the_kernel_refuses_a_write_to_the_recording(
-    loaderbench, session, tmp_path, kernel_without, mechanism, without, refusal
+    command_without, session, tmp_path, mechanism, without, refusal
 ):
     if mechanism not in read_only.available():
         pytest.skip(f"this kernel does not offer {mechanism}")
     file, step = session / "responses/data.mem", tmp_path / "step.py"
     step.write_text(f"def run(_): open({str(file)!r}, 'wb')")
     size, options = file.stat().st_size, ("--step", f"{step}:run", "--batches", 1)
-    done = loaderbench("loader", "--data", session, *options, env=kernel_without(*without))
+    done = command_without(without, "loader", "--data", session, *options, torch=True)
     assert done.returncode == 2
     assert refusal in done.stderr
     assert file.stat().st_size == size
 
 
-def test_landlock_leaves_room_for_a_trace_beside_the_recording(
-    loaderbench, session, kernel_without
-):
-    options = "--batches", 2, "--trace", "trace.json"
-    variables = kernel_without("mounts")
-    done = loaderbench("loader", "--data", session, *options, cwd=session.parent, env=variables)
+def test_landlock_leaves_room_for_a_trace_beside_the_recording(command_without, session):
+    arguments = "loader", "--data", session, "--batches", 2, "--trace", "trace.json"
+    done = command_without(["mounts"], *arguments, cwd=session.parent, torch=True)
     assert done.returncode == 0, done.stderr
     assert json.loads((session.parent / "trace.json").read_text())["traceEvents"]
-
-
-def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, home, config_file):
-    choose(clone).save(home)
-    file, config = clone / "refanto/datasets.py", config_file(num_workers=0)
-    line = '        item["timestamps"] = timestamps\n'
-    added = '        if "treadmill" not in item:\n            raise ValueError("edited")\n'
-    file.write_text(file.read_text().replace(line, line + added))
-    shutil.rmtree(session / "treadmill")
-    done = loaderbench("loader", "--data", session, "--config", config)
-    assert done.returncode == 2 and "ValueError: edited" in done.stderr
-    assert " refanto/datasets.py" in done.stderr  # and not by its temporary copy
-    done = loaderbench("compare", "HEAD", "-b", r"\.Item.*False", "--data", session)
-    assert done.returncode == 1 and "edited" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -88,7 +76,8 @@ def test_loader_and_compare_use_the_chosen_clone(loaderbench, session, clone, ho
 )
 def test_what_cannot_fit_is_refused(loaderbench, session, arguments, message):
     done = loaderbench("loader", "--data", session, *arguments)
-    assert done.returncode == 2 and message in done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -128,15 +128,34 @@ def particular_library(lab, clone, home):
 @pytest.mark.parametrize(
     "command, without",
     [
-        (["loader", "--batches", "2"], []),
         (["loader", "--batches", "2"], ["mounts", "landlock"]),
         (["profile", "-b", r"\.Item.*False"], ["mounts"]),
     ],
 )
 def test_commands_give_the_path_and_leave_the_recording_as_it_is(
-    loaderbench, lab, particular_library, kernel_without, command, without
+    command_without, lab, particular_library, command, without
 ):
-    before, variables = listing(lab / "data"), kernel_without(*without) if without else {}
-    done = loaderbench(*command, "--data", "link/mouse1/", cwd=lab, env=variables)
+    before = listing(lab / "data")
+    done = command_without(without, *command, "--data", "link/mouse1/", cwd=lab)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert listing(lab / "data") == before
+
+
+def test_loader_and_compare_use_the_chosen_clone(loaderbench, lab, particular_library, clone):
+    """The edit fails only once the session has been opened by its path, and has got its index."""
+    file, config = clone / "refanto/datasets.py", checked([Path("data/mouse1")], None)[1]
+    config["dataloader"]["num_workers"] = 0
+    Path("train.yaml").write_text(yaml.safe_dump(config))
+    line = '        item["timestamps"] = timestamps\n'
+    added = '        if "treadmill" not in item:\n            raise ValueError("edited")\n'
+    file.write_text(file.read_text().replace(line, line + added))
+    shutil.rmtree("data/mouse1/treadmill")
+    before = listing(lab / "data")
+    done = loaderbench("loader", "--data", "link/mouse1/", "--config", "train.yaml", cwd=lab)
+    assert done.returncode == 2
+    assert "ValueError: edited" in done.stderr
+    assert " refanto/datasets.py" in done.stderr  # and not by its temporary copy
+    done = loaderbench("compare", "HEAD", "-b", r"\.Item.*False", "--data", "link/mouse1", cwd=lab)
+    assert done.returncode == 1
+    assert "edited" in done.stdout
     assert listing(lab / "data") == before

@@ -145,7 +145,8 @@ def test_sections_are_found_deeper_in_a_hydra_file_or_asked_for(session, config_
         return checked([session], file)
 
     _, found, notes = read(["train_dataset", "val_dataset"])
-    assert found == config and "data.train_dataset" in notes[0]
+    assert found == config
+    assert "data.train_dataset" in notes[0]
     with pytest.raises(UserError, match=r"data.a, data.b.*dataset: \$\{data.a\}"):
         read("ab")
     assert read("ab", dataset="${data.b}")[1] == config

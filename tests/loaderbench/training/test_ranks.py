@@ -1,15 +1,14 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 from types import SimpleNamespace
 
+import pytest
+
 from loaderbench.training.command import under_torchrun
-from loaderbench.training.ranks import RankReports
+from loaderbench.training.ranks import job_as_dict, job_as_text
+from tests.support.launching import on_two_ranks, rendezvous
 
 TRAINING = """
-import json, torch
+import torch
 from loaderbench.training.ranks import on_each_rank
 from loaderbench.training.command import under_torchrun
 
@@ -24,10 +23,9 @@ def train(shard, rank):
 assert under_torchrun()
 results = on_each_rank(torch.utils.data.DataLoader(torch.arange(11.0)[:, None], 5), train)
 assert not torch.distributed.is_initialized()
-print(json.dumps(results))
 """
 SHARDED = """
-import json, torch
+import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from loaderbench.training.ranks import on_each_rank
 
@@ -44,40 +42,34 @@ loaders = (
     DataLoader(Subset(range(8), own)),
     DataLoader(range(8), batch_sampler=[[index] for index in own]),
 )
-print(json.dumps([on_each_rank(each, lambda shard, _: list(map(int, shard))) for each in loaders]))
+results = [on_each_rank(each, lambda shard, _: list(map(int, shard))) for each in loaders]
 """
 
 
-def on_two_ranks(code):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", code],
-            env={**os.environ, **shared, "RANK": str(rank)},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    try:
-        said = [rank.communicate(timeout=300)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    return [json.loads(text.splitlines()[-1]) for text in said]
+SAVE = """
+import json, os, pathlib
+pathlib.Path(os.environ["RANK"]).write_text(json.dumps(results))
+"""
 
 
-def test_a_loader_that_is_sharded_in_its_own_way_is_measured_as_it_is():
-    assert on_two_ranks(SHARDED)[0] == [[[0, 2, 4, 6], [1, 3, 5, 7]]] * 4
+@pytest.fixture
+def results_of(python, tmp_path):
+    """Runs code on two ranks, and returns the `results` that it has made on each."""
+
+    def run(code):
+        done = python(*on_two_ranks(code + SAVE), cwd=tmp_path, env=rendezvous(), torch=True)
+        assert done.returncode == 0, done.stderr
+        return [json.loads((tmp_path / rank).read_text()) for rank in "01"]
+
+    return run
 
 
-def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both():
-    (first, second), nothing = on_two_ranks(TRAINING)
+def test_a_loader_that_is_sharded_in_its_own_way_is_measured_as_it_is(results_of):
+    assert results_of(SHARDED)[0] == [[[0, 2, 4, 6], [1, 3, 5, 7]]] * 4
+
+
+def test_a_ddp_epoch_ends_on_two_ranks_and_rank_0_hears_from_both(results_of):
+    (first, second), nothing = results_of(TRAINING)
     assert (first[2], second[2], nothing) == (0, 1, [])
     assert (first[0], second[0]) == ([0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 0])
     assert first[1] == second[1]
@@ -92,13 +84,19 @@ def test_a_plain_shell_is_not_torchrun(monkeypatch):
 def test_totals_add_the_rates_and_the_straggler_has_the_slowest_batches():
     def report(wait, stall, items_per_second):
         timing = SimpleNamespace(items_per_second=items_per_second)
-        return SimpleNamespace(timing=timing, seconds_per_batch=wait / stall)
+        return SimpleNamespace(
+            timing=timing, stall=stall, seconds_per_batch=wait / stall, to_dict=dict
+        )
 
-    ranks = RankReports(
-        [report(0.1, 1, 40), report(0.0625, 0.125, 8)]
-    )  # the second has a slow step
-    assert (ranks.batches_per_second, ranks.items_per_second, ranks.straggler) == (12, 48, 1)
-    assert str(ranks).endswith(
+    reports = [report(0.1, 1, 40), report(0.0625, 0.125, 8)]  # the second has a slow step
+    assert job_as_dict(reports) == {
+        "version": 1,
+        "ranks": [{}, {}],
+        "batches_per_second": 12,
+        "items_per_second": 48,
+        "straggler": 1,
+    }
+    assert job_as_text(reports).endswith(
         "12.0 batches/s, 48.0 items/s.\nStraggler: rank 1, at 500 ms a batch."
     )
-    assert RankReports([report(1.0, 1, None)]).items_per_second is None
+    assert job_as_dict([report(1.0, 1, None)])["items_per_second"] is None

@@ -1,5 +1,5 @@
 import json
-from types import SimpleNamespace
+import threading
 
 import numpy as np
 import pytest
@@ -8,12 +8,13 @@ from scipy.special import stdtrit
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import harness
+from loaderbench import clock
 from loaderbench.batches import digest
 from loaderbench.errors import UserError
 from loaderbench.memory import Need
 from loaderbench.timing import paired
 from loaderbench.timing.remedies import Effect, combined
-from loaderbench.training.sameness import CHANGES_DATA, Sameness
+from loaderbench.training.data_check import CHANGES_DATA, DataCheck
 from loaderbench.training.tunable import PlainLoader, Settings, changes_between
 from loaderbench.training.tune import tune
 
@@ -23,13 +24,10 @@ class Scripted:
 
     present, loaders, streams, drops_last = Settings(0, cache_data=False), 1, False, False
 
-    def __init__(self):
-        self.now = 0.0
-
     def build(self, settings, batches=None):
         seconds = 0.002 if settings.cache_data else 0.03
         while True:
-            self.now += 0.001 if settings.threads else seconds
+            clock.sleep(0.001 if settings.threads else seconds)
             yield torch.tensor([settings.threads])
 
     def need(self, settings):
@@ -48,34 +46,26 @@ class Scripted:
         return changes_between(self.present, settings, self.streams)
 
 
-@pytest.fixture
-def scripted(monkeypatch):
-    """The tuner's clock moves only as this loader makes batches."""
-    subject = Scripted()
-    clock = SimpleNamespace(monotonic=lambda: subject.now, perf_counter=lambda: subject.now)
-    monkeypatch.setattr("loaderbench.training.tune.time", clock)
-    monkeypatch.setattr("loaderbench.timing.compare.time", clock)
-    monkeypatch.setattr("loaderbench.timing.epochs.time", clock)
-    return subject
-
-
-def test_the_fastest_settings_that_keep_the_data_are_confirmed(scripted):
-    result = tune(scripted, budget=40)
+def test_the_fastest_settings_that_keep_the_data_are_confirmed(fake_clock):
+    result = tune(Scripted(), budget=40)
     assert result.recommended == Settings(0, cache_data=True)
-    assert result.speedup[1] > 1 and "use 0 workers, cache_data" in str(result)
+    assert result.speedup[1] > 1
+    assert "use 0 workers, cache_data" in str(result)
     assert [t.rejected for t in result.trials if t.settings.threads] == [CHANGES_DATA]
 
 
-def test_settings_past_the_memory_limit_are_not_run(scripted):
-    result = tune(scripted, budget=40, limit=1e9)
+def test_settings_past_the_memory_limit_are_not_run(fake_clock):
+    result = tune(Scripted(), budget=40, limit=1e9)
     [cached] = [trial for trial in result.trials if trial.settings.cache_data]
-    assert cached.batches_per_second is None and "limit is 1.0 GB" in cached.rejected
-    assert result.recommended is None and result.lines == ""
+    assert cached.batches_per_second is None
+    assert "limit is 1.0 GB" in cached.rejected
+    assert result.recommended is None
+    assert result.lines == ""
 
 
-def test_a_budget_that_measures_nothing_is_an_error(scripted):
+def test_a_budget_that_measures_nothing_is_an_error(fake_clock):
     with pytest.raises(UserError, match="Raise --budget"):
-        tune(scripted, budget=0.05)
+        tune(Scripted(), budget=0.05)
 
 
 def test_threads_are_tried_only_where_they_are_known_or_declared_to_be_safe():
@@ -158,16 +148,16 @@ class Own(Augmented):
     ],
 )
 def test_workers_are_allowed_for_random_and_streamed_data_where_that_is_safe(dataset, objection):
-    seconds = 0.2 if getattr(dataset, "length", 0) > 99 else 60
-    sameness = Sameness(PlainLoader(DataLoader(dataset, 4)), Settings(0), 4, seconds)
-    found = sameness.objection(Settings(2))
+    seconds = 0 if getattr(dataset, "length", 0) > 99 else 60
+    check = DataCheck(PlainLoader(DataLoader(dataset, 4)), Settings(0), 4, seconds)
+    found = check.objection(Settings(2))
     assert objection in found if objection else found is None
 
 
 @pytest.mark.parametrize("length, allowed", [(40, True), (44, False)])
 def test_more_workers_may_not_drop_more_of_a_stream(length, allowed):
     subject = PlainLoader(DataLoader(Stream(True, length), 4, drop_last=True))
-    assert (Sameness(subject, Settings(0), 4, 60).objection(Settings(2)) is None) == allowed
+    assert (DataCheck(subject, Settings(0), 4, 60).objection(Settings(2)) is None) == allowed
 
 
 def test_a_dataset_that_changes_its_items_in_place_keeps_its_workers():
@@ -180,8 +170,8 @@ def test_a_dataset_that_changes_its_items_in_place_keeps_its_workers():
         def __getitem__(self, index):
             return self.rows[index].div_(255)
 
-    sameness = Sameness(PlainLoader(DataLoader(Scaled(), 4, num_workers=1)), Settings(1), 4, 60)
-    assert sameness.objection(Settings(0)) == CHANGES_DATA
+    check = DataCheck(PlainLoader(DataLoader(Scaled(), 4, num_workers=1)), Settings(1), 4, 60)
+    assert check.objection(Settings(0)) == CHANGES_DATA
 
 
 @pytest.mark.parametrize(
@@ -197,6 +187,12 @@ def test_a_dataset_that_changes_its_items_in_place_keeps_its_workers():
 def test_new_settings_say_what_they_change(dataset, settings, effect):
     subject = PlainLoader(DataLoader(dataset, 4, num_workers=1))
     assert combined("Change it", *subject.remedies(settings)).effect == effect
+
+
+def test_a_batch_that_cannot_be_read_whole_is_not_taken_to_be_the_same():
+    loader = DataLoader(range(8), 2, collate_fn=lambda _: threading.Lock())
+    check = DataCheck(PlainLoader(loader, thread_safe=True), Settings(0), 4, 60)
+    assert "more than can be compared" in check.objection(Settings(1, threads=True))
 
 
 def test_a_wrapper_is_refused():
@@ -218,16 +214,18 @@ def test_our_t_is_scipys(freedom, chance):
 
 
 @pytest.mark.slow
-def test_the_command_tunes_a_loader_that_waits(loaderbench, tmp_path):
+def test_real_workers_are_confirmed_to_speed_up_a_loader_that_waits(loaderbench, tmp_path):
     (tmp_path / "slow.py").write_text(
         "import time, torch\n"
         "class Slow(list):\n"
         "    def __getitem__(self, index):\n"
-        "        time.sleep(0.005)\n"
+        "        time.sleep(0.01)\n"
         "        return index\n"
-        "loader = torch.utils.data.DataLoader(Slow(range(10**4)), batch_size=8, shuffle=True)\n"
+        "loader = torch.utils.data.DataLoader(Slow(range(400)), batch_size=8, shuffle=True)\n"
     )
-    done = loaderbench("loader", "slow.py:loader", "--tune", "--budget", 50, "--json", cwd=tmp_path)
+    done = loaderbench(
+        "loader", "slow.py:loader", "--tune", "--budget", 50, "--json", cwd=tmp_path, torch=True
+    )
     result = json.loads(done.stdout)
     assert f"num_workers={result['recommended']['num_workers']}," in result["lines"]
     assert result["speedup"][1] > 1

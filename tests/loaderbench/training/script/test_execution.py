@@ -1,11 +1,10 @@
 """`loaderbench run`."""
 
 import json
-import signal
-import subprocess
-import sys
 
 import pytest
+
+from tests.support.launching import MADE_UP_TIME_IN_WORKERS, after
 
 TRAIN = """
 import os, sys
@@ -27,6 +26,8 @@ if __name__ == "__main__":
     for epoch in range(10**6 if "forever" in sys.argv else 2):
         for batch in loader:
             print("step", flush=True)
+            if "interrupted" in sys.argv and epoch:
+                os.kill(os.getpid(), 2)  # SIGINT
     if "fail" in sys.argv:
         raise OSError("no space")
     sys.exit(7 if "seven" in sys.argv else None)
@@ -43,39 +44,42 @@ def folder(tmp_path):
 
 def test_the_script_runs_as_under_python_and_its_status_comes_through(loaderbench, folder):
     own = ["seven", "spawn", "--batches", "1", "--data", "a", "b", "--help"]
-    done = loaderbench("run", "--save", "run.json", "my code/train.py", *own, cwd=folder)
-    assert done.returncode == 7 and done.stdout.startswith(f"__main__ {own} True set()\n")
-    assert "Loader 1: DataLoader of Items" in done.stderr and "Loader" not in done.stdout
+    done = loaderbench("run", "--save", "run.json", "my code/train.py", *own, cwd=folder, anew=True)
+    assert done.returncode == 7
+    assert done.stdout.startswith(f"__main__ {own} True set()\n")
+    assert "Loader 1: DataLoader of Items" in done.stderr
+    assert "Loader" not in done.stdout
     [report] = json.loads((folder / "run.json").read_text())["loaders"]
-    assert report["batches"] == 16 and report["stages"]["fetch"]["mean"] >= 0.01
+    assert report["batches"] == 16
+    assert report["stages"]["fetch"]["mean"] >= 0.01
 
 
-def test_batches_ends_a_module_after_so_many_steps(loaderbench, folder):
-    done = loaderbench("run", "--batches", 21, "-m", "train", "forever", cwd=folder / "my code")
+def test_batches_ends_a_module_after_so_many_steps(python, folder):
+    arguments = after(MADE_UP_TIME_IN_WORKERS, "run", "--batches", 21, "-m", "train", "forever")
+    done = python(*arguments, cwd=folder / "my code", torch=True)
     assert (done.returncode, done.stdout.count("step\n")) == (0, 21)
-    assert "21 batches" in done.stderr and "train.py:11 in Items.__getitem__" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "21 batches" in done.stderr
+    assert "train.py:11 in Items.__getitem__" in done.stderr, done.stderr
 
 
-def started(folder, word):
-    command = [sys.executable, "-m", "loaderbench", "run", "my code/train.py", word]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    interruptible = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    return subprocess.Popen(command, cwd=folder, text=True, preexec_fn=interruptible, **pipes)
+def test_ctrl_c_gives_the_report(python, folder):
+    # A Python that was started in the background ignores Ctrl-C.
+    in_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    arguments = "run", "my code/train.py", "forever", "interrupted"
+    done = python(*after(in_a_terminal, *arguments), cwd=folder, torch=True)
+    assert done.returncode == 130
+    assert "Loader 1" in done.stderr
 
 
-def test_ctrl_c_gives_the_report(folder):
-    run = started(folder, "forever")
-    for _ in range(4):
-        run.stdout.readline()
-    run.send_signal(signal.SIGINT)
-    assert "Loader 1" in run.communicate(timeout=60)[1] and run.returncode == 130
-
-
-def test_an_error_shows_the_scripts_traceback_and_the_report(folder):
-    run = started(folder, "fail")
-    said = run.communicate(timeout=60)[1]
-    assert run.returncode == 1 and "OSError: no space" in said and "Loader 1" in said
-    assert "runpy" not in said and "loaderbench" not in said.partition("Loader 1")[0]
+def test_an_error_shows_the_scripts_traceback_and_the_report(python, folder):
+    run = python("-m", "loaderbench", "run", "my code/train.py", "fail", cwd=folder, torch=True)
+    said = run.stderr
+    assert run.returncode == 1
+    assert "OSError: no space" in said
+    assert "Loader 1" in said
+    assert "runpy" not in said
+    assert "loaderbench" not in said.partition("Loader 1")[0]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,8 @@ def test_an_error_shows_the_scripts_traceback_and_the_report(folder):
 )
 def test_bad_input_is_explained(loaderbench, folder, arguments, message):
     done = loaderbench("run", *arguments, cwd=folder)
-    assert done.returncode == 2 and message in done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
 
 
 SPAWNS = """
@@ -121,7 +126,8 @@ def test_spawned_ranks_report_and_the_script_can_pickle_at_exit(
     loaderbench, tmp_path, arguments, batches, printed
 ):
     (tmp_path / "train.py").write_text(SPAWNS)
-    done = loaderbench("run", "--save", "run.json", *arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, printed) and "Rank 1" in done.stderr
+    done = loaderbench("run", "--save", "run.json", *arguments, cwd=tmp_path, torch=True)
+    assert (done.returncode, done.stdout) == (0, printed)
+    assert "Rank 1" in done.stderr
     for name in "run.json", "run-1.json":
         assert json.loads((tmp_path / name).read_text())["loaders"][0]["batches"] == batches

@@ -1,13 +1,11 @@
 """`run` on a job of several processes, on one that is killed, and `report` on its files."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
+
+from tests.support.launching import COMMAND, on_two_ranks
 
 DDP = """
 import os, sys, time, torch
@@ -21,6 +19,7 @@ class Items:
         return torch.ones(4)
 
 def train(rank):
+    global model  # torch may deadlock if freeing the model frees the process group
     address = f"file://{os.getcwd()}/group"
     torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
@@ -36,6 +35,9 @@ if __name__ == "__main__":
 """
 
 
+HEIGHT_OF = "selector => document.querySelector(selector).getBoundingClientRect().height"
+
+
 def words(text):
     return " ".join(text.split())
 
@@ -44,7 +46,9 @@ def words(text):
 def job(loaderbench, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     (folder / "train.py").write_text(DDP)
-    done = loaderbench("run", "--save", "run.json", "--html", "run.html", "train.py", cwd=folder)
+    done = loaderbench(
+        "run", "--save", "run.json", "--html", "run.html", "train.py", cwd=folder, torch=True
+    )
     assert done.returncode == 0
     assert (folder / "run.html").exists(), done.stderr
     return folder, done.stderr.strip()
@@ -84,38 +88,29 @@ def test_report_refuses_what_is_not_the_jobs(loaderbench, job, tmp_path, change,
     assert message in done.stderr
 
 
-@pytest.mark.parametrize("width", [1200, 375])
-def test_the_page_works_without_a_network(job, visit, width):
-    page = visit(job[0], "run.html", width)
+def test_the_page_works_without_a_network(job, visit):
+    page = visit(job[0], "run.html", 375)
     assert page.inner_text("#verdict").startswith("Rank 1 holds up the job")
     assert "<b>planted</b></script>" in page.inner_text("#verdict pre")
     assert page.locator("#ranks h3").all_inner_texts() == ["Rank 0", "Rank 1"]
     page.wait_for_selector(".flame .slice")
     assert page.locator("#stall .scatterlayer .trace").count() == 2
     assert "Items.__getitem__" in page.locator(".flame").text_content()
-    assert page.locator(".flame .iciclelayer").bounding_box()["height"] > 200
-    assert page.locator("#stall .scatterlayer").bounding_box()["height"] > 50
     assert page.locator(".stages td").count() > 8
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for width in 375, 1200:
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate(HEIGHT_OF, ".flame .iciclelayer") > 200
+        assert page.evaluate(HEIGHT_OF, "#stall .scatterlayer") > 50
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_ranks_that_a_launcher_starts_give_one_report_and_leave_nothing(tmp_path):
+def test_ranks_that_a_launcher_starts_give_one_report_and_leave_nothing(python, tmp_path):
     (tmp_path / "train.py").write_text(DDP)
     (tmp_path / "tmp").mkdir()
-    common = {"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2", "TMPDIR": str(tmp_path / "tmp")}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "loaderbench", "run", "--batches", "20", "train.py"],
-            cwd=tmp_path,
-            env=os.environ | common | {"RANK": rank},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    said = "".join(rank.communicate(timeout=120)[1] for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert said.count("Rank 1 holds up the job") == 1
+    arguments = on_two_ranks(COMMAND, "run", "--batches", 20, "train.py")
+    done = python(*arguments, cwd=tmp_path, env={"TMPDIR": tmp_path / "tmp"}, torch=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Rank 1 holds up the job") == 1, done.stderr
     assert not list((tmp_path / "tmp").glob("loaderbench*"))
 
 
@@ -136,7 +131,7 @@ def get_batch():
 
 weight, kept = torch.ones((), requires_grad=True), []
 with ProcessPoolExecutor(1) as pool:
-    for step in range(110):
+    for step in range(int(sys.argv[1])):
         (weight * get_batch()).backward()
         kept.append(b"x" * 3_000_000)
 os.kill(os.getpid(), signal.SIGTERM)
@@ -144,9 +139,19 @@ time.sleep(60)
 """
 
 
-def test_sigterm_acts_after_a_report_on_a_helper_process_and_on_memory(loaderbench, tmp_path):
+def test_sigterm_acts_after_the_report(loaderbench, tmp_path):
     (tmp_path / "train.py").write_text(ENDLESS)
-    done = loaderbench("run", "--save", "run.json", "train.py", cwd=tmp_path)
+    done = loaderbench("run", "--save", "run.json", "train.py", 8, cwd=tmp_path, torch=True)
+    assert done.returncode == -signal.SIGTERM
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["loop"]["saw_step"]
+    assert "The loop: " in done.stderr
+
+
+@pytest.mark.slow  # memory must be seen to grow for seconds, and another process to be waited for
+def test_the_report_follows_a_helper_process_and_the_growth_of_memory(loaderbench, tmp_path):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    done = loaderbench("run", "--save", "run.json", "train.py", 160, cwd=tmp_path, torch=True)
     assert done.returncode == -signal.SIGTERM
     assert done.stderr.strip().startswith("The loop waits for data")
     assert "planted" in done.stderr.strip().split("\n\n")[1]
@@ -155,12 +160,29 @@ def test_sigterm_acts_after_a_report_on_a_helper_process_and_on_memory(loaderben
     assert json.loads((tmp_path / "run.json").read_text())["stall"] > 0.5
 
 
+KILLED = """
+import os, signal, sys, torch
+
+class Terminal:
+    reports = 0
+
+    def write(self, text):
+        self.reports += "loaderbench, so far:\\n" in text
+        if self.reports == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def flush(self):
+        pass
+
+sys.__stderr__ = Terminal()
+for _ in torch.utils.data.DataLoader(range(10**9)):
+    pass
+"""
+
+
 def test_every_leaves_a_file_after_sigkill(loaderbench, tmp_path):
-    code = "import time, torch\nfor _ in torch.utils.data.DataLoader(range(10**6)): time.sleep(.01)"
-    (tmp_path / "train.py").write_text(code)
-    command = [sys.executable, "-m", "loaderbench", "run", "--every", "0.3", "--save", "run.json"]
-    with subprocess.Popen([*command, "train.py"], cwd=tmp_path, stderr=subprocess.PIPE) as run:
-        assert b"loaderbench, so far:\n" in iter(run.stderr.readline, b"")
-        time.sleep(0.4)
-        run.kill()
+    (tmp_path / "train.py").write_text(KILLED)
+    options = "--every", 0.1, "--save", "run.json"
+    done = loaderbench("run", *options, "train.py", cwd=tmp_path, torch=True, timeout=120)
+    assert done.returncode == -signal.SIGKILL
     assert "Loader 1" in loaderbench("report", "run.json", cwd=tmp_path).stdout

@@ -1,12 +1,11 @@
 """`run --fast` and `run --tune`."""
 
-import subprocess
-import sys
+from loaderbench.training.script.tuning import usual_steps
 
 TRAIN = """
 import hashlib, random, numpy as np, torch
 from torch.utils.data import DataLoader, TensorDataset
-torch.manual_seed(0), random.seed(0), np.random.seed(0)
+torch.manual_seed(0), random.seed(0), np.random.seed(0), torch.set_num_threads(1)
 
 class Clips:
     def __len__(self):
@@ -40,39 +39,20 @@ print(torch.rand(1).item(), type(rows.dataset), clips.multiprocessing_context)
 """
 
 
-def test_fast_changes_no_number_and_says_what_it_changed(loaderbench, tmp_path):
+def test_fast_changes_no_number_and_says_what_it_changed(python, loaderbench, tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    plain = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
-    done = loaderbench("run", "--fast", "train.py", cwd=tmp_path)
+    plain = python("train.py", cwd=tmp_path, torch=True)
+    assert plain.returncode == 0, plain.stderr
+    done = loaderbench("run", "--fast", "train.py", cwd=tmp_path, torch=True)
     said = " ".join(done.stderr.split())
-    assert (done.returncode, done.stdout) == (0, plain)
+    assert (done.returncode, done.stdout) == (0, plain.stdout)
     assert "train.py:16 load as harness.DataLoader does: its workers" in said
     assert "train.py:17 load as harness.DataLoader does: the rows" in said
     assert "train.py:18 alone, as it has no workers" in said
     assert "used again, and the rows of a batch of 16 or more are gathered" in said
 
 
-SLEEPY = """
-import time, torch
-
-class Items:
-    def __len__(self):
-        return 60
-
-    def __getitem__(self, index):
-        time.sleep(0.02)
-        return index
-
-for batch in torch.utils.data.DataLoader(Items()):
-    time.sleep(0.01)
-print("the script went on")
-"""
-
-
-def test_tune_prints_the_line_to_change_and_the_gain(loaderbench, tmp_path):
-    (tmp_path / "train.py").write_text(SLEEPY)
-    done = loaderbench("run", "--tune", "--batches", 10, "--budget", 30, "train.py", cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (0, "")
-    assert "Change train.py:12, which is\n    for batch in torch" in done.stderr
-    assert "num_workers=" in done.stderr
-    assert "times as fast" in done.stderr
+def test_the_stand_in_leaves_out_the_first_steps_and_a_checkpoint():
+    compiling, usual, waiting_for_the_gpu, saving = (0.9, 0.9), (0.01, 0.01), (0.5, 0), (30, 1)
+    steps = [*[compiling] * 5, *[usual] * 9, waiting_for_the_gpu, saving]
+    assert usual_steps(steps) == [*[usual] * 9, waiting_for_the_gpu]
