@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import zipfile
 
 import psutil
 import pytest
@@ -120,12 +121,23 @@ def test_a_users_file_imports_the_chosen_clone(loaderbench, home, clone):
     assert "50 batches" in done.stdout
 
 
-def test_an_added_package_lies_on_top_of_those_installed():
-    pins = choose(None, ("six==1.17.0",)).pins
+def test_an_added_package_lies_on_top_of_those_installed(tmp_path, monkeypatch):
+    packages.installed(choose(None).pins)
+    with zipfile.ZipFile(tmp_path / "made_up-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("made_up.py", "")
+        about = "made_up-1.dist-info"
+        wheel.writestr(f"{about}/METADATA", "Metadata-Version: 2.1\nName: made-up\nVersion: 1\n")
+        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{about}/RECORD", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    pins = choose(None, ("made-up==1",)).pins
     folder = packages.installed(pins)
-    code = "from importlib.util import find_spec as f; print(f('six').origin, f('torch').origin)"
-    six, torch = subprocess.check_output([folder / "bin/python", "-c", code], text=True).split()
-    assert six.startswith(str(folder))
+    code = (
+        "from importlib.util import find_spec as f; print(f('made_up').origin, f('torch').origin)"
+    )
+    added, torch = subprocess.check_output([folder / "bin/python", "-c", code], text=True).split()
+    assert added.startswith(str(folder))
     assert torch.startswith(str(packages.installed(choose(None).pins)))
 
 
