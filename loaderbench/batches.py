@@ -1,4 +1,4 @@
-"""The one walker of nested batches, and what is built on it. It works without torch."""
+"""This is the one walker of nested batches, with what is built on it. It works without torch."""
 
 import copy
 import dataclasses
@@ -20,6 +20,7 @@ _DEEPEST = 64  # levels. What lies deeper is one leaf
 # A batch may hold one object many times, or refer to itself. It is walked again as if it held
 # copies, but only for so many steps in all, so that the time is linear in its size.
 _MOST_REPEATS = 2000
+_LONG_LIST = 16  # members. A longer list of numbers or words takes longer to walk than to load
 
 
 class SameAs(str):
@@ -27,11 +28,12 @@ class SameAs(str):
 
 
 def is_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor. This does not import torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _children(value: Any) -> Mapping[Any, Any] | None:
-    """What a container or a record of tensors holds, by key, position or name. None for a leaf."""
+    """Return what a container or a record of tensors holds, by key, or None for a leaf."""
     if isinstance(value, _PLAIN) or is_tensor(value):
         return None
     if isinstance(value, Mapping):
@@ -54,6 +56,7 @@ def _is_mutable(container: Any) -> bool:
 
 
 def _refill(container: Any, children: dict[Any, Any]) -> None:
+    """Set these children in a mutable container, or these attributes on an object."""
     for key, child in children.items():
         if isinstance(container, dict | UserDict | list | deque):
             container[key] = child
@@ -62,7 +65,7 @@ def _refill(container: Any, children: dict[Any, Any]) -> None:
 
 
 def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
-    """An immutable container with other children, of the same type where that can be built."""
+    """Return an immutable container with other children, of the same type if that can be built."""
     if isinstance(container, tuple) and hasattr(container, "_fields"):
         return type(container)(*children.values())
     content = children if isinstance(container, Mapping) else list(children.values())
@@ -73,7 +76,7 @@ def _rebuilt(container: Any, children: dict[Any, Any]) -> Any:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any, method: str = "") -> Any:
-    """`value` with each leaf changed, in containers of the same types. The original is kept.
+    """Return a copy of `value` with `change` applied to each leaf, in containers of the same types.
 
     A container that it holds twice is copied once, so a graph keeps its shape. An object that has
     `method` is a leaf: it knows best how to move or pin itself.
@@ -107,7 +110,7 @@ def leaves(
     repeats: int = _MOST_REPEATS,
     children: Callable[[Any], Mapping[Any, Any] | None] = _children,
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, after the keys that lead to it, level by level.
+    """Yield each leaf, after the keys that lead to it, level by level.
 
     Containers that come again are walked again for `repeats` steps, and are then a `SameAs`.
     `children` says what a container holds.
@@ -122,8 +125,7 @@ def leaves(
             if is_inside_itself or repeats <= 0:
                 yield keys, SameAs(f"the same object as at {first}")
                 continue
-        # Walking a long list of numbers or words would take longer than loading it.
-        long = isinstance(part, list | tuple) and len(part) > 16
+        long = isinstance(part, list | tuple) and len(part) > _LONG_LIST
         whole = len(keys) == _DEEPEST or (long and isinstance(part[0], int | float | str))
         if whole or (held := children(part)) is None:
             yield keys, part
@@ -135,7 +137,7 @@ def leaves(
 
 
 def arrays(output: Any) -> dict[str, np.ndarray]:
-    """Every leaf as an array, by its place, such as output['screen'][0]."""
+    """Return every leaf as an array, by its place, such as output['screen'][0]."""
     return {
         "output" + "".join(f"[{key!r}]" for key in keys): np.asarray(leaf)
         for keys, leaf in leaves(output)
@@ -145,7 +147,7 @@ def arrays(output: Any) -> dict[str, np.ndarray]:
 def size_of(
     batch: Any, batch_size: int | None, stacked: bool = False
 ) -> tuple[int | None, int | None]:
-    """Items and bytes, each None where it is in doubt.
+    """Return a batch's number of items and of bytes, each None where it is in doubt.
 
     The first axis may be time, or hold the parts of many items. It counts items if the batch is
     known to be `stacked`, if it is `batch_size` long, or if it has a label for each row.
@@ -156,24 +158,42 @@ def size_of(
     lengths = {int(shape[0]) for shape in shapes.values()}
     items = lengths.pop() if len(lengths) == 1 else None
     if batch_size is not None:
-        if type(batch) is list and len(batch) == batch_size != items and not stacked:
+        if type(batch) is list and len(batch) == batch_size and not stacked:
             items = batch_size  # left as a list of items
-        elif stacked and not sizes:  # words, in a list or in one for each field
-            texts = [part for part in (_children(batch) or {}).values() if _children(part)]
-            items = len(texts[0] if texts else batch) if _children(batch) else None
+        elif stacked and not sizes:
+            items = _count_texts(batch)
         known = items == batch_size or (stacked and (items or 0) <= batch_size)
     else:
-        ranks = {len(shape) for shape in shapes.values()}
-        zipped = len({keys[0] for keys, shape in shapes.items() if keys[1:] and len(shape) > 1}) > 1
-        known = stacked or (1 in ranks and len(ranks) > 1 and not zipped)
+        known = stacked or _has_a_label_for_each_row(shapes)
     return items if known else None, sum(sizes) if sizes else None
 
 
+def _count_texts(batch: Any) -> int | None:
+    """Count the items of a batch without arrays: a list of words, or one list for each field."""
+    parts = _children(batch)
+    if not parts:
+        return None
+    fields = [part for part in parts.values() if _children(part)]
+    return len(fields[0] if fields else batch)
+
+
+def _has_a_label_for_each_row(shapes: Mapping[tuple[Any, ...], tuple[int, ...]]) -> bool:
+    """Whether arrays of these shapes, by their keys, are a vector beside arrays with more axes.
+
+    Several nested groups of such arrays are batches of several loaders, and do not count.
+    """
+    axes = {len(shape) for shape in shapes.values()}
+    groups = {keys[0] for keys, shape in shapes.items() if len(keys) > 1 and len(shape) > 1}
+    return 1 in axes and len(axes) > 1 and len(groups) <= 1
+
+
 def _shape(leaf: Any) -> tuple[int, ...]:
+    """Return a leaf's shape, which is empty if it has none or is a nested tensor."""
     return () if getattr(leaf, "is_nested", False) else tuple(getattr(leaf, "shape", ()))
 
 
 def _bytes(leaf: Any) -> int | None:
+    """Return the size of a tensor, an array or bytes, and None for any other leaf."""
     if isinstance(leaf, bytes | bytearray):
         return len(leaf)
     if is_tensor(leaf):  # old and sparse tensors have no nbytes
@@ -183,7 +203,7 @@ def _bytes(leaf: Any) -> int | None:
 
 
 def pinned(batch: Any) -> Any:
-    """The batch in page-locked memory. What is there already is not copied."""
+    """Return the batch in page-locked memory. What is there already is not copied."""
 
     def pin(leaf: Any) -> Any:
         if is_tensor(leaf) and leaf.device.type != "cpu":
@@ -194,7 +214,7 @@ def pinned(batch: Any) -> Any:
 
 
 def digest(batch: Any) -> str:
-    """A hash of a batch's structure, types and values, whatever its layout in memory."""
+    """Return a hash of a batch's structure, types and values, whatever its layout in memory."""
     with suppress(_Tangled, RecursionError, ValueError):  # the last two are pickle's, at a cycle
         return _Hasher(as_a_tree=True).hash(batch)
     return _Hasher(as_a_tree=False).hash(batch)
@@ -205,7 +225,7 @@ class _Tangled(Exception):
 
 
 class _Hasher(pickle.Pickler):
-    """pickle also reaches the tensors inside a leaf, which `leaves` leaves whole."""
+    """Hashes a batch's pickle, which also reaches tensors inside what `leaves` leaves whole."""
 
     def __init__(self, as_a_tree: bool) -> None:
         self._stream = io.BytesIO()
@@ -219,6 +239,7 @@ class _Hasher(pickle.Pickler):
         return hashlib.sha1(self._stream.getvalue()).hexdigest()
 
     def persistent_id(self, value: Any) -> str | None:
+        """Give pickle a hash in place of a tensor or an array, and None for other values."""
         if is_tensor(value):
             dense = value.detach().to_dense().cpu().resolve_conj().contiguous()
             flat = dense.as_strided([dense.numel()], [1])  # one element may have any stride
@@ -234,6 +255,7 @@ class _Hasher(pickle.Pickler):
         return f"{value.dtype} {tuple(value.shape)} {hashlib.sha1(content.data).hexdigest()}"
 
     def _count(self, value: Any) -> None:
+        """Count an object that pickle meets again, and raise `_Tangled` after too many."""
         self._repeats += id(value) in self._seen
         self._seen[id(value)] = value
         if self._repeats > _MOST_REPEATS:
@@ -241,7 +263,7 @@ class _Hasher(pickle.Pickler):
 
 
 def leaf_digests(item: Any) -> list[str]:
-    """One for each leaf. It is empty for a leaf that cannot be pickled, and so not compared."""
+    """Return a digest for each leaf. It is empty for a leaf that cannot be pickled."""
 
     def of(leaf: Any) -> str:
         with suppress(Exception):

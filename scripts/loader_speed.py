@@ -2,8 +2,8 @@
 
     python scripts/loader_speed.py [clips] [short] [arrays] [chunks] [jpeg] [tiny] [rows] [python]
 
-All settings of all contenders take turns, and each contender is shown at its best median. Ours
-have default arguments but for the workers.
+All settings of all contenders take turns, and each contender is shown at its best median. torch's
+DataLoader and ours try the same `prefetch_factor`s, and their memory is also compared at each.
 Exits with 1 if a target is missed. `chunks` uses experanto where it can be imported.
 The extra `frameworks` has the contenders. `--against-torch` leaves out all but two.
 """
@@ -13,7 +13,6 @@ import multiprocessing
 import random
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -41,10 +40,12 @@ from harness import synthetic
 from harness.library import measured
 from harness.workloads import configs
 from harness.workloads.data import scratch_view
+from loaderbench import clock
 from loaderbench.folders import build_once, cache_root
 
-WORKERS = 2
-LEVEL = 0.95  # of another's rate
+WORKERS = 2  # one for each core of the machine that the figures are from
+PREFETCH_FACTORS = 1, 2  # batches for each worker: the least, and torch's default
+LEVEL = 0.95  # of another's rate, which counts as equal within the noise
 PROCESSES = f"torch, {WORKERS} processes"
 TORCH = "torch, no workers", PROCESSES
 REUSING, THREADED, THREADS = OURS = "harness.DataLoader", "ThreadedDataLoader", "... thread_safe"
@@ -52,7 +53,7 @@ Setting = Callable[[Any, "Work"], Iterable[Any]]  # of a dataset
 
 
 class Clips:
-    """60 x 144 x 256 float32, cast from a video in memory."""
+    """Each item is 60 x 144 x 256 float32, cast from a video in memory."""
 
     def __init__(self) -> None:
         frames = np.random.default_rng(0).integers(256, size=(2000, 144, 256), dtype=np.uint8)
@@ -66,14 +67,14 @@ class Clips:
 
 
 class ArrayClips(Clips):
-    """The same clips as NumPy arrays, which `np.stack` keeps as arrays."""
+    """Each item is a clip as a NumPy array, which `np.stack` keeps as an array."""
 
     def __getitem__(self, index: int) -> Any:
         return self.video.numpy()[index : index + 60].astype(np.float32)
 
 
 class FewClips:
-    """16 x 3 x 224 x 224 float32. An epoch has 24 batches of 8, so the workers' start counts."""
+    """Each item is 16 x 3 x 224 x 224 float32. An epoch is so short that its start counts."""
 
     def __init__(self) -> None:
         frames = np.random.default_rng(0).integers(256, size=(208, 3, 224, 224), dtype=np.uint8)
@@ -87,7 +88,7 @@ class FewClips:
 
 
 class Tiny:
-    """64 floats, from a dataset that can only be asked for one item at a time."""
+    """Each item is 64 floats, and the dataset can only be asked for one at a time."""
 
     def __init__(self) -> None:
         self.rows = torch.rand(200_000, 64)
@@ -100,7 +101,7 @@ class Tiny:
 
 
 class Arithmetic:
-    """A loop that holds the GIL."""
+    """Each item runs a loop that holds the GIL."""
 
     def __len__(self) -> int:
         return 10_000
@@ -110,6 +111,7 @@ class Arithmetic:
 
 
 def chunks() -> Any:
+    """Return the measured library's ChunkDataset over one synthetic session."""
     library = measured()
     print(f"The dataset is {library.package}'s ChunkDataset.")
     [folder] = synthetic.sessions(1, "standard")
@@ -118,7 +120,7 @@ def chunks() -> Any:
 
 
 def photographs() -> Any:
-    """512 JPEG files of ImageNet's usual size, with the usual crop and flip."""
+    """Return a dataset of JPEG files of ImageNet's usual size, with the usual crop and flip."""
     from PIL import Image
     from torchvision import datasets, transforms
 
@@ -141,11 +143,14 @@ def rows() -> Any:
 
 @dataclass(frozen=True)
 class Work:
+    """A dataset to race on, with its batch size and its target."""
+
     dataset: Callable[[], Any]
     batch_size: int
-    seconds: float
+    seconds: float  # of one turn
     target: float  # the rate of harness.DataLoader over torch's best
     collate: Callable[[Any], Any] = default_collate
+    tiny_items: bool = False  # only then can our loader without workers differ from torch's
 
 
 WORK = {
@@ -154,8 +159,8 @@ WORK = {
     "arrays": Work(ArrayClips, 16, 4.0, 1.5, np.stack),
     "chunks": Work(chunks, 16, 5.0, 1.5),
     "jpeg": Work(photographs, 64, 4.0, 1.1),
-    "tiny": Work(Tiny, 64, 1.0, LEVEL),
-    "rows": Work(rows, 2048, 1.0, 10),
+    "tiny": Work(Tiny, 64, 1.0, LEVEL, tiny_items=True),
+    "rows": Work(rows, 2048, 1.0, 10, tiny_items=True),
     "python": Work(Arithmetic, 16, 2.0, LEVEL),
 }
 
@@ -169,12 +174,14 @@ def shuffled_batches(dataset: Any, size: int) -> BatchSampler:
 
 
 def torch_like(kind: Any, dataset: Any, work: Work, **settings: Any) -> Iterable[Any]:
+    """Build a shuffling loader of a class that takes torch's arguments."""
     return kind(
         dataset, work.batch_size, shuffle=True, collate_fn=work.collate, drop_last=True, **settings
     )
 
 
 def nodes(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
+    """Build a torchdata.nodes pipeline whose threads each load an "item" or a "batch"."""
     import torchdata.nodes as tn
 
     size = work.batch_size
@@ -188,6 +195,7 @@ def nodes(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
 
 
 def spdl(dataset: Any, work: Work, *, by: str, threads: int) -> Iterator[Any]:
+    """Yield the batches of an SPDL pipeline whose threads each load an "item" or a "batch"."""
     from spdl.pipeline import PipelineBuilder
 
     size = work.batch_size
@@ -204,6 +212,7 @@ def spdl(dataset: Any, work: Work, *, by: str, threads: int) -> Iterator[Any]:
 
 
 def grain(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
+    """Build a Grain pipeline whose threads each load an "item" or a "batch"."""
     import grain
 
     size = work.batch_size
@@ -215,17 +224,23 @@ def grain(dataset: Any, work: Work, *, by: str, threads: int) -> Iterable[Any]:
     return batches.to_iter_dataset(options(threads, threads))
 
 
-def contenders(against_torch: bool) -> dict[str, dict[str, Setting]]:
+def with_workers(kind: Any) -> dict[str, Setting]:
+    """Return a setting with worker processes for each prefetch factor, by its label."""
+    return {
+        f"prefetch {n}": partial(torch_like, kind, num_workers=WORKERS, prefetch_factor=n)
+        for n in PREFETCH_FACTORS
+    }
+
+
+def contenders(work: Work, against_torch: bool) -> dict[str, dict[str, Setting]]:
+    """Return the settings of each contender, by its name and their labels."""
     found: dict[str, dict[str, Setting]] = {
         TORCH[0]: {"": partial(torch_like, DataLoader)},
-        PROCESSES: {
-            f"prefetch {n}": partial(torch_like, DataLoader, num_workers=WORKERS, prefetch_factor=n)
-            for n in (1, 2)
-        },
+        PROCESSES: with_workers(DataLoader),
+        REUSING: with_workers(harness.DataLoader),
     }
-    found[REUSING] = {
-        f"workers {n}": partial(torch_like, harness.DataLoader, num_workers=n) for n in (0, WORKERS)
-    }
+    if work.tiny_items:
+        found[REUSING]["no workers"] = partial(torch_like, harness.DataLoader)
     if against_torch:
         return found
     for name, build in ("torchdata.nodes", nodes), ("spdl.pipeline", spdl), ("grain", grain):
@@ -245,19 +260,20 @@ def contenders(against_torch: bool) -> dict[str, dict[str, Setting]]:
 
 
 def consume(setting: Setting, dataset: Any, work: Work, pipe: Any) -> None:
+    """Loop over new loaders for the work's seconds, and send the items a second to the pipe."""
     torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads race to do so
-    start, items, seconds = time.perf_counter(), 0, 0.0
+    start, items, seconds = clock.now(), 0, 0.0
     while seconds < work.seconds:
         for _batch in setting(dataset, work):
             items += work.batch_size
-            seconds = time.perf_counter() - start
+            seconds = clock.now() - start
             if seconds >= work.seconds:
                 break
     pipe.send(items / seconds)
 
 
 def memory_in_use() -> int:
-    """The bytes that our processes have written, and the machine's shared memory.
+    """Return the bytes that our processes have written, and the machine's shared memory.
 
     PSS alone would miss the batches that wait in torch's queue, which no process has mapped.
     """
@@ -272,7 +288,10 @@ def memory_in_use() -> int:
 def turn(
     setting: Setting, dataset: Any, work: Work, watch: bool = False, tries_left: int = 3
 ) -> tuple[float, int]:
-    """Items a second and the peak of added memory. No turn inherits another's heap."""
+    """Time a setting in a new process, and return its items a second and its added memory.
+
+    The memory is the peak in bytes, and is only sampled with `watch`.
+    """
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     child = context.Process(target=consume, args=(setting, dataset, work, theirs))
@@ -291,6 +310,7 @@ def turn(
 
 
 def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> bool:
+    """Race the entrants on one work, print the results, and return whether all targets are met."""
     work = WORK[name]
     print(f"\n{name}, batch {work.batch_size}")
     dataset = work.dataset()
@@ -301,18 +321,21 @@ def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> boo
     for number in range(rounds):
         for who, label in random.Random(number).sample(list(tried), len(tried)):
             tried[who, label].append(turn(entrants[who][label], dataset, work)[0])
+    median = {setting: statistics.median(rates) for setting, rates in tried.items()}
     best = {
-        who: max(settings, key=lambda label: statistics.median(tried[who, label]))
+        who: max(settings, key=lambda label: median[who, label])
         for who, settings in entrants.items()
     }
-    rates = {who: tried[who, label] for who, label in best.items()}
-    # Reading its memory slows a process, so it has a turn of its own.
-    memory = {who: turn(entrants[who][best[who]], dataset, work, watch=True)[1] for who in best}
-    medians = {who: statistics.median(rates[who]) for who in best}
-    for who, rate in medians.items():
-        spread = f"({min(rates[who]):,.0f} to {max(rates[who]):,.0f})"
-        line = f"{rate:9,.0f} items/s {spread:22} {memory[who] / 1e6:6,.0f} MB"
-        print(f"  {who:20} {line}  {best[who]}")
+    equal = list(entrants[PROCESSES])
+    memory = {}
+    for (who, label), rates in tried.items():
+        if label == best[who] or label in equal:
+            # Reading its memory slows a process, so it has a turn of its own.
+            memory[who, label] = turn(entrants[who][label], dataset, work, watch=True)[1]
+            spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
+            speed = f"{median[who, label]:9,.0f} items/s {spread:22}"
+            print(f"  {who:20} {speed} {memory[who, label] / 1e6:6,.0f} MB  {label}")
+    medians = {who: median[who, label] for who, label in best.items()}
     torchs = max(medians[who] for who in TORCH)
     others = max(rate for who, rate in medians.items() if who not in OURS)
     better = max(medians.keys() & OURS, key=medians.__getitem__)
@@ -320,10 +343,11 @@ def race(name: str, entrants: dict[str, dict[str, Setting]], rounds: int) -> boo
     if name == "clips" and THREADED in medians:
         checks[f"{THREADED} over torch's best"] = medians[THREADED] / torchs, work.target
     checks["our best over the best of all others"] = medians[better] / others, LEVEL
-    checks[f"the memory of torch's workers over {REUSING}'s"] = (
-        memory[PROCESSES] / max(memory[REUSING], 1),
-        1,
-    )
+    compared = {"each at its best": (best[PROCESSES], best[REUSING])}
+    compared |= {f"both at {label}": (label, label) for label in equal}
+    for words, (theirs, ours) in compared.items():
+        ratio = memory[PROCESSES, theirs] / max(memory[REUSING, ours], 1)
+        checks[f"the memory of torch's workers over {REUSING}'s, {words}"] = ratio, 1
     for what, (ratio, target) in checks.items():
         print(f"  {what}: {ratio:.2f}; target {target}, {'met' if ratio >= target else 'MISSED'}")
     return all(ratio >= target for ratio, target in checks.values())
@@ -340,8 +364,10 @@ def main() -> None:
     if set(arguments.work) - set(WORK) or arguments.rounds < 1:
         parser.error(f"choose work from {', '.join(WORK)}, and at least one round")
     torch.set_num_threads(1)
-    entrants = contenders(arguments.against_torch)
-    met = [race(name, entrants, arguments.rounds) for name in arguments.work]
+    met = [
+        race(name, contenders(WORK[name], arguments.against_torch), arguments.rounds)
+        for name in arguments.work
+    ]
     sys.exit(0 if all(met) else 1)
 
 

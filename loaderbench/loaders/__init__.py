@@ -1,7 +1,7 @@
-"""Two faster loaders, and splitting a loader across devices."""
+"""This package holds two faster loaders, and splits a loader across devices."""
 
 from loaderbench.errors import UserError
 
 
 class LoaderError(UserError, ValueError):
-    """A loader that cannot be built, split or timed as asked. A ValueError, as torch's are."""
+    """A loader cannot be built, split or timed as asked. This is a ValueError, as torch's are."""

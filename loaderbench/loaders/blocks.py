@@ -19,17 +19,20 @@ import torch
 
 from loaderbench.loaders import memfd
 
-HEADER = mmap.PAGESIZE
-FREE, SENT, HELD, RETIRED = range(4)  # the values of a block's first byte
+HEADER = mmap.PAGESIZE  # bytes before a block's content, which so begins on a page
+# A block's first byte says that it is unused, on its way, with the consumer, or never to be reused.
+FREE, SENT, HELD, RETIRED = range(4)
 # Batches. A worker lets go of a block that it has not used for so long, as when the consumer keeps
 # it. Its memory goes with the last process that has it.
 OLDEST = 8
 LARGE = 32_768  # bytes. Less is quicker through the pipe than in a block
+_TRIMMED_SIZE = 1 << 22  # bytes of a block. The items of a smaller one leave little in the heap
+_TRIMMED_BLOCKS = 4  # a worker's first. Later its heap is in steady use, and a trim only costs time
 
 
 @dataclass(frozen=True)
 class Lease:
-    """What the consumer needs to read a block."""
+    """Tells the consumer which block to read, and how much of it."""
 
     number: int
     capacity: int
@@ -38,7 +41,7 @@ class Lease:
 
 
 class _Block:
-    """A block, as its worker sees it."""
+    """A worker's own mapping of a block, and its record of the block's use."""
 
     def __init__(self, number: int, capacity: int, nbytes: int) -> None:
         self.number, self.capacity = number, capacity
@@ -53,6 +56,7 @@ class _Block:
             self.file.close()
 
     def start_use(self, nbytes: int) -> torch.UntypedStorage:
+        """Return a storage over the block's first `nbytes`, and begin a new record of use."""
         content = self.memory[HEADER : HEADER + nbytes]
         self.in_use = weakref.ref(content)  # every tensor and array in the block holds `content`
         self.age, self.leases, self._forks = 0, 0, _forks
@@ -62,16 +66,17 @@ class _Block:
 
     @property
     def is_retired(self) -> bool:
-        """Whether it may have more users than its first byte can tell of."""
+        """Whether it must not be reused: after a fork or a second lease, others may hold it."""
         return self.memory[0] == RETIRED or self.leases > 1 or self._forks != _forks
 
 
 class BlockPool:
-    """One worker's blocks."""
+    """Owns one worker's blocks, and finds those that can be filled again."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
         self._lock, self._numbers = threading.Lock(), count()
+        self._trims_left = _TRIMMED_BLOCKS
         self._free: dict[int, list[_Block]] = defaultdict(list)  # by capacity
         self._taken: dict[int, _Block] = {}  # by number
 
@@ -82,7 +87,7 @@ class BlockPool:
             block = self._free_block(capacity)
             if block is None:
                 self._collect()
-                block = self._free_block(capacity) or _Block(next(self._numbers), capacity, nbytes)
+                block = self._free_block(capacity) or self._new_block(capacity, nbytes)
             self._taken[block.number] = block
             return block.start_use(nbytes)
 
@@ -91,6 +96,7 @@ class BlockPool:
         return "_block" in vars(storage) and not storage.is_shared()
 
     def lease(self, storage: torch.UntypedStorage) -> Lease:
+        """Mark the storage's block as sent, and return what the consumer needs to map it."""
         with self._lock:
             block = vars(storage)["_block"]
             block.memory[0] = SENT
@@ -120,13 +126,26 @@ class BlockPool:
                     gone.append(block.number)
         return gone
 
+    def _new_block(self, capacity: int, nbytes: int) -> _Block:
+        """Make a block, after giving back the heap that the first batches left unused.
+
+        glibc cannot fit torch's aligned tensor into the hole that an equal one left. So the heap
+        grows by about ten items before it reuses any, though only one is alive at a time.
+        """
+        if nbytes >= _TRIMMED_SIZE and self._trims_left:
+            self._trims_left -= 1
+            memfd.trim_heap()
+        return _Block(next(self._numbers), capacity, nbytes)
+
     def _free_block(self, capacity: int) -> _Block | None:
+        """Remove and return a free block of this capacity or up to four times as much."""
         for size in capacity, 2 * capacity, 4 * capacity:  # batches may be ragged
             if self._free[size]:
                 return self._free[size].pop()
         return None
 
     def _collect(self) -> None:
+        """Move the blocks that neither the worker nor the consumer holds to the free ones."""
         for block in list(self._taken.values()):
             if block.in_use() is None and block.memory[0] == FREE and not block.is_retired:
                 del self._taken[block.number]
@@ -152,16 +171,21 @@ class MappedBlocks:
         return storage_over(content)
 
     def forget(self, numbers: list[int]) -> None:
+        """Drop the mappings of blocks that the worker has let go. A kept batch stays whole."""
         for number in numbers:
             self.by_number.pop(number, None)
 
 
 def _end_lease(memory: np.ndarray, forks_before: int) -> None:
-    """After a fork two processes have the batch, and neither knows when the other drops it."""
+    """Free a block that the consumer has dropped, or retire it if the process has forked.
+
+    After a fork two processes have the batch, and neither knows when the other drops it.
+    """
     memory[0] = FREE if _forks == forks_before else RETIRED
 
 
 def storage_over(content: Any) -> torch.UntypedStorage:
+    """Return a storage that uses the memory of a buffer, and keeps the buffer alive."""
     storage = torch.frombuffer(content, dtype=torch.uint8).untyped_storage()
     # `share_memory_` moves a storage elsewhere, while NumPy's views of it still point here.
     vars(storage)["_content"] = content
@@ -178,7 +202,7 @@ def _count_fork() -> None:
 
 
 def _forget_mappings() -> None:
-    """A child, such as another loader's worker, must not keep these blocks in memory."""
+    """Drop a new child's mappings, or another loader's worker would keep them in memory."""
     _count_fork()
     for mapped in _all_mapped:
         mapped.by_number.clear()

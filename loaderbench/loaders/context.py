@@ -25,8 +25,15 @@ from loaderbench.loaders.messages import (
     received_storages,
     unpack,
 )
-from loaderbench.loaders.rows import collates_single_items, gather_rows, stacks_as_torch_does
-from loaderbench.loaders.stacking import BlockStacker, StackingReader
+from loaderbench.loaders.recycling import Recycler
+from loaderbench.loaders.rows import (
+    gather_rows,
+    is_default_collate,
+    is_numpys_stack,
+    reads_single_items,
+    stacks_as_torch_does,
+)
+from loaderbench.loaders.stacking import ArrayStackingReader, BlockStacker, StackingReader
 
 _SENDING = "while sending a batch from its worker"
 _pool: BlockPool | None = None  # in a worker
@@ -46,11 +53,13 @@ class ReusingContext(BaseContext):
         return (self.base or multiprocessing).get_start_method(allow_none)
 
     def Process(self, *, target: Callable[..., None], **arguments: Any) -> Any:
+        """Make a process. If it is a DataLoader's worker, its loop runs inside `_work`."""
         if getattr(target, "__name__", "") == "_worker_loop":  # torch's, or torchdata's
             target = partial(_work, target)
         return self.get_context().Process(target=target, **arguments)
 
     def Queue(self, maxsize: int = 0) -> Any:
+        """Make a queue that carries a worker's batches in blocks."""
         queue = _MessageQueue(maxsize, ctx=self.get_context())
         if self.get_start_method() == "fork":
             queue.inherited = received_storages()
@@ -77,6 +86,7 @@ class _MessageQueue(multiprocessing.queues.Queue):
     inherited: Storages = {}
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Pickle a worker's batch for the next `get` to send. Other processes send at once."""
         if _pool is None:
             return super().put(obj, block, timeout)
         number, _ = obj
@@ -86,35 +96,45 @@ class _MessageQueue(multiprocessing.queues.Queue):
             super().put((number, ExceptionWrapper(where=_SENDING)))
 
     def _send(self, number: Any, batch: PickledBatch) -> None:
+        """Send a batch, or in its place the error that keeps it from being sent."""
         try:
             super().put(batch.message(self.inherited))
         except Exception:
             super().put((number, ExceptionWrapper(where=_SENDING)))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Send what this worker has put, then return the next value, with a batch unpacked."""
         while _unsent:
             _unsent.popleft()()
         message = super().get(block, timeout)
         if type(message) is not WorkerMessage:
             return message
         blocks = vars(self).setdefault("_blocks", defaultdict(MappedBlocks))
-        return unpack(message, blocks[message.worker], self.inherited)
+        recycler = vars(self).setdefault("_recycler", Recycler())
+        return unpack(message, blocks[message.worker], self.inherited, recycler)
 
 
 def _work(loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Run a worker's loop. What is changed here is this worker's copy, and ends with it."""
     global _pool
-    _pool = BlockPool()
-    stacker = BlockStacker(_pool)
+    _pool = pool = BlockPool()
+    stacker = BlockStacker(pool)
     if stacks_as_torch_does():  # torch documents this table as the way to change default_collate
         default_collate_fn_map[torch.Tensor] = stacker
     create = _DatasetKind.create_fetcher
 
     def create_fetcher(*arguments: Any) -> Any:
         fetcher: Any = create(*arguments)
-        if not gather_rows(fetcher) and collates_single_items(fetcher):
-            fetcher.dataset = reader = StackingReader(fetcher.dataset, stacker)
-            fetcher.fetch = partial(reader.fetch, fetcher.fetch)
+        if gather_rows(fetcher) or not reads_single_items(fetcher):
+            return fetcher
+        if is_default_collate(fetcher.collate_fn):
+            fetcher.dataset = StackingReader(fetcher.dataset, stacker)
+        elif is_numpys_stack(fetcher.collate_fn):
+            fetcher.dataset = ArrayStackingReader(fetcher.dataset, pool)
+            fetcher.collate_fn = fetcher.dataset.collate
+        else:
+            return fetcher
+        fetcher.fetch = partial(fetcher.dataset.fetch, fetcher.fetch)
         return fetcher
 
     _DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]

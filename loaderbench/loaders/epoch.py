@@ -9,19 +9,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from time import perf_counter
 from typing import Any, Protocol
 
 import torch
 
+from loaderbench import clock
 from loaderbench.loaders import LoaderError
-from loaderbench.loaders.fetching import Fetcher, Job, Order
+from loaderbench.loaders.fetching import BatchJob, BatchOrder, Fetcher
 from loaderbench.loaders.pool import GRACE, ThreadPool
 from loaderbench.stages import claim
 
 _TINY_ITEM = 50e-6  # seconds; below this, passing the GIL between threads costs more than it gains
 _TINY_BATCH = 1e-3  # seconds; below this, so does handing a batch from one thread to another
 _GIL_WORK = 2  # seconds of the threads' work, after which it is known whether they run at once
+_SMOOTHING = 0.25  # the latest batch's weight in an item's time, so one odd batch changes nothing
+_STARVED = 0.25  # of the elapsed time. A consumer that waits less would gain little from processes
+_ONE_CORE = 0.7, 1.25  # cores. Threads that keep so many busy run one at a time
+_MOSTLY_BLOCKED = 0.65  # of the threads' work. Busy for less, they spend the rest at a lock
 
 
 class LoaderTimeout(TimeoutError, RuntimeError):
@@ -29,11 +33,11 @@ class LoaderTimeout(TimeoutError, RuntimeError):
 
 
 class LoaderWarning(UserWarning):
-    """Of something in the dataset that its author would want to change."""
+    """The dataset does something that its author would want to change."""
 
 
 class EpochSettings(Protocol):
-    """What an epoch needs of its loader."""
+    """The attributes that an epoch reads from its loader."""
 
     dataset: Any
     batch_sampler: Any
@@ -54,7 +58,7 @@ class EpochSettings(Protocol):
 
 
 class Epoch(Iterator[Any]):
-    """An iterator of batches.
+    """The threaded loader's iterator, which yields the batches of one epoch.
 
     It draws from the sampler and the generator just when torch's iterator would, with as many
     workers. So one seed gives torch's order, and leaves the generators as torch does.
@@ -79,7 +83,7 @@ class Epoch(Iterator[Any]):
         loader._has_started = True
         self._orders = _orders(iter(self._index_sampler), loader.batch_sampler is not None)
         self._drawn = deque(islice(self._orders, self._prefetch_factor * self._threads))
-        self._pending: deque[Job] = deque()  # these were drawn before all of `_drawn`
+        self._pending: deque[BatchJob] = deque()  # these were drawn before all of `_drawn`
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -121,32 +125,34 @@ class Epoch(Iterator[Any]):
             self._drawn.appendleft(self._pending.pop().order)
         self._fetcher.buffers.clear()
 
-    def _advance(self, order: Order) -> None:
-        """The consumer gets this batch or its error, and another is drawn in its place."""
+    def _advance(self, order: BatchOrder) -> None:
+        """Count this batch as delivered, and draw the indices of another in its place."""
         self._rcvd_idx = order.number + 1
         self._drawn.extend(islice(self._orders, 1))
 
     def _wait(self) -> Any:
-        start = perf_counter()
+        """Return the next batch from the threads or raise its error, and start further ones."""
+        start = clock.now()
         if not self._loader.in_order:
             self._put_a_ready_one_first()
         self._wait_for(self._pending[0].done)
-        self._waited += perf_counter() - start
+        self._waited += clock.now() - start
         job = self._pending.popleft()
         self._advance(job.order)
         if job.error:
             raise job.error
         claim((self._fetcher.key, job.order.number))
-        self._learn(job.seconds, job.order)
+        self._update_item_time(job.seconds, job.order)
         self._work += job.seconds
         if self._work > _GIL_WORK:
-            self._judge_the_gil()
+            self._warn_if_gil_bound()
         self._prefetch()
         if not self._pending:
             self._pause(GRACE)
         return job.batch
 
     def _wait_for(self, done: threading.Event) -> None:
+        """Wait for the event, or raise LoaderTimeout once the loader's `timeout` is over."""
         if not done.wait(self._timeout):
             order = self._pending[0].order
             raise LoaderTimeout(
@@ -155,6 +161,7 @@ class Epoch(Iterator[Any]):
             )
 
     def _put_a_ready_one_first(self) -> None:
+        """Wait until any pending batch is done, and move it to the front."""
         while not (ready := [job for job in self._pending if job.done.is_set()]):
             self._wait_for(self._fetcher.progress)
             self._fetcher.progress.clear()
@@ -162,22 +169,23 @@ class Epoch(Iterator[Any]):
         self._pending.appendleft(ready[0])
 
     def _load_here(self) -> Any:
-        """On the consumer's thread, for batches that are quicker to make than to hand over."""
+        """Make the next batch on the consumer's thread, which is quicker for tiny batches."""
         order = self._drawn.popleft()
         self._advance(order)
-        start = perf_counter()
+        start = clock.now()
         batch = self._fetcher.batchify(self._fetcher.fetch(order.indices))
-        self._learn(perf_counter() - start, order)
+        self._update_item_time(clock.now() - start, order)
         return batch
 
-    def _learn(self, seconds: float, order: Order) -> None:
+    def _update_item_time(self, seconds: float, order: BatchOrder) -> None:
+        """Update the moving average of an item's time, given that a batch took `seconds`."""
         self._batch_size = max(len(order.indices), 1)
         latest = seconds / self._batch_size
-        # Smoothed, so that one odd batch does not change the way we load.
         earlier = latest if math.isinf(self._item_seconds) else self._item_seconds
-        self._item_seconds = 0.75 * earlier + 0.25 * latest
+        self._item_seconds = (1 - _SMOOTHING) * earlier + _SMOOTHING * latest
 
-    def _judge_the_gil(self) -> None:
+    def _warn_if_gil_bound(self) -> None:
+        """Warn, once for each loader, if the GIL lets only one of its threads run."""
         work, self._work = self._work, -math.inf  # once an epoch
         if self._loader._told_of_gil or self._item_seconds < _TINY_ITEM or not self._pool:
             return
@@ -191,14 +199,20 @@ class Epoch(Iterator[Any]):
             )
 
     def _prefetch(self) -> None:
+        """Give drawn batches to the threads until enough are pending.
+
+        Tiny batches are left for the consumer's own thread. Tiny items are loaded by one thread at
+        a time. Other items are each a task of their own, unless a batch has to be read whole.
+        """
         tiny = self._item_seconds < _TINY_ITEM
-        if tiny and self._may_inline and self._item_seconds * self._batch_size < _TINY_BATCH:
+        batch_seconds = self._item_seconds * self._batch_size
+        if tiny and self._may_inline and batch_seconds < _TINY_BATCH:
             return
         while self._drawn and len(self._pending) < self._depth():
             order = self._drawn.popleft()
             self._batch_size = max(len(order.indices), 1)
             whole = tiny or self._is_whole or not order.indices
-            job, pool = Job(self._fetcher, order, whole), self._pool or self._start_pool()
+            job, pool = BatchJob(self._fetcher, order, whole), self._pool or self._start_pool()
             self._pending.append(job)
             if not whole:
                 for position in range(len(order.indices)):
@@ -214,11 +228,12 @@ class Epoch(Iterator[Any]):
         return self._fetcher.in_bulk or not self._loader.in_order
 
     def _depth(self) -> int:
-        """`prefetch_factor` times as many batches as it takes to give each thread a task."""
+        """Return how many batches may be pending: `prefetch_factor` tasks for each thread."""
         tasks = 1 if self._is_whole else self._batch_size
         return self._prefetch_factor * math.ceil(self._threads / tasks)
 
     def _start_pool(self) -> ThreadPool:
+        """Start the threads, which end when this iterator is dropped."""
         device = torch.cuda.current_device() if self._fetcher.pin else None
         self._pool = pool = ThreadPool(self._threads, device)
         self._stop_when_dropped = weakref.finalize(self, pool.stop)  # at exit, too
@@ -228,11 +243,19 @@ class Epoch(Iterator[Any]):
 
 
 def holds_gil(work: float, waited: float, elapsed: float, running: float, queued: float) -> bool:
-    """Threads that wait for nothing when alone, yet stand still together, wait for the GIL."""
+    """Whether the threads' times show that the GIL lets only one run at once.
+
+    All are seconds. `work` is what the tasks took, and `waited` is the consumer's wait, within
+    `elapsed`. The threads had a core for `running`, and stood in line for one for `queued`.
+    """
     busy = running + queued
-    return waited > elapsed / 4 and 0.7 < busy / elapsed < 1.25 and busy < 0.65 * work
+    if waited <= _STARVED * elapsed:
+        return False
+    fewest_cores, most_cores = _ONE_CORE
+    return fewest_cores < busy / elapsed < most_cores and busy < _MOSTLY_BLOCKED * work
 
 
-def _orders(sampler: Iterator[Any], batched: bool) -> Iterator[Order]:
+def _orders(sampler: Iterator[Any], batched: bool) -> Iterator[BatchOrder]:
+    """Number what the sampler draws, and make each draw a list of indices."""
     for number, drawn in enumerate(sampler):
-        yield Order(number, list(drawn) if batched else [drawn])
+        yield BatchOrder(number, list(drawn) if batched else [drawn])

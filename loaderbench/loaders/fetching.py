@@ -1,28 +1,30 @@
-"""Making one batch on threads."""
+"""These classes make one batch on threads."""
 
 import threading
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
+from loaderbench import clock
 from loaderbench.batches import pinned
 from loaderbench.loaders.buffers import Assembly, Buffers, collate_contiguous
 from loaderbench.loaders.introspection import reads_in_bulk
 from loaderbench.loaders.rows import Rows, can_gather, collates_by_default, finished
 from loaderbench.stages import for_batch, stage
 
+_PARSER_RETRIES = 3  # the clash is rare, so an error that comes more often is the dataset's own
 
-class Order(NamedTuple):
-    """A batch to be made."""
+
+class BatchOrder(NamedTuple):
+    """The number and the indices of a batch that is to be made."""
 
     number: int  # in its epoch
     indices: list[Any]
 
 
 class Fetcher:
-    """What the batches of one epoch have in common."""
+    """Loads and collates items as its loader says. All batches of an epoch share one."""
 
     def __init__(self, loader: Any) -> None:
         self._batched = loader.batch_sampler is not None
@@ -41,6 +43,7 @@ class Fetcher:
         self.turn = threading.Lock()
 
     def fetch(self, indices: list[Any]) -> Any:
+        """Load the items at these indices. An error says at which index it arose."""
         items: list[Any] = []
         dataset: Any = self._dataset
         try:
@@ -56,6 +59,7 @@ class Fetcher:
         return items
 
     def batchify(self, items: Any, assembly: Assembly | None = None) -> Any:
+        """Collate the items, through the `assembly` that holds them if given, and pin them."""
         with stage("batchify"):
             collate = assembly.finish if assembly else self._collate_fn
             batch = collate(items if self._batched else items[0])
@@ -65,10 +69,10 @@ class Fetcher:
             return pinned(batch)
 
 
-class Job:
+class BatchJob:
     """One batch in the making. Once `done` is set, it has its `batch` or its `error`."""
 
-    def __init__(self, fetcher: Fetcher, order: Order, whole: bool) -> None:
+    def __init__(self, fetcher: Fetcher, order: BatchOrder, whole: bool) -> None:
         self.order, self.done = order, threading.Event()
         self.batch: Any = None
         self.error: BaseException | None = None
@@ -82,15 +86,17 @@ class Job:
         self._assembly = Assembly(fetcher.buffers, self._left) if in_place else None
 
     def load_all(self) -> None:
+        """Load and collate the whole batch on this thread."""
         self._finish(lambda: self._fetcher.fetch(self._indices))
 
     def load_all_in_turn(self) -> None:
-        """For tiny items, over which two threads would only fight for the GIL."""
+        """Load the batch while no other thread loads. Tiny items would only fight for the GIL."""
         with self._fetcher.turn:
             self.load_all()
 
     def load_one(self, position: int) -> None:
-        start = perf_counter()
+        """Load one item of the batch. The thread that loads the last also collates them."""
+        start = clock.now()
         try:
             with for_batch(self._key):
                 (item,) = self._fetcher.fetch([self._indices[position]])
@@ -101,33 +107,38 @@ class Job:
         except BaseException as error:
             self._errors[position] = error
         with self._lock:
-            self.seconds += perf_counter() - start
+            self.seconds += clock.now() - start
             self._left -= 1
             last = self._left == 0
         if last:
             self._finish(self._gathered)
 
     def _gathered(self) -> list[Any]:
+        """Return the items that the threads loaded, or raise the first one's error."""
         if self._errors:
             raise self._errors[min(self._errors)]  # the one that a plain loop would meet
         return self._items
 
     def _finish(self, items: Callable[[], Any]) -> None:
-        start = perf_counter()
+        """Collate what `items` returns, keep the batch or the error, and set `done`."""
+        start = clock.now()
         try:
             with for_batch(self._key):
                 self.batch = self._fetcher.batchify(items(), self._assembly)
         except BaseException as error:
             self.error = error
         self._items, self._assembly = [], None
-        self.seconds += perf_counter() - start
+        self.seconds += clock.now() - start
         self.done.set()
         self._fetcher.progress.set()
 
 
 def _item(dataset: Any, index: Any) -> Any:
-    """Two threads in np.load can trip Python 3.11.7's parser, which reads a file's header."""
-    for _ in range(3):
+    """Return `dataset[index]`, trying again after one fault of Python's own.
+
+    Two threads in np.load can trip Python 3.11.7's parser, which reads a file's header.
+    """
+    for _ in range(_PARSER_RETRIES):
         try:
             return dataset[index]
         except SystemError as error:
@@ -137,7 +148,7 @@ def _item(dataset: Any, index: Any) -> Any:
 
 
 def _annotate(error: Exception, where: str) -> None:
-    """In the message where that is plain text; else in a note, as with a KeyError's key."""
+    """Add `where` to an error: to its message if that is plain text, and else as a note."""
     plain = type(error).__str__ is BaseException.__str__
     if plain and len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (f"{error.args[0]} ({where})",)

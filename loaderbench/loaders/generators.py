@@ -1,4 +1,4 @@
-"""Random generators of Python, NumPy and torch: finding them, and keeping their state."""
+"""This finds the random generators of Python, NumPy and torch, and keeps their states."""
 
 import random
 import sys
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 _KINDS = random.Random, np.random.RandomState, np.random.Generator
+_DEEPEST = 6  # levels that are searched: enough for a transform in a list, in wrapped datasets
+_MOST_PARTS = 100  # members of a container that is searched. A larger one holds data
 
 
 class Generators:
@@ -20,22 +22,24 @@ class Generators:
         if torch := sys.modules.get("torch"):
             self.each.append(torch.default_generator)
         seen = set(map(id, self.each))
-        for _ in range(6):  # levels of datasets and transforms
+        for _ in range(_DEEPEST):
             new = {id(owner): owner for owner in owners if id(owner) not in seen}
             seen |= new.keys()
             self.each += filter(is_generator, new.values())
             owners = tuple(part for owner in new.values() for part in _parts(owner))
 
     def get(self) -> list[Any]:
+        """Return the state of each generator."""
         return list(map(state_of, self.each))
 
     def set(self, states: Sequence[Any]) -> None:
+        """Give each generator its state from an earlier `get`."""
         for generator, state in zip(self.each, states, strict=True):
             set_state(generator, state)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Put them back afterwards."""
+        """Restore the generators' states at the end of the `with` block."""
         before = self.get()
         try:
             yield
@@ -44,6 +48,7 @@ class Generators:
 
 
 def seed(generator: Any, value: int) -> None:
+    """Seed a generator of Python, NumPy or torch in place."""
     if isinstance(generator, np.random.Generator):
         set_state(generator, type(generator.bit_generator)(value).state)
     else:
@@ -51,6 +56,7 @@ def seed(generator: Any, value: int) -> None:
 
 
 def seed_globally(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and, if it is imported, torch."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):
@@ -58,11 +64,13 @@ def seed_globally(seed: int) -> None:
 
 
 def is_generator(value: Any) -> bool:
+    """Whether it is a random generator whose state can be saved."""
     kinds = *_KINDS, getattr(sys.modules.get("torch"), "Generator", ())
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Give a generator a state that `state_of` returned."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:
@@ -70,6 +78,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def state_of(generator: Any) -> Any:
+    """Return the state of a generator of Python, NumPy or torch."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -78,15 +87,20 @@ def state_of(generator: Any) -> Any:
 
 
 def differ(one: Any, other: Any) -> bool:
-    """Of two states of a generator."""
+    """Whether two results of `state_of` differ."""
     if isinstance(one, dict):
         return any(differ(one[key], other[key]) for key in one)
     return one != other if isinstance(one, tuple | str) else not np.array_equal(one, other)
 
 
 def _parts(owner: Any) -> Sequence[Any]:
+    """List an object's attributes and a container's members, unless there are too many."""
     if isinstance(owner, type | ModuleType):
         return ()
-    groups = getattr(owner, "__dict__", ()), owner if isinstance(owner, list | tuple | dict) else ()
-    few = (held.values() if isinstance(held, dict) else held for held in groups if len(held) <= 100)
-    return [part for held in few for part in held]
+    attributes = getattr(owner, "__dict__", ())
+    members = owner if isinstance(owner, list | tuple | dict) else ()
+    parts: list[Any] = []
+    for group in attributes, members:
+        if len(group) <= _MOST_PARTS:
+            parts += group.values() if isinstance(group, dict) else group
+    return parts

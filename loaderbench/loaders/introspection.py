@@ -1,4 +1,4 @@
-"""The one module that looks inside a loader or copies it.
+"""This is the one module that looks inside a loader or copies it.
 
 `benchmark` works without torch, so torch is imported only where a torch loader is at hand.
 """
@@ -17,23 +17,35 @@ import numpy as np
 
 from loaderbench.loaders import LoaderError
 
-LONGEST = 2000  # a longer container holds indices or data, not loaders
+LONGEST = 2000  # members. A longer container holds indices or data, not loaders
 _NOT_USERS = (
     "<frozen",
     os.path.dirname(os.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
-_PASSES = 4  # over a sampler of an unknown kind
+_PASSES = 4  # over a sampler of an unknown kind, so that a shuffle hardly repeats in all by chance
 
 
 def is_torch_loader(value: Any) -> bool:
-    """One that loads by torch's own iterators."""
+    """Whether it is a DataLoader that loads by torch's own iterators, and not on our threads."""
     kind = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
     return isinstance(value, kind) and not getattr(value, "uses_threads", False)
 
 
+def is_ours(value: Any) -> bool:
+    """Whether it is one of our loaders, or a loader or iterator whose workers reuse memory."""
+    processes = sys.modules.get("loaderbench.loaders.processes")
+    if isinstance(value, getattr(processes, "DataLoader", ())):
+        return True
+    context = sys.modules.get("loaderbench.loaders.context")
+    if context is None:  # then nothing has made such workers
+        return False
+    chosen = getattr(value, "multiprocessing_context", None)
+    return isinstance(chosen, context.ReusingContext) or context.reuses_memory(value)
+
+
 def _is_loader(value: Any) -> bool:
-    """An object that can be looped over, and is no container, dataset or running iterator."""
+    """Whether it can be looped over, and is no container, dataset or running iterator."""
     kind = type(value)
     others = "__getitem__", "__next__"
     return (
@@ -49,7 +61,7 @@ def is_one_shot(value: Any) -> bool:
 
 
 def _held_by(loader: Any) -> Iterator[Any]:
-    """What it holds beside its dataset and samplers, also in a list or a dict."""
+    """Yield a loader's attributes but its dataset and samplers, with lists and dicts opened."""
     for name, held in vars(loader).items():
         if name == "dataset" or name.endswith("sampler"):
             continue
@@ -60,7 +72,7 @@ def _held_by(loader: Any) -> Iterator[Any]:
 
 
 def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
-    """Each loader, `value` included, that has a dataset and no other loader inside it.
+    """Yield each loader, `value` included, that has a dataset and no other loader inside it.
 
     A shard holds one, and a multi-session loader holds one for each session.
     """
@@ -72,7 +84,7 @@ def inner_loaders(value: Any, seen: set[int] | None = None) -> Iterator[Any]:
 
 
 def loaders_in(value: Any) -> Iterator[Any]:
-    """`value`, and every loader and node of torchdata's that it is made of."""
+    """Yield `value`, and every loader and node of torchdata's that it is made of."""
     found = {id(value): value} if hasattr(value, "__dict__") else {}
     waiting = list(found.values())
     while waiting:
@@ -84,11 +96,12 @@ def loaders_in(value: Any) -> Iterator[Any]:
 
 
 def is_node(value: Any) -> bool:
+    """Whether it is a node of a torchdata.nodes pipeline."""
     return isinstance(value, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ()))
 
 
 def samplers_of(loader: Any) -> Iterator[Any]:
-    """Its samplers that have attributes, and those that they wrap."""
+    """Yield the loader's samplers that have attributes, and the samplers that those wrap."""
     seen, waiting = {id(loader)}, [loader]
     while waiting:
         for name, held in vars(waiting.pop()).items():
@@ -99,7 +112,7 @@ def samplers_of(loader: Any) -> Iterator[Any]:
 
 
 def datasets_in(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
-    """The dataset, and those that it wraps."""
+    """Yield the dataset and all that it wraps. `outer` has the ids of its wrappers, for cycles."""
     if id(dataset) not in outer and isinstance(getattr(dataset, "__dict__", None), dict):
         yield dataset
         several = vars(dataset).get("datasets")
@@ -108,15 +121,16 @@ def datasets_in(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
 
 
 def setting(loader: Any, name: str, default: int = 0) -> int:
-    """A count such as `num_workers`, which a loader may lack or leave as None."""
+    """Return a count such as `num_workers`, or `default` if the loader has no such number."""
     value = getattr(loader, name, None)
     return value if isinstance(value, int) else default
 
 
 def burst_of(loader: Any) -> int:
-    """How many batches arrive together: one from each worker process of each loader."""
+    """Count the batches that arrive together: one from each worker process of each loader."""
     inside = inner_loaders(loader)
-    return sum(max(1, one.num_workers) if is_torch_loader(one) else 1 for one in inside) or 1
+    bursts = [max(1, one.num_workers) if is_torch_loader(one) else 1 for one in inside]
+    return sum(bursts) or 1
 
 
 def repeats_sessions(loader: Any) -> bool:
@@ -125,7 +139,10 @@ def repeats_sessions(loader: Any) -> bool:
 
 
 def sampler_of_batches(loader: Any) -> str | None:
-    """The attribute from which a plain DataLoader takes the indices of each batch, if it is one."""
+    """Name the attribute from which a plain DataLoader draws each batch's indices.
+
+    Return None for any loader whose batches may not follow that sampler one for one.
+    """
     data = sys.modules.get("torch.utils.data")
     if not data or not isinstance(loader, data.DataLoader):
         return None
@@ -144,14 +161,14 @@ def is_sharded(loader: Any) -> bool:
 
 
 def running_iterators(loader: Any) -> list[str]:
-    """The attributes in which a loader keeps an iterator of torch's, and so perhaps workers."""
+    """Name the attributes in which a loader keeps an iterator of torch's, and so its workers."""
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
     return [name for name, held in vars(loader).items() if isinstance(held, _BaseDataLoaderIter)]
 
 
 def arguments_of(loader: Any, *more: str) -> dict[str, Any]:
-    """The arguments that give a new loader the same batches, and `more` where it has them."""
+    """Return the arguments that give a new loader the same batches, and those named in `more`."""
     from torch.utils.data import IterableDataset
 
     names = ["collate_fn", "pin_memory", "generator", *more]
@@ -171,6 +188,7 @@ def overwrite(loader: Any, **settings: Any) -> None:
 
 
 def reads_in_bulk(dataset: Any) -> bool:
+    """Whether the dataset loads a whole batch in one call of `__getitems__`."""
     from torch.utils.data import Subset
 
     # A Subset's `__getitems__` only passes the call on.
@@ -196,6 +214,7 @@ class Sampling:
 
 
 def sampling_of(loader: Any) -> Sampling:
+    """Find which items a DataLoader draws, or raise LoaderError if they cannot be split."""
     from torch import Tensor
     from torch.utils import data
 
@@ -243,7 +262,7 @@ def _try_out(sampler: Any, generator: Any) -> Sampling:
 
 
 def with_sampler(loader: Any, sampler: Any) -> Any:
-    """A copy of the loader, of its own class and settings, that draws other items."""
+    """Return a copy of the loader, of its own class and settings, that draws from `sampler`."""
     from torch.utils.data import DataLoader
 
     # A subclass may take any arguments, and DataLoader forbids setting these attributes.
@@ -252,9 +271,11 @@ def with_sampler(loader: Any, sampler: Any) -> Any:
     state["sampler"] = sampler
     if loader.batch_sampler is not None:
         batcher = _batcher(loader)
-        state["batch_sampler"] = _over(batcher, sampler)
+        state["batch_sampler"] = _copy_with_sampler(batcher, sampler)
         if batcher is not loader.batch_sampler:
-            state["batch_sampler"] = _over(loader.batch_sampler, state["batch_sampler"])
+            state["batch_sampler"] = _copy_with_sampler(
+                loader.batch_sampler, state["batch_sampler"]
+            )
     # A copy starts anew: also for the threaded loader, and without torchdata's saved place.
     fresh = {"_has_started": False, "next_iter_state": None, "_initial_iter_for_state_dict": False}
     state.update({name: value for name, value in fresh.items() if name in state})
@@ -267,7 +288,7 @@ def with_sampler(loader: Any, sampler: Any) -> Any:
 
 
 def _batcher(loader: Any) -> Any:
-    """The loader's BatchSampler, which may sit in a wrapper that only repeats it."""
+    """Return the loader's BatchSampler, which may sit in a wrapper that only repeats it."""
     from torch.utils.data import BatchSampler
 
     outer = loader.batch_sampler
@@ -282,13 +303,15 @@ def _batcher(loader: Any) -> Any:
     )
 
 
-def _over(wrapper: Any, sampler: Any) -> Any:
+def _copy_with_sampler(wrapper: Any, sampler: Any) -> Any:
+    """Return a shallow copy of a batch sampler that draws from another sampler."""
     wrapper = copy.copy(wrapper)
     wrapper.sampler = sampler
     return wrapper
 
 
 def _behaves_as(sampler: Any, kind: Any) -> bool:
+    """Whether the sampler iterates by the code of torch's class `kind`, or torchdata's twin."""
     loop = getattr(type(sampler), "__iter__", None)
     # torchdata's do what torch's of the same name do, and can save their place.
     resumable = _is_torchdatas(loop) and loop and loop.__qualname__ == kind.__iter__.__qualname__
@@ -296,16 +319,20 @@ def _behaves_as(sampler: Any, kind: Any) -> bool:
 
 
 def _is_torchdatas(code: Any) -> bool:
+    """Whether this function or class is from torchdata's stateful loader."""
     return getattr(code, "__module__", "").startswith("torchdata.stateful_dataloader")
 
 
 def is_resumable(loader: Any) -> bool:
+    """Whether it is torchdata's StatefulDataLoader, which can resume within an epoch."""
     return _is_torchdatas(getattr(type(loader), "__iter__", None))
 
 
 def _listed(indices: Any) -> list[Any]:
+    """List the indices, with tensors and NumPy values turned into plain Python."""
     return [index.tolist() if hasattr(index, "tolist") else index for index in indices]
 
 
 def _refusal(reason: str, remedy: str = "Build a loader and sampler for each device") -> Exception:
+    """Return the error for a loader that cannot be split."""
     return LoaderError(f"cannot split this loader faithfully: {reason}. {remedy}.")

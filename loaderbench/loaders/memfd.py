@@ -1,4 +1,4 @@
-"""Linux's files in memory, through the C library: conda's Pythons have no `os.memfd_create`."""
+"""This makes and maps Linux's files in memory. It calls libc, as conda's Pythons lack the call."""
 
 import ctypes
 import mmap
@@ -22,6 +22,7 @@ def is_available() -> bool:
 
 
 def create() -> int:
+    """Create an empty file in memory, and return its descriptor."""
     descriptor = _libc().memfd_create(b"batch", _MFD_CLOEXEC)
     if descriptor < 0:
         raise _os_error("cannot create shared memory for a batch")
@@ -53,7 +54,14 @@ def use_huge_pages(memory: np.ndarray) -> None:
         _libc().madvise(memory.ctypes.data, whole, _MADV_COLLAPSE)
 
 
+def trim_heap() -> None:
+    """Return the pages that malloc holds free to the system, where the C library can."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
 def _mmap(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    """Call libc's mmap, and return the mapping's address or raise OSError."""
     found = _libc().mmap(address, size, protection, flags, descriptor, 0)
     if found == ctypes.c_void_p(-1).value:
         raise _os_error(f"cannot map {size:,} bytes for a batch")
@@ -61,12 +69,14 @@ def _mmap(address: int | None, size: int, protection: int, flags: int, descripto
 
 
 def _os_error(what: str) -> OSError:
+    """Return an OSError for the libc call that has just failed."""
     number = ctypes.get_errno()
     return OSError(number, f"{what}: {os.strerror(number)}")
 
 
 @cache
 def _libc() -> ctypes.CDLL:
+    """Load the C library, and declare the types of the functions that take addresses."""
     libc = ctypes.CDLL(None, use_errno=True)
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = pointer, size, integer, integer, integer, ctypes.c_long

@@ -1,11 +1,11 @@
-"""A batch on its way from a worker: torch's own pickle, with the storages set apart.
+"""A batch travels from its worker as torch's own pickle, with the storages set apart.
 
 torch describes each tensor, so its type, offset and strides are torch's. Only the way in which
 memory travels is ours, and each value gets the owner that it has under torch:
 
 - A tensor is in shared memory, so a process that is forked later shares it with the consumer.
 - A tensor that the worker still has is shared with the worker too.
-- A NumPy array is the consumer's private copy.
+- A NumPy array is the consumer's private copy, in memory that is used again once it is dropped.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ import mmap
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal
 
@@ -23,9 +24,12 @@ from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 
 from loaderbench.loaders.blocks import LARGE, BlockPool, Lease, MappedBlocks, storage_over
 from loaderbench.loaders.ownership import is_sole_owner
+from loaderbench.loaders.recycling import Recycler
+from loaderbench.loaders.stacking import ArrayInBlock
 
 Storages = Mapping[int, torch.UntypedStorage]  # by `_cdata`, which a fork does not change
 
+_RECYCLED = 1 << 20  # bytes of an array. malloc itself reuses the memory of smaller ones
 _received = SharedCache()  # weak references, as torch keeps to the storages that it has brought
 
 
@@ -48,6 +52,8 @@ Memory = Lease | bytes | SharedByTorch | Inherited
 
 @dataclass(frozen=True)
 class WorkerMessage:
+    """One batch as it passes through the queue from a worker to the consumer."""
+
     worker: int  # its process id
     pickled: bytes  # with a position in `storages` in place of each storage
     storages: list[Memory]
@@ -64,7 +70,10 @@ class PickledBatch:
         self._pool, self._pickled, self._storages = pool, stream.getvalue(), pickler.storages
 
     def message(self, inherited: Storages) -> WorkerMessage:
-        """Call this once the batch is dropped: only then does it show what the worker keeps."""
+        """Choose how each storage travels, and return the message.
+
+        Call this once the batch is dropped: only then does it show what the worker keeps.
+        """
         pool, memories = self._pool, []
         for position in range(len(self._storages)):
             is_kept = not is_sole_owner(self._storages, position)
@@ -76,6 +85,7 @@ class PickledBatch:
 def _memory(
     storage: torch.UntypedStorage, is_kept: bool, pool: BlockPool, inherited: Storages
 ) -> Memory:
+    """Return the form in which a storage travels. `is_kept` says that the worker still has it."""
     if pool.holds(storage):
         return pool.lease(storage)
     if storage._cdata in inherited and not storage.is_shared():
@@ -89,14 +99,19 @@ def _memory(
     return pool.lease(copy)
 
 
-def unpack(message: WorkerMessage, blocks: MappedBlocks, inherited: Storages) -> Any:
+def unpack(
+    message: WorkerMessage, blocks: MappedBlocks, inherited: Storages, recycler: Recycler
+) -> Any:
+    """Rebuild what a worker sent, in the consumer. `recycler` gives the memory of its arrays."""
     unpickler = _StorageUnpickler(io.BytesIO(message.pickled))
+    unpickler.recycler = recycler
     unpickler.storages = [_storage(memory, blocks, inherited) for memory in message.storages]
     blocks.forget(message.dropped_blocks)
     return unpickler.load()
 
 
 def _storage(memory: Memory, blocks: MappedBlocks, inherited: Storages) -> torch.UntypedStorage:
+    """Turn what `_memory` returned into a storage again, in the consumer."""
     if isinstance(memory, SharedByTorch):
         return pickle.loads(memory.pickled)
     if isinstance(memory, Inherited):
@@ -127,9 +142,12 @@ class _StoragePickler(ForkingPickler):
         self._pool = pool
 
     def reducer_override(self, value: Any) -> Any:
+        """Tell pickle how to rebuild a storage or a large array, and leave it all else."""
         if type(value) is torch.UntypedStorage and value.device.type == "cpu" and value.nbytes():
             self.storages.append(value)
             return _storage_at, (len(self.storages) - 1,)
+        if type(value) is ArrayInBlock:
+            return _private_array, (value.storage, value.dtype, value.shape, "C")
         if type(value) is np.ndarray and value.nbytes >= LARGE and _unpickles_plainly(value):
             order: Literal["C", "F"] = "F" if value.flags.fnc else "C"
             storage = self._pool.take(value.nbytes)
@@ -147,11 +165,16 @@ def _unpickles_plainly(array: np.ndarray) -> bool:
 
 
 class _StorageUnpickler(pickle.Unpickler):
+    """Gives the two functions that our pickles name what only the consumer has."""
+
     storages: list[torch.UntypedStorage]
+    recycler: Recycler
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _storage_at.__name__):
             return self.storages.__getitem__
+        if (module, name) == (__name__, _private_array.__name__):
+            return partial(_private_array, recycler=self.recycler)
         return super().find_class(module, name)
 
 
@@ -163,10 +186,22 @@ def _storage_at(position: int) -> torch.UntypedStorage:
 def _array_in(
     storage: torch.UntypedStorage, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
 ) -> np.ndarray:
+    """Return an array over a block's storage. It is valid only while the storage is held."""
     return np.ndarray(shape, dtype, vars(storage)["_content"], order=order)
 
 
 def _private_array(
-    storage: torch.UntypedStorage, dtype: np.dtype, shape: tuple[int, ...], order: Literal["C", "F"]
+    storage: torch.UntypedStorage,
+    dtype: np.dtype,
+    shape: tuple[int, ...],
+    order: Literal["C", "F"],
+    recycler: Recycler,
 ) -> np.ndarray:
-    return _array_in(storage, dtype, shape, order).copy(order)
+    """Copy an array out of its block, into memory that a later fork does not share."""
+    shared = _array_in(storage, dtype, shape, order)
+    if shared.nbytes < _RECYCLED:
+        return shared.copy(order)
+    size_class = shared.nbytes.bit_length()  # so that an array holds at most twice its size
+    private = np.ndarray(shape, dtype, recycler.take(size_class, shared.nbytes), order=order)
+    np.copyto(private, shared)
+    return private

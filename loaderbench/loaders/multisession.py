@@ -1,4 +1,4 @@
-"""experanto's datasets and multi-session loaders, known by their attributes and never imported."""
+"""This knows experanto's datasets and multi-session loaders by their attributes, not by import."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def device_methods(dataset: Any) -> Iterator[tuple[Any, str, str]]:
-    """Each device of a ChunkDataset, with a method that is worth timing and its stage."""
+    """Yield each device of a ChunkDataset, with a method that is worth timing and its stage."""
     devices = getattr(vars(dataset).get("_experiment"), "devices", None)
     for device in devices.values() if isinstance(devices, dict) else ():
         encoded = any(
@@ -18,12 +18,12 @@ def device_methods(dataset: Any) -> Iterator[tuple[Any, str, str]]:
 
 
 def is_cycler(loader: Any) -> bool:
-    """It takes turns among its sessions' loaders, and waits for ever on one with no batch."""
+    """Whether it takes turns among its sessions' loaders, and so waits for ever on an empty one."""
     return isinstance(getattr(loader, "loaders", None), Mapping) and bool(loader.loaders)
 
 
 def session_loaders(loader: Any) -> Mapping[str, Any] | None:
-    """Of a multi-session loader whose sessions each have a loader over a dataset of their own."""
+    """Return the loader of each session, or None unless each has a dataset of its own."""
     if is_cycler(loader):
         return loader.loaders
     joined = hasattr(loader, "session_indices")
@@ -31,6 +31,7 @@ def session_loaders(loader: Any) -> Mapping[str, Any] | None:
 
 
 def with_session_loaders(loader: Any, loaders: Mapping[str, Any]) -> Any:
+    """Return a multi-session loader like this one, over other loaders for its sessions."""
     if is_cycler(loader):
         return type(loader)(loaders)
     replaced = {id(loader.session_dataloaders): loaders, id(loader.dataset): loader.dataset}
@@ -38,13 +39,14 @@ def with_session_loaders(loader: Any, loaders: Mapping[str, Any]) -> Any:
 
 
 def session_datasets(loader: Any) -> dict[str, Any] | None:
-    """Of a multi-session loader over one dataset that joins the sessions."""
+    """Return each session's dataset from a loader that joins them, and None from any other."""
     if not hasattr(loader, "session_dataloaders"):
         return None
     return dict(zip(loader.dataset.session_names, loader.dataset.datasets, strict=True))
 
 
 def with_session_datasets(loader: Any, datasets: Mapping[str, Any]) -> Any:
+    """Return a multi-session loader like this one, over other datasets for its sessions."""
     names = "batch_size", "shuffle", "num_workers", "pin_memory", "drop_last", "seed"
     settings = {name: getattr(loader, name) for name in names}
     joined = type(loader.dataset)(list(datasets.values()), list(datasets))

@@ -1,4 +1,4 @@
-"""Whether anything else can reach a value. If nothing can, a copy cannot be told from it.
+"""This tells whether anything else can reach a value. If not, a copy cannot be told from it.
 
 A value's references are counted and compared with those of a new value in the same position, so
 nothing here depends on how a release of Python or torch counts. Values are named by their holder
@@ -39,6 +39,7 @@ def is_sole_owner(holder: Any, key: Any) -> bool:
 
 @cache
 def _references_of_new(kind: type) -> set[tuple[int, ...]]:
+    """Return the counts that `_references` gives for a value that has only one owner."""
     new: list[Any]
     if kind is torch.Tensor:
         new = [torch.empty(1, device="cpu"), torch.empty(1, device="cpu")[:]]

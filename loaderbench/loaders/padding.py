@@ -1,11 +1,11 @@
-"""Filling a short last batch with its first item, and counting what was added."""
+"""These classes fill a short last batch with its first item, and count what was added."""
 
 from collections.abc import Iterator
 from typing import Any
 
 
 class PaddedBatches:
-    """A batch sampler's indices, each batch at the full size."""
+    """Yields a batch sampler's indices, with each batch filled up to the full size."""
 
     def __init__(self, batches: Any, size: int) -> None:
         self._batches, self.batch_size = batches, size
@@ -20,6 +20,7 @@ class PaddedBatches:
         return map(self._filled, self._batches)
 
     def _filled(self, indices: list[Any]) -> list[Any]:
+        """Repeat the first index until the batch is full, and note how many were added."""
         missing = self.batch_size - len(indices)
         if missing:
             self.padding[self.drawn] = missing
@@ -28,7 +29,10 @@ class PaddedBatches:
 
 
 class CountingPadding(Iterator[Any]):
-    """Passes on an iterator's batches. `padded`, here and on the loader, is of the latest."""
+    """Passes on an iterator's batches, and counts the items that were added to the latest.
+
+    The count is `padded`, here and on the loader.
+    """
 
     def __init__(self, loader: Any, batches: Any) -> None:
         self._loader, self._batches, self.padded = loader, batches, 0

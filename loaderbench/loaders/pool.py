@@ -3,19 +3,21 @@
 import contextlib
 import ctypes
 import threading
-import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
 import torch
 
-from loaderbench import system
+from loaderbench import clock, system
 
 GRACE = 2.0  # seconds to wait for a task in progress; Python cannot interrupt a thread
 
 
 class ThreadPool:
-    """Unlike ThreadPoolExecutor's, these threads cannot hold up exit when a read is stuck."""
+    """Runs tasks on daemon threads, which cannot hold up exit when a read is stuck.
+
+    ThreadPoolExecutor joins its threads at exit, so it does not fit.
+    """
 
     def __init__(self, count: int, cuda_device: int | None) -> None:
         self.stopped, self._cuda_device = False, cuda_device
@@ -28,6 +30,7 @@ class ThreadPool:
         self._since = [0.0, 0.0, 0.0]
 
     def start(self) -> None:
+        """Start the threads, and raise any error that one meets as it sets itself up."""
         for thread in self._threads:
             thread.start()
             # One at a time: after a fork, torch crashes if two threads set up its pool at once.
@@ -35,9 +38,13 @@ class ThreadPool:
                 raise error
 
     def clocks(self) -> list[float]:
-        """Seconds since the last call: in all, of its threads on a core, and in line for one."""
+        """Return the seconds since the last call: elapsed, on a core, and in line for a core.
+
+        The last two are sums over the threads.
+        """
         each = [system.scheduled(thread.native_id or 0) for thread in self._threads]
-        before, self._since = self._since, [time.perf_counter(), *map(sum, zip(*each, strict=True))]
+        running, queued = map(sum, zip(*each, strict=True))
+        before, self._since = self._since, [clock.now(), running, queued]
         return [now - then for now, then in zip(self._since, before, strict=True)]
 
     def submit(self, task: Callable[[], None]) -> None:
@@ -50,11 +57,12 @@ class ThreadPool:
             self._tasks.put(None)
         # The garbage collector may call this on one of our threads, with a batch's lock held.
         if threading.current_thread() not in self._threads:
-            deadline = time.monotonic() + grace
+            deadline = clock.monotonic() + grace
             for thread in filter(threading.Thread.is_alive, self._threads):
-                thread.join(max(0.0, deadline - time.monotonic()))
+                thread.join(max(0.0, deadline - clock.monotonic()))
 
     def _work(self) -> None:
+        """Set this thread up, report that to `start`, and run tasks until `stop`."""
         try:
             _keep_torch_on_this_thread()
             if self._cuda_device is not None:
@@ -69,7 +77,10 @@ class ThreadPool:
 
 
 def _keep_torch_on_this_thread() -> None:
-    """As in a worker process. `torch.set_num_threads` would change the trainer's threads too."""
+    """Stop torch from spreading this thread's operations over cores, as in a worker process.
+
+    `torch.set_num_threads` would change the trainer's threads too.
+    """
     torch.get_num_threads()  # torch sets a thread's count on first use, which would undo ours
     with contextlib.suppress(AttributeError, OSError, TypeError):  # a build without OpenMP
         ctypes.CDLL(None).omp_set_num_threads(1)

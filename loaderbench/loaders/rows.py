@@ -1,4 +1,4 @@
-"""Datasets whose exact types we know: they only read arrays in memory.
+"""This recognises datasets that only read arrays in memory, and takes their rows in one call.
 
 A subclass may do anything in `__getitem__`, so it is never taken for its base. Nor is a class
 whose methods were patched.
@@ -27,6 +27,7 @@ _READING = "__getitem__", "__getitems__", "__getattr__"  # the methods by which 
 
 
 def _is_plain_array(value: Any) -> bool:
+    """Whether it is a NumPy array or memory map of numbers in this machine's byte order."""
     numbers = type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc"
     return numbers and value.dtype.isnative
 
@@ -37,6 +38,7 @@ def _is_from(module: ModuleType, function: Any) -> bool:
 
 
 def _is_unpatched(dataset: Any) -> bool:
+    """Whether a dataset of one of torch's classes is still read by torch's own methods."""
     methods = (getattr(type(dataset), name, None) for name in _READING)
     are_torchs = all(method is None or _is_from(data.dataset, method) for method in methods)
     return are_torchs and "__getitems__" not in getattr(dataset, "__dict__", ())
@@ -62,11 +64,12 @@ def only_reads(dataset: Any) -> bool:
 
 
 def stacks_as_torch_does() -> bool:
+    """Whether `default_collate` still stacks tensors by torch's own function."""
     stack = collate.default_collate_fn_map.get(torch.Tensor)
     return stack is collate.collate_tensor_fn and _is_from(collate, stack)
 
 
-def _is_default_collate(function: Any) -> bool:
+def is_default_collate(function: Any) -> bool:
     """Whether it is torch's `default_collate`, and none of the user's code takes part in it."""
     parts = function, collate.collate, *collate.default_collate_fn_map.values()
     are_torchs = all(_is_from(collate, part) or type(part) is BlockStacker for part in parts)
@@ -74,21 +77,27 @@ def _is_default_collate(function: Any) -> bool:
 
 
 def collates_by_default(loader: Any) -> bool:
-    return loader.batch_sampler is not None and _is_default_collate(loader.collate_fn)
+    """Whether the loader makes batches, and by an unchanged `default_collate`."""
+    return loader.batch_sampler is not None and is_default_collate(loader.collate_fn)
 
 
-def collates_single_items(fetcher: Any) -> bool:
-    """Whether one of torch's fetchers just gives `dataset[index]` for each index to torch."""
+def is_numpys_stack(function: Any) -> bool:
+    """Whether it is `np.stack` itself, and no wrapper that was patched in under that name."""
+    return function is np.stack and type(function).__module__.startswith("numpy")
+
+
+def reads_single_items(fetcher: Any) -> bool:
+    """Whether one of torch's fetchers just collates `dataset[index]` for each index of a batch."""
     dataset = fetcher.dataset
     while type(dataset) is Subset and _is_unpatched(dataset):  # which only passes the indices on
         dataset = dataset.dataset
     one_by_one = isinstance(fetcher, _MapDatasetFetcher) and not hasattr(dataset, "__getitems__")
-    return one_by_one and fetcher.auto_collation and _is_default_collate(fetcher.collate_fn)
+    return one_by_one and fetcher.auto_collation
 
 
 def can_gather(dataset: Any, collate_fn: Any) -> bool:
     """Whether one call for each array gives just the batch that `collate_fn` makes of its rows."""
-    if not (only_reads(dataset) and _is_default_collate(collate_fn)):
+    if not (only_reads(dataset) and is_default_collate(collate_fn)):
         return False
     _, source = _unwrapped(dataset)
     return all(map(_has_small_rows, _arrays(source)))
@@ -123,6 +132,7 @@ class Rows:
         return _MapDatasetFetcher(self.dataset, True, self._collate_fn, False).fetch(indices)
 
     def _gathered(self, indices: Any) -> Any:
+        """Map the indices through any Subsets, and take those rows from each array."""
         subsets, source = _unwrapped(self.dataset)
         for subset in subsets:
             chosen = subset.indices
@@ -136,10 +146,12 @@ class Rows:
 
 
 def finished(batch: Any) -> Any:
+    """Return the batch as it is. This is the collate function for `Rows`."""
     return batch
 
 
 def _unwrapped(dataset: Any) -> tuple[list[Subset], Any]:
+    """Return the Subsets around a dataset, the outermost first, and the dataset inside them."""
     subsets = []
     while type(dataset) is Subset:
         subsets.append(dataset)
@@ -148,10 +160,12 @@ def _unwrapped(dataset: Any) -> tuple[list[Subset], Any]:
 
 
 def _arrays(source: Any) -> Sequence[Any]:
+    """Return the tensors of a TensorDataset, or else the source as the only array."""
     return source.tensors if type(source) is TensorDataset else [source]
 
 
 def _has_small_rows(array: Any) -> bool:
+    """Whether gathering this array's rows pays, and gives the strides that torch would."""
     if is_plain_tensor(array):
         size, strides = array.element_size(), array.stride()
     elif _is_plain_array(array):
@@ -171,6 +185,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _whole_numbers(indices: Any) -> np.ndarray:
+    """Return the indices as an array of integers, or raise TypeError."""
     rows = np.asarray(indices)
     # To torch, a bool and a tensor of uint8 are masks.
     has_bools = isinstance(indices, list | tuple) and bool in set(map(type, indices))
@@ -180,6 +195,7 @@ def _whole_numbers(indices: Any) -> np.ndarray:
 
 
 def _take(array: Any, rows: np.ndarray) -> torch.Tensor:
+    """Copy these rows of an array or tensor into a new, contiguous tensor."""
     if isinstance(array, np.ndarray):
         taken = torch.from_numpy(array[rows])
     else:

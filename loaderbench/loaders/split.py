@@ -1,4 +1,4 @@
-"""One loader for each device."""
+"""`split_dataloader` makes one loader for each device."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ class Shard:
     device: torch.device = torch.device("cpu")
 
     def num_items(self) -> int:
-        """The items in this shard, counting those that `drop_last` leaves out of an epoch."""
+        """Count this shard's items, also those that `drop_last` leaves out of an epoch."""
         return self._items
 
     def set_epoch(self, epoch: int) -> None:
@@ -75,7 +75,7 @@ class Shard:
 
 
 class ShardSampler(Sampler[Any]):
-    """One shard's part of a permutation that only the seed and the epoch decide."""
+    """Yields one shard's part of a permutation that only the seed and the epoch decide."""
 
     def __init__(
         self,
@@ -93,13 +93,16 @@ class ShardSampler(Sampler[Any]):
         self._epoch = self._yielded = 0
         self._next = 0, 0  # the epoch and place at which the next pass begins
 
-    def _mine(self, order: Sequence[int]) -> Sequence[int]:
-        return _slices(order, *self._part[1:])[self._part[0]]
+    def _own_slice(self, order: Sequence[int]) -> Sequence[int]:
+        """Return this shard's slice of an order of all items."""
+        number, count, remainder = self._part
+        return _slices(order, count, remainder)[number]
 
     def __len__(self) -> int:
-        return len(self._mine(range(len(self._indices))))
+        return len(self._own_slice(range(len(self._indices))))
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
         if epoch != self._next[0]:  # or it was just resumed within this epoch
             self._next = epoch, 0
 
@@ -108,10 +111,11 @@ class ShardSampler(Sampler[Any]):
         return self._draw()
 
     def _draw(self) -> Iterator[Any]:
+        """Yield the shard's indices for this epoch, from the place at which it resumes."""
         # Only now does it count as a pass: torch also makes iterators that it never uses.
         self._next = self._epoch + 1, 0
         order = np.random.default_rng([self._seed, self._epoch]).permutation(len(self._indices))
-        mine = list(self._mine(order.tolist()))
+        mine = list(self._own_slice(order.tolist()))
         if self._order_seed is not None:
             np.random.default_rng([self._order_seed, self._epoch]).shuffle(mine)
         for place in mine[self._yielded :]:
@@ -133,7 +137,7 @@ class ShardSampler(Sampler[Any]):
 
 @dataclass
 class _SubsetDealer:
-    """For a loader that draws its own indices: each pass, its sessions hold other items."""
+    """Gives a shard's sessions other items each epoch, for a loader that takes no sampler."""
 
     loader: Any
     sessions: list[tuple[Subset, ShardSampler]]
@@ -145,6 +149,7 @@ class _SubsetDealer:
             sampler.set_epoch(epoch)
 
     def deal(self) -> None:
+        """Put the next epoch's indices into each session's Subset."""
         if hasattr(self.loader, "epoch"):  # which it saves, and keeps until an epoch is through
             self.set_epoch(self.loader.epoch)
         for subset, sampler in self.sessions:
@@ -161,7 +166,7 @@ def split_dataloader(
     reshuffle: bool | None = None,
     seed: int = 0,
 ) -> list[Any]:
-    """One loader for each device, each over its part of the items. One device gives `[loader]`.
+    """Return one loader for each device, over its part of the items. One device gives `[loader]`.
 
     `remainder` says where the items go that do not divide evenly: to the `"last"` shard, or
     `"spread"` over the first ones. `"pad"` repeats items and `"drop"` leaves them out, so that all
@@ -196,6 +201,7 @@ def split_dataloader(
 
 
 def _device(name: Device) -> torch.device:
+    """Return the device of this name or CUDA number, or raise LoaderError if there is none."""
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
     except (RuntimeError, TypeError) as error:
@@ -206,6 +212,7 @@ def _device(name: Device) -> torch.device:
 
 
 def _slices(indices: Sequence[Any], count: int, remainder: Remainder) -> list[Sequence[Any]]:
+    """Cut the indices into `count` contiguous slices, and treat the rest as `remainder` says."""
     size, extra = divmod(len(indices), count)
     spread = extra if remainder in ("spread", "pad") else 0
     edges = [n * size + min(n, spread) for n in range(count + 1)]
@@ -213,13 +220,15 @@ def _slices(indices: Sequence[Any], count: int, remainder: Remainder) -> list[Se
         edges[-1] = len(indices)
     slices = [indices[edges[n] : edges[n + 1]] for n in range(count)]
     if remainder == "pad" and extra:
-        for n in range(extra, count):  # a short shard borrows the item after its last
+        for n in range(extra, count):  # a short shard repeats the item after its last
             slices[n] = [*slices[n], indices[edges[n + 1] % len(indices)]]
     return slices
 
 
 @dataclass
 class _Plan:
+    """The arguments of one split, and the warnings that arise as it is made."""
+
     count: int
     remainder: Remainder
     reshuffle: bool | None  # None to do as the loader does
@@ -228,6 +237,7 @@ class _Plan:
     warnings: set[str] = field(default_factory=set)
 
     def cut(self, indices: Sequence[Any]) -> list[Sequence[Any]]:
+        """Cut the indices into a slice for each device, and note a warning if they are too few."""
         if len(indices) < self.count:
             effect = "repeat items" if self.remainder == "pad" and indices else "get none of them"
             fewer = f"fewer items ({len(indices)}) than devices ({self.count})"
@@ -235,13 +245,16 @@ class _Plan:
         return _slices(indices, self.count, self.remainder)
 
     def deals(self, shuffled: bool) -> bool:
+        """Whether items move between shards each epoch, for a loader that shuffles or not."""
         return shuffled if self.reshuffle is None else self.reshuffle
 
     def dealers(self, indices: Sequence[Any], order_seed: int | None = None) -> list[ShardSampler]:
+        """Return a sampler for each device. Together they deal the indices anew each epoch."""
         parts = [(number, self.count, self.remainder) for number in range(self.count)]
         return [ShardSampler(indices, self.seed, part, order_seed) for part in parts]
 
     def samplers(self, sampling: Sampling, resumable: bool) -> list[Any]:
+        """Return a sampler or a list of indices for each device, shuffled as the loader was."""
         slices, generator = self.cut(sampling.indices), sampling.generator
         if self.deals(sampling.shuffled):
             if self.reshuffle or self.distributed:
@@ -258,19 +271,21 @@ class _Plan:
 
 
 def _split(loader: Any, plan: _Plan) -> list[Shard]:
+    """Split a DataLoader or a multi-session loader into shards that have no device yet."""
     if isinstance(loader, DataLoader):
         samplers = plan.samplers(sampling_of(loader), is_resumable(loader))
         twins = [with_sampler(loader, sampler) for sampler in samplers]
-        return [Shard(t, len(s), len(t)) for t, s in zip(twins, samplers, strict=True)]
+        pairs = zip(twins, samplers, strict=True)
+        return [Shard(twin, len(sampler), len(twin)) for twin, sampler in pairs]
     if loaders := multisession.session_loaders(loader):
         parts = {key: _split(session, plan) for key, session in loaders.items()}
-        return [_of_loaders(loader, each, plan.warnings.add) for each in _by_device(parts)]
+        return [_shard_of_loaders(loader, each, plan.warnings.add) for each in _by_device(parts)]
     if datasets := multisession.session_datasets(loader):
         subsets = {
             key: [Subset(session, indices) for indices in plan.cut(range(len(session)))]
             for key, session in datasets.items()
         }
-        shards = [_of_datasets(loader, each) for each in _by_device(subsets)]
+        shards = [_shard_of_datasets(loader, each) for each in _by_device(subsets)]
         if plan.deals(loader.shuffle):
             dealers = {key: plan.dealers(range(len(session))) for key, session in datasets.items()}
             for number, shard in enumerate(shards):
@@ -284,11 +299,16 @@ def _split(loader: Any, plan: _Plan) -> list[Shard]:
 
 
 def _by_device(sessions: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Turn each session's list of parts into each device's dict of sessions."""
     return [dict(zip(sessions, each, strict=True)) for each in zip(*sessions.values(), strict=True)]
 
 
-def _of_loaders(loader: Any, parts: Mapping[str, Shard], warn: Callable[[str], object]) -> Shard:
-    items, cycler = sum(part.num_items() for part in parts.values()), multisession.is_cycler(loader)
+def _shard_of_loaders(
+    loader: Any, parts: Mapping[str, Shard], warn: Callable[[str], object]
+) -> Shard:
+    """Build one device's multi-session loader from its shard of each session's loader."""
+    items = sum(part.num_items() for part in parts.values())
+    cycler = multisession.is_cycler(loader)
     kept = {key: part.loader for key, part in parts.items() if len(part) or not cycler}
     for key in parts.keys() - kept.keys():
         warn(f"session {key!r} is left out of shards where it does not fill a batch.")
@@ -300,7 +320,8 @@ def _of_loaders(loader: Any, parts: Mapping[str, Shard], warn: Callable[[str], o
     return Shard(twin, items, len(twin), _cut_off=cycler)
 
 
-def _of_datasets(loader: Any, subsets: Mapping[str, Subset]) -> Shard:
+def _shard_of_datasets(loader: Any, subsets: Mapping[str, Subset]) -> Shard:
+    """Build one device's multi-session loader from its Subset of each session's dataset."""
     if not (kept := {key: subset for key, subset in subsets.items() if len(subset)}):
         return Shard((), 0, 0)
     twin = multisession.with_session_datasets(loader, kept)

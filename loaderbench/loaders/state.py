@@ -1,4 +1,4 @@
-"""Putting back what a loader declares as its state, after it was looped over to be timed.
+"""This puts back what a loader declares as its state, after it was looped over to be timed.
 
 An object's whole state cannot be learned from outside, and half of it put back is worse than
 none. So all else stays as looping leaves it.
@@ -80,6 +80,7 @@ class DeclaredState(AbstractContextManager["DeclaredState"]):
         self._undo.close()
 
     def _save_generators(self) -> None:
+        """Arrange to restore the global generators, CUDA's, and the loaders' and samplers'."""
         self._undo.enter_context(Generators().borrowed())
         torch = sys.modules.get("torch")
         if torch and torch.cuda.is_initialized():
@@ -88,10 +89,12 @@ class DeclaredState(AbstractContextManager["DeclaredState"]):
             self._undo.callback(set_state, generator, state_of(generator))
 
     def _save_attributes(self, owner: Any, names: list[str]) -> None:
+        """Arrange to restore those of the named attributes that `owner` has."""
         own = vars(owner)
         self._undo.callback(own.update, {name: own[name] for name in names if name in own})
 
     def _save_declared(self, owner: Any) -> None:
+        """Arrange to restore an object by its own `load_state_dict` or `set_state`, if any."""
         for getter, setter in _PROTOCOLS:
             if hasattr(type(owner), getter) and hasattr(type(owner), setter):
                 with suppress(Exception):  # such as a wrapper around a loader that has no state
@@ -102,6 +105,7 @@ class DeclaredState(AbstractContextManager["DeclaredState"]):
                 return
 
     def _set_workers_aside(self, loader: Any) -> None:
+        """Make the loader start new workers, and arrange to end those afterwards."""
         own = vars(loader)
         self._undo.callback(_end_new_workers, loader, list(own.values()))
         for name in running_iterators(loader):
@@ -114,6 +118,10 @@ class DeclaredState(AbstractContextManager["DeclaredState"]):
 
 
 def _load(owner: Any, getter: str, setter: str, state: Any, unset_before: dict[str, Any]) -> None:
+    """Give `owner` its earlier state through its method `setter`, if the state has changed.
+
+    `unset_before` is what `_unset` returned when the state was saved.
+    """
     with suppress(Exception):
         if digest(getattr(owner, getter)()) == digest(state):
             return
@@ -133,12 +141,13 @@ def _load(owner: Any, getter: str, setter: str, state: Any, unset_before: dict[s
 
 
 def _unset(owner: Any) -> dict[str, Any]:
-    """Its attributes that are None, False or 0."""
+    """Return the object's attributes that are None, False or 0."""
     plain = type(None), bool, int
     return {name: x for name, x in vars(owner).items() if type(x) in plain and not x}
 
 
 def _end_new_workers(loader: Any, before: list[Any]) -> None:
+    """End the workers of each iterator that the loader holds now, but did not hold `before`."""
     for name in running_iterators(loader):
         iterator = vars(loader)[name]
         if hasattr(iterator, "_shutdown_workers") and all(iterator is not old for old in before):
@@ -146,4 +155,5 @@ def _end_new_workers(loader: Any, before: list[Any]) -> None:
 
 
 def _distinct(values: Iterator[Any] | list[Any]) -> list[Any]:
+    """List the values in order, with each object only once."""
     return list({id(value): value for value in values}.values())

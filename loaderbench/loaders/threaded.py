@@ -18,7 +18,7 @@ from loaderbench.loaders.rows import collates_by_default, only_reads
 from loaderbench.system import usable_cores
 from loaderbench.units import plural
 
-WORKERS = 8  # by default, if there are as many cores
+WORKERS = 8  # by default, or fewer with fewer cores. It bounds the batches in memory
 Item = TypeVar("Item", covariant=True)
 
 
@@ -124,10 +124,12 @@ class ThreadedDataLoader(DataLoader[Item]):
 
     @property
     def uses_threads(self) -> bool:
+        """Whether the next epoch will load on threads, and not in processes or the loop."""
         declared = self.thread_safe or self.dataset_factory is not None
         return self.num_workers > 0 and not objection_to_threads(self, declared)
 
     def describe_workers(self) -> str:
+        """Say how it loads, and if that is by processes, why not by threads."""
         if self.uses_threads:
             return plural(self.num_workers, "thread")
         if not self.num_workers:
@@ -137,11 +139,12 @@ class ThreadedDataLoader(DataLoader[Item]):
 
     @property
     def _index_sampler(self) -> Any:
+        """Return what torch draws each batch's indices from, padded if `pad_last` is set."""
         indices = super()._index_sampler
         return PaddedBatches(indices, self.batch_size or 1) if self.pad_last else indices
 
     def check_worker_number_rationality(self) -> None:
-        """torch warns of more workers than cores. That is left to the start of processes."""
+        """Let torch warn of more workers than cores, but only as processes start."""
         if hasattr(self, "thread_safe") and not self.oversubscribe:
             super().check_worker_number_rationality()
 
@@ -154,7 +157,7 @@ class ThreadedDataLoader(DataLoader[Item]):
 
 
 def objection_to_threads(loader: Any, declared_safe: bool) -> str | None:
-    """Why threads cannot do the work of this DataLoader's workers, if they cannot."""
+    """Say why threads cannot do the work of this DataLoader's workers, or return None."""
     if isinstance(loader.dataset, IterableDataset):
         return "only processes can share out a stream"
     if loader.worker_init_fn is not None:
@@ -175,6 +178,7 @@ class PerThread(Dataset):
         self._template, self._factory, self._own = template, factory, threading.local()
 
     def instance(self) -> Any:
+        """Return the calling thread's own dataset, which is made on first use."""
         made = vars(self._own)
         if os.getpid() not in made:
             made[os.getpid()] = self._factory()  # type: ignore[index]

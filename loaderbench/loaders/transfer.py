@@ -1,4 +1,4 @@
-"""Putting batches on a device."""
+"""These functions put batches on a device."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -11,12 +11,15 @@ from loaderbench.stages import stage
 
 
 def on_device(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """Yield each batch on the device. For CUDA, the next is copied in the meantime."""
     if device.type == "cuda":
         return _overlapped(batches, device)
     return (_moved(batch, device, lambda tensor: tensor.to(device)) for batch in batches)
 
 
 def _moved(batch: Any, device: torch.device, send: Callable[[Any], Any]) -> Any:
+    """Return the batch with `send` applied to its tensors, and `to(device)` to other objects."""
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return send(leaf)
@@ -64,7 +67,7 @@ def can_copy_ahead(tensor: torch.Tensor) -> bool:
 
 
 def _drawn_on(device: torch.device, batches: Iterable[Any]) -> Iterator[Any]:
-    """A loader pins its batches on the device that is current when it starts."""
+    """Yield the batches, and draw the first with `device` current, as pinning will use that."""
     with torch.cuda.device(device):
         first = list(islice(rest := iter(batches), 1))
     if first:

@@ -100,7 +100,8 @@ def test_two_ranks_share_out_every_epoch(code, threads, tmp_path):
     for name, on_threads in threads.items():
         ranks = [json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
         for (first, threaded), (second, _) in zip(*ranks, strict=True):
-            assert len(first) == 20 and sorted(first + second) == list(range(40)), name
+            assert len(first) == 20, name
+            assert sorted(first + second) == list(range(40)), name
             assert all(threaded) == on_threads, name
         assert name == "stream" or ranks[0][0][0] != ranks[0][1][0]
 
@@ -176,4 +177,5 @@ def test_a_stateful_loader_is_split_and_each_shard_resumes(shuffle, reshuffle, w
     next(running := iter(second))
     state, rest, following = second.state_dict(), items(running), items(second)
     (resumed := shards()[1]).load_state_dict(state)
-    assert len(rest) == 16 and (items(resumed), items(resumed)) == (rest, following)
+    assert len(rest) == 16
+    assert (items(resumed), items(resumed)) == (rest, following)

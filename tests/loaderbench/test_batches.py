@@ -75,7 +75,9 @@ def test_a_change_reaches_every_tensor_and_keeps_the_containers(make, change, mo
     assert type(changed) is type(batch)
     assert dict(batches.leaves(changed)).keys() == dict(batches.leaves(batch)).keys()
     for old, kept, new in zip(before, tensors(batch), tensors(changed), strict=True):
-        assert kept is old and new is not old and new.shape == SHAPE
+        assert kept is old
+        assert new is not old
+        assert new.shape == SHAPE
 
 
 class Node:
@@ -133,7 +135,7 @@ def test_a_part_that_is_held_twice_equals_two_copies():
     assert batches.arrays(twice).keys() == batches.arrays(copies).keys()
 
 
-def test_loaders_of_graphs_are_compared():
+def test_loaders_of_graphs_are_compared(fake_clock):
     def loader(count):
         return torch.utils.data.DataLoader(range(3), collate_fn=lambda _: complete_graph(count))
 

@@ -9,9 +9,6 @@ import os
 import random
 import resource
 import signal
-import subprocess
-import sys
-import time
 from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +63,7 @@ class Cached:
 ITEMS = {
     "cached": Cached(),
     "arrays": lambda i: (np.random.rand(*LARGE), [np.random.rand(*LARGE).astype("f4", order="F")]),
+    "clip": lambda i: np.random.rand(256, 256),  # two fill memory that the consumer recycles
     "channels last": lambda i: noise(64, 64, 3).permute(2, 0, 1),
     "number": lambda i: i + np.random.rand(),
     "small": lambda i: (noise(3), i),
@@ -204,6 +202,7 @@ def loaders(draw):
     if arguments["batch_size"]:
         arguments["drop_last"] = draw(st.booleans())
         collates = [*COLLATES.values(), *([] if item == "ragged" else [None] * 5)]
+        collates += [np.stack] * 5 if item == "clip" else []
         arguments["collate_fn"] = draw(st.sampled_from(collates))
     if kind is Items:
         arguments["shuffle"] = draw(st.booleans())
@@ -221,6 +220,7 @@ ONE_PERSISTENT = {"batch_size": 2, "num_workers": 1, "persistent_workers": True}
 @example((Items(4, Cached()), {**ONE_PERSISTENT, "collate_fn": list}), False, None)
 @example((Items(4, ITEMS["small"]), {**ONE_PERSISTENT, "collate_fn": arrays}), False, None)
 @example((Items(4, ITEMS["small"]), {**ONE_PERSISTENT, "collate_fn": cropped}), False, None)
+@example((Items(12, ITEMS["clip"]), {**ONE_PERSISTENT, "collate_fn": np.stack}), False, None)
 def test_one_seed_gives_torchs_values_strides_and_owners(loader, own_generator, first_epoch):
     if loader[1].get("persistent_workers"):
         first_epoch = None  # what workers have drawn by a break depends on their timing
@@ -237,21 +237,23 @@ class Noise:
     def __len__(self): return 24
     def __getitem__(self, index): return torch.rand(96, 128), index
 if __name__ == "__main__":
-    def epochs(kind):
+    def epochs(kind, method):
         torch.manual_seed(0)
         loader = kind(Noise(), 2, True, num_workers=1, persistent_workers=True,
-                      multiprocessing_context=sys.argv[1])
+                      multiprocessing_context=method)
         return [(x.is_shared(), x.sum().item(), y.tolist()) for _ in "ab" for x, y in loader]
-    ours, torchs = epochs(harness.DataLoader), epochs(torch.utils.data.DataLoader)
+    ours = epochs(harness.DataLoader, sys.argv[1])
+    torchs = epochs(torch.utils.data.DataLoader, "fork")  # its seeds are the same by any method
     assert [batch[1:] for batch in ours] == [batch[1:] for batch in torchs]
     assert not any(batch[0] for batch in ours), "they came through torch's shared memory"
 """
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
-def test_other_start_methods_give_torchs_batches(method, tmp_path):
+def test_other_start_methods_give_torchs_batches(method, tmp_path, python):
     (tmp_path / "train.py").write_text(SPAWNED)
-    subprocess.run([sys.executable, tmp_path / "train.py", method], check=True, timeout=200)
+    done = python(tmp_path / "train.py", method, torch=True)
+    assert done.returncode == 0, done.stderr
 
 
 def filled(index):
@@ -297,6 +299,23 @@ def test_what_the_consumer_keeps_is_never_overwritten(keep):
     for number, kept in held.items():
         expected = keep(torch.stack([filled(2 * number), filled(2 * number + 1)]).share_memory_())
         assert np.array_equal(content(kept), content(expected))
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda b: b[1:][0], memoryview, torch.from_numpy], ids=["view", "buffer", "tensor"]
+)
+def test_an_arrays_memory_is_used_again_but_not_while_it_is_kept(keep):
+    clips = Items(24, lambda index: np.full((256, 256), float(index)))
+    held, addresses = {}, set()
+    for number, batch in enumerate(
+        harness.DataLoader(clips, 2, num_workers=1, collate_fn=np.stack)
+    ):
+        addresses.add(batch.ctypes.data)
+        if number % 5 == 0:
+            held[number] = keep(batch)
+    assert len(addresses) <= len(held) + 2
+    for number, kept in held.items():
+        assert np.array_equal(kept, keep(np.stack([clips[2 * number], clips[2 * number + 1]])))
 
 
 def test_a_forked_child_and_its_parent_each_keep_a_batch_that_the_other_drops():
@@ -460,9 +479,13 @@ def test_errors_and_mixed_types_act_as_in_torch(make, arguments):
 
 
 def test_a_stuck_worker_times_out():
-    loader = harness.DataLoader(Items(1, lambda _: time.sleep(0.5)), num_workers=1, timeout=0.05)
+    release = multiprocessing.Event()
+    stuck = Items(1, lambda _: release.wait(60))
+    batches = iter(harness.DataLoader(stuck, num_workers=1, timeout=0.05))
     with pytest.raises(RuntimeError, match="timed out after 0.05 seconds"):
-        list(loader)
+        next(batches)
+    release.set()
+    batches._shutdown_workers()
 
 
 def test_a_dead_worker_is_an_error_and_its_batches_stay_whole():
@@ -477,8 +500,10 @@ def test_a_dead_worker_is_an_error_and_its_batches_stay_whole():
 
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
     loader = harness.DataLoader(range(2), num_workers=1, collate_fn=lambda _: (n for n in "ab"))
+    batches = iter(loader)
     with pytest.raises(TypeError, match="cannot pickle 'generator'"):
-        list(loader)
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, that takes torch 5 s
 
 
 def test_it_is_torchs_class_with_torchs_arguments():

@@ -66,7 +66,8 @@ def test_each_session_is_split_across_the_devices(build):
         assert list(map(seen, shards)) == HALVES
     assert len({len(shard) for shard in split_dataloader(loader, TWO, "pad")}) == 1
     key, batch = next(iter(split_dataloader(loader, ["meta", "meta"])[0]))
-    assert key in SESSIONS and batch.is_meta
+    assert key in SESSIONS
+    assert batch.is_meta
 
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])

@@ -3,8 +3,6 @@ import json
 import multiprocessing
 import os
 import random
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -54,9 +52,11 @@ def test_each_remainder_keeps_its_promise(count, devices, remainder):
     assert [len(shard) for shard in shards] == [len(list(shard)) for shard in shards]
     seen = [item for shard in shards for item in items(shard)]
     if remainder == "pad":
-        assert set(sizes) == {-(-count // devices)} and set(seen) == set(range(count))
+        assert set(sizes) == {-(-count // devices)}
+        assert set(seen) == set(range(count))
     elif remainder == "drop":
-        assert set(sizes) == {count // devices} and seen == list(range(sum(sizes)))
+        assert set(sizes) == {count // devices}
+        assert seen == list(range(sum(sizes)))
     else:
         assert seen == list(range(count))
         assert remainder == "last" or max(sizes) - min(sizes) <= 1
@@ -100,7 +100,8 @@ def test_shuffling_stays_in_the_shard_changes_each_epoch_and_follows_the_seed(ki
         return items(shard), items(shard)
 
     first, second = epochs(0)
-    assert first != second and sorted(first) == sorted(second) == list(range(20, 40))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(20, 40))
     assert epochs(0) == (first, second) != epochs(1)
 
 
@@ -139,14 +140,15 @@ def train_on_a_rank(rank, folder):
     dist.barrier()
 
 
-def test_the_default_split_trains_under_distributed_data_parallel(tmp_path):
+def test_the_default_split_trains_under_distributed_data_parallel(tmp_path, python):
     code = f"""
 import pathlib, runpy, torch
 train = runpy.run_path({__file__!r})["train_on_a_rank"]
 folder = pathlib.Path({str(tmp_path)!r})
 torch.multiprocessing.start_processes(train, [folder], 2, start_method="fork")
 """
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=200)
+    done = python("-c", code, torch=True)
+    assert done.returncode == 0, done.stderr
     (first, explicit), (second, _) = (
         json.loads((tmp_path / f"{n}.json").read_text()) for n in "01"
     )
@@ -174,7 +176,8 @@ def test_reshuffling_deals_anew_each_epoch_and_alike_on_every_rank(kind, more, r
         assert {*first, *second} == set(range(41))
     assert len({frozenset(first) for first, _ in epochs}) == 3
     ranks[0].set_epoch(1)
-    assert items(ranks[0]) == epochs[1][0] and items(shard(0, seed=1)) != epochs[0][0]
+    assert items(ranks[0]) == epochs[1][0]
+    assert items(shard(0, seed=1)) != epochs[0][0]
 
 
 ODD = list(range(1, 60, 2))

@@ -1,5 +1,6 @@
 """A worker stacks an item as soon as it is loaded, but only if the dataset cannot change it."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -62,6 +63,64 @@ def test_an_item_that_changes_before_its_batch_is_full_is_stacked_as_torch_does(
         for kind in (harness.DataLoader, data.DataLoader)
     )
     torch.testing.assert_close(ours, torchs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", ["the array", "an array's view", "an array's base"])
+def test_an_array_that_changes_before_its_batch_is_full_is_stacked_as_numpy_does(way):
+    ours, torchs = (
+        list(kind(Keeping(*WAYS[way]), 3, num_workers=1, collate_fn=np.stack))
+        for kind in (harness.DataLoader, data.DataLoader)
+    )
+    np.testing.assert_array_equal(ours, torchs)
+
+
+class Arrays:
+    """Gives a new array for each recipe, which is the arguments of `np.full` but for the value."""
+
+    def __init__(self, recipes):
+        self.recipes = recipes
+
+    def __len__(self):
+        return len(self.recipes)
+
+    def __getitem__(self, index):
+        shape, *more = self.recipes[index]
+        return np.full(shape, index, *more)
+
+
+def test_np_stack_gives_torchs_arrays_and_errors_whatever_the_items():
+    plain = SHAPE, "f4"
+    odd = [(SHAPE, kind) for kind in ("f4", "f8", "q", "l", "g", ">f4", "U1", "O", "m8[s]")]
+    odd += [(SHAPE, "f4", "F"), ((1, 12288), "f4", "F"), ((1, 128), "f4"), ((128, 128), "f4")]
+    pairs = [pair for one in odd for pair in [(one, one), (plain, one), (one, plain)]]
+    dataset = Arrays([*(recipe for pair in pairs for recipe in pair), plain])
+
+    def outcomes(kind):
+        batches = iter(kind(dataset, 2, num_workers=1, collate_fn=np.stack))
+        found = []
+        for _ in range(len(batches)):
+            try:
+                x = next(batches)
+                found.append((type(x), x.dtype, x.shape, x.strides, x.flags.writeable, x.tolist()))
+            except (TypeError, ValueError) as error:
+                found.append(str(error).splitlines()[-1])
+        batches._shutdown_workers()
+        return found
+
+    assert outcomes(harness.DataLoader) == outcomes(data.DataLoader)
+
+
+def test_np_stack_is_not_called_for_plain_arrays_unless_it_is_patched(monkeypatch):
+    def first(collate):
+        loader = harness.DataLoader(Arrays([(SHAPE,)] * 2), 2, num_workers=1, collate_fn=collate)
+        return next(iter(loader))[:, 0, 0].tolist()
+
+    stack = np.stack
+    with monkeypatch.context() as patch:
+        patch.setitem(stack.__wrapped__.__globals__, "asanyarray", None)  # which it would need
+        assert first(stack) == [0, 1]
+    monkeypatch.setattr(np, "stack", functools.wraps(stack)(lambda items: stack(items) + 5))
+    assert first(np.stack) == [5, 6]
 
 
 class Counting:

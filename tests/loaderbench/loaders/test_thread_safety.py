@@ -1,7 +1,7 @@
 """ThreadedDataLoader uses threads only where they are known to be safe, and says what it uses."""
 
+import os
 import random
-import time
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ class LastShard:
         shard, row = divmod(index, 5)
         if shard != self.shard:
             self.shard = shard
-            time.sleep(0.002)
+            os.sched_yield()  # where a second thread would find the old rows
             self.rows = range(5 * shard, 5 * shard + 5)
         return self.rows[row]
 

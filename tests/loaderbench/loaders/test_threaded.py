@@ -1,14 +1,10 @@
 import inspect
 import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 import threading
-import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +19,7 @@ from torch.utils.data import (
 )
 
 import harness
+from loaderbench import clock
 from loaderbench.stages import tracing
 from loaderbench.system import usable_cores
 
@@ -42,13 +39,31 @@ class Items:
         return self.make(index)
 
 
+class WorkClock(threading.local):
+    """A clock on which a thread's time passes only by the work that it declares."""
+
+    seconds = 0.0
+
+    def now(self):
+        return self.seconds
+
+
+WORK = WorkClock()
+
+
+@pytest.fixture(autouse=True)
+def only_declared_work_takes_time(monkeypatch):
+    """The loader picks its way of loading by an item's time, which must not depend on the load."""
+    monkeypatch.setattr(clock, "now", WORK.now)
+
+
 def slow(index):
-    time.sleep(0.001)
+    WORK.seconds += 0.001
     return index
 
 
 def clip(index):
-    time.sleep(0.0005)  # never tiny, so always built in place
+    slow(index)  # never tiny, so always built in place
     return torch.full(LARGE, float(index))
 
 
@@ -60,17 +75,16 @@ def threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("loader-")]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.005)
-    return condition()
+def threads_end():
+    for thread in threads():
+        thread.join(30)
+    return not threads()
 
 
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield
-    assert eventually(lambda: not threads())
+    assert threads_end()
 
 
 @given(st.integers(1, 60), st.integers(1, 9), st.booleans(), st.booleans(), st.booleans())
@@ -166,9 +180,12 @@ def test_a_bounded_number_of_batches_is_kept_ready():
     dataset = Items(400, lambda index: seen.append(slow(index)) or index)
     batches = iter(ThreadedDataLoader(dataset, 4, num_workers=2, prefetch_factor=3))
     next(batches)
-    assert eventually(lambda: len(set(seen)) >= 16)
-    time.sleep(0.05)
-    assert sorted(set(seen)) == list(range(16))
+    # Tasks run in order, so once every thread is in one of these, it has done all before.
+    idle = threading.Barrier(len(threads()) + 1, timeout=30)
+    for _ in threads():
+        batches._pool.submit(idle.wait)
+    idle.wait()
+    assert sorted(seen) == list(range(16))
 
 
 def test_tiny_items_leave_the_threads_and_slow_ones_return_to_them():
@@ -180,7 +197,9 @@ def test_tiny_items_leave_the_threads_and_slow_ones_return_to_them():
     inline = [
         all(batch) for batch in ThreadedDataLoader(Items(8080, on_consumer), 8, collate_fn=list)
     ]
-    assert any(inline) and not inline[0] and not inline[-1]
+    assert any(inline)
+    assert not inline[0]
+    assert not inline[-1]
 
 
 def test_workers_are_clamped_unless_more_are_asked_for():
@@ -246,7 +265,7 @@ def test_an_items_error_keeps_its_type_names_the_index_and_ends_the_threads(erro
     assert next(batches).tolist() == [0, 1, 2, 3]
     with pytest.raises(type(error), match="index 5"):
         next(batches)
-    assert eventually(lambda: not threads())
+    assert threads_end()
     assert lists(batches) == [[8, 9, 10, 11]]
 
 
@@ -268,33 +287,62 @@ def test_a_break_ends_the_threads():
     for _ in loader:
         assert threads()
         break
-    assert eventually(lambda: not threads())
+    assert threads_end()
 
 
-def test_ctrl_c_and_exit_end_the_threads():
-    code = """
-import atexit, threading, time
-atexit.register(lambda: print("at exit", threading.active_count()))
-import functools, harness
+INTERRUPTED = """
+import functools, signal, threading, weakref
+weakref.finalize(threading, lambda: print("at exit", threading.active_count()))  # it runs last
+
+def interrupt_once(*_):
+    signal.signal(signal.SIGINT, lambda *_: None)
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, interrupt_once)
+import harness
+from loaderbench.loaders import pool
+from loaderbench.loaders.epoch import Epoch
+from tests.support.clock import until_waiting
 ThreadedDataLoader = functools.partial(harness.ThreadedDataLoader, thread_safe=True)
-class Slow:
+main, stopping, stop = threading.main_thread(), threading.Event(), pool.ThreadPool.stop
+waiting = threading.Event()
+wait_for = Epoch._wait_for
+
+def stop_and_release(self, grace=None):
+    self.stopped = True
+    stopping.set()
+    stop(self, 60)
+
+pool.ThreadPool.stop = stop_and_release
+
+class Busy:
+    "Items from `first` on last until the threads are told to stop."
+    def __init__(self, first): self.first = first
     def __len__(self): return 10**6
-    def __getitem__(self, index): return time.sleep(0.01) or index
-interrupted = iter(ThreadedDataLoader(Slow(), 10**4))
+    def __getitem__(self, index):
+        if index == self.first == 0:
+            waiting.wait(60)
+            until_waiting(main)
+            while not stopping.wait(0.01):  # Python misses a signal just before it takes a lock
+                signal.pthread_kill(main.ident, signal.SIGINT)
+        return index < self.first or stopping.wait(60)
+
+Epoch._wait_for = lambda *args: waiting.set() or wait_for(*args)
+interrupted = iter(ThreadedDataLoader(Busy(0), 100))
 try:
-    print("ready", flush=True)
     next(interrupted)
 except KeyboardInterrupt:
     print("interrupted", threading.active_count())
-next(running := iter(ThreadedDataLoader(Slow(), 4, prefetch_factor=1000)))
+stopping.clear()
+next(running := iter(ThreadedDataLoader(Busy(4), 4, timeout=60)))
+print("running", threading.active_count() > 1)
 """
-    code = "import signal; signal.signal(2, signal.default_int_handler)" + code
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as child:
-        assert child.stdout.readline() == "ready\n"
-        time.sleep(0.5)
-        os.kill(child.pid, signal.SIGINT)
-        assert child.communicate(timeout=60)[0] == "interrupted 1\nat exit 1\n"
-    assert child.returncode == 0
+
+
+def test_ctrl_c_and_exit_end_the_threads(python):
+    done = python("-c", INTERRUPTED, cwd=Path(__file__).parents[3], torch=True)
+    assert done.stdout == "interrupted 1\nrunning True\nat exit 1\n", done.stderr
+    assert done.returncode == 0
 
 
 def test_each_thread_can_have_its_own_dataset():
@@ -372,7 +420,8 @@ def test_out_of_order_a_slow_batch_lets_others_pass():
         seen.append(int(batch))
         if seen[-1] == 9:
             passed.set()
-    assert sorted(seen) == list(range(12)) and seen.index(9) < seen.index(8)
+    assert sorted(seen) == list(range(12))
+    assert seen.index(9) < seen.index(8)
 
 
 def test_rebuilt_as_a_plain_loader_it_still_loads_from_the_factory():
@@ -398,7 +447,8 @@ def test_after_a_fork_the_iterator_says_so_and_the_loader_works():
 
     (process := multiprocessing.get_context("fork").Process(target=child)).start()
     process.join(60)
-    assert process.exitcode == 0 and len(lists(batches)) == 19
+    assert process.exitcode == 0
+    assert len(lists(batches)) == 19
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -413,4 +463,5 @@ def test_mkl_has_one_thread_in_a_worker_and_keeps_its_own_in_the_trainer():
         return int(torch.__config__.parallel_info().split("mkl_get_max_threads() : ")[1].split()[0])
 
     before = threads()
-    assert lists(ThreadedDataLoader(Items(1, threads))) == [[1]] and threads() == before
+    assert lists(ThreadedDataLoader(Items(1, threads))) == [[1]]
+    assert threads() == before

@@ -36,8 +36,10 @@ def test_tensors_move_however_they_are_nested_and_the_original_stays():
     assert [type(v) for v in (moved, *moved.values())] == [
         type(v) for v in (batch, *batch.values())
     ]
-    assert moved["b"].name == "text" and moved["e"].batch_sizes.is_cpu
-    assert batch["a"][0][0] is x and batch["c"].xs[0].x is x
+    assert moved["b"].name == "text"
+    assert moved["e"].batch_sizes.is_cpu
+    assert batch["a"][0][0] is x
+    assert batch["c"].xs[0].x is x
 
 
 def test_reading_ahead_keeps_an_error_in_its_turn():
