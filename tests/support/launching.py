@@ -25,13 +25,11 @@ else:
 # The fixture `fake_clock`, for a whole process. A forked worker has its own copy of that clock, so
 # its work costs the training loop nothing.
 MADE_UP_TIME = f"""
-import runpy, pytest
-fixtures = runpy.run_path({str(Path(__file__).with_name("clock.py"))!r})
-fake_clock = fixtures["fake_clock"].__wrapped__(pytest.MonkeyPatch())
-"""
-# With the fixture `fake_workers` too, the loop waits for the made-up time that its workers take.
-MADE_UP_TIME_IN_WORKERS = f"""{MADE_UP_TIME}
-fixtures["fake_workers"].__wrapped__(fake_clock, pytest.MonkeyPatch())
+import sys, pytest
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+from tests.support import clock as fixtures
+del sys.path[0]
+fixtures.fake_clock.__wrapped__(pytest.MonkeyPatch())
 """
 
 

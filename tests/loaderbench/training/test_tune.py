@@ -219,9 +219,9 @@ def test_real_workers_are_confirmed_to_speed_up_a_loader_that_waits(loaderbench,
         "import time, torch\n"
         "class Slow(list):\n"
         "    def __getitem__(self, index):\n"
-        "        time.sleep(0.01)\n"
+        "        time.sleep(0.02)\n"
         "        return index\n"
-        "loader = torch.utils.data.DataLoader(Slow(range(400)), batch_size=8, shuffle=True)\n"
+        "loader = torch.utils.data.DataLoader(Slow(range(40)), batch_size=2, shuffle=True)\n"
     )
     done = loaderbench(
         "loader", "slow.py:loader", "--tune", "--budget", 50, "--json", cwd=tmp_path, torch=True

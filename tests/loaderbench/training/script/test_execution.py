@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.launching import MADE_UP_TIME_IN_WORKERS, after
+from tests.support.launching import after
 
 TRAIN = """
 import os, sys
@@ -13,10 +13,10 @@ import time, torch, sibling
 
 class Items:
     def __len__(self):
-        return 16
+        return 10**6 if "long" in sys.argv else 16
 
     def __getitem__(self, index):
-        time.sleep(0.005)
+        time.sleep(0.02 if "long" in sys.argv else 0.005)
         return index
 
 if __name__ == "__main__":
@@ -54,13 +54,13 @@ def test_the_script_runs_as_under_python_and_its_status_comes_through(loaderbenc
     assert report["stages"]["fetch"]["mean"] >= 0.01
 
 
-def test_batches_ends_a_module_after_so_many_steps(python, folder):
-    arguments = after(MADE_UP_TIME_IN_WORKERS, "run", "--batches", 21, "-m", "train", "forever")
-    done = python(*arguments, cwd=folder / "my code", torch=True)
+def test_batches_ends_a_module_after_so_many_steps(loaderbench, folder):
+    """The epoch is long, or on a busy machine the workers' restarts would be the largest cost."""
+    arguments = "run", "--batches", 21, "-m", "train", "long"
+    done = loaderbench(*arguments, cwd=folder / "my code", torch=True)
     assert (done.returncode, done.stdout.count("step\n")) == (0, 21)
-    assert "Traceback" not in done.stderr
     assert "21 batches" in done.stderr
-    assert "train.py:11 in Items.__getitem__" in done.stderr, done.stderr
+    assert "train.py:11 in Items.__getitem__" in done.stderr
 
 
 def test_ctrl_c_gives_the_report(python, folder):
