@@ -39,7 +39,7 @@ class _SharedPatch:
     """A patch that goes in once, and stays for as long as any recorder needs it."""
 
     def __init__(self, detail: Detail, part: str, install: Callable[[ExitStack], None]) -> None:
-        """It is needed from `detail` on. If `install` fails, the guard turns `part` off."""
+        """Recorders need the patch from `detail` on. If `install` fails, `part` is turned off."""
         self.detail, self._part, self._install = detail, part, install
         self._lock, self._undo, self._users = threading.Lock(), ExitStack(), 0
 

@@ -132,7 +132,7 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
 
 def test_memory_is_bounded(fake_clock, monkeypatch):
     """Real samples would fall on ever new lines of torch, and fill the cache of frames."""
-    monkeypatch.setattr("loaderbench.timing.watch.loaders.WINDOW", 50)
+    monkeypatch.setattr("loaderbench.timing.watch.loaders.WINDOW", 20)
 
     def after(epochs):
         for _ in range(epochs):
@@ -144,11 +144,11 @@ def test_memory_is_bounded(fake_clock, monkeypatch):
     tracemalloc.start()
     try:
         with harness.watch() as run:
-            early, late = after(60), after(100)
+            early, late = after(32), after(64)
     finally:
         tracemalloc.stop()
-    assert late - early < 25_000
-    assert run.loaders[0].batches == 1600
+    assert late - early < 16_000
+    assert run.loaders[0].batches == 960
     assert run.result().loop.samples > 100
 
 
