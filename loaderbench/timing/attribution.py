@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from loaderbench.stages import MAX_SPANS, MAX_STAGES, SpanLog, StagePath
-from loaderbench.timing.lines import Place, Sample
+from loaderbench.timing.lines import LineSample, Place
 from loaderbench.timing.probes import MEMBER
 from loaderbench.timing.recorder import Wait
 from loaderbench.timing.result import Result
@@ -135,7 +135,7 @@ class StageTotals:
             if name in self._members or len(self._members) < MAX_STAGES:
                 self._members[name] += time
         for fact in batch.facts:
-            if type(fact) is Sample:
+            if type(fact) is LineSample:
                 self._sampled[self._names(fact.path)[-1]].add(fact)
         self.count += 1
         self._blocked, self._gaps = self._blocked + batch.blocked, self._gaps + batch.gaps
@@ -220,7 +220,7 @@ class _Sampled:
         self.places: dict[Place, float] = defaultdict(float)
         self.states = [0.0, 0.0, 0.0]  # computing, asleep, and in line for a core
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: LineSample) -> None:
         self.count, self.ns = self.count + 1, self.ns + sample.ns
         if sample.place and (sample.place in self.places or len(self.places) < _MOST_PLACES):
             self.places[sample.place] += sample.ns

@@ -35,7 +35,7 @@ _REST = 1  # seconds for which an idle worker's sampler rests, unless a batch be
 _ENTRIES = {f"loaderbench.timing.{one}" for one in ("consumer", "recorder", "iterators", "workers")}
 
 
-class Sample(NamedTuple):
+class LineSample(NamedTuple):
     """What one sample found a loading thread doing."""
 
     path: StagePath
@@ -55,7 +55,7 @@ class _Loading(NamedTuple):
 
 
 class Sampler:
-    """Adds a Sample to the log of each batch that is being made, from a thread of its own."""
+    """Adds a LineSample to the log of each batch that is being made, from a thread of its own."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class Sampler:
                 self._states[thread] = clock.ThreadState(thread)
             asleep, queued = self._states[thread].read() if thread and place else (None, 0)
             with self._tracer.lock:
-                self._tracer.log(key).facts.append(Sample(path, place, ns, asleep, queued))
+                self._tracer.log(key).facts.append(LineSample(path, place, ns, asleep, queued))
         if found:
             self._samples, self._idle_pause = self._samples + 1, 0
         elif may_load and not (self._in_worker or has_threads):
