@@ -19,6 +19,7 @@ date = time.time  # seconds since 1970
 thread_time = time.thread_time  # seconds for which this thread has had a core
 thread_time_ns = time.thread_time_ns
 process_time = time.process_time  # the same, for all threads of this process
+MONOTONIC_ID = getattr(time, "CLOCK_MONOTONIC", None)  # for the C library. Windows has none
 sleep = time.sleep
 frames = sys._current_frames  # the innermost frame of each thread, by its `threading.get_ident()`
 

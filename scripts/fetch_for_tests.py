@@ -7,8 +7,9 @@ What is in loaderbench's cache already is not fetched again.
 
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 from loaderbench.folders import SUITE, build_once, cache_root, digest
 from loaderbench.project import packages

@@ -55,7 +55,8 @@ def difference(output: object, expected: object) -> float:
 
 
 def _error(ours: Operation, reference: Operation) -> float:
-    assert ours.output and reference.output
+    assert ours.output
+    assert reference.output
     return difference(ours.output(), reference.output())
 
 

@@ -115,6 +115,7 @@ def _enter(cwd, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
+    threading.main_thread()._set_native_id()  # as multiprocessing does, and os.fork does not
 
 
 def _execute(arguments):

@@ -85,7 +85,7 @@ def gather(tasks: Sequence[Task], doing: str, call: Call[Evidence]) -> dict[int,
 
 def start_tracing(case: OpenCase) -> None:
     """Note from now on which code the case runs, and what it reads if its evidence is kept."""
-    # Its first check of thousands of modules would be several times as slow under the tracer.
+    # The first proof reads thousands of modules' paths, which the tracer would slow severalfold.
     case.prove_imports()
     if case.task.is_kept and not case.is_loaded:
         inputs.start(case)

@@ -5,7 +5,6 @@ The calls run under the tracer, since later ones may take other paths than the f
 
 import ctypes
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -149,7 +148,7 @@ def _interrupted(handler: Callable[[int, FrameType | None], None]) -> Iterator[N
     timer, event = ctypes.c_void_p(), (ctypes.c_int * 16)(0, 0, signal.SIGPROF)
     signal.signal(signal.SIGPROF, handler)
     signal.siginterrupt(signal.SIGPROF, False)
-    if library.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)):
+    if library.timer_create(clock.MONOTONIC_ID, event, ctypes.byref(timer)):
         raise OSError("the system has no timer left")
     library.timer_settime(timer, 0, (ctypes.c_long * 4)(0, INTERVAL, 0, INTERVAL), None)
     try:
