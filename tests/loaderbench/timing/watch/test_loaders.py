@@ -131,7 +131,10 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
 
 
 def test_memory_is_bounded(fake_clock, monkeypatch):
-    """Real samples would fall on ever new lines of torch, and fill the cache of frames."""
+    """It allows 25 bytes a batch, over so many that the timeline's cycle of 10 kB does not matter.
+
+    Real samples would fall on ever new lines of torch, and fill the cache of frames.
+    """
     monkeypatch.setattr("loaderbench.timing.watch.loaders.WINDOW", 20)
 
     def after(epochs):
@@ -144,11 +147,11 @@ def test_memory_is_bounded(fake_clock, monkeypatch):
     tracemalloc.start()
     try:
         with harness.watch() as run:
-            early, late = after(32), after(64)
+            early, late = after(60), after(200)
     finally:
         tracemalloc.stop()
-    assert late - early < 16_000
-    assert run.loaders[0].batches == 960
+    assert late - early < 50_000
+    assert run.loaders[0].batches == 2600
     assert run.result().loop.samples > 100
 
 
