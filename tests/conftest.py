@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 from hypothesis import settings
@@ -36,7 +37,8 @@ def program():
 # What the fork servers import once. None of it may read a variable or a file that a test sets.
 THE_COMMAND = (
     *("loaderbench.cli", "loaderbench.gate.engine", "loaderbench.project.own"),
-    *("asv.config", "asv.environment", "pydantic", "rich.console", "rich.table"),
+    *("pydantic", "rich.console", "rich.table"),
+    *(("asv.config", "asv.environment") if find_spec("asv") else ()),  # the frameworks' lacks it
 )
 TORCH = "torch", "torch._dynamo"  # an optimizer imports the second, which takes as long again
 

@@ -182,12 +182,13 @@ _READERS: dict[str, Callable[[Path], Iterable[str]]] = {
 
 
 def _private_for_uv() -> str | None:
-    """Return the variable or file that gives uv a private source which is not pip's index too."""
+    """Return the variable or file that gives uv a private source which pip is not given too."""
     settings = Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config") / "uv/uv.toml"
     file = Path(os.getenv("UV_CONFIG_FILE") or settings)
     places = {name: os.getenv(name, "").split() for name in _UV_VARIABLES}
     places[str(file)] = _sources(_in_uv_toml, file)
-    pips = {address.rstrip("/") for address in os.getenv("PIP_INDEX_URL", "").split()}
+    of_pip = (os.getenv(name, "") for name in ("PIP_INDEX_URL", "PIP_FIND_LINKS"))
+    pips = {address.rstrip("/") for addresses in of_pip for address in addresses.split()}
     for place, addresses in places.items():
         if has_private(address for address in addresses if address.rstrip("/") not in pips):
             return place
