@@ -555,3 +555,16 @@ def test_declared_names_follow_includes_and_never_stand_for_private_packages(rev
     revisions.write({"a.txt": "-i PRIVATE\ndep\n"})
     with pytest.raises(UserError, match="stranger's package"):
         unpinned(clone, ["numpy"])
+
+
+@pytest.mark.parametrize("pip_has_it", [True, False])
+def test_a_source_of_uvs_is_private_unless_pip_has_it_too(
+    revisions, monkeypatch, tmp_path, pip_has_it
+):
+    (wheels := tmp_path / "wheels").mkdir()
+    monkeypatch.setenv("UV_FIND_LINKS", str(wheels))
+    if pip_has_it:
+        monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
+    revisions.write({"requirements.txt": "dep==@@\n"}, "1", "2")
+    revisions.follow()
+    assert bool(revisions.asked_in_public) == pip_has_it
