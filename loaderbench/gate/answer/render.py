@@ -175,8 +175,8 @@ def _table(cases: Sequence[Verdict]) -> tuple[list[str], list[list[str]]]:
         [
             case.name,
             _verdict(case),
-            _ratio(case.ratio) if case.ratio else "",
-            _interval(case),
+            _ratio(case.ratio) if case.ratio and not case.size else "",
+            "" if case.size else _interval(case),
             " → ".join(map(duration, case.seconds or ())),
             " → ".join(f"{count:,.0f}" for count in case.faults or ()),
             " → ".join(f"{nbytes / 1e6:,.0f}" for nbytes in _memory(case)),

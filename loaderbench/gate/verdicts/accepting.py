@@ -40,8 +40,17 @@ def objections(accepted: Iterable[str], kinds: Iterable[str], name: str) -> list
 def options_for(kind: str, names: Collection[str]) -> str:
     """Return the options that would accept this kind of change in these cases."""
     if len(names) <= MOST_NAMED:
-        return " ".join(f"--accept {_quoted(f'{kind}:{name}')}" for name in names)
+        return " ".join(f"--accept {_quoted(f'{kind}:{_pattern_for(name)}')}" for name in names)
     return f"--accept {kind}:PATTERN"
+
+
+def _pattern_for(name: str) -> str:
+    """Return the name as it is, unless it is no regular expression, as with [BACKEND=my-blas]."""
+    try:
+        check_patterns([name])
+    except UserError:
+        return f"^{re.escape(name)}$"
+    return name
 
 
 def _quoted(word: str) -> str:

@@ -1,5 +1,6 @@
 """Each case ends in one state, and *Safe* follows only from evidence."""
 
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from loaderbench.gate.answer.states import Gap, conclude
 from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.queue.evidence import not_measured
 from loaderbench.gate.queue.sequential import PairedTest
-from loaderbench.gate.verdicts import DECIDED, Comparison, Verdict
+from loaderbench.gate.verdicts import DECIDED, Comparison, Verdict, accepting
 from loaderbench.gate.verdicts.accepting import KINDS
 from loaderbench.gate.worker.messages import Failure
 
@@ -120,6 +121,14 @@ def test_an_acceptance_leaves_out_only_the_cases_that_match():
     assert answered(fates, {"failure:case[12]"}).startswith(
         "Safe but for what is accepted: case1 was not checked (and 1 more case)."
     )
+
+
+@pytest.mark.parametrize("name", ["it(2)", "it [BACKEND=my-blas]", "it('(')", "it('*', '$')"])
+def test_the_suggested_acceptance_works_as_typed(name):
+    _, option = shlex.split(accepting.options_for("output", [name]))
+    accepting.check([option])
+    case = replace(FATES["changed"][0], name=name)
+    assert conclude([case], (), [option], 0.02).decision == "safe"
 
 
 def test_a_slowdown_below_the_users_threshold_need_not_be_ruled_out():
