@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# tests/conftest.py shares the files out, the longest first.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo dashboard fetch test test-slow test-frameworks lint
 
@@ -18,11 +20,11 @@ fetch: .venv/.dev
 	$(BIN)/python -m scripts.fetch_for_tests
 
 test: fetch
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 # These need a real clock or the network.
 test-slow: fetch
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(PYTEST) -m slow
 
 # These need another torch and the training frameworks: 7 GB, in an environment of their own.
 test-frameworks: .venv/.frameworks

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -14,8 +15,45 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """Or each full garbage collection walks all that was imported, and stalls a test for long."""
+# Idle threads of torch and NumPy would spin, and take the core from the test that runs beside.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # 2**4 cycles, the least that it takes
+
+GATE = "tests/loaderbench/gate/"
+FIRST = GATE, "tests/test_", "tests/benchmarks/"  # the longest, so that none is left for the end
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Import the tests with no garbage collection, and keep their bytecode for the next run."""
+    gc.disable()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        try:
+            return (yield)
+        finally:
+            gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in FIRST])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Keep each file in one process, and all of the gate's, since they share their workers."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class GateTogether(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return GATE if nodeid.startswith(GATE) else super()._split_scope(nodeid)
+
+    return GateTogether(config, log)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_frozen():
+    """Spare a file's garbage collections the walk through all that was imported before it."""
     gc.collect()
     gc.freeze()
 
