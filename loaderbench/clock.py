@@ -60,6 +60,16 @@ class Ticker:
                 self._woken.clear()
 
 
+def native_id(thread: threading.Thread) -> int:
+    """Return the system's id of a thread, or 0 if it has none.
+
+    After a plain `os.fork`, Python keeps the parent's id for the child's main thread.
+    """
+    if sys.platform == "linux" and thread is threading.main_thread():
+        return os.getpid()
+    return thread.native_id or 0
+
+
 class ThreadState:
     """Reads from Linux whether a thread sleeps, and how long it has stood in line for a core.
 

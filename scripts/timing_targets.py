@@ -1,6 +1,6 @@
 """Measure the targets of the timing tools. Exits with 1 if one is missed.
 
-    python scripts/timing_targets.py [spans] [bookkeeping] [overhead] [planted]
+    python scripts/timing_targets.py [spans] [bookkeeping] [overhead] [fast] [planted]
 
 Images come from an ImageFolder where torchvision is installed.
 """
@@ -10,7 +10,7 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice
@@ -25,9 +25,11 @@ from torch.utils.data import DataLoader
 from harness import diagnose, split_dataloader, stage
 from loaderbench import clock
 from loaderbench.stages import tracing
+from loaderbench.training.script.uses import Uses
 
 PLANTED = 0.040  # seconds a batch in the slow stage, far above the error of a sleep
 STEP = 0.008  # seconds of the step, so that the planted stage outweighs it even with two workers
+FAST_ADDS = 1.5e-6  # seconds a batch, at most: what `run --fast` added in version 0.2.0
 IN_WORKERS = "read", "decode", "transform", "mine", "fetch", "batchify", "handover"
 IN_STEP = "step", "forward", "backward"
 
@@ -152,6 +154,19 @@ def overhead() -> Iterator[bool]:
             yield held(f"diagnosed over plain, {case}: {line}", ratio < 1.02)
 
 
+def fast() -> Iterator[bool]:
+    """Measure what the noting of waits under `run --fast` adds to a batch of one number."""
+    numbers: Any = range(1000)
+
+    def cost(noted: bool) -> float:
+        with Uses().noting() if noted else nullcontext():
+            batches = iter(DataLoader(numbers, None))
+            return timeit.timeit(batches.__next__, number=len(numbers)) / len(numbers)
+
+    added = statistics.median(cost(True) - cost(False) for _ in range(60))
+    yield held(f"added to a batch by --fast: {added * 1e6:.2f} µs", added <= FAST_ADDS)
+
+
 class Planted:
     """A dataset, a batch and a model that take PLANTED seconds in one stage."""
 
@@ -242,7 +257,7 @@ def planted() -> Iterator[bool]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (spans, bookkeeping, overhead, planted)}
+    parts = {part.__name__: part for part in (spans, bookkeeping, overhead, fast, planted)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     torch.set_num_threads(1)

@@ -226,6 +226,6 @@ class VitalsCheck:
     def _computing_threads(self, own_seconds: float) -> int:
         """Count the worker's thread, and those of compiled libraries' pools that do a share."""
         native = set(map(int, os.listdir("/proc/self/task")))
-        native -= {thread.native_id for thread in threading.enumerate()}
+        native -= set(map(clock.native_id, threading.enumerate()))
         least = max(_LEAST_COMPUTING, _LEAST_SHARE * own_seconds)
         return 1 + sum(sum(system.scheduled(thread)) > least for thread in native)

@@ -75,7 +75,7 @@ def _hands_over(stack: Stack) -> bool:
 def _threads() -> list[Helper]:
     """List the threads of this process that are at work, without our own."""
     others = (thread for thread in threading.enumerate() if thread.name != clock.OUR_THREADS)
-    found = [Helper(stack_of(thread.ident or 0), thread.native_id) for thread in others]
+    found = [Helper(stack_of(thread.ident or 0), clock.native_id(thread)) for thread in others]
     return [one for one in found if one.stack and not _waits(one.stack)]
 
 

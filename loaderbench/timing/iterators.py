@@ -1,6 +1,7 @@
 """Making each iterator of a DataLoader report to the recorders, however deeply it is wrapped.
 
-An iterator gets a subclass of its own class. No loader is changed, and no random number is drawn.
+To be traced, an iterator gets a subclass of its own class. No loader is changed, and no random
+number is drawn.
 """
 
 import weakref
@@ -13,7 +14,7 @@ from loaderbench.loaders.epoch import Epoch
 from loaderbench.stages import stage
 from loaderbench.timing import guard, recorder, workers
 from loaderbench.timing.probes import Probes
-from loaderbench.timing.recorder import Pass, Recorder
+from loaderbench.timing.recorder import Advance, Pass, Recorder
 from loaderbench.timing.settings import settings_of
 
 _OTHER_TORCH = (
@@ -34,19 +35,12 @@ def adopt_new(iterator: Any, loader: Any, began: int, patch_worker: Callable[[],
     `began` is the ns at which it was asked for. A spawned worker calls `patch_worker` first.
     """
     asked = clock.now_ns()
-    tracing = recorder.current()
-    if not (tracing or recorder.of_waits):
+    if not (tracing := recorder.current()):
         return
     source = Pass(weakref.ref(loader), weakref.ref(iterator), began)
     source.began += clock.now_ns() - asked  # the recorder may only just have started
-    if tracing:
-        _trace(iterator, loader, source, tracing)
+    _trace(iterator, loader, source, tracing)
     _adopt(iterator, source)
-    for timing in recorder.of_waits:
-        if timing.listener:
-            timing.listener.on_iterator(source, loader)
-    if not tracing:
-        return
     is_first_epoch = tracing.is_new(loader)
     if not (isinstance(iterator, Epoch) or source.unseen or guard.STAGES in guard.failures):
         iterator._collate_fn = workers.Collate(
@@ -58,6 +52,13 @@ def adopt_new(iterator: Any, loader: Any, began: int, patch_worker: Callable[[],
             patch_worker=patch_worker,
             started=None if loader.num_workers else source.mark_started,
         )
+
+
+def add_up_waits(iterator: Any, loader: Any, advance: Advance) -> None:
+    """Have each recorder of waits alone time a new iterator, whose own `__next__` is `advance`."""
+    for timing in recorder.of_waits:
+        if timing.listener and hasattr(iterator, "_num_yielded"):  # a WaitAdder reads that
+            advance = iterator._timed_advance = timing.listener.on_iterator(loader, advance)
 
 
 def adopt_old(iterator: Any) -> bool:
@@ -108,7 +109,7 @@ def _recorder_for(iterator: Any) -> Recorder | None:
 
 @cache
 def _reporting(kind: Any) -> type:
-    """Return a subclass of an iterator's class that has the recorders time each request."""
+    """Return a subclass of an iterator's class that has the recorder time each request."""
 
     class Reporting(kind):
         def __next__(self) -> Any:
@@ -118,8 +119,6 @@ def _reporting(kind: Any) -> type:
                 advance = partial(_unwrapped, advance)
             if tracing:
                 advance = partial(tracing.next, source, advance)
-            for timing in recorder.of_waits:
-                advance = partial(timing.next, source, advance)
             batch = advance()
             source.position += 1
             return batch

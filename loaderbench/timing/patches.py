@@ -15,7 +15,7 @@ from torch.utils.data import dataloader
 from loaderbench import clock
 from loaderbench.loaders.epoch import Epoch
 from loaderbench.timing import guard, iterators, recorder, workers
-from loaderbench.timing.recorder import Detail, Listener, Recorder
+from loaderbench.timing.recorder import Advance, Detail, Listener, Recorder
 
 
 def _is_dynamo_compiling() -> bool:
@@ -77,28 +77,31 @@ def _torchs_iterator() -> Any:
 
 def _patch_iterators(undo: ExitStack) -> None:
     for kind in filter(None, (Epoch, _torchs_iterator())):
-        _replace(kind, "__init__", _adopting(vars(kind)["__init__"]), undo)
-        _replace(kind, "__next__", _adopting_late(vars(kind)["__next__"]), undo)
+        init, advance = vars(kind)["__init__"], vars(kind)["__next__"]
+        _replace(kind, "__init__", _adopting(init, advance), undo)
+        _replace(kind, "__next__", _adopting_late(advance), undo)
 
 
-def _adopting(init: Callable[..., None]) -> Callable[..., None]:
+def _adopting(init: Callable[..., None], advance: Advance) -> Callable[..., None]:
     """Wrap an iterator's `__init__`, so that each new iterator reports to the recorders."""
 
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         began = clock.now_ns()
         init(self, loader, *args, **kwargs)
+        guard.attempt(guard.BATCHES, iterators.add_up_waits, self, loader, advance)
         guard.attempt(guard.BATCHES, iterators.adopt_new, self, loader, began, _patch_new_python)
 
     return __init__
 
 
-def _adopting_late(advance: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wrap an iterator's `__next__`, so that one which is older than the patches reports too."""
+def _adopting_late(advance: Advance) -> Advance:
+    """Wrap an iterator's `__next__`, so that one which is older than a recorder reports too."""
 
     def __next__(self: Any) -> Any:
-        if "_pass" in vars(self) or not guard.attempt(guard.BATCHES, iterators.adopt_old, self):
-            return advance(self)
-        return next(self)
+        may_be_new = (recorder.of_stages or recorder.on_demand) and not hasattr(self, "_pass")
+        if may_be_new and guard.attempt(guard.BATCHES, iterators.adopt_old, self):
+            return next(self)
+        return getattr(self, "_timed_advance", advance)(self)
 
     return __next__
 

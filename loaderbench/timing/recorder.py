@@ -23,6 +23,8 @@ from loaderbench.timing.settings import LoaderSettings
 MOST_LOADERS = 500  # that are told apart, which bounds the memory where a script builds ever more
 NO_BATCH = object()  # what a wait gives if it ends in an error, or finds the end of an epoch
 
+Advance = Callable[[Any], Any]  # gives an iterator's next batch
+
 
 class Detail(IntEnum):
     """How much a Recorder records. Each level includes those before it."""
@@ -69,15 +71,50 @@ class Pass:
         self.started = clock.now_ns()
 
 
-class Listener:
-    """Hears from a Recorder what the user's own loop does. A subclass overrides what it needs.
+@dataclass(eq=False, kw_only=True)
+class WaitTotals:
+    """The sums of a loop's waits and steps, in seconds."""
 
-    The first three methods are called unguarded, so that a listener may end the script. They must
-    guard their own work.
+    batches: int = 0
+    waited: float = 0
+    between: float = 0  # from a batch to the request for the next of its epoch
+
+
+class WaitAdder:
+    """Adds an iterator's waits to some totals. That is all of Detail.WAITS for a user's loop.
+
+    It keeps no record of a single wait, since `--fast` must not slow even the quickest loop.
     """
 
-    def on_iterator(self, source: Pass, loader: Any) -> None:
-        """Hear that a DataLoader has made a new iterator."""
+    __slots__ = ("_advance", "_totals", "step_began")
+
+    def __init__(self, advance: Advance, totals: WaitTotals) -> None:
+        self._advance, self._totals = advance, totals
+        self.step_began: float | None = None  # None while no step is under way
+
+    def next(self, iterator: Any) -> Any:
+        """Return the iterator's next batch."""
+        totals, began, self.step_began = self._totals, self.step_began, None
+        asked = clock.now()
+        # With persistent workers, torch reuses an iterator that a loop has left half way.
+        if began is not None and iterator._num_yielded:
+            totals.between += asked - began
+        batch = self._advance(iterator)
+        self.step_began = given = clock.now()
+        totals.batches += 1
+        totals.waited += given - asked
+        return batch
+
+
+class Listener:
+    """Hears from a Recorder what the user's own loop does. A subclass overrides what it needs."""
+
+    def on_iterator(self, loader: Any, advance: Advance) -> Advance:
+        """Hear of a new iterator, at Detail.WAITS. Return `advance`, or a WaitAdder's `next`."""
+        return advance
+
+    # The next two are heard from Detail.STAGES on. They are called unguarded, so that a listener
+    # may end the script, and must guard their own work.
 
     def on_request(self, source: Pass, wait: Wait) -> Hashable | None:
         """Hear that a wait is about to begin. Return its loader's log, or None not to time it."""
@@ -146,7 +183,7 @@ class Recorder:
                 )
                 undo.callback(self.sampler.stop)
                 undo.callback(lambda: [finalize() for finalize in self._finalizers])
-            active = _tracing if self.traces else of_waits
+            active = of_stages if self.traces else of_waits
             active.append(self)
             try:
                 yield
@@ -155,7 +192,7 @@ class Recorder:
 
     def _note_failures(self) -> None:
         self.notes.update(guard.notes())
-        if not _tracing:
+        if not of_stages:
             guard.failures.clear()  # the next measurement tries again
 
     def time(self, wait: Wait, advance: Callable[[], Any], key: Hashable = None) -> Any:
@@ -232,21 +269,21 @@ class Recorder:
         return None
 
 
-# Every recorder of waits alone hears each request. Of those that trace, only the latest does.
+# Every recorder of waits alone hears of each iterator. Of those that trace, only the latest does.
 of_waits: list[Recorder] = []
-_tracing: list[Recorder] = []
+of_stages: list[Recorder] = []
 on_demand: Callable[[], object] | None = None  # may start one, in a process that begins to train
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_tracing.clear)  # their samplers stay behind
+    os.register_at_fork(after_in_child=of_stages.clear)  # their samplers stay behind
 
 
 def current() -> Recorder | None:
     """Return the recorder that traces now, and start one on demand if there is none."""
-    if not _tracing and on_demand:
+    if not of_stages and on_demand:
         on_demand()
     return begun()
 
 
 def begun() -> Recorder | None:
     """Return the recorder that traces now, without starting one."""
-    return _tracing[-1] if _tracing else None
+    return of_stages[-1] if of_stages else None

@@ -59,3 +59,18 @@ def test_a_running_thread_is_told_from_a_sleeping_one():
 
 def test_nothing_is_claimed_of_a_thread_that_does_not_exist():
     assert clock.ThreadState(0).read() == (None, 0)
+
+
+FORKED = """
+import os, threading
+if os.fork():
+    os.wait()
+else:
+    from loaderbench import clock
+    print(clock.ThreadState(clock.native_id(threading.current_thread())).read()[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells")
+def test_the_main_threads_state_is_read_after_a_plain_fork(python):
+    assert python("-c", FORKED).stdout == "False\n"

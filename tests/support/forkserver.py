@@ -23,6 +23,10 @@ from pathlib import Path
 READ_AT_THE_START = "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "LD_", "LC_", "LANG"
 
 
+def _ours_and(env):
+    return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+
+
 def _read_at_the_start(environment):
     return {
         name: value for name, value in environment.items() if name.startswith(READ_AT_THE_START)
@@ -42,9 +46,9 @@ class ForkServer:
         The arguments begin with a script, `-m MODULE` or `-c CODE`. `env` is added to our own.
         """
         arguments = [str(argument) for argument in arguments]
-        environment = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        environment = _ours_and(env)
         if _read_at_the_start(environment) != _read_at_the_start(self._environment):
-            return run_anew(arguments, cwd, environment, timeout)
+            return run_anew(arguments, cwd, env, timeout)
         self._start()
         with tempfile.TemporaryDirectory() as folder:
             self._connection.send((arguments, os.path.abspath(cwd or "."), environment, folder))
@@ -82,7 +86,7 @@ def run_anew(arguments, cwd=None, env=None, timeout=600):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, **{name: str(value) for name, value in (env or {}).items()}},
+        env=_ours_and(env),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -115,7 +119,6 @@ def _enter(cwd, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
-    threading.main_thread()._set_native_id()  # as multiprocessing does, and os.fork does not
 
 
 def _execute(arguments):
@@ -148,9 +151,11 @@ def _status_of(arguments):
 
 
 def _main():
+    gc.disable()  # a tenth of the time of the imports
     for module in sys.argv[2:]:
         importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     arguments, *surroundings = _serve(Connection(int(sys.argv[1])))
     _enter(*surroundings)
     status = _status_of(arguments)

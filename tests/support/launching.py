@@ -7,13 +7,12 @@ COMMAND = "from loaderbench.cli import main; main()"
 
 # As torchrun does, but by forking, so that no rank has to import torch anew.
 _TWO_RANKS = """
-import os, sys, threading
+import os, sys
 code = sys.argv.pop(1)
 ranks = []
 for rank in "01":
     if not (pid := os.fork()):
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-        threading.main_thread()._set_native_id()  # as multiprocessing does, and os.fork does not
         exec(code)
         break
     ranks.append(pid)

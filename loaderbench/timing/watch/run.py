@@ -355,7 +355,8 @@ class Run(Listener):
             return False
         if not (stack and stack[-1].module.startswith(("torch.autograd", "torch.nn.parallel"))):
             return False
-        self._trainer_state = self._trainer_state or clock.ThreadState(self._trainer.native_id or 0)
+        if not self._trainer_state:
+            self._trainer_state = clock.ThreadState(clock.native_id(self._trainer))
         return bool(self._trainer_state.read()[0])
 
     def _note_source(self, stack: Stack) -> None:

@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset
 from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
 from loaderbench.timing import guard, patches
-from loaderbench.timing.recorder import NO_BATCH, Detail, Listener, Pass, Recorder, Wait
+from loaderbench.timing.recorder import Advance, Detail, Listener, Recorder, WaitAdder, WaitTotals
 from loaderbench.timing.render import short
 
 NOTING = "noting the DataLoaders"
@@ -29,15 +29,12 @@ _MOST_STEPS = 1000  # of a loader, whose times are kept for the tuner: enough fo
 
 
 @dataclass(eq=False)
-class Use:
+class Use(WaitTotals):
     """Adds up the batches of the loaders that one line builds. Times are in seconds."""
 
     file: str
     line: int
     loader: Any = None  # the latest that was looped over, if there is an `on_request`
-    batches: int = 0
-    waited: float = 0
-    between: float = 0  # from a batch to the request for the next of its epoch
     # The length of each step, on the clock and on the loop's thread, if there is an `on_request`.
     steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))
 
@@ -55,13 +52,21 @@ class Use:
         return self.waited / (self.waited + self.between or 1)
 
 
-@dataclass(slots=True)
-class _Stepping:
-    """An iterator's Use, and when the step of its latest batch began."""
+class _StepKeeper:
+    """Keeps the length of each step of an iterator's loop, and tells of each request."""
 
-    use: Use
-    since: int | None = None  # ns. None while no step is under way
-    thread_time: float = 0  # seconds for which the loop's thread had computed by then
+    def __init__(self, advance: Advance, use: Use, on_request: Callable[[Use], None]) -> None:
+        self._adder, self._use, self._on_request = WaitAdder(advance, use), use, on_request
+        self._computed = 0.0  # seconds for which the loop's thread had run as its step began
+
+    def next(self, iterator: Any) -> Any:
+        """Return the iterator's next batch."""
+        if (began := self._adder.step_began) is not None and iterator._num_yielded:
+            self._use.steps.append((clock.now() - began, clock.thread_time() - self._computed))
+        self._on_request(self._use)
+        batch = self._adder.next(iterator)
+        self._computed = clock.thread_time()
+        return batch
 
 
 class Uses(Listener):
@@ -72,7 +77,6 @@ class Uses(Listener):
         self.by_site: dict[tuple[str, int, object], Use] = {}
         self._on_request = on_request
         self._sites: weakref.WeakKeyDictionary[Any, tuple[str, int]] = weakref.WeakKeyDictionary()
-        self._iterators: weakref.WeakKeyDictionary[Pass, _Stepping] = weakref.WeakKeyDictionary()
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -83,32 +87,13 @@ class Uses(Listener):
             guard.attempt(NOTING, patches.tell_of_loaders, note_site, undo)
             yield
 
-    def on_iterator(self, source: Pass, loader: Any) -> None:
+    def on_iterator(self, loader: Any, advance: Advance) -> Advance:
         is_torchs = not getattr(loader, "uses_threads", False)
-        if is_torchs and (use := guard.attempt(NOTING, self.of, loader)):
-            self._iterators[source] = _Stepping(use)
-
-    def on_request(self, source: Pass, wait: Wait) -> Use | None:
-        if (stepping := self._iterators.get(source)) is None:
-            return None
-        use, since, stepping.since = stepping.use, stepping.since, None
-        if since is not None and wait.position:
-            step = (clock.now_ns() - since) / 1e9
-            use.between += step
-            if self._on_request:
-                use.steps.append((step, clock.thread_time() - stepping.thread_time))
+        if not (is_torchs and (use := guard.attempt(NOTING, self.of, loader))):
+            return advance
         if self._on_request:
-            self._on_request(use)
-        return use
-
-    def on_wait(self, log: Use, source: Pass, wait: Wait, batch: Any) -> None:
-        if batch is not NO_BATCH:
-            log.batches += 1
-            log.waited += wait.seconds
-            stepping = self._iterators[source]
-            stepping.since = wait.end
-            if self._on_request:
-                stepping.thread_time = clock.thread_time()
+            return _StepKeeper(advance, use, self._on_request).next
+        return WaitAdder(advance, use).next
 
     def _note_site(self, loader: Any, init: FrameType) -> None:
         """Note the user's innermost line on the way to `init`, the frame that builds a loader.
