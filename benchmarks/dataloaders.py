@@ -3,7 +3,7 @@
 Classes that start workers take all their samples in one round.
 """
 
-from harness.workloads import dataloaders, training
+from harness.workloads import dataloaders, parts, training
 from harness.workloads.cases import Timed, Tracked
 
 LOADERS = ["multi_epoch", "multisession", "concat"]
@@ -163,6 +163,19 @@ class Stages(Tracked):
     workload = training.stage
 
     def track_stage(self, stage: str) -> object:
+        return self.value
+
+
+class BatchParts(Tracked):
+    """Each part of a batch, over all workers, under the measured commit's default configuration."""
+
+    revision = 1
+    params = ([*parts.STAGES, "rest"], ["measured", "reference"])
+    param_names = ["part", "library"]
+    unit = "seconds"
+    workload = parts.part
+
+    def track_part(self, part: str, library: str) -> object:
         return self.value
 
 

@@ -108,6 +108,10 @@ class Library:
         self._caching(config["dataset"].get("cache_data", False))
         return chunk_dataset(str(folder), **config["dataset"])
 
+    def devices(self, dataset: Any) -> Mapping[str, Any]:
+        """Return the interpolators of a ChunkDataset, by each device's name."""
+        return dataset._experiment.devices
+
     def loader(self, kind: str, folders: Sequence[Path | str], config: Any) -> Any:
         """Make a "multi_epoch" loader of the first session, or a "multisession" or "concat" one.
 

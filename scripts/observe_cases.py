@@ -31,7 +31,7 @@ import harness
 from harness import synthetic
 from harness.library import measured
 from harness.synthetic import store
-from harness.workloads import cases, scale, training
+from harness.workloads import cases, parts, scale, training
 from loaderbench import process
 from loaderbench.errors import Skip
 from loaderbench.undisturbed import UndisturbedClock
@@ -136,9 +136,9 @@ def contents(folder: Path) -> str:
 
 def observe(benchmark: Any, params: tuple[Any, ...], observer: Observer) -> dict[str, Any]:
     """Run one case once, and return its data, its calls and its output."""
-    # All stages are read from one diagnosis, so the log of the first holds for the others.
-    is_a_later_stage = benchmark.workload is training.stage and training._SHARED.seek(0, 2)
-    if not is_a_later_stage:
+    # All stages or parts are read from one diagnosis, so the log of the first holds for the others.
+    shared = {training.stage: training._SHARED, parts.part: parts._SHARED}.get(benchmark.workload)
+    if not (shared and shared.seek(0, 2)):
         observer.folders.clear()
         observer.calls.clear()
     np.random.seed(0)

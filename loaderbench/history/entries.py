@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from loaderbench.gate.instruments.audit import CheckOutcome
 from loaderbench.history.jsonl import Entry
 
 
@@ -85,6 +86,27 @@ class ExactEvidence(Entry):
     # False for a case that the suite skips, and for a scenario that fails as a whole.
     ran: bool = True
     why_unchecked: str = ""  # as in `loaderbench compare`
+
+
+@dataclass(frozen=True)
+class CheckResults(Entry):
+    """How each check of one case ended on some commits, each of them on its own.
+
+    Where two lines have the same case and commit, the later one holds.
+    """
+
+    FILE: ClassVar = "checks.jsonl"
+    case: str
+    revision: int
+    date: int
+    checks: tuple[str, ...]
+    outcomes: tuple[CheckOutcome, ...]
+    commits: dict[str, tuple[int, ...]]  # for each of the checks, an index into the outcomes
+
+    def __post_init__(self) -> None:
+        known = set(range(len(self.outcomes)))
+        if any(len(row) != len(self.checks) or set(row) - known for row in self.commits.values()):
+            raise ValueError("a commit lacks the outcome of a check")
 
 
 @dataclass(frozen=True)

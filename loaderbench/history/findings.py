@@ -7,16 +7,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
 from typing import Literal
 
 from loaderbench.cases import Case, matches
-from loaderbench.history import steps
+from loaderbench.gate.instruments.audit import CheckOutcome
+from loaderbench.history import checks, faults, sizes, steps
 from loaderbench.history.entries import Confirmation, ExactEvidence
+from loaderbench.history.faults import Fault
 from loaderbench.history.rows import Point
 from loaderbench.history.series import History, Series, numbers
 from loaderbench.history.steps import StoredChange
-from loaderbench.units import duration, times
+from loaderbench.units import duration, plural, times
 
 # The heading of each kind of finding, the gravest first.
 KINDS = {
@@ -28,19 +29,14 @@ KINDS = {
     "stopped": "No longer runs",
     "slightly slower": "Slower, by less than a step",
     "fix": "Fixes",
+    "new": "Works for the first time",
     "faster": "Faster",
     "less memory": "Less memory",
     "open": "Open steps",
     "work": "Other work, with no step in time",
 }
-# Stored evidence has its findings only as sentences. These are their first words.
-_BEGINNINGS = {
-    "newly fails": "failure",
-    "wrong output": "wrong",
-    "output fixed": "fix",
-    "no longer fails": "fix",
-    "output changed": "changed",
-}
+FAULTS = {"failed": "failure", "wrong": "wrong", "skipped": "stopped"}  # the kind for each state
+_FIXES = {"failed": "It no longer fails", "wrong": "Its output is right again"}
 _COUNTS = {"allocated": "bytes allocated", "read": "bytes read", "calls": "calls"}
 _BYTES = (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")
 _EPOCH_END = "dataloaders.EpochEnd"
@@ -61,6 +57,7 @@ class Finding:
     # Whether it is known to hold at the newest commit. One comparison cannot tell of later ones.
     stands: bool = False
     step: StoredChange | None = None
+    fault: Fault | None = None  # its commits, if the history of its check is known
 
     @property
     def figure(self) -> str:
@@ -76,6 +73,11 @@ class Finding:
         """Whether it is a failure, wrong output or more memory that holds at the newest commit."""
         return self.stands and self.kind in ("failure", "wrong", "more memory")
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether a case fails, is wrong or no longer runs."""
+        return self.kind in FAULTS.values()
+
 
 def of(
     history: History, changes: Mapping[Case, Sequence[StoredChange]] | None = None
@@ -86,7 +88,7 @@ def of(
     """
     changes = steps.changes(history) if changes is None else changes
     found, evidence = list(map(_of_a_step, steps.among(changes))), steps.evidence(history)
-    stepped = defaultdict[Case, set[int]](set)
+    stepped, outcomes = defaultdict[Case, set[int]](set), checks.stored(history)
     for step in found:
         stepped[step.case].add(step.head)
     for case, series in sorted(history.merged.items()):
@@ -95,10 +97,11 @@ def of(
         found += _of_the_outcomes(history, case, series, evidence[case.name])
         stored = list(_of_the_memory(history, case)) if case.unit == "bytes" else []
         told = {(one.kind, one.head) for one in stored} | {("work", at) for at in stepped[case]}
-        exact = () if case.is_check else _of_the_evidence(case, evidence[case.name])
+        runs = outcomes.get(case.name, {})
+        exact = () if case.is_check else _of_the_output(history, case, evidence[case.name], runs)
         found += *stored, *(one for one in exact if (one.kind, one.head) not in told)
     for case in history.scenarios:
-        found += _of_the_evidence(case, evidence[case.name])
+        found += _of_the_output(history, case, evidence[case.name], outcomes.get(case.name, {}))
     found += _of_paired_runs(history, {(one.case, one.head) for one in found if not one.step})
     found += _of_small_slowdowns(history, changes)
     order = list(KINDS)
@@ -147,72 +150,106 @@ def _of_the_outcomes(
     history: History, case: Case, series: Series, evidence: Mapping[steps.Span, ExactEvidence]
 ) -> Iterator[Finding]:
     """Yield where a case began to fail, to be wrong or to be skipped, and where that was fixed."""
-    by_state = groupby(series, lambda place: state_of(case, series[place]))
-    stretches = [(state, list(places)) for state, places in by_state]
-    for number, (state, places) in enumerate(stretches):
-        # A case that is skipped from the first waits for a feature that comes later.
-        if state == "ok" or (state == "skipped" and number == 0):
+    states = {place: _state_and_way(case, point) for place, point in series.items()}
+    for fault in faults.of(states):
+        point = series[fault.first]
+        if fault.state == "skipped" and fault.before is None:  # it waits for a later feature
             continue
-        head = places[0]
-        base = max((place for place in series if place < head), default=None)
-        later = stretches[number + 1 :]
-        # A skip does not show that it was undone, and neither does a failure after wrong output.
-        better = ("ok",) if state == "wrong" else ("ok", "wrong")
-        undone = next((start for then, (start, *_) in later if then in better), None)
-        if state == "skipped":
-            text = f"It is skipped: {series[head].reason}"
-            yield Finding("stopped", case, base, head, text, undone_at=undone, stands=not later)
-            continue
-        if state == "wrong":
-            exact = None if base is None else evidence.get((history.code[base], history.code[head]))
-            text = _wrongness(case, [series[place] for place in places], exact)
-            yield Finding("wrong", case, base, head, text, undone_at=undone, stands=not later)
+        if fault.state == "wrong":
+            span = history.code[fault.before or 0], history.code[fault.first]
+            text = _wrongness(case, point, evidence.get(span))
         else:
-            yield from _failures(case, series, places, base, undone)
-        if later:
-            next_state, next_places = later[0]
-            if next_state in better:
-                words = "It no longer fails." if state == "failed" else "Its output is right again."
-                yield Finding("fix", case, places[-1], next_places[0], words)
+            text = f"It {'fails' if fault.state == 'failed' else 'is skipped'}: {point.reason}"
+        yield _of_a_fault(case, fault, text)
+        if fault.fix and fault.state in _FIXES:
+            yield Finding("fix", case, *fault.fix, f"{_FIXES[fault.state]}.")
 
 
-def _failures(
-    case: Case, series: Series, places: Sequence[int], base: int | None, undone: int | None
-) -> Iterator[Finding]:
-    """Yield a finding for each different error in `places`, a stretch of commits that all fail."""
+def _state_and_way(case: Case, point: Point) -> tuple[str, str]:
+    """Return what a case did at one commit, and a text that differs if it did so in another way."""
+    state = state_of(case, point)
     # The line of an error moves from commit to commit, so it does not tell errors apart.
-    for _, group in groupby(places, lambda place: series[place].reason.partition(" (at ")[0]):
-        same = list(group)
-        text, stands = f"It fails: {series[same[0]].reason}", same[-1] == max(series)
-        yield Finding("failure", case, base, same[0], text, undone_at=undone, stands=stands)
-        base = same[-1]
+    ways = {"failed": point.reason.partition(" (at ")[0], "wrong": f"{point.value:.3g}"}
+    return state, ways.get(state, "")
 
 
-def _wrongness(case: Case, points: Sequence[Point], exact: ExactEvidence | None) -> str:
-    """Say how the output of a check was wrong at these points."""
+def _of_a_fault(case: Case, fault: Fault, text: str, is_current: bool = True) -> Finding:
+    """Return a fault as a finding. `is_current`: its last result holds at the newest commit."""
+    return Finding(
+        kind=FAULTS[fault.state],
+        case=case,
+        base=fault.before,
+        head=fault.first,
+        text=text,
+        undone_at=fault.fixed_at,
+        stands=fault.after is None and is_current,
+        fault=fault,
+    )
+
+
+def _wrongness(case: Case, point: Point, exact: ExactEvidence | None) -> str:
+    """Say how the output of a check was wrong at one commit."""
     if case.group != _EPOCH_END:
-        error = max(point.value for point in points)
-        return f"Its values differ from the reference library's by up to {error:.3g}."
+        return f"Its values differ from the reference library's by up to {point.value:.3g}."
     symptom = "A plain loop over the loader raises after the last batch"
     if exact and "failure" in exact.worse:
         return f"{symptom}: {exact.findings[0].split(': ', 2)[-1]}"
     return f"{symptom}, or goes on."
 
 
+def _of_the_output(
+    history: History, case: Case, evidence: Mapping[steps.Span, ExactEvidence], runs: checks.Runs
+) -> Iterator[Finding]:
+    """Yield the findings of a case's checks, and those of its comparisons that they do not tell."""
+    followed = list(_of_the_checks(history, case, evidence, runs)) if runs else []
+    told = {(one.kind, one.head) for one in followed}
+    yield from followed
+    for one in _of_the_evidence(case, evidence):
+        if (one.kind, one.head) in told or (one.kind == "fix" and ("new", one.head) in told):
+            continue
+        if one.kind == "fix" and {one.base, one.head} <= runs.keys():
+            # No check was at fault before, so the output only took the form of the oracle's.
+            text = one.text.replace("fixed", "changed", 1).removesuffix(" The base was wrong.")
+            yield replace(one, kind="changed", text=text)
+        else:
+            yield one
+
+
+def _of_the_checks(
+    history: History, case: Case, evidence: Mapping[steps.Span, ExactEvidence], runs: checks.Runs
+) -> Iterator[Finding]:
+    """Yield the faults, fixes and new features of a case's checks. Checks that agree share one."""
+    shared = defaultdict[Fault, dict[str, CheckOutcome]](dict)
+    better = defaultdict[tuple[str, steps.Span, str], list[str]](list)
+    for name, outcomes in checks.by_check(runs).items():
+        for fault in checks.faults_of(outcomes):
+            shared[fault][name] = outcomes[fault.first]
+            if fault.fix:
+                better["fix", fault.fix, _FIXES[fault.state]].append(name)
+        if span := checks.first_success(outcomes):
+            better["new", span, "It works for the first time"].append(name)
+    newest = history.code[max(history.merged.get(case) or history.measured_places)]
+    for fault, alike in shared.items():
+        how = next(iter(alike.values())).how
+        what = "It fails" if fault.state == "failed" else "It differs from the reference library"
+        is_current = checks.same_until(fault.last, evidence) >= newest
+        yield _of_a_fault(case, fault, f"{what} for {_some(list(alike))}: {how}.", is_current)
+    for (kind, span, words), names in better.items():
+        yield Finding(kind, case, *span, f"{words} for {_some(names)}.")
+
+
+def _some(names: Sequence[str]) -> str:
+    """Name the first of some checks, and say how many more there are."""
+    return names[0] + (f" (and {plural(len(names) - 1, 'more check')})" if names[1:] else "")
+
+
 def _of_the_memory(history: History, case: Case) -> Iterator[Finding]:
     """Yield the large changes of a stored size, on the machine that has the newest commit."""
     peaks = numbers(history.machines[case][history.newest_machine(case)])
-    for base, head in pairwise(peaks):
-        ratio = peaks[head] / peaks[base]
-        if history.code[base] == history.code[head] or max(ratio, 1 / ratio) <= steps.MEMORY_STEP:
+    for base, head in sizes.jumps(peaks):
+        if history.code[base] == history.code[head]:
             continue
-        # How much of the change is left at each later commit, as a factor in its own direction.
-        left = {
-            place: peak / peaks[base] if ratio > 1 else peaks[base] / peak
-            for place, peak in peaks.items()
-            if place > head
-        }
-        undone = next((place for place in left if left[place] <= steps.MEMORY_STEP), None)
+        ratio, undone = peaks[head] / peaks[base], sizes.undone_at(peaks, base, head)
         old, new = (amount(peaks[place], "bytes") for place in (base, head))
         yield Finding(
             kind="more memory" if ratio > 1 else "less memory",
@@ -232,19 +269,11 @@ def _of_the_evidence(case: Case, evidence: Mapping[steps.Span, ExactEvidence]) -
     for (base, head), exact in evidence.items():
         for sentence in exact.findings:
             text = f"{sentence[:1].upper()}{sentence[1:]}."
-            yield Finding(_kind_of(sentence, exact), case, base, head, text)
+            yield Finding(checks.kind_of(sentence, exact), case, base, head, text)
         if exact.output_changed and not exact.findings:
             yield Finding("changed", case, base, head, "The output changed.")
         if exact.moved:
             yield Finding("work", case, base, head, f"In a call: {_moves(exact)}.")
-
-
-def _kind_of(sentence: str, exact: ExactEvidence) -> str:
-    """Return the kind of finding that one sentence of the stored evidence tells of."""
-    for beginning, kind in _BEGINNINGS.items():
-        if sentence.startswith(beginning):
-            return kind
-    return "changed" if exact.output_changed and "memory" not in exact.worse else "more memory"
 
 
 def _of_paired_runs(history: History, known: set[tuple[Case, int]]) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from loaderbench.cases import brackets
 from loaderbench.errors import UserError
 from loaderbench.history.entries import (
     Baseline,
+    CheckResults,
     Commit,
     Confirmation,
     ExactEvidence,
@@ -53,7 +54,7 @@ def merge(shards: Sequence[Store], target: Store, trusted: bool = False) -> list
         for shard in shards:
             target.add(Row, _replaced(shard, target))
         target.write(Commit, commits)
-        for kind in Confirmation, ExactEvidence, ReportedFinding:
+        for kind in Confirmation, ExactEvidence, CheckResults, ReportedFinding:
             target.write(kind, _by_date(stores, kind))
         target.write(Baseline, {each.case: each for each in _by_date(stores, Baseline)}.values())
     done = f"Merged {len(shards)} folders into {target.folder}: {len(files)} files changed."

@@ -13,12 +13,12 @@ from itertools import pairwise
 
 from loaderbench import clock, git
 from loaderbench.cases import Case, matches
-from loaderbench.gate import engine
+from loaderbench.gate import auditing, engine
 from loaderbench.gate.answer import details
 from loaderbench.gate.queue.comparing import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
-from loaderbench.history import coverage, machine, series, steps
-from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
+from loaderbench.history import checks, coverage, machine, series, steps
+from loaderbench.history.entries import CheckResults, Commit, Confirmation, ExactEvidence
 from loaderbench.history.series import History
 from loaderbench.history.store import Store
 from loaderbench.progress import Progress
@@ -145,6 +145,7 @@ class Scheduler:
                     pair: names for pair, names in later if set(names) - set(first.get(pair, ()))
                 }
                 self._examine(new)
+            self._follow_checks()
             self.deadline = min(self.deadline, clock.monotonic() + budget)
             for seconds in (FIRST_BUDGET, SECOND_BUDGET) if timing else ():
                 for (base, head), step in self.untimed(seconds):
@@ -160,6 +161,29 @@ class Scheduler:
             self.say(f"Checking {base[:8]} and {head[:8]}: {plural(len(names), 'case')}")
             self.compare(base, head, names)
             self.examined += 1
+
+    def _follow_checks(self) -> None:
+        """Run the checks of each case that had a fault or a fix, at the commits that lack them."""
+        history = self.history
+        known, done = steps.evidence(history), checks.stored(history)
+        with ExitStack() as sides:  # which stay laid out for the next case
+            for case in (*history.merged, *history.scenarios):
+                if case.is_check or not matches(case.name, self.patterns):
+                    continue
+                results = checks.results_of(history, case)
+                places = checks.lacking(results, known[case.name], done.get(case.name, {}))
+                commits = list(filter(self.has, (history.commits[place].hash for place in places)))
+                if clock.monotonic() > self.deadline:
+                    break
+                if set(commits) & set(self.commits) and case.name in self._todays_cases:
+                    self.say(
+                        f"Following the checks of {case.name}: {plural(len(commits), 'commit')}"
+                    )
+                    laid_out = sides.enter_context(self.gate.sides(*commits))
+                    outcomes = auditing.outcomes(self.gate, case.name, laid_out)
+                    runs = dict(zip(commits, outcomes, strict=True))
+                    self.store.add(CheckResults, [checks.to_store(case, runs, int(clock.date()))])
+        self._read_verdicts()
 
     def unexamined(self) -> dict[tuple[str, str], list[str]]:
         """Return the cases that lack exact evidence, by pair of commits, newest first."""

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 
 from loaderbench.cases import Case, Extras, variant_of
-from loaderbench.history.entries import Commit, Confirmation, ExactEvidence
+from loaderbench.history.entries import CheckResults, Commit, Confirmation, ExactEvidence
 from loaderbench.history.rows import Point, Row, Setup
 from loaderbench.history.store import LISTING, Store
 from loaderbench.history.variants import variant_in
@@ -27,6 +27,7 @@ class History:
     commits: Sequence[Commit]
     confirmations: list[Confirmation]  # of today's revisions
     evidence: list[ExactEvidence]
+    checks: list[CheckResults]
     series: dict[tuple[Setup, Case], Series]  # the machine that measured last comes last
     measured: dict[Setup, float]  # when each machine last measured, the latest first
     left_out: list[str]  # a sentence on each kind of stored result that is in no series
@@ -123,6 +124,7 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
         commits,
         _confirmations(store, current=True),
         store.read(ExactEvidence),
+        store.read(CheckResults),
         {key: dict(sorted(series[key].items())) for key in in_order},
         dict(sorted(measured.items(), key=lambda item: -item[1])),
         [_left_out(*kind) for kind in kinds if kind[0]],
@@ -133,7 +135,8 @@ def load(store: Store, commits: Sequence[Commit], wanted: Collection[str]) -> Hi
 def with_verdicts(history: History, store: Store) -> History:
     """Return the same history with the verdicts that are stored by now."""
     confirmations, evidence = _confirmations(store, current=True), store.read(ExactEvidence)
-    return replace(history, confirmations=confirmations, evidence=evidence)
+    checks = store.read(CheckResults)
+    return replace(history, confirmations=confirmations, evidence=evidence, checks=checks)
 
 
 def _confirmations(store: Store, current: bool) -> list[Confirmation]:

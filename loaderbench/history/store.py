@@ -20,6 +20,7 @@ from loaderbench.folders import SUITE, home, write_atomically
 from loaderbench.history import jsonl, variants
 from loaderbench.history.entries import (
     Baseline,
+    CheckResults,
     Commit,
     Confirmation,
     ExactEvidence,
@@ -193,7 +194,8 @@ class Store:
 
     def _our_files(self) -> dict[Path, type[Entry]]:
         """Return the name of each of our own files, with the type of its lines."""
-        kinds = Origin, Commit, Confirmation, ExactEvidence, ReportedFinding, Baseline, Row
+        verdicts = Confirmation, ExactEvidence, CheckResults, ReportedFinding
+        kinds = Origin, Commit, *verdicts, Baseline, Row
         return {Path(k.FILE): k for k in kinds} | dict.fromkeys(self.names("notes/*.jsonl"), Note)
 
     def repair(self) -> list[str]:
