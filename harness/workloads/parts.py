@@ -9,14 +9,15 @@ from harness.workloads.data import SYNTHETIC
 
 BATCHES = 16  # that are timed: enough for a steady mean, in a few seconds
 WARMUP = 4  # batches before those, while the workers start
-# The stage of each part but "rest", which has all other work on the batch.
+# The stages of each part but "rest", which has all other work on the batch.
 STAGES = {
-    "screen": "screen",
-    "rescale": "rescale",
-    "responses": "responses",
-    "other_devices": "other_devices",
-    "transforms": "transform",
-    "stacking": "batchify",
+    "screen": ["screen"],
+    "rescale": ["rescale"],
+    "responses": ["responses"],
+    "other_devices": ["other_devices"],
+    "transforms": ["transform"],
+    "stacking": ["batchify"],
+    "handover": ["handover", "release"],
 }
 _WAITING = "wait", "unexplained", "start", "end"  # stages that are no work on a batch
 # asv runs each part's case in a process of its own. Those forked from one server share this file,
@@ -38,12 +39,12 @@ def _parts(library: Library) -> dict[str, float]:
     [folder] = SYNTHETIC.sessions(1, config)
     dataset = library.dataset(folder, config)
     for name, device in library.devices(dataset).items():
-        stage = name if name in STAGES else "other_devices"
+        stage = name if name in ("screen", "responses") else "other_devices"
         device.interpolate = harness.stage(stage)(device.interpolate)
         if hasattr(device, "rescale_frame"):
             device.rescale_frame = harness.stage("rescale")(device.rescale_frame)
     loader = library.session_loader(dataset, **config["dataloader"])
     stages = harness.diagnose(loader, n_batches=BATCHES, n_warmup=WARMUP).stages
     own = {name: stage.own for name, stage in stages.items() if name not in _WAITING}
-    found = {part: own.pop(stage, 0.0) for part, stage in STAGES.items()}
+    found = {part: sum(own.pop(name, 0.0) for name in names) for part, names in STAGES.items()}
     return found | {"rest": sum(own.values())}

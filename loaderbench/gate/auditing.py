@@ -11,7 +11,9 @@ from loaderbench.gate.worker.messages import Task
 
 
 def outcomes(gate: Gate, name: str, sides: Sequence[Side]) -> list[dict[str, CheckOutcome]]:
-    """Return, for each side, how each check of a listed case ends, on the suite's smallest data."""
+    """Return, for each side, how each check of a case ends, on the suite's smallest data."""
+    if name not in gate.listed:
+        gate.cases([], controls=True)
     suite, case = gate.suite, gate.listed[name]
     tasks = [Task(suite, replace(side, environment=suite.small), case) for side in sides]
     oracle = Task(suite, replace(sides[-1], environment=suite.small | suite.oracle), case)
