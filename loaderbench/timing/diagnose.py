@@ -37,7 +37,7 @@ _NODE_PROCESSES = (
     "A ParallelMapper with method='process' cannot be seen into, so its time is unexplained. "
     "With method='thread' it can."
 )
-_TOGETHER = 16  # batches that are added up at once, as loading empties the processor's caches
+_TOGETHER = 64  # batches that are added up at once. A run of the default length ends before that
 _SLIGHT_START = 0.02  # of an epoch. A start that takes less is not worth timing a second time
 _NOTABLE_START = 0.25  # seconds of a start, from which a user is told that it was left out
 _FROM_STORAGE = 0.1  # of the bytes that were read. With less from storage, the cache served them

@@ -30,7 +30,7 @@ _DIGEST_SECONDS = 0.01  # seconds of hashing, after which no more than the fewes
 _LEAST_GROWTH = 20e6  # bytes of one worker. Less may be the allocator settling
 _BATCHES_HELD = 3  # batches that a healthy worker may hold at once, while it makes and sends them
 RISES = 3  # between readings of a worker's memory, which tell growth from a single step
-_LONGEST_GAP = 4  # times the batches so far, by which memory is read again though it is steady
+_LONGEST_GAP = 8  # times the batches so far, by which memory is read again though it is steady
 _LEAST_COMPUTING = 0.01  # seconds for which a pool's thread has run, so that it did not only start
 _LEAST_SHARE = 0.1  # of the worker's own time, for a pool's thread to count as sharing the work
 
