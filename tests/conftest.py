@@ -1,6 +1,8 @@
 import gc
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -20,7 +22,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # 2**4 cycles, the least that it takes
 
 GATE = "tests/loaderbench/gate/"
-FIRST = GATE, "tests/test_", "tests/benchmarks/"  # the longest, so that none is left for the end
+FIRST = GATE, "tests/benchmarks/", "tests/test_"  # the longest, so that none is left for the end
 
 
 @pytest.hookimpl(wrapper=True)
@@ -58,6 +60,18 @@ def _earlier_objects_frozen():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _left_workers_ended():
+    """End the workers that a test leaves. For the garbage collector, torch takes 5 s over each."""
+    before = set(multiprocessing.active_children())
+    yield
+    for worker in set(multiprocessing.active_children()) - before:
+        torchs = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # which would raise an error
+        worker.kill()
+        worker.join()
+        signal.signal(signal.SIGCHLD, torchs)
+
+
 @pytest.fixture(scope="session")
 def program():
     """Finds a system program. Without it the test is skipped, except in CI, where it fails."""
@@ -72,10 +86,18 @@ def program():
     return find
 
 
-# What the fork servers import once. None of it may read a variable or a file that a test sets.
+# What the fork servers import once. None of it may read a variable or a file that a test sets,
+# or import `harness`, which a user's code may have its own of.
 THE_COMMAND = (
     *("loaderbench.cli", "loaderbench.gate.engine", "loaderbench.project.own"),
-    *("pydantic", "rich.console", "rich.table"),
+    *(
+        "loaderbench.training.command",
+        "numpy.ma",
+        "omegaconf",
+        "pydantic",
+        "rich.console",
+        "rich.table",
+    ),
     *(("asv.config", "asv.environment") if find_spec("asv") else ()),  # the frameworks' lacks it
 )
 TORCH = "torch", "torch._dynamo"  # an optimizer imports the second, which takes as long again

@@ -17,6 +17,7 @@ from loaderbench.errors import explain
 from loaderbench.folders import SUITE
 from loaderbench.project import packages
 from loaderbench.project.library import CHOICE, choose
+from tests.support.launching import after
 
 ANCHORS = "a0: &a0 [1, 1]\n" + "".join(
     f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(12)
@@ -29,12 +30,11 @@ TEXTS = "a0: xx\n" + "".join(f"a{n + 1}: {f'${{a{n}}}' * 10}\n" for n in range(1
     [
         (ANCHORS + "dataset: {extra: *a12}", "anchors that expand"),
         ("dataset: &a {extra: *a}", "anchors that expand"),
-        (TEXTS + "dataset:\n  extra: ${a12}", "never end"),
         ("dataset: " + "[" * 100_000, "nest"),
         ("dataloader: {batch_size: " + "9" * 400 + "}", "batch_size is 999"),
         ("dataloader: {batch_size: " + "9" * 5000 + "}", "impossible value"),
     ],
-    ids=["anchors", "cycle", "references", "depth", "digits", "more digits"],
+    ids=["anchors", "cycle", "depth", "digits", "more digits"],
 )
 def test_a_configuration_past_a_limit_is_refused(loaderbench, home, text, message):
     (home / "c.yaml").write_text(text)
@@ -43,6 +43,16 @@ def test_a_configuration_past_a_limit_is_refused(loaderbench, home, text, messag
     assert done.returncode == 2
     assert message in done.stderr
     assert "more than once" in done.stderr
+
+
+def test_references_that_never_end_are_refused(python, home):
+    (home / "c.yaml").write_text(TEXTS + "dataset:\n  extra: ${a12}")
+    impatient = "from loaderbench.recordings import config; config.PATIENCE = 0.3"
+    arguments = "loader", "--data", synthetic.sessions(1)[0], "--config", "c.yaml"
+    done = python(*after(impatient, *arguments), cwd=home, timeout=60)
+    assert done.returncode == 2
+    assert "never end" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -400,8 +400,9 @@ def test_any_other_process_of_the_context_sends_at_once():
 def test_memory_is_used_again_and_goes_with_the_epoch(collate):
     before, counts, all_blocks = blocks_in(), [], set()
     for _ in harness.DataLoader(Items(600, filled), 2, num_workers=2, collate_fn=collate):
-        counts.append(len(blocks_in() - before))
-        all_blocks |= blocks_in() - before
+        blocks = blocks_in() - before
+        counts.append(len(blocks))
+        all_blocks |= blocks
     del _
     assert 0 < max(counts) <= 24
     assert len(all_blocks) < 150  # for 300 batches
@@ -488,7 +489,8 @@ def test_a_stuck_worker_times_out():
     batches._shutdown_workers()
 
 
-def test_a_dead_worker_is_an_error_and_its_batches_stay_whole():
+def test_a_dead_worker_is_an_error_and_its_batches_stay_whole(monkeypatch):
+    monkeypatch.setattr(data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)  # seconds, in place of 5
     batches = iter(harness.DataLoader(Items(99, filled), num_workers=1))
     kept = [next(batches) for _ in range(3)]
     with pytest.raises(RuntimeError, match="DataLoader worker"):
@@ -503,7 +505,6 @@ def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
     batches = iter(loader)
     with pytest.raises(TypeError, match="cannot pickle 'generator'"):
         next(batches)
-    batches._shutdown_workers()  # left to the garbage collector, that takes torch 5 s
 
 
 def test_it_is_torchs_class_with_torchs_arguments():
