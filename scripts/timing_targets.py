@@ -29,7 +29,7 @@ from loaderbench.training.script.uses import Uses
 
 PLANTED = 0.040  # seconds a batch in the slow stage, far above the error of a sleep
 STEP = 0.008  # seconds of the step, so that the planted stage outweighs it even with two workers
-FAST_ADDS = 1.5e-6  # seconds a batch, at most: what `run --fast` added in version 0.2.0
+FAST_MOST = 1.18  # times a plain loop over single numbers: what `run --fast` took in version 0.2.0
 IN_WORKERS = "read", "decode", "transform", "mine", "fetch", "batchify", "handover"
 IN_STEP = "step", "forward", "backward"
 
@@ -163,8 +163,8 @@ def fast() -> Iterator[bool]:
             batches = iter(DataLoader(numbers, None))
             return timeit.timeit(batches.__next__, number=len(numbers)) / len(numbers)
 
-    added = statistics.median(cost(True) - cost(False) for _ in range(60))
-    yield held(f"added to a batch by --fast: {added * 1e6:.2f} µs", added <= FAST_ADDS)
+    ratio, line = paired(partial(cost, True), partial(cost, False), 100)
+    yield held(f"noted by --fast over plain, a batch of one number: {line}", ratio <= FAST_MOST)
 
 
 class Planted:

@@ -16,7 +16,6 @@ from tests.support.forkserver import ForkServer, run_anew
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
-
 # Idle threads of torch and NumPy would spin, and take the core from the test that runs beside.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # 2**4 cycles, the least that it takes
@@ -87,17 +86,11 @@ def program():
 
 
 # What the fork servers import once. None of it may read a variable or a file that a test sets,
-# or import `harness`, which a user's code may have its own of.
+# or import `harness`, since a user's code may have a module of that name.
 THE_COMMAND = (
     *("loaderbench.cli", "loaderbench.gate.engine", "loaderbench.project.own"),
-    *(
-        "loaderbench.training.command",
-        "numpy.ma",
-        "omegaconf",
-        "pydantic",
-        "rich.console",
-        "rich.table",
-    ),
+    *("loaderbench.training.command", "numpy.ma", "omegaconf"),
+    *("pydantic", "rich.console", "rich.table"),
     *(("asv.config", "asv.environment") if find_spec("asv") else ()),  # the frameworks' lacks it
 )
 TORCH = "torch", "torch._dynamo"  # an optimizer imports the second, which takes as long again

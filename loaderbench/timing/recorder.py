@@ -2,6 +2,7 @@
 
 `benchmark`, `diagnose`, `compare` and the tuner ask for the batches themselves, through a Consumer.
 Under `watch` and `run` the user's loop asks, and torch's patched iterators pass each request on.
+Under `--fast` and `--tune` they only add their waits up.
 """
 
 import os
