@@ -7,8 +7,9 @@ from typing import Any
 
 import harness
 from harness import synthetic
-from harness.library import tensors
+from harness.library import measured, tensors
 from harness.workloads import configs, dataloaders
+from harness.workloads.data import SYNTHETIC
 from loaderbench.errors import Skip
 from loaderbench.timing.report import Report
 
@@ -51,8 +52,13 @@ def _report() -> Report:
 
 
 def diagnosis() -> str:
-    """Return the text of `harness.diagnose` on the library's loader and that model."""
-    return str(_report())
+    """Return the text of `harness.diagnose` on that model, fed under the default configuration."""
+    library = measured()
+    config = library.default_config()
+    [folder] = SYNTHETIC.sessions(1, config)
+    settings = {**config["dataloader"], "batch_size": 4}  # a quarter, so that it takes seconds
+    loader = library.session_loader(library.dataset(folder, config), **settings)
+    return str(harness.diagnose(loader, training_step(), n_batches=10, n_warmup=3))
 
 
 def _diagnose() -> dict[str, list[float]]:

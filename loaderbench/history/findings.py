@@ -62,11 +62,7 @@ class Finding:
     @property
     def figure(self) -> str:
         """The ratio in words."""
-        if self.ratio is None:
-            return ""
-        if self.case.timed or self.case.quantity == "time":
-            return factor(self.ratio)
-        return f"{times(max(self.ratio, 1 / self.ratio))} {'more' if self.ratio > 1 else 'less'}"
+        return figure_of(self.case, self.ratio)
 
     @property
     def is_broken(self) -> bool:
@@ -358,6 +354,15 @@ def amount(value: float, unit: str = "") -> str:
     if unit.startswith("times") and value:
         return times(value)
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def figure_of(case: Case, ratio: float | None) -> str:
+    """Put a ratio of a case's times or sizes in words, or return "" if there is none."""
+    if ratio is None:
+        return ""
+    if case.timed or case.quantity == "time":
+        return factor(ratio)
+    return f"{times(max(ratio, 1 / ratio))} {'more' if ratio > 1 else 'less'}"
 
 
 def factor(ratio: float) -> str:

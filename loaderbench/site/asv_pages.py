@@ -41,10 +41,9 @@ def align(
         stored = {places[at]: value for at, value in values if at in places and value}
         if not stored:
             continue
-        if case in site.levels:
-            level = steps.level(site.changes.get(case, ()), stored)
-        else:
-            level = {max(stored): site.latest(case, stored)}
+        level = site.level(case, stored)
+        if not site.is_timed(case):  # so that asv's list blames no commit for its noise
+            level = {max(level): level[max(level)]}
         asv_steps = graph.get_steps() if graph.scalar_series else graph.get_steps()[index]
         asv_steps[:] = _flat_stretches(level, numbered)
         if (

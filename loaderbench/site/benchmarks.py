@@ -6,27 +6,32 @@ from pathlib import Path
 
 from loaderbench.cases import Case
 from loaderbench.gate.suites.parsing import parse
+from loaderbench.gate.suites.scenarios import PREFIX
 from loaderbench.history.findings import Finding
 from loaderbench.site.choices import items
+from loaderbench.site.operations import timed_case_of
 from loaderbench.site.views import Site, View, basis, runs
 
 
 def descriptions(folder: Path) -> dict[str, str]:
     """Return the first paragraph of each docstring in a suite, read without running it.
 
-    A key is the name of a module, class or method, or `module.*.method` for a method that classes
-    share. The key `counts of module.Class` gives the name of the class that counts that one's work.
+    A key is the name of a module, scenario, class or method, or `module.*.method` for a method that
+    classes share. The key `counts of module.Class` gives the class that counts that one's work.
     """
     found = {}
-    for file in folder.glob("*.py"):
+    for file in folder.rglob("*.py"):
         if not (module := parse(file.read_bytes())):  # it is being edited
             continue
-        found[file.stem] = ast.get_docstring(module)
+        path = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        found[path] = ast.get_docstring(module)
+        for function in (node for node in module.body if isinstance(node, ast.FunctionDef)):
+            found[f"{path}.{function.name.removeprefix(PREFIX)}"] = ast.get_docstring(function)
         for owner in (node for node in module.body if isinstance(node, ast.ClassDef)):
-            found[name := f"{file.stem}.{owner.name}"] = ast.get_docstring(owner)
+            found[name := f"{path}.{owner.name}"] = ast.get_docstring(owner)
             for node in owner.body:
                 if isinstance(node, ast.FunctionDef):
-                    shared = f"{file.stem}.*" if owner.name.startswith("_") else name
+                    shared = f"{path}.*" if owner.name.startswith("_") else name
                     found[f"{shared}.{node.name}"] = ast.get_docstring(node)
                 elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "timed":
                     found[f"counts of {ast.unparse(node.value)}"] = name
@@ -41,7 +46,7 @@ def write(site: Site, described: dict[str, str]) -> None:
     for name, own in site.benchmarks.items():
         module, method = name.partition(".")[0], name.rpartition(".")[2]
         keys = own[0].group, name, f"{module}.*.{method}", module
-        words = [described[key] for key in keys if key in described]
+        words = [described[key] for key in dict.fromkeys(keys) if key in described]
         counter = described.get(f"counts of {own[0].group}", "")
         cards = [_card(site, case, found[case], graphs.get(case, ""), counter) for case in own]
         site.write(
@@ -64,7 +69,6 @@ def _card(site: Site, case: Case, findings: list[Finding], graph: str, counter: 
 
     `counter` names the class that counts this case's work, if there is one.
     """
-
     series, changes = site.history.merged.get(case, {}), site.changes.get(case, [])[::-1]
     level = defaultdict(list)
     for change in changes:
@@ -82,4 +86,5 @@ def _card(site: Site, case: Case, findings: list[Finding], graph: str, counter: 
         "others": [finding for finding in findings if not finding.step],
         "gaps": runs(series, lambda place: (series[place].outcome, series[place].reason)),
         "counts": site.cases.get(counts),
+        "timed": site.cases.get(timed_case_of(case)),
     }

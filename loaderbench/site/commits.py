@@ -3,10 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain
+from textwrap import shorten
 
 from loaderbench.history import steps
 from loaderbench.history.findings import KINDS, Finding
-from loaderbench.site.views import Site, View, grouped
+from loaderbench.site import net
+from loaderbench.site.views import Site, grouped, when
+
+LONGEST_SUBJECT = 70  # characters in a list of commits, so that it fits a narrow window
+LONGEST_TEXT = 130  # characters of a finding in the net change, which is about one line
 
 
 def write(site: Site) -> None:
@@ -28,12 +33,41 @@ def write(site: Site) -> None:
             unchecked=site.unchecked.get(place, []),
             scenarios=scenarios[place],
         )
+    _write_other_names(site)
     site.write(
         "compare.html",
         "compare.html",
+        choices={place: _described(site, place, by_head[place]) for place in reversed(site.paged)},
+        net=net.sections(site.history, site.findings),
+        longest=LONGEST_TEXT,
         sections=_sections(site.findings),
-        steps=[_for_the_script(site, one) for one in site.steps if one.kind != "open"],
     )
+
+
+def _write_other_names(site: Site) -> None:
+    """Lead to each commit's page from its hash as git and GitHub show it: of 7 digits, or whole."""
+    named = defaultdict(list)
+    for place in site.paged:
+        for length in 7, None:
+            named[site.short(place, length)].append(place)
+    for name, places in named.items():
+        if name != site.short(places[0]):
+            site.write(f"commits/{name}.html", "redirect.html", name=name, places=places)
+
+
+def _described(site: Site, place: int, findings: Iterable[Finding]) -> str:
+    """Describe a commit for a list to choose from. With no subject, say what it did."""
+    commit = site.history.commits[place]
+    kinds = dict.fromkeys(KINDS[one.kind].partition(",")[0].lower() for one in findings)
+    about = site.about["subjects"].get(commit.hash) or ", ".join(kinds)
+    number = f"#{commit.pull_request}" if commit.pull_request else ""
+    words = (
+        site.short(place),
+        when(commit.date),
+        number,
+        shorten(about, LONGEST_SUBJECT, placeholder=" …"),
+    )
+    return " · ".join(filter(None, words))
 
 
 def _timed_cases_checked(site: Site) -> dict[int, Counter[str]]:
@@ -70,9 +104,3 @@ def _sections(findings: Iterable[Finding]) -> dict[str, list[list[Finding]]]:
     for row in grouped(findings):
         sections[row[0].kind].append(row)
     return {kind: rows for kind, rows in sections.items() if rows}
-
-
-def _for_the_script(site: Site, step: Finding) -> View:
-    """Return what the script in compare.html needs to know of a step."""
-    case = {"name": step.case.name, "address": site.address(step.case)}
-    return case | {"base": step.base, "head": step.head, "ratio": step.ratio}

@@ -23,17 +23,17 @@ BENCHMARKS = [
     r"^work\.(Labels\.|Frames\..*'none', ).*False",
     r"^against_reference\.Correctness\..*'(sequence linear|screen)'",
 ]
-# On the last commit alone: a batch's stages, the distance from the floor, and a lab's choices.
+# On the last commit alone: a batch's parts, the distance from the floor, and a lab's choices.
 CHOICES = [
-    r"^dataloaders\.Stages\.",
+    r"^dataloaders\.BatchParts\.",
     r"^against_reference\.Headroom\..*'(\w+ nearest|screen|time_interval)'",
     r"^decoding\.Control(Size|(Open|Chunk)\..*'(h264_pyav|png_opencv|npy)')",
     r"^numpy_loading\..*'npy(_mmap)?', 'chunk', 'warm'",
     r"^dataloaders\.(Cached|Steady\..*'multisession')",
 ]
 NO_SCENARIOS = r"^(?!scenarios\.)"  # they would double the demo's time
-TIMING = 30  # seconds at most to confirm the steps, so that the demo stays under three minutes
 GATED = "HEAD~5", "HEAD~4", r"^interpolators\.TimeInterval\..*False"  # the slower intervals
+DIAGNOSED = "HEAD~2"  # its default configuration rescales every frame, line by line
 MARK = ".loaderbench-demo"
 
 
@@ -57,12 +57,12 @@ def run_demo(out: Path, say: Progress, patterns: list[str] | None = None) -> Pat
         workspace.measure(commit.split()[0], "--skip-existing", "--attribute=rounds=1", *options)
     if not any(Store(results).results()):
         raise UserError(f"asv measured nothing. See {workspace.log}")
-    say(confirm.settle(project, results, "HEAD", [NO_SCENARIOS], TIMING, True, say))
+    say(confirm.settle(project, results, "HEAD", [NO_SCENARIOS], None, True, say))
     if workspace.asv("publish"):
         raise UserError(f"asv could not publish. See above, and {workspace.log}")
     if not patterns:
         say(f"\nThe gate, on one of these commits:\n\n{_verdict(project)}")
-        say(f"\nA diagnosis of the last commit's loader:\n\n{_diagnosis(project)}")
+        say(f"\nA diagnosis, on a commit with a slow default:\n\n{_diagnosis(project)}")
     return workspace.html
 
 
@@ -74,10 +74,10 @@ def _verdict(project: ChosenLibrary) -> str:
 
 
 def _diagnosis(project: ChosenLibrary) -> str:
-    """Return a diagnosis of the last commit's loader, made with the pinned packages."""
+    """Return a diagnosis of a planted slowdown's loader, made with the pinned packages."""
     python, environment = project.interpreter()
     with (
-        project.side("HEAD") as side,
+        project.side(DIAGNOSED) as side,
         client.started(python, import_environment(side, environment)) as worker,
     ):
         return worker.call(training.diagnosis)

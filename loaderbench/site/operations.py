@@ -4,6 +4,8 @@ from loaderbench.cases import Case
 
 FLOOR = "against_reference.Headroom"  # its cases give the library's time over the reference's
 STAGES = "dataloaders.Stages"  # its cases give the time of each stage of a batch
+PARTS = "dataloaders.BatchParts"  # and its cases that of each part, under the default configuration
+DEFAULT_BATCH = "dataloaders.DefaultConfig.time_load('batch')"
 BATCH = "dataloaders.Steady.time_batch('multisession', 0)"
 # The timed case of each operation whose distance from the reference library is measured.
 OPERATIONS = {
@@ -26,4 +28,4 @@ def timed_case_of(case: Case) -> str:
     """Return the name of the case that times the same operation, or "" if there is none."""
     if case.group == FLOOR:
         return OPERATIONS.get(case.label, "")
-    return BATCH if case.group == STAGES else ""
+    return {STAGES: BATCH, PARTS: DEFAULT_BATCH}.get(case.group, "")

@@ -9,7 +9,8 @@ from loaderbench.history.coverage import NOT_YET
 from loaderbench.history.findings import Finding
 from loaderbench.history.rows import Setup
 from loaderbench.history.series import Series
-from loaderbench.site import choices, headroom
+from loaderbench.site import choices, ranking
+from loaderbench.site.operations import FLOOR
 from loaderbench.site.views import Site, View, grouped, runs
 
 SHOWN = 40  # rows in a list, so that the page stays small. The CSV files have the rest
@@ -29,6 +30,7 @@ def write(site: Site, **values: object) -> None:
     pending = {one.head for one in doubts} - examined
     merged = site.history.merged.items()
     checks = [_check(case, series) for case, series in merged if case.is_check]
+    cases = [*site.history.merged, *site.history.scenarios]
     site.write(
         "overview.html",
         "overview.html",
@@ -39,14 +41,14 @@ def write(site: Site, **values: object) -> None:
         by_commit=list(by_commit.items()),
         unchecked=len(pending | {c.head for c in changes if not (c.evidence or c.paired)}),
         doubted=sorted({one.head for one in doubts if one.why != NOT_YET}, reverse=True),
-        gains=headroom.gains(site),
-        wholes=headroom.parts(site),
+        ranking=ranking.of(site),
+        floor=next((site.pages[case.benchmark] for case in cases if case.group == FLOOR), ""),
         choices=choices.of(site),
         checks=sorted(checks, key=lambda row: (not row["is_wrong"], row["case"])),
         wrong=grouped(finding for finding in site.findings if finding.kind == "wrong"),
         troubles=_troubles(site),
         machines=_machines(site),
-        index={case.benchmark: case for case in sorted(site.history.merged, reverse=True)},
+        index={case.benchmark: case for case in sorted(cases, reverse=True)},
         **values,
     )
 

@@ -72,16 +72,15 @@ def _lines(axes: Axes, site: Site, case: Case) -> list[float]:
     machines, newest = site.history.machines[case], site.history.newest_machine(case)
     for setup in sorted(machines, key=lambda setup: setup == newest)[-MACHINES:]:
         values = {at: point.value for at, point in machines[setup].items() if point.outcome == "ok"}
-        level = site.levels.get(case, {}).get(setup, {})
-        line = values if case.is_count or case.is_check else level
+        level = site.levels[case][setup]
         xs = [bisect_left(site.measured, place) for place in values]
-        dots: View = {"color": GREY if level else LINE, "alpha": 0.45 if level else 0.9}
-        axes.plot(xs, list(values.values()), "o", markersize=3, markeredgewidth=0, **dots)
+        dots: View = {"color": GREY, "alpha": 0.45, "markersize": 3, "markeredgewidth": 0}
+        axes.plot(xs, list(values.values()), "o", **dots)
         edges, heights = [], []
         for x, place in enumerate(site.measured):
-            if place in line or (place in merged and merged[place].outcome != "ok"):
+            if place in level or (place in merged and merged[place].outcome != "ok"):
                 edges += [x - 0.5, x + 0.5]
-                heights += [line.get(place, math.nan)] * 2  # NaN breaks the line
+                heights += [level.get(place, math.nan)] * 2  # NaN breaks the line
         axes.plot(edges, heights, color=LINE, linewidth=2 if setup == newest else 0.8, gid="level")
         drawn += [*values.values(), *level.values()]
     return drawn
@@ -96,7 +95,7 @@ def _outcome(site: Site, case: Case, x: int) -> str:
 def _mark_steps(axes: Axes, site: Site, case: Case) -> None:
     """Mark each step on the level: a triangle with its factor, or a diamond if it is open."""
     steps = [change for change in site.changes.get(case, ()) if change.status != "level"]
-    levels = site.levels.get(case, {})
+    levels = {setup: level for setup, level in site.levels[case].items() if level}
     level = levels.get(site.history.newest_machine(case)) or next(reversed(levels.values()), {})
     places = list(level)
     for step in steps:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,10 +15,10 @@ from typing import Any
 from loaderbench import markup
 from loaderbench.cases import Case
 from loaderbench.folders import digest
-from loaderbench.history import coverage, findings, steps
+from loaderbench.history import coverage, findings, sizes, steps
 from loaderbench.history.findings import Finding, amount
 from loaderbench.history.rows import Setup
-from loaderbench.history.series import History, numbers
+from loaderbench.history.series import History
 from loaderbench.site.operations import timed_case_of
 
 View = dict[str, Any]  # values for a template
@@ -98,9 +98,8 @@ class Site:
         """The places of the commits that have a page: all that were measured or may be named."""
         places = {*self.measured, *(self.history.code[place] for place in self.measured)}
         for finding in self.findings:
-            places |= {
-                at for at in (finding.base, finding.head, finding.undone_at) if at is not None
-            }
+            named = finding.base, finding.head, finding.undone_at
+            places |= {place for place in named if place is not None}
         return sorted(places | {self.history.code[place] for place in places})
 
     def page_of_commit(self, place: int) -> str:
@@ -128,16 +127,38 @@ class Site:
 
     @cached_property
     def levels(self) -> dict[Case, dict[Setup, dict[int, float]]]:
-        """Each timed case's level by machine and commit. The latest machine comes last."""
-        return {
-            case: {
-                setup: steps.level(self.changes.get(case, ()), numbers(series))
-                for setup, series in machines.items()
-                if numbers(series)
-            }
-            for case, machines in self.history.machines.items()
-            if case.timed or case in self.changes
-        }
+        """Each case's level by machine and commit. The latest machine comes last."""
+        found = defaultdict[Case, dict[Setup, dict[int, float]]](dict)
+        for (setup, case), series in self.history.series.items():
+            values = {at: point.value for at, point in series.items() if point.outcome == "ok"}
+            found[case][setup] = self.level(case, values)
+        return dict(found)
+
+    def level(self, case: Case, values: Mapping[int, float]) -> dict[int, float]:
+        """Return a case's values by commit with their noise taken out. Exact ones have none."""
+        positive = {place: value for place, value in values.items() if value > 0}
+        if positive and self.is_timed(case):
+            return {**values, **steps.level(self.changes.get(case, ()), positive)}
+        if positive and case.unit == "bytes" and not case.is_count:
+            return {**values, **sizes.level(positive)}
+        # A stage's time or a ratio to the reference library is level where its timed case is.
+        timed = self.cases.get(timed_case_of(case))
+        changes = self.changes.get(timed, ()) if timed else ()
+        spans = (range(one.base + 1, one.head + 1) for one in changes if one.status == "level")
+        is_level, code = set(chain.from_iterable(spans)), self.history.code
+        stretches: list[list[int]] = []
+        for place in values:
+            since = range(stretches[-1][-1] + 1, place + 1) if stretches else ()
+            if timed and since and all(at in is_level or code[at] != at for at in since):
+                stretches[-1].append(place)
+            else:
+                stretches.append([place])
+        medians = ((own, median(values[place] for place in own)) for own in stretches)
+        return {place: value for own, value in medians for place in own}
+
+    def is_timed(self, case: Case) -> bool:
+        """Whether a case's value is a time that the gate can take."""
+        return case.timed or case in self.changes
 
     def now(self, name: str, setup: Setup | None = None) -> float | None:
         """Return the one figure that all pages show for a case, if it worked when last tried.
@@ -150,36 +171,21 @@ class Site:
         series = self.history.machines[case].get(setup)
         if not series or series[last := max(series)].outcome != "ok":
             return None
-        if level := self.levels.get(case, {}).get(setup, {}).get(last):
-            return level
-        values = {place: point.value for place, point in series.items() if point.outcome == "ok"}
-        return self.latest(case, values)
+        return self.levels[case][setup][last]
 
-    def latest(self, case: Case, values: Mapping[int, float]) -> float:
-        """Return the present value of a case that has no level, from its values by commit.
-
-        That is the last one. But a ratio to the floor and a stage's time are noisy, and follow a
-        timed case, so theirs is the median since that case last moved.
-        """
-        last = max(values)
-        timed = self.cases.get(timed_case_of(case))
-        if not (timed and self.changes.get(timed)):
-            return values[last]
-        moves = [change.head for change in self.changes[timed] if change.status != "level"]
-        start = min(max(moves, default=0), last)
-        return median(value for place, value in values.items() if place >= start)
-
-    def command(self, case: Case, base: int | None, head: int) -> str:
-        """Return the shell command that shows what happened to a case at `head`."""
-        new = self.short(head)
-        if base is None:
+    def command(self, finding: Finding) -> str:
+        """Return the shell command that shows a finding."""
+        case, new = finding.case, self.short(finding.head)
+        point = self.history.merged.get(case, {}).get(finding.head)
+        if finding.base is None or (point and point.outcome == "failed"):
             return f"asv run '{new}^!' --show-stderr {bench(replace(case, variant=''))}"
-        option = "--threshold 10%" if case in self.levels else "--no-timing"
-        return f"loaderbench compare {self.short(base)} {new} {bench(case)} {option}"
+        is_of_time = self.is_timed(case) and not finding.is_fault
+        option = "--threshold 10%" if is_of_time else "--no-timing"
+        return f"loaderbench compare {self.short(finding.base)} {new} {bench(case)} {option}"
 
-    def short(self, place: int) -> str:
-        """Return a commit's short hash, which is safe in a file's name and in a command."""
-        return re.sub(r"\W", "", self.history.commits[place].hash[:8])
+    def short(self, place: int, length: int | None = 8) -> str:
+        """Return the start of a commit's hash, which is safe in a file's name and in a command."""
+        return re.sub(r"\W", "", self.history.commits[place].hash[:length])
 
     def write(self, name: str, template: str, /, **values: object) -> None:
         """Fill a template with these values and the shared ones, and save it as the page `name`."""
@@ -229,7 +235,8 @@ def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
     """Gather findings that say the same of several cases into rows. A step has its own row."""
     rows: dict[object, list[Finding]] = {}
     for one in found:
-        key = one.kind, one.base, one.head, one.text, one.undone_at, one.step and one.case
+        extent = one.base, one.head, one.undone_at, one.stands, one.fault
+        key = one.kind, extent, one.text, one.step and one.case
         rows.setdefault(key, []).append(one)
     return list(rows.values())
 

@@ -20,6 +20,7 @@ from loaderbench.timing.watch.activities import ACTIVITIES, DATA, START
 from loaderbench.timing.watch.findings import ProcessFindings
 
 _FLAME_DEPTH = 12  # levels that are shown at once. More would be too thin to read
+_DARK = "#0072b2", "#444"  # the colours on which white text has more contrast than black
 _HUES = "#0072b2 #d55e00 #e69f00 #cc79a7 #009e73 #8e6bbf #56b4e9 #7b8696 #b8bfc9"
 COLOURS = dict(zip((*ACTIVITIES, START), _HUES.split(), strict=True))
 
@@ -72,6 +73,8 @@ def _flame(run: ProcessFindings, loop: Loop) -> dict[str, Any]:
         own[name,] += max(0, part.seconds - shown)
     paths = sorted({path[:depth] for path in own for depth in range(len(path) + 1)})
     ids = {path: str(number) for number, path in enumerate(paths)}
+    colours = [COLOURS.get(path[0], "#888") if path else "#444" for path in paths]
+    inks = ["#fff" if colour in _DARK else "#000" for colour in colours]
     return {
         "type": "icicle",
         "ids": list(ids.values()),
@@ -79,11 +82,12 @@ def _flame(run: ProcessFindings, loop: Loop) -> dict[str, Any]:
         # plotly reads tags in a label.
         "labels": [escape(path[-1], quote=False) if path else "the loop" for path in paths],
         "values": [own.get(path, 0) for path in paths],
-        "marker": {"colors": [COLOURS.get(path[0], "#888") if path else "#444" for path in paths]},
+        "marker": {"colors": colours},
+        "leaf": {"opacity": 1},  # plotly would fade the boxes that have none above them
         "maxdepth": _FLAME_DEPTH,
         "tiling": {"orientation": "v", "flip": "y"},
         "hovertemplate": "%{label}<br>%{percentRoot:.1%} of the loop<extra></extra>",
-        "textfont": {"color": "#fff"},
+        "textfont": {"color": inks},
     }
 
 

@@ -2,7 +2,9 @@
 
 import math
 
-from loaderbench.cases import Cause, Extras
+import pytest
+
+from loaderbench.cases import Cause, Extras, Selection
 from loaderbench.history import findings, series
 from loaderbench.history.entries import Commit, Note
 from loaderbench.history.store import Store
@@ -42,3 +44,29 @@ def test_a_cause_goes_only_to_its_commit_kind_and_cases(results):
     extras = Extras(causes=(Cause(results.hashes[1][:7], "slower", "'a'", "A copy"),))
     [found] = [one for one in listed(results, extras) if one.text.startswith("A copy. ")]
     assert (found.kind, found.head, found.case.label) == ("slower", 1, "a")
+
+
+def test_wrong_output_has_the_error_of_its_own_commit(results):
+    results.add("m.C.track_error", [0, 3.7, 3.7, 319, 0], "error")
+    fix, later, first = listed(results, Extras(tags={"check": Selection(units=("error",))}))
+    assert first.text.endswith("by up to 3.7.")
+    assert later.text.endswith("by up to 319.")
+    assert [(one.head, one.undone_at) for one in (first, later)] == [(1, 4), (3, 4)]
+    assert (fix.kind, fix.head) == ("fix", 4)
+
+
+@pytest.mark.parametrize(
+    "peaks, undone_at",
+    [
+        ([165, 120, 128, 138, 129, 130], None),
+        ([165, 120, 120, 170, 120, 120], None),
+        ([165, 120, 130, 140, 155], None),
+        ([165, 120, 135, 155, 160, 158], 3),
+        ([100, 200, 200, 100], 3),
+        ([100, 200, 101, 99, 100, 200], 2),
+    ],
+)
+def test_a_change_in_memory_is_undone_only_by_a_lasting_one(results, peaks, undone_at):
+    results.add("m.C.track_peak", peaks, "bytes")
+    first = listed(results)[-1]
+    assert (first.head, first.undone_at, first.stands) == (1, undone_at, undone_at is None)

@@ -2,6 +2,8 @@
 
 import csv
 import html
+import itertools
+import math
 import re
 import shlex
 import time
@@ -10,11 +12,16 @@ from xml.etree import ElementTree
 
 import pytest
 import typer
+from markdown_it import MarkdownIt
 
 from loaderbench.cases import matches
 from loaderbench.cli import app
 from loaderbench.folders import SUITE
+from loaderbench.gate.suites.scenarios import defined_in
+from loaderbench.history.commits import commits_of
+from loaderbench.history.entries import Commit
 from loaderbench.history.store import Store
+from loaderbench.project.library import ChosenLibrary, choose
 from loaderbench.site.publish import publish
 
 KINDS = "slower", "faster", "undone", "open"
@@ -40,6 +47,40 @@ BENCHMARK_PAGE = f"""async ([address, widths]) => {{
         }}),
     }};
 }}"""
+# Each figure on the page, with the figures of the case that it links to.
+FIGURES = """async () => {
+    const pages = {}, text = one => one.textContent.replace(/\\s+/g, " ").trim();
+    const read = async path => new DOMParser().parseFromString(
+        await (await fetch(path)).text(), "text/html");
+    async function there(link, selector) {
+        const page = await (pages[link.pathname] ??= read(link.pathname));
+        return [...page.getElementById(link.hash.slice(1)).querySelectorAll(selector)].map(text);
+    }
+    const each = (all, pair) => Promise.all([...document.querySelectorAll(all)].map(pair));
+    return {
+        values: await each("a.figure", async a => [text(a), await there(a, "h3 .now, h3 small")]),
+        findings: await each("[data-finding]", async one => [
+            text(one.closest(".row").querySelector(".figure")),
+            await there(one.querySelector("a"),
+                `.row:has([data-finding="${one.dataset.finding}"]) .figure`)]),
+        net: await each("[data-starts]:has(b)", async row => {
+            const commits = [...row.querySelectorAll(":scope > span > a[href^=commits]")];
+            const hrefs = commits.map(a => a.getAttribute("href"));
+            const steps = hrefs.map(href => `.row:has(> span > a[href$="${href}"])`);
+            const link = row.querySelector("a");
+            return [text(row.querySelector("b")), await there(link, `:is(${steps}) .figure`)];
+        }),
+    };
+}"""
+# For each range, its Markdown, and the words and links of each row that can be seen.
+RANGES = """ranges => ranges.map(([first, last]) => {
+    const form = document.forms[0];
+    [form.from.value, form.to.value] = [first, last];
+    form.dispatchEvent(new Event("change"));
+    const seen = [...document.querySelectorAll("#net .row")].filter(row => row.checkVisibility());
+    const links = row => [...row.querySelectorAll("a")].map(a => a.href);
+    return [document.querySelector("textarea").value, seen.map(row => [row.innerText, links(row)])];
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +118,7 @@ def test_tiles_and_rows_show_the_steps_of_the_csv_with_no_script(site, steps, vi
         expected = sorted(step for step in steps if step[2] == kind)
         assert shown(page, f"#{kind}") == expected
         assert page.inner_text(f".tiles [href='#{kind}'] b") == str(len(expected))
-    assert page.inner_text(".tiles [href='#broken'] b") == str(page.locator(".fault").count())
+    assert page.inner_text(".tiles [href='#broken'] b") == str(page.locator(".fault .row").count())
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
@@ -118,7 +159,9 @@ def rows_of(file):
     for row in file.read_text().split('<div class="row step" data-head')[1:]:
         figure = re.search(r'<span class="figure">(.*?)</span>', row, re.S)[1]
         why = html.unescape(re.search(r'<small class="why">(.*?)</small>', row, re.S)[1])
-        undone = re.findall(r'undone by <a href="[./]*commits/(\w+)', row.partition("</div>")[0])
+        undone = re.findall(
+            r'(?:undone|fixed) by <a href="[./]*commits/(\w+)', row.partition("</div>")[0]
+        )
         words = " ".join(re.sub("<.*?>", "", figure).split())
         for number in re.findall(r'data-finding="(\d+)"', row):
             found[number] = words, why, "".join(undone)
@@ -138,7 +181,7 @@ def test_every_page_shows_a_finding_as_the_csv_has_it(site, findings):
             assert row["ratio_source"] in figure
     for file in site / "overview.html", *site.glob("*/*.html"):
         assert rows_of(file).items() <= whole.items(), file.name
-    for file in site.glob("commits/*"):
+    for file in site.glob("commits/" + "?" * 8 + ".html"):
         own = {number for number, row in findings.items() if row["commit"][:8] == file.stem}
         assert rows_of(file).keys() == own
     wrong = {number for number, row in findings.items() if row["kind"] == "wrong"}
@@ -146,31 +189,143 @@ def test_every_page_shows_a_finding_as_the_csv_has_it(site, findings):
 
 
 def test_a_commits_page_has_all_that_it_did(site, visit):
-    page = visit(site, "commits/002ae390.html", width=360, scripts=False)
+    page = visit(site, "commits/002ae39.html", width=360, scripts=False)  # as GitHub shortens it
+    page.wait_for_url("**/002ae390.html")
     assert "1.84× slower" in page.inner_text("#slower")
     assert "interpolators.Open" in page.inner_text("#faster")
     assert "UnboundLocalError" in page.inner_text("#failure")
     assert "IndexError" in page.inner_text("#failure")
     assert "undone by 1fae2711" in page.inner_text("#slower")
+    assert "still so" in page.inner_text("#less-memory")
     assert page.locator("#slower img").first.is_visible()
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_any_two_commits_are_compared_with_markdown_to_copy(site, findings, visit):
+def ratio_in(figure):
+    size = float(re.search(r"([\d.]+)×", figure)[1])
+    return size if re.search("× (slower|more)", figure) else 1 / size
+
+
+def holds_each_figure_to_its_link(page):
+    """Checks the figures of the overview or the comparison, and returns how many there are."""
+    found = page.evaluate(FIGURES)
+    for here, there in found["values"]:
+        assert here in there or f"{here} items a second" in there
+    for here, there in found["findings"]:
+        assert [here] == there
+    for here, there in found["net"]:
+        product = math.prod(ratio_in(figure) for figure in there if "×" in figure)
+        assert ratio_in(here) == pytest.approx(product, rel=0.05), (here, there)
+    return {kind: len(pairs) for kind, pairs in found.items() if pairs}
+
+
+def holds_the_markdown_to_the_rows(page, ranges):
+    def letters(text):
+        return re.sub(r"[\s()]", "", text)
+
+    for markdown, rows in page.evaluate(RANGES, list(ranges)):
+        tokens = MarkdownIt().parse(markdown)
+        items = [one.children for one in tokens if one.type == "inline" and one.level > 1]
+        assert len(items) == len(rows)
+        for item, (words, links) in zip(items, rows, strict=True):
+            assert letters("".join(part.content for part in item)) == letters(words)
+            assert [part.attrs["href"] for part in item if part.type == "link_open"] == links
+        assert markdown.count("\n") < 50
+
+
+def test_each_figure_is_that_of_the_page_it_links_to_and_the_parts_fit_their_whole(site, visit):
+    page = visit(site, "overview.html")
+    assert holds_each_figure_to_its_link(page).keys() == {"values", "findings"}
+    parts = [row.split("\n") for row in page.locator("#parts .row").all_inner_texts()]
+    times = [float(row[-1].partition(" ms")[0]) for row in parts]
+    assert times == sorted(times, reverse=True)
+    assert sum(times) == pytest.approx(float(page.inner_text("#whole").split()[0]), rel=0.01)
+    assert {"Stacking the items", "Rescaling the screen"} <= {row[0] for row in parts[:3]}
+
+
+def test_two_commits_have_their_net_change_with_markdown_to_copy(site, findings, visit):
     page = visit(site, "compare.html?from=1fae271&to=2a8bfd2", width=360)  # the wrong way round
-    between = "002ae39", "2ec209d", "1fae271"
-    numbers = page.locator("[data-head]:visible [data-finding]").evaluate_all(
+    markdown = page.input_value("textarea")
+    assert markdown.startswith("### [From 2a8bfd26 to 1fae2711]")
+    assert markdown.count("1.84× slower") == 1
+    assert "(fixed by [`86d45ba6`]" in markdown
+    assert len(markdown) < 8000
+    assert page.locator("#net-slower b:visible").all_inner_texts() == [
+        "1.84× slower",
+        "1.50× slower",
+    ]
+    assert "2025-05-23 · #74 · new failures" in page.inner_text("[name=from] :checked")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    page.context.grant_permissions(["clipboard-read"])
+    page.get_by_role("button", name="Copy").click()
+    assert page.evaluate("navigator.clipboard.readText()") == markdown
+
+    page.click("#net-failure .more a")
+    page.locator("#net-failure .more").wait_for(state="hidden")
+    failures = " ".join(page.locator("#net-failure .row:visible").all_inner_texts())
+    assert "It fails: UnboundLocalError" not in failures  # which came and went
+
+    assert not page.is_visible("#all [data-head]")
+    numbers = page.locator("[data-head]:not([hidden]) [data-finding]").evaluate_all(
         "all => all.map(one => one.dataset.finding)"
     )
+    between = "002ae39", "2ec209d", "1fae271"
     assert {*numbers} == {n for n, row in findings.items() if row["commit"].startswith(between)}
-    markdown = page.input_value("textarea")
-    assert markdown.startswith("## From 2a8bfd26 to 1fae2711")
-    assert "`interpolators.Screen.time_interpolate('none', False)`: 1.84× slower" in markdown
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    page.select_option("[name=to]", "1fae2711")
+
+    assert holds_each_figure_to_its_link(page).keys() == {"findings", "net"}
+    commits = page.locator("[name=to] option").evaluate_all("all => all.map(one => one.value)")
+    holds_the_markdown_to_the_rows(page, itertools.combinations(commits[::6], 2))
+    page.goto(page.url.partition("?")[0] + "?to=abcdef")
+    assert "no measured commit abcdef" in page.inner_text("#unknown")
+
+
+def test_the_pages_agree_with_a_clone_and_with_open_steps_too(results, home, clone, visit):
+    Store(results.folder).write(Commit, commits := commits_of(ChosenLibrary(clone)))
+    results.hashes = [commits[place].hash for place in (0, 1, 3, 5, 7)]
+    name, odd = "m.C.time_it", "`*a*` [b](c) <i>"
+    results.add(name, {"open": [1, 1, 5, 5, 5], odd: [1, 4, 4, None, 8]})
+    results.paired(f"{name}({odd!r})", 0, 1, 4.0, "slower")
+    results.paired(f"{name}({odd!r})", 2, 4, 2.0, "slower")
+    results.add("dataloaders.BatchSize.time_batch", {1: [0.01] * 5}, varies="batch_size")
+    publish(choose(clone), results.folder, home / "site")
+
+    page = visit(home / "site", "overview.html")
+    assert holds_each_figure_to_its_link(page).keys() == {"values", "findings"}
+    page.get_by_role("link", name="Compare two commits").click()
+    page.wait_for_load_state()
+    assert "Gather all phase-shifted signals" in page.inner_text("[name=to] :checked")
+    assert holds_each_figure_to_its_link(page).keys() == {"findings", "net"}
+    shorts = [commit[:8] for commit in results.hashes]
+    holds_the_markdown_to_the_rows(page, itertools.combinations_with_replacement(shorts, 2))
     assert "Nothing was found" in page.input_value("textarea")
-    page.goto(page.url.replace("to=1fae2711", "to=abcdef"))
-    assert "no measured commit abcdef" in page.inner_text("#range")
+    page.select_option("[name=from]", shorts[0])
+    assert "8.0× slower" in page.inner_text("#net-slower")
+    assert "5.0× slower" in page.inner_text("#net-open")
+
+
+def test_every_fault_says_whether_the_newest_commit_has_it(findings):
+    faults = [row for row in findings.values() if row["kind"] in ("wrong", "failure")]
+    assert [row for row in faults if row["stands"] == "False" and not row["undone_by"]] == []
+    [item] = (row for row in faults if row["kind"] == "wrong" and "item(False)" in row["case"])
+    assert "eye_tracker" in item["text"]
+    assert item["undone_by"].startswith("86d45ba")
+
+
+def test_a_new_feature_is_no_fix(findings):
+    spikes = (row for row in findings.values() if row["commit"].startswith("266e01d"))
+    assert [row["kind"] for row in spikes if "for spikes." in row["text"][-12:]] == ["new"]
+
+
+def test_every_scenario_has_a_description_and_every_graph_a_level(site):
+    for file in site.glob("benchmarks/scenarios.*.html"):
+        assert re.search(r"</h1>\n<p>\w", file.read_text()), file.name
+    for name in "Memory.track_peak", "Stages.track_stage", "Headroom.track_ratio":
+        [file] = site.glob(f"benchmarks/*.{name}.html")
+        graphs = file.read_text().split("<svg")[1:]
+        assert graphs
+        for graph in graphs:
+            assert re.search(r'id="level">\s*<path d="M [^"]*L', graph), name
 
 
 def test_the_documented_faults_are_findings(findings):
@@ -197,7 +352,8 @@ def test_the_documented_causes_are_on_the_commits_pages(findings):
 
 
 def test_each_command_on_the_overview_parses_and_selects_one_case(site):
-    names = [case.name for case in Store(SUITE / "results").suite()]
+    cases = *Store(SUITE / "results").suite(), *defined_in(SUITE / "benchmarks")
+    names = [case.name for case in cases]
     commands = re.findall("<pre>loaderbench (.*?)</pre>", (site / "overview.html").read_text())
     for name, *arguments in map(shlex.split, map(html.unescape, commands)):
         context = typer.main.get_command(app).commands[name].make_context(name, arguments)
@@ -263,15 +419,6 @@ def test_the_findings_tell_of_the_same_steps(steps):
     assert told == pytest.approx({key: known[key] for key in told}, rel=0.02, abs=0.005)
     assert {key for key in known if key[2] == "slower"} <= told.keys()
     assert {at for _, at, kind in known if kind != "open"} == {at for _, at, _ in told}
-
-
-def test_each_ratio_to_the_floor_is_the_same_on_the_overview_and_on_its_own_page(site):
-    page = (site / "benchmarks/against_reference.Headroom.track_ratio.html").read_text()
-    own = dict(re.findall(r'class="card case" id="(.*?)".*?class="now">(.*?)<', page, re.S))
-    overview = (site / "overview.html").read_text()
-    told = dict(re.findall(r'Headroom\.track_ratio\.html#(.*?)">(\S+) as long', overview))
-    assert len(told) == 12
-    assert told == own
 
 
 def test_an_old_page_says_its_age(site, visit):

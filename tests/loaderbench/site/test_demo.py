@@ -32,6 +32,7 @@ def site(program, loaderbench, tmp_path_factory):
     done = loaderbench("demo", "--out", out, *selection, env=settings, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "[8/8" in done.stdout
+    assert " 0 open." in done.stdout
     assert str(out / "html") in done.stdout
     return out / "html"
 
@@ -49,7 +50,7 @@ def test_the_site_opens_on_what_the_example_planted(site, visit, hashes):
     assert re.search(r"× slower.*calls \d+ → \d+", slow.inner_text(), re.S)
     assert page.locator(f"#undone [data-case^='{SCREEN}']").count() == 1
     assert "Show a query in the README" not in page.text_content("body")
-    assert re.search(f"at {hashes[0]}.*undone by {hashes[5]}", page.inner_text("#output"), re.S)
+    assert re.search(f"at {hashes[0]}.*fixed by {hashes[5]}", page.inner_text("#output"), re.S)
     assert re.search(f"refanto.scaling.*On {hashes[4]}", page.text_content("#failures"), re.S)
 
 

@@ -30,10 +30,6 @@ def rows(site):
 def test_recorded_results_are_shown_without_a_clone(results, home, loaderbench, visit):
     results.add(CASE, {"a": [0.001, 0.004, 0.004], "b": [0.002, 0.002, 0.0005]})
     results.paired(f"{CASE}('a')", 0, 1, 4.0, "slower", changed=True)
-    stages = {"read": [0.01, 0.03, 0.03], "forward": [0.01] * 3, "wait": [0, 0.02, 0.02]}
-    results.add("dataloaders.Stages.track_stage", stages)
-    results.add("dataloaders.Item.time_item", {False: [0.008] * 3})
-    results.add("against_reference.Headroom.track_ratio", {"item": [4, 4, 7]}, "times")
     results.add("against_reference.Correctness.track_error", {"spikes": [3, 3, 0]}, "error")
     results.add("dataloaders.EpochEnd.track_errors", {"concat": [0, 0, 1]}, "errors")
     results.add("dataloaders.ThreadedMemory.track_peak", [2e8, 4e8, 3.9e8], "bytes")
@@ -47,10 +43,8 @@ def test_recorded_results_are_shown_without_a_clone(results, home, loaderbench, 
     assert "from 200 MB to 400 MB" in memory
     assert "4.0× slower" in page.inner_text("#slower")
     assert "stored times stay 4.0× faster" in page.text_content("#open")
-    assert "A batch of 4 takes 30 ms" in page.inner_text("#stages")
-    assert "An item takes 7.5 ms" in page.inner_text("#stages")
-    assert "24 ms item takes 8 ms, 4.0× as long" in " ".join(page.inner_text("#floor").split())
-    assert "undone by 02020202" in page.text_content("#wrong")
+    assert "Not measured yet" in page.inner_text("#floor")
+    assert "fixed by 02020202" in page.text_content("#wrong")
     assert "2025-06-15 15:06 UTC" in page.inner_text("#machines")
     assert "loaderbench confirm" in page.inner_text(".notice")
     assert "example" not in page.inner_text("body")
@@ -95,7 +89,6 @@ def test_every_page_has_the_median_ratio_to_the_floor_since_the_last_step(result
     results.paired(f"{timed}(False)", 1, 2, 0.2, "faster")
     results.add(floor, {"item": [20, 20, 3, 4, 7]}, "times")
     publish(None, results.folder, home / "site")
-    assert "4.0× as long" in (home / "site/overview.html").read_text()
     assert '"now">4.0×<' in (home / f"site/benchmarks/{floor}.html").read_text()
     [asvs_list] = (home / "site/graphs").rglob("summary.json")
     rows = json.loads(asvs_list.read_text())
@@ -148,7 +141,7 @@ def test_subjects_and_errors_stay_text_and_are_not_recorded(results, home, clone
     assert page.locator("img").count() == 0
     for address in f"commits/{results.hashes[1][:8]}.html", "compare.html":
         page = visit(home / "site", address)
-        assert HOSTILE in page.inner_text("#failure")
+        assert HOSTILE in page.text_content("#failure")
         assert page.locator("img:not(.marked img)").count() == 0
     [failed] = [row for row in rows(home / "site") if row["outcome"] == "failed"]
     assert failed["subject"] == failed["reason"] == f"'{HOSTILE}"

@@ -35,6 +35,12 @@ if __name__ == "__main__":
 """
 
 
+CONTRASTS = """() => [...document.querySelectorAll(".flame .slice")].map(box => {
+    const [fill, ink] = ["path", "text"].map(part => getComputedStyle(box.querySelector(part)));
+    const light = style => style.fill.match(/\\d+/g).slice(0, 3).reduce(
+        (sum, value, index) => sum + [0.2126, 0.7152, 0.0722][index] * (value / 255) ** 2.2, 0.05);
+    return fill.opacity * Math.max(light(fill) / light(ink), light(ink) / light(fill));
+})"""
 HEIGHT_OF = "selector => document.querySelector(selector).getBoundingClientRect().height"
 
 
@@ -96,6 +102,7 @@ def test_the_page_works_without_a_network(job, visit):
     page.wait_for_selector(".flame .slice")
     assert page.locator("#stall .scatterlayer .trace").count() == 2
     assert "Items.__getitem__" in page.locator(".flame").text_content()
+    assert min(page.evaluate(CONTRASTS)) >= 4.5  # as WCAG asks of small text
     assert page.locator(".stages td").count() > 8
     for width in 375, 1200:
         page.set_viewport_size({"width": width, "height": 900})
