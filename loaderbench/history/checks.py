@@ -105,7 +105,7 @@ def _differs(exact: ExactEvidence) -> bool:
     return exact.output_changed or any(kind_of(text, exact) in FOLLOWED for text in exact.findings)
 
 
-def by_check(runs: Runs) -> dict[str, Outcomes]:
+def by_check(runs: Runs) -> Mapping[str, Outcomes]:
     """Return each check's outcomes, less the commits that skip it."""
     found: dict[str, dict[int, CheckOutcome]] = defaultdict(dict)
     for place, run in runs.items():

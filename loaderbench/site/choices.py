@@ -110,7 +110,8 @@ def _table(site: Site, question: str, columns: Iterable[str], names: View) -> Vi
         if name not in site.cases:
             return None
         case = site.cases[name]
-        if not (value := site.now(name, setup if case.timed else None)):
+        is_elsewhere = case.timed and site.history.newest_machine(case) != setup
+        if is_elsewhere or not (value := site.now(name)):
             return None
         if count := items(case):
             return Cell(case, value / count, amount(count / value))

@@ -39,6 +39,10 @@ class Plotter:
             self._figure = Figure((5, 2.4))
             self._axes = self._figure.add_axes((0.14, 0.12, 0.85, 0.85))
             self._axes.grid(axis="y")
+            # The title and the labels are empty, but finding their places would be slow.
+            self._axes.set_title("", y=1)
+            self._axes.xaxis.set_label_coords(0, 0)
+            self._axes.yaxis.set_label_coords(0, 0)
             _label_commits(self._axes, site)
 
     def draw(self, case: Case) -> Markup:

@@ -21,16 +21,16 @@ def of(site: Site) -> View | None:
 
     All are from one machine, and the whole is their sum, so they fit it.
     """
-    cases = {tuple(c.settings.values()): c for c in site.history.merged if c.group == PARTS}
-    if not cases:
+    if not (parts := [case for case in site.history.merged if case.group == PARTS]):
         return None
-    setup = site.history.newest_machine(any_part := next(iter(cases.values())))
-    rows = []
+    setup = site.history.newest_machine(any_part := parts[0])
+    here = (case for case in parts if site.history.newest_machine(case) == setup)
+    cases, rows = {tuple(case.settings.values()): case for case in here}, []
     for (part, library), case in cases.items():
-        if library == "measured" and (seconds := site.now(case.name, setup)):
+        if library == "measured" and (seconds := site.now(case.name)):
             reference = cases.get((part, "reference"))
-            row = {"words": WORDS.get(part, part), "case": case, "seconds": seconds}
-            in_reference = site.now(reference.name, setup) if reference else None
+            row: View = {"words": WORDS.get(part, part), "case": case, "seconds": seconds}
+            in_reference = site.now(reference.name) if reference else None
             rows.append(row | {"reference": reference, "in_reference": in_reference})
     return {
         "rows": sorted(rows, key=lambda row: -row["seconds"]),

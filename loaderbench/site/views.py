@@ -160,16 +160,16 @@ class Site:
         """Whether a case's value is a time that the gate can take."""
         return case.timed or case in self.changes
 
-    def now(self, name: str, setup: Setup | None = None) -> float | None:
+    def now(self, name: str) -> float | None:
         """Return the one figure that all pages show for a case, if it worked when last tried.
 
-        Without `setup`, it is that of the machine which has the case's newest commit.
+        It is its level on the machine that has its newest commit.
         """
         if not (case := self.cases.get(name)):
             return None
-        setup = setup or self.history.newest_machine(case)
-        series = self.history.machines[case].get(setup)
-        if not series or series[last := max(series)].outcome != "ok":
+        setup = self.history.newest_machine(case)
+        series = self.history.machines[case][setup]
+        if series[last := max(series)].outcome != "ok":
             return None
         return self.levels[case][setup][last]
 

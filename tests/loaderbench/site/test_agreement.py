@@ -28,24 +28,20 @@ KINDS = "slower", "faster", "undone", "open"
 ROWS = "rows => rows.map(row => [row.dataset.case, row.dataset.commit, row.dataset.kind])"
 IMPORT = "interpolators.Import.time_import"
 WIDTHS = 1200, 360
-# A frame loads several times as quickly as a tab, and is as wide as we make it.
-BENCHMARK_PAGE = f"""async ([address, widths]) => {{
-    const frame = document.createElement("iframe");
-    document.body.replaceChildren(frame);
-    frame.style.cssText = "border: 0; height: 900px";
-    const page = frame.contentDocument;
-    page.write(await (await fetch(address)).text());
-    page.close();
-    const all = selector => [...page.querySelectorAll(selector)];
-    return {{
-        rows: ({ROWS})(all("[data-kind]")),
-        marks: all("svg [id=standing], svg [id=undone], svg [id=open]").length,
-        labels: all("svg").map(graph => graph.textContent).join(""),
-        overflows: widths.filter(width => {{
-            frame.style.width = `${{width}}px`;
-            return page.documentElement.scrollWidth > width;
-        }}),
-    }};
+# Each benchmark's page in turn, in place of this one's body, since loading it takes far longer.
+BENCHMARK_PAGES = f"""async addresses => {{
+    const texts = await Promise.all(addresses.map(async one => (await fetch(one)).text()));
+    const all = selector => [...document.querySelectorAll(selector)];
+    return texts.map(text => {{
+        const {{body}} = new DOMParser().parseFromString(text, "text/html");
+        const graphs = [...body.querySelectorAll("svg")];
+        const marks = body.querySelectorAll("svg :is(#standing, #undone, #open)").length;
+        const labels = graphs.map(graph => graph.textContent).join("");
+        graphs.forEach(graph => graph.replaceChildren());  // which has no part in its width
+        document.body.replaceWith(body);
+        const width = document.documentElement.scrollWidth;
+        return {{rows: ({ROWS})(all("[data-kind]")), marks, labels, width}};
+    }});
 }}"""
 # Each figure on the page, with the figures of the case that it links to.
 FIGURES = """async () => {
@@ -122,15 +118,15 @@ def test_tiles_and_rows_show_the_steps_of_the_csv_with_no_script(site, steps, vi
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
+@pytest.mark.parametrize("width", WIDTHS)
 def test_the_benchmarks_rows_and_graphs_show_the_steps_of_the_csv_with_no_script(
-    site, steps, visit
+    site, steps, visit, width
 ):
-    page, found = visit(site, "overview.html", scripts=False), []
+    page, found = visit(site, "overview.html", width, scripts=False), []
     addresses = page.locator("#benchmarks a").evaluate_all("all => all.map(a => a.href)")
-    for address in addresses:
-        seen = page.evaluate(BENCHMARK_PAGE, [address, WIDTHS])
+    for address, seen in zip(addresses, page.evaluate(BENCHMARK_PAGES, addresses), strict=True):
         assert seen["marks"] == len(seen["rows"]), address
-        assert seen["overflows"] == [], address
+        assert seen["width"] <= width, address
         assert not re.search(r"\de[+-]\d", seen["labels"]), address
         found += map(tuple, seen["rows"])
     assert sorted(found) == sorted(steps)
@@ -351,6 +347,15 @@ def test_the_documented_causes_are_on_the_commits_pages(findings):
         assert any(row["text"].startswith(first_sentence) for row in own), (commit, name)
 
 
+def test_the_documented_parts_of_a_batch_are_on_the_overview(site):
+    text = (SUITE / "docs/findings.md").read_text().partition("## What to optimise")[2]
+    told = re.findall(r"^\| (.+?) \| ([\d.]+ ms) \| (.+?) \|$", text.partition("##")[0], re.M)
+    words = " ".join(re.sub("<.*?>", "", (site / "overview.html").read_text()).split())
+    assert told
+    for part, seconds, reference in told:
+        assert re.search(rf"{part} {seconds}, \d+% · reference {reference}", words), part
+
+
 def test_each_command_on_the_overview_parses_and_selects_one_case(site):
     cases = *Store(SUITE / "results").suite(), *defined_in(SUITE / "benchmarks")
     names = [case.name for case in cases]
@@ -426,5 +431,6 @@ def test_an_old_page_says_its_age(site, visit):
     assert not page.is_visible("#age")
     page.clock.set_fixed_time(time.time() + 61.5 * 86400)
     page.reload()
+    page.clock.set_system_time(time.time())  # for the next test in this tab
     assert "published 61 days ago" in page.inner_text("#age")
     assert page.is_visible("#age")
