@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,6 +32,7 @@ from loaderbench.project import Project
 _FULL = re.compile(r"No space left on device|Disk quota exceeded|File too large")
 
 
+@cache
 def asv_settings() -> dict[str, Any]:
     """Return the bundled suite's asv.conf.json, on which any project's settings are based."""
     return Configuration.read(SUITE / "asv.conf.json").settings

@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 from loaderbench.cases import Case
@@ -19,22 +20,29 @@ def descriptions(folder: Path) -> dict[str, str]:
     A key is the name of a module, scenario, class or method, or `module.*.method` for a method that
     classes share. The key `counts of module.Class` gives the class that counts that one's work.
     """
-    found = {}
+    found: dict[str, str] = {}
     for file in folder.rglob("*.py"):
-        if not (module := parse(file.read_bytes())):  # it is being edited
-            continue
         path = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
-        found[path] = ast.get_docstring(module)
-        for function in (node for node in module.body if isinstance(node, ast.FunctionDef)):
-            found[f"{path}.{function.name.removeprefix(PREFIX)}"] = ast.get_docstring(function)
-        for owner in (node for node in module.body if isinstance(node, ast.ClassDef)):
-            found[name := f"{path}.{owner.name}"] = ast.get_docstring(owner)
-            for node in owner.body:
-                if isinstance(node, ast.FunctionDef):
-                    shared = f"{path}.*" if owner.name.startswith("_") else name
-                    found[f"{shared}.{node.name}"] = ast.get_docstring(node)
-                elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "timed":
-                    found[f"counts of {ast.unparse(node.value)}"] = name
+        found |= _described(path, file.read_bytes())
+    return found
+
+
+@cache
+def _described(path: str, source: bytes) -> dict[str, str]:
+    """Return the descriptions in the source of the module with this dotted path."""
+    if not (module := parse(source)):  # it is being edited
+        return {}
+    found = {path: ast.get_docstring(module)}
+    for function in (node for node in module.body if isinstance(node, ast.FunctionDef)):
+        found[f"{path}.{function.name.removeprefix(PREFIX)}"] = ast.get_docstring(function)
+    for owner in (node for node in module.body if isinstance(node, ast.ClassDef)):
+        found[name := f"{path}.{owner.name}"] = ast.get_docstring(owner)
+        for node in owner.body:
+            if isinstance(node, ast.FunctionDef):
+                shared = f"{path}.*" if owner.name.startswith("_") else name
+                found[f"{shared}.{node.name}"] = ast.get_docstring(node)
+            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "timed":
+                found[f"counts of {ast.unparse(node.value)}"] = name
     return {name: text.partition("\n\n")[0] for name, text in found.items() if text}
 
 
