@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from loaderbench.errors import UserError
+from loaderbench.units import share
 
 LONGEST_PATTERN = 10_000  # characters. A longer one is a mistake, and is slow to compile
 
@@ -62,6 +63,16 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """How much the cases whose names match may change."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+    pattern: str  # a regular expression
+    tolerance: float | None = None  # for floats, as a share
+    threshold: str | float | None = None  # for time, as --threshold takes it
+
+
+@dataclass(frozen=True)
 class Extras:
     """What any suite may declare beyond asv's own attributes."""
 
@@ -71,6 +82,8 @@ class Extras:
     small: dict[str, str] = field(default_factory=dict)  # variables that give the smallest data
     computed_in: Literal["", "float16", "float32"] = ""  # whose rounding wider floats may carry
     counts_from: dict[str, str] = field(default_factory=dict)  # for re.sub, on a case's name
+    cases: tuple[Allowance, ...] = ()  # where several match, the later has the say
+    headline: str = ""  # matches the cases that stand for real use, which an answer names
     causes: tuple[Cause, ...] = field(default=(), repr=False)  # no key of a cache holds them
 
     def tags_of(self, benchmark: str, unit: str) -> frozenset[Tag]:
@@ -80,6 +93,14 @@ class Extras:
             for tag, chosen in self.tags.items()
             if unit in chosen.units or any(re.search(name, benchmark) for name in chosen.names)
         )
+
+    def allowed_for(self, name: str) -> tuple[float, float | None]:
+        """Return a case's tolerance, and its threshold if it has one of its own."""
+        tolerance, threshold = 0.0, None
+        for one in (one for one in self.cases if re.search(one.pattern, name)):
+            tolerance = tolerance if one.tolerance is None else one.tolerance
+            threshold = threshold if one.threshold is None else share(str(one.threshold))
+        return tolerance, threshold
 
     def counted_as(self, name: str) -> str:
         """Return the name of the case whose counts stand for this one's."""
@@ -106,11 +127,15 @@ class Case:
     position: tuple[int, int] = field(default=(0, 1), compare=False)  # of how many combinations
     timeout: float | None = field(default=None, compare=False)
     setup_cache: str | None = field(default=None, compare=False)  # alike where they share one
+    tolerance: float = field(default=0, compare=False)  # for its floats, as a share
+    threshold: float | None = field(default=None, compare=False)  # for its time, if not the run's
+    is_headline: bool = field(default=False, compare=False)
 
     @classmethod
     def listed(cls, entry: Mapping[str, Any], params: tuple[str, ...], extras: Extras) -> "Case":
         """Make a case from its benchmark's entry in asv's list, and its parameters."""
         name, unit = entry["name"], str(entry["unit"])
+        tolerance, threshold = extras.allowed_for(name + brackets(params))
         return cls(
             name,
             params,
@@ -119,6 +144,11 @@ class Case:
             unit=unit,
             type=entry["type"],
             tags=extras.tags_of(name, unit),
+            tolerance=tolerance,
+            threshold=threshold,
+            is_headline=bool(
+                extras.headline and re.search(extras.headline, name + brackets(params))
+            ),
         )
 
     @property

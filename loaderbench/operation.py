@@ -29,8 +29,6 @@ class Operation:
     # What a comparison checks: before any call, and after the work and memory are measured.
     first_checks: Callable[[], Checks] = dict
     last_checks: Callable[[], Checks] = dict
-    # In place of costly checks: a value that may differ harmlessly, so those must then decide.
-    spot_check: Callable[[], object] | None = None
     epochs: Callable[[], Epochs] | None = None  # of a user's loader: compared and timed whole
     size: Callable[[], int] | None = None  # bytes of the object that a `mem_` benchmark makes
     close: Callable[[], object] | None = None

@@ -2,6 +2,10 @@
 
 import math
 
+from loaderbench.errors import UserError
+
+_LEAST_AMBIGUOUS = 0.25  # a bare threshold from here on is too large to be surely a share
+_LEAST_PERCENTAGE = 2  # a bare threshold from here on is too large to be a factor such as 1.1
 _SECONDS = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")
 
 
@@ -45,6 +49,27 @@ def times(ratio: float) -> str:
     if ratio < 2:
         return f"{ratio:.2f}×"
     return f"{ratio:.1f}×" if ratio < 20 else f"{ratio:.0f}×"
+
+
+def share(threshold: str) -> float:
+    """Parse a threshold into a share: 5%, 0.05 and 5 all give 0.05.
+
+    A bare number from 0.25 to 2 is refused, since it could be a percentage, a share, or a factor
+    such as asv's 1.1.
+    """
+    try:
+        number = float(threshold.strip().removesuffix("%"))
+    except ValueError:
+        raise UserError(f"the threshold is {threshold!r}. Write a percentage: 5%") from None
+    if threshold.strip().endswith("%") or number >= _LEAST_PERCENTAGE:
+        return number / 100
+    if number >= _LEAST_AMBIGUOUS:
+        other = f"{100 * (number - 1):g}%" if number > 1 else f"{100 * number:g}%"
+        raise UserError(
+            f"the threshold {threshold} could mean {number:g}% or {other}. Write one of those, "
+            "with its % sign."
+        )
+    return number
 
 
 def plural(count: int, word: str) -> str:

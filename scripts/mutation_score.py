@@ -48,7 +48,7 @@ def decisions(gate: Gate, sample: Sequence[Mutant], patterns: Sequence[str]) -> 
                 stages = [[last[owner]]] if owner in last else []
                 with gate.sides(base, None):
                     for names in [*stages, scenarios, *([every] if every != scenarios else [])]:
-                        result = gate.compare(base, None, names, timing=False)
+                        result = gate.compare(base, None, names, timing=False, enough=1)
                         if result.exit_code() == 1:
                             break
             finally:

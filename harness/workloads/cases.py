@@ -78,11 +78,9 @@ class Benchmark:
         return cls._on(cls.workload, params, data)
 
     @classmethod
-    def operation_for(
-        cls, params: Sequence[Any], data: Data | None = None, briefly: bool = False
-    ) -> Operation:
+    def operation_for(cls, params: Sequence[Any], data: Data | None = None) -> Operation:
         """Set a case up for the gate, with its checks of output. See `checks.checked`."""
-        return checks.checked(partial(cls._on, cls.check or cls.workload, params), data, briefly)
+        return checks.checked(partial(cls._on, cls.check or cls.workload, params), data)
 
     @classmethod
     def _on(cls, workload: Callable[..., Any], params: Sequence[Any], data: Data | None) -> Any:

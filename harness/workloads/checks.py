@@ -21,7 +21,6 @@ from loaderbench.operation import Checks, Operation
 
 SIZE = synthetic.Size("edges", neurons=24, height=16, width=32, videos=2, frames=90, intervals=20)
 START = 10.41  # seconds. 0 would hide a forgotten `start_time`. The end is just past the last row
-BRIEF_QUERIES = 4  # of a case's own, in the gate's first pass, which has to be quick
 RATE = 20.0  # Hz. Its sample times are not exact in binary, and row 100 has NaNs
 
 
@@ -75,23 +74,13 @@ class Edges(Data):
         }
 
 
-def checked(
-    build: Callable[[Data | None], Operation], data: Data | None, briefly: bool = False
-) -> Operation:
-    """Set a case up on this data, and return its operation with checks of its output.
-
-    If it is to be checked `briefly`, it gets fewer queries and no check that needs a new loader.
-    """
+def checked(build: Callable[[Data | None], Operation], data: Data | None) -> Operation:
+    """Set a case up on this data, and return its operation with checks of its output."""
     operation = build(data)
-    if briefly and operation.loader and not operation.answer:
-        return replace(operation, spot_check=operation.call)  # a batch in shuffled order
-    if briefly:
-        operation = replace(operation, queries=operation.queries[:BRIEF_QUERIES])
-    checks_more = not (briefly and operation.loader)
     return replace(
         operation,
         first_checks=partial(of_queries, operation),
-        last_checks=partial(beside_queries, operation, build) if checks_more else dict,
+        last_checks=partial(beside_queries, operation, build),
     )
 
 

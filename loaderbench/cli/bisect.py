@@ -12,12 +12,12 @@ from loaderbench.cli.options import (
     Suite,
     Threshold,
     Writable,
-    share,
 )
 from loaderbench.cli.packages import KeepPackages, Releases
 from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
 from loaderbench.progress import status
+from loaderbench.units import share
 
 
 def bisect(
@@ -61,7 +61,7 @@ def bisect(
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
     engine.check(bench or (), budget, share(threshold))
     project = None if loader is not None else project_of(suite, writable, None)
-    with status() as progress:
+    with status(logs=True) as progress:
         if project is None:
             opening = loader_gate(loader or "", writable, bench or suite, progress)
         else:

@@ -1,5 +1,6 @@
 """The command `compare`, which says whether a change is safe to merge."""
 
+import signal
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,6 +12,7 @@ from rich.console import Console
 from loaderbench import clock
 from loaderbench.cli.gates import Loader, NoTiming, gate_of, loader_gate, project_of
 from loaderbench.cli.options import (
+    LONGEST_BUDGET,
     Bench,
     Budget,
     Config,
@@ -19,19 +21,21 @@ from loaderbench.cli.options import (
     Suite,
     Threshold,
     Writable,
-    share,
 )
 from loaderbench.cli.packages import KeepPackages, Upgrade
 from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
-from loaderbench.progress import status
-from loaderbench.units import plural
+from loaderbench.progress import TimeIsUp, status
+from loaderbench.units import plural, share
 
 if TYPE_CHECKING:
     from loaderbench.gate.engine import Gate
     from loaderbench.gate.verdicts import Comparison
 
 LOG_WIDTH = 200  # columns where there is no terminal, so that a case's name is not folded
+DEADLINE = (
+    600  # seconds by default, which is about as long as one waits for a pull request's checks
+)
 
 
 def compare(
@@ -62,7 +66,7 @@ def compare(
         bool,
         typer.Option(
             "--thorough",
-            help="Check and time every case that the change reaches, at its full size.",
+            help="Time every case that the change reaches, down to the threshold.",
         ),
     ] = False,
     upgrade: Upgrade = None,
@@ -71,6 +75,14 @@ def compare(
         bool, typer.Option("--all", help="Also time the cases that the change does not reach.")
     ] = False,
     budget: Budget = None,
+    deadline: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="Answer after so long at the latest, with what is left as unchecked. "
+            "[default: 600 and the budget, from when the sides are installed and built]",
+        ),
+    ] = None,
     threshold: Threshold = "2%",
     controls: Annotated[
         bool, typer.Option("--controls", help="Also time the cases that never call the library.")
@@ -111,14 +123,19 @@ def compare(
     """
     began = clock.now()
     from loaderbench.gate import causes, engine
+    from loaderbench.gate.change import paths
     from loaderbench.gate.sides import revisions, upgrades
-    from loaderbench.gate.verdicts import accepting
+    from loaderbench.gate.verdicts import Comparison, accepting
 
     if markdown and json:
         raise UserError("give --markdown or --json, not both.")
     if everything and no_timing:
         raise UserError("--all is about which cases are timed. Leave it or --no-timing out.")
     engine.check(bench or (), budget, share(threshold))
+    if deadline is not None and not 0 < deadline <= LONGEST_BUDGET:
+        raise UserError(
+            f"the deadline is {deadline:g}. Give from 1 to {LONGEST_BUDGET:,.0f} seconds."
+        )
     accepted = sorted({*(accept or ()), *(["output"] if allow_output_change else [])})
     accepting.check(accepted)
     upgrades.check(upgrade or ())
@@ -127,49 +144,87 @@ def compare(
     if base is None and not listing:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
     project = None if loader is not None else project_of(suite, writable, data)
-    with status() as progress:
-        if project is None:
-            others = bench or suite or data or config
-            opening = loader_gate(loader or "", writable, others, progress)
-        elif listing:
-            opening = project.listing_gate()
-        else:
-            opening = gate_of(project, progress, data, config)
-        if project and base and not listing:  # a wrong name shows before anything is installed
-            revisions.named(project.clone, base, head)
-        with opening as gate, ExitStack() as laid_out:
-            if listing or base is None:
-                return _print_cases(gate, bench or (), controls)
-            base, head, remarks = revisions.named(gate.repository.clone, base, head)
-            if prepare:
-                return _prepare(gate, base, bench or (), controls)
-            laid_out.enter_context(gate.sides(base, head))
-            old, new, notes = causes.with_packages(
-                gate, base, head, upgrade or (), not keep_packages
+    if project and base and not listing:  # a wrong name shows before anything is installed
+        old, new, remarks = revisions.named(project.clone, base, head)
+        asks_for_a_run = prepare or upgrade or everything or controls
+        if not asks_for_a_run and paths.only_prose_differs(project.clone, old, new):
+            safe = Comparison(
+                old, new, share(threshold), 1, 0, (), decision="safe", only_prose=True
             )
-            laid_out.enter_context(gate.sides(old, new))
-            names = gate.cases(bench or (), controls, [old, new])
-            starting = clock.now() - began
-            result = gate.compare(
-                old,
-                new,
-                names,
-                budget,
-                share(threshold),
-                timing=not no_timing,
-                thorough=thorough,
-                everything=everything,
-                accepted=accepted,
+            return _report(replace(safe, remarks=remarks), json, markdown, strict)
+    gate, result, names, notes, ending = None, None, list[str](), list[str](), None
+    # The answer is printed before anything is cleared away, since that can take seconds.
+    with ExitStack() as closing:
+        try:
+            with status(logs=True) as progress:
+                ends_at = progress.stop_in(deadline)
+                if project is None:
+                    others = bench or suite or data or config
+                    opening = loader_gate(loader or "", writable, others, progress)
+                else:
+                    opening = (
+                        project.listing_gate()
+                        if listing
+                        else gate_of(project, progress, data, config)
+                    )
+                gate = closing.enter_context(opening)
+                if listing or base is None:
+                    return _print_cases(gate, bench or (), controls)
+                base, head, remarks = revisions.named(gate.repository.clone, base, head)
+                if prepare:
+                    return _prepare(gate, base, bench or (), controls)
+                closing.enter_context(gate.sides(base, head))
+                before, after, notes = causes.with_packages(
+                    gate, base, head, upgrade or (), not keep_packages
+                )
+                notes[:0] = remarks
+                closing.enter_context(gate.sides(before, after))
+                ends_at = ends_at if deadline else progress.stop_in(DEADLINE + (budget or 0))
+                names = gate.cases(bench or (), controls, [before, after])
+                result = gate.compare(
+                    before,
+                    after,
+                    names,
+                    budget,
+                    share(threshold),
+                    timing=not no_timing,
+                    thorough=thorough,
+                    everything=everything,
+                    accepted=accepted,
+                    deadline=ends_at,
+                )
+                compared = clock.now()
+                if cause := causes.of(gate, before, after, result):
+                    spent = result.spent | {"finding the cause": clock.now() - compared}
+                    result = replace(result, cause=cause, spent=spent)
+        except (TimeIsUp, KeyboardInterrupt, SystemExit) as stop:
+            if (listing or prepare) and isinstance(stop, TimeIsUp):
+                raise UserError("the deadline came first. Raise --deadline.") from None
+            if listing or prepare:
+                raise
+            ending = (
+                None if isinstance(stop, TimeIsUp) else getattr(stop, "code", 128 + signal.SIGINT)
             )
-            compared = clock.now()
-            cause = causes.of(gate, old, new, result)
-            searching = {"finding the cause": clock.now() - compared} if cause else {}
-    for option in accepted:
-        if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
-            echo(f"Warning: --accept {option} matches no case.", err=True)
-    spent = {"preparing the sides": starting, **result.spent, **searching}
-    result = replace(result, remarks=(*remarks, *notes), cause=cause, spent=spent)
-    _report(result, json, markdown, strict)
+            why = "it was stopped" if ending else "the deadline came"
+            result = result or _so_far(gate, why, base or "", head, share(threshold))
+        for option in accepted if names else ():
+            if not any(accepting.accepts(option, option.partition(":")[0], name) for name in names):
+                echo(f"Warning: --accept {option} matches no case.", err=True)
+        preparing = clock.now() - began - sum(result.spent.values())
+        spent = {"preparing the sides": preparing, **result.spent}
+        _report(replace(result, remarks=tuple(notes), spent=spent), json, markdown, strict, ending)
+
+
+def _so_far(
+    gate: "Gate | None", why: str, base: str, head: str | None, threshold: float
+) -> "Comparison":
+    """Return the answer of a comparison that was cut short, perhaps before it had any case."""
+    from loaderbench.gate.verdicts import Comparison
+
+    if gate and gate.so_far:
+        return gate.so_far(why)
+    gap = f"{why} before any case had run"
+    return Comparison(base, head, threshold, 1, 0, (), not_covered=(gap,), stopped=why)
 
 
 def _print_cases(gate: "Gate", patterns: Sequence[str], controls: bool) -> None:
@@ -186,8 +241,10 @@ def _prepare(gate: "Gate", base: str, patterns: Sequence[str], controls: bool) -
     echo(f"The evidence of {plural(count, 'case')} on {base[:8]} is kept.")
 
 
-def _report(result: "Comparison", json: bool, markdown: bool, strict: bool) -> None:
-    """Print a comparison in the form that was asked for, and exit with its status."""
+def _report(
+    result: "Comparison", json: bool, markdown: bool, strict: bool, ending: int | None = None
+) -> None:
+    """Print a comparison in the form that was asked for, and exit with its status or `ending`."""
     from loaderbench.gate import answer
     from loaderbench.gate.answer import render
 
@@ -199,6 +256,8 @@ def _report(result: "Comparison", json: bool, markdown: bool, strict: bool) -> N
         console = Console()
         console.width = console.width if console.is_terminal else LOG_WIDTH
         console.print(render.terminal(result))
+    if ending:
+        raise typer.Exit(ending)
     if result.exit_code(strict) == 2:
         raise UserError(answer.of(result))
     raise typer.Exit(result.exit_code(strict))

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 DEFAULT_BUDGET = 180  # seconds for --tune or --against: about as long as one waits at a terminal
 LONGEST_BUDGET = 1e6  # seconds. More is a mistake, and infinity cannot be set as a timer
-_LEAST_AMBIGUOUS = 0.25  # a bare threshold from here on is too large to be surely a share
-_LEAST_PERCENTAGE = 2  # a bare threshold from here on is too large to be a factor such as 1.1
 _LARGEST_SIZE = 1e12  # in the unit that was typed. This only keeps out infinity
 
 Bench = Annotated[
@@ -74,27 +72,6 @@ Results = Annotated[
         help="Keep the history here. [default: the folder that `use` prints]",
     ),
 ]
-
-
-def share(threshold: str) -> float:
-    """Parse --threshold into a share: 5%, 0.05 and 5 all give 0.05.
-
-    A bare number from 0.25 to 2 is refused, since it could be a percentage, a share, or a factor
-    such as asv's 1.1.
-    """
-    try:
-        number = float(threshold.strip().removesuffix("%"))
-    except ValueError:
-        raise UserError(f"the threshold is {threshold!r}. Write a percentage: 5%") from None
-    if threshold.strip().endswith("%") or number >= _LEAST_PERCENTAGE:
-        return number / 100
-    if number >= _LEAST_AMBIGUOUS:
-        other = f"{100 * (number - 1):g}%" if number > 1 else f"{100 * number:g}%"
-        raise UserError(
-            f"--threshold {threshold} could mean {number:g}% or {other}. Write one of those, with "
-            "its % sign."
-        )
-    return number
 
 
 def tidied(arguments: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
-from loaderbench.gate.answer import checked
+from loaderbench.gate.answer.summary import checked
 from loaderbench.gate.engine import Gate, Wanted
 from loaderbench.gate.sides.upgrades import CannotInstall
 from loaderbench.gate.verdicts import Bisection, Comparison, Outcome, Step, Verdict, short

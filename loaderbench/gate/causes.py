@@ -132,7 +132,7 @@ def of(gate: Gate, base: Wanted, head: Wanted, result: Comparison) -> str:
     suspects = list(result.packages)
     with gate.sides(base, head) as sides:
         change = Change(*map(Checkout, sides))
-    if (change.files or change.parts) and not shows(with_only(suspects)):
+    if change.files and not shows(with_only(suspects)):
         return "The packages alone do not cause it, so the change to the code has a part in it"
     while suspects[1:]:
         halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]

@@ -2,35 +2,34 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 from loaderbench.cases import Case, check_patterns, matches
 from loaderbench.errors import UserError
+from loaderbench.folders import scratch_folder
 from loaderbench.gate.answer import gaps, package_gaps, states
 from loaderbench.gate.answer.states import Gap
-from loaderbench.gate.change import Checkout
+from loaderbench.gate.change import Change, Checkout
+from loaderbench.gate.change.plan import Plan
+from loaderbench.gate.change.planner import plan_of
+from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.queue import listing
 from loaderbench.gate.queue.cache import EvidenceCache
-from loaderbench.gate.queue.comparing import (
-    FEW_CASES,
-    LEAST_BUDGET,
-    MOST_BUDGET,
-    THRESHOLD,
-    Comparing,
-    Options,
-    Stopwatch,
-)
-from loaderbench.gate.queue.evidence import Examiner
-from loaderbench.gate.sides import Repository, Side, export
+from loaderbench.gate.queue.comparing import Comparing
+from loaderbench.gate.queue.evidence import instruments_for
+from loaderbench.gate.queue.examining import stages_of_one_run
+from loaderbench.gate.queue.jobs import Job, Jobs
+from loaderbench.gate.queue.options import LEAST_BUDGET, THRESHOLD, Options
+from loaderbench.gate.sides import Repository, Side, declarations, export
 from loaderbench.gate.sides.layout import Layout, Wanted, revision_of
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison
-from loaderbench.gate.worker import client, pythons, server
-from loaderbench.gate.worker.messages import Task
+from loaderbench.gate.worker import client, pool, server
+from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.process import installed_versions
 from loaderbench.progress import Progress, silent
 
@@ -83,6 +82,8 @@ class Gate:
     least_budget: float = LEAST_BUDGET
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
     latest: Listing = Listing()  # what the suite gave when it was last asked
+    # Gives the answer of the comparison that is under way, given why that is cut short.
+    so_far: Callable[[str], Comparison] | None = None
 
     @cached_property
     def layout(self) -> Layout:
@@ -158,33 +159,67 @@ class Gate:
             if options.examining:
                 export.require_the_same_absent(old, new)
             cases = self._named(names, [base, head])
-            examiner, stopwatch = self._examiner(budget), Stopwatch()
-            run = Comparing(examiner, cases, (old, new), options, stopwatch)
-            run.examine()
             left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
+            left += package_gaps.of_declarations(old, new, self.layout) if options.examining else ()
+            result = partial(self._result, base, head, options, left)
+            run = self._comparing((old, new), cases, options, closing)
+            self.so_far = partial(result, run)
+            run.run()
             # The base may fail only for want of data that is new in the working tree.
-            if revision_of(head) is None and old.withheld and run.only_head_runs():
+            if revision_of(head) is None and old.withheld and run.examiner.only_head_runs:
                 with_new_files = closing.enter_context(self.layout.side(base, new_files=True))
-                again = Comparing(examiner, cases, (with_new_files, new), options, stopwatch)
-                again.examine()
-                if again.only_head_runs() < run.only_head_runs():
+                again = self._comparing((with_new_files, new), cases, options, closing)
+                again.run()
+                if again.examiner.only_head_runs < run.examiner.only_head_runs:
                     run = again
                     left.append(gaps.of_new_files(old.withheld))
-            if options.examining:
-                left += gaps.of_the_code(run.passes)
-                imports = (one.imports(name) for one in run.passes for name in one.evidence)
-                left += package_gaps.between(old, new, imports, self.layout)
-            run.measure_sizes()
-            run.time()
-            self.worker.call(pythons.end_all)
-        verdicts = [replace(run.verdicts[case.name], revision=case.revision) for case in cases]
-        found = states.conclude(verdicts, left, options.accepted, threshold)
-        others = {case.name for case in self.latest.cases if not case.is_control} - {*names}
+            self.worker.call(pool.clear)
+            return result(run, "")
+
+    def _comparing(
+        self, sides: Pair[Side], cases: Sequence[Case], options: Options, closing: ExitStack
+    ) -> Comparing:
+        """Work out where the change's probes go, and return a comparison that is ready to run."""
+        self.progress("Reading the change")
+        change = Change(Checkout(sides[0]), Checkout(sides[1]))
+        callers = {
+            one
+            for one in change.files
+            if self.suite.caller_name(sides[1], str(sides[1].folder / one))
+        }
+        plan = (
+            plan_of(change, declarations.changed_files(*sides) | callers)
+            if options.examining
+            else Plan()
+        )
+        folder = closing.enter_context(scratch_folder())
+        return Comparing(self.suite, self.worker, self.cache, change, plan, folder, cases, options)
+
+    def _result(
+        self,
+        base: Wanted,
+        head: Wanted,
+        options: Options,
+        left: Sequence[Gap],
+        run: Comparing,
+        stopped: str,
+    ) -> Comparison:
+        """Draw the conclusion from what is known now. `stopped` says why it was cut short."""
+        verdicts, cases = run.verdicts, [one.case for one in run.standings.values()]
+        change = run.examiner.change
+        if options.examining and run.has_compared_all:
+            imports = (run.examiner.imports(one.name) for one in verdicts if one.checked)
+            unused = package_gaps.of_unused(change.packages, imports)
+            left = [*gaps.of_the_code(run.uncovered(), verdicts), *unused, *left]
+        found = states.conclude(verdicts, left, options.accepted, options.threshold, stopped)
+        others = {
+            case.name for case in self.latest.cases if not case.is_control
+        } - run.standings.keys()
         return Comparison(
             base=revision_of(base) or "",
             head=revision_of(head),
-            threshold=threshold,
-            confidence=1 - run.error,
+            threshold=options.threshold,
+            confidence=1 - run.timer.error,
             seconds=run.timer.spent,
             cases=found.cases,
             decision=found.decision,
@@ -194,20 +229,32 @@ class Gate:
             accepted=options.accepted,
             remedies=tuple(dict.fromkeys(gap.remedy for gap in found.gaps if gap.remedy)),
             of_a_loader=any(case.is_loader for case in cases),
-            packages=self.layout.versions_that_differ(old, new),
-            spent=dict(stopwatch.seconds),
+            packages=self.layout.versions_that_differ(change.base.side, change.head.side),
+            spent=dict(run.stopwatch.seconds),
+            stopped=stopped,
         )
-
-    def _examiner(self, budget: float | None = None) -> Examiner:
-        """Make an examiner, which reads a user's loader for half of the budget on each side."""
-        seconds = (budget or MOST_BUDGET) / 2
-        return Examiner(self.suite, self.worker, self.progress, self.cache, seconds)
 
     def prepare(self, base: str, names: Sequence[str]) -> int:
         """Examine a base and keep its evidence for later. Return how many cases ran."""
         if not self.cache:
             raise UserError("evidence is kept only for the bundled suite. Leave out --prepare.")
+        failed: set[str] = set()
+
+        def note(name: str, evidence: Evidence) -> None:
+            failed.update([name] if evidence.failure else [])
+
         with self.sides(base) as [side]:
-            cases = self._named(names, [base])
-            found = self._examiner().evidence(Checkout(side), cases, {}, len(cases) > FEW_CASES)
-        return sum(not evidence.failure for evidence in found.values())
+            cases, checkout = self._named(names, [base]), Checkout(side)
+            jobs = Jobs(self.worker, self.cache, cases)
+            for number, case in enumerate(cases):
+                self.progress(f"Examining the base: {number} of {len(cases)}. {case.name}")
+                is_small = bool(self.suite.small) and not case.is_scenario
+                task = Task(self.suite, side, case, is_kept=True, is_small=is_small, probes="")
+                # The first is for a change that the case only imports.
+                both = {"output"}, stages_of_one_run(self.suite, case, ["output", "resources"])
+                for instruments in set(map(instruments_for, both)):  # type: ignore[arg-type]
+                    jobs.add(Job(task, checkout, instruments, partial(note, case.name)))
+                while jobs and not (jobs.has_room and cases[number + 1 :]):
+                    jobs.finish_one()
+            self.worker.call(pool.clear)
+        return len(cases) - len(failed)

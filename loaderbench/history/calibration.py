@@ -16,7 +16,7 @@ from statistics import fmean, median
 from loaderbench import clock, markup
 from loaderbench.errors import UserError
 from loaderbench.gate.engine import check
-from loaderbench.gate.queue.comparing import SECONDS_A_CASE
+from loaderbench.gate.queue.timer import SECONDS_A_CASE
 from loaderbench.git import resolve
 from loaderbench.history import jsonl, machine
 from loaderbench.progress import Progress, silent

@@ -15,7 +15,7 @@ from loaderbench import clock, git
 from loaderbench.cases import Case, matches
 from loaderbench.gate import auditing, engine
 from loaderbench.gate.answer import details
-from loaderbench.gate.queue.comparing import SECONDS_A_CASE
+from loaderbench.gate.queue.timer import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import checks, coverage, machine, series, steps
 from loaderbench.history.entries import CheckResults, Commit, Confirmation, ExactEvidence

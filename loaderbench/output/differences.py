@@ -5,9 +5,10 @@ the spread among its neighbours, since a small value may be what is left when la
 Both shares follow from the precision of its type.
 """
 
+import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,16 @@ _SHOWN_VALUE = 40  # characters of any other value, for the same reason
 _SHOWN_DIGITS = range(4, 18)  # of a float. 17 tell any two float64 values apart
 
 
+class Rounding(NamedTuple):
+    """What a suite allows its floats beyond the rounding of their own type."""
+
+    computed_in: str = ""  # a narrower type, such as "float32", whose rounding they may carry
+    tolerance: float = 0  # a share of a value's own size, or of its neighbours' spread
+
+
+STRICT = Rounding()
+
+
 def labelled(array: np.ndarray, kind: str, epsilon: float | None = None) -> np.ndarray:
     """Attach the name and the precision of the original type, such as bfloat16, to an array."""
     return array.view(np.dtype(array.dtype, metadata={"kind": kind, "epsilon": epsilon}))
@@ -35,6 +46,11 @@ def _label(array: np.ndarray, name: str) -> Any:
     return array.dtype.metadata and array.dtype.metadata.get(name)
 
 
+def label_of(array: np.ndarray) -> tuple[str, float | None] | None:
+    """Return what `labelled` was given for this array, or None if it has no label."""
+    return (kind, _label(array, "epsilon")) if (kind := _label(array, "kind")) else None
+
+
 def type_of(array: np.ndarray) -> str:
     """Name the type of the value that an array stands for. Text of any length is one type."""
     if array.dtype.kind == "U":
@@ -43,59 +59,73 @@ def type_of(array: np.ndarray) -> str:
 
 
 def difference(
-    base: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray], computed_in: str = ""
+    base: Mapping[str, np.ndarray], head: Mapping[str, np.ndarray], rounding: Rounding = STRICT
 ) -> str:
-    """Describe the first way in which two sets of arrays differ, or return the empty string.
-
-    Wider floats that were `computed_in` a narrower type, such as "float32", carry its rounding.
-    """
+    """Describe the first place at which two sets of arrays differ, or return the empty string."""
     for place in {**base, **head}:
         if place not in base or place not in head:
             return f"{place} is {'new' if place in head else 'gone'}"
-        if how := _difference(base[place], head[place], computed_in):
+        if how := largest_difference(base[place], head[place], rounding)[1]:
             return f"{place}: {how}"
     return ""
 
 
-def _difference(old: np.ndarray, new: np.ndarray, computed_in: str) -> str:
-    """Describe how two arrays differ in shape, type or values, or return the empty string."""
+def largest_difference(old: np.ndarray, new: np.ndarray, rounding: Rounding) -> tuple[float, str]:
+    """Return the size of the largest difference between two arrays, and describe it.
+
+    The size is infinite unless numbers differ. The description is empty if nothing does.
+    """
     if old.shape != new.shape:
-        return f"shape {old.shape} became {new.shape}"
+        return math.inf, f"shape {old.shape} became {new.shape}"
     if type_of(old) != type_of(new):
-        return f"dtype {type_of(old)} became {type_of(new)}"
+        if not old.ndim:
+            was, now = (f"{one.item()!r:.{_SHOWN_VALUE}} ({type_of(one)})" for one in (old, new))
+            return math.inf, f"{was} became {now}"
+        return math.inf, f"dtype {type_of(old)} became {type_of(new)}"
     if old.dtype.names:
         fields = [{name: side[name] for name in old.dtype.names} for side in (old, new)]
-        return difference(fields[0], fields[1], computed_in)
+        return math.inf, difference(fields[0], fields[1], rounding)
     differs = np.asarray((old != new) & ((old == old) | (new == new)))  # NaN equals NaN here
     if old.dtype.kind in "fc" and differs.any():
-        differs = differs & ~_is_rounding(old, new, differs, computed_in)
+        differs = differs & ~_is_rounding(old, new, differs, rounding)
     if not differs.any():
-        return ""
-    first = int(differs.argmax())
-    was, now = _as_texts(old.flat[first], new.flat[first])
+        return 0, ""
+    places = np.flatnonzero(differs)
+    sizes = _distances(old.ravel()[places], new.ravel()[places])
+    size, most = float(sizes.max()), int(places[sizes.argmax()])
+    was, now = _as_texts(old.flat[most], new.flat[most])
     if not old.ndim:
-        return f"{was} became {now}"
-    index = ", ".join(map(str, np.unravel_index(first, old.shape)))
-    return (
-        f"{differs.sum():,} of {differs.size:,} values differ, first [{index}]: {was} became {now}"
-    )
+        return size, f"{was} became {now}"
+    index = ", ".join(map(str, np.unravel_index(most, old.shape)))
+    counted = f"{len(places):,} of {differs.size:,} values differ"
+    return size, f"{counted}, most at [{index}]: {was} became {now}"
+
+
+def _distances(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return how far apart the values are. That is infinite unless both are finite numbers."""
+    if old.dtype.kind not in "biufc":
+        return np.full(old.shape, np.inf)
+    wide = complex if old.dtype.kind == "c" else float
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.abs(new.astype(wide) - old.astype(wide)), nan=np.inf, posinf=np.inf)
 
 
 def _is_rounding(
-    old: np.ndarray, new: np.ndarray, differs: np.ndarray, computed_in: str
+    old: np.ndarray, new: np.ndarray, differs: np.ndarray, rounding: Rounding
 ) -> np.ndarray:
     """Return a mask of the floats that are close enough for rounding to explain the change."""
+    computed_in, tolerance = rounding
     epsilon = _label(old, "epsilon") or float(np.finfo(old.dtype).eps)
     carried = max(epsilon, float(np.finfo(computed_in).eps)) if computed_in else epsilon
     wide = np.promote_types(old.dtype, np.float32)
     with np.errstate(all="ignore"):
         old, new = old.astype(wide, copy=False), new.astype(wide, copy=False)
         error, size = np.abs(new - old), np.where(np.isfinite(old), np.abs(old), 0)
-        close = error <= epsilon**OWN_SIZE * size
+        close = error <= max(epsilon**OWN_SIZE, tolerance) * size
         if (close | ~differs).all():
             return close
         least, most = _spreads(size if old.dtype.kind == "c" else old)
-        close |= error <= carried**NEIGHBOURS * least
+        close |= error <= max(carried**NEIGHBOURS, tolerance) * least
         # A flat region has no spread of its own. It may borrow its surroundings', but only for a
         # change that is small beside the value itself.
         borrowed = np.minimum(epsilon**OWN_SIZE * most, epsilon**MOST_CANCELLED * size)

@@ -10,14 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from loaderbench.output import values
-from loaderbench.output.differences import difference, type_of
+from loaderbench.output.differences import STRICT, Rounding, difference, type_of
 
 Which = Literal["base", "head"]
 
 NOTHING = "nothing"  # the digest of a call that gives no value
 RAISES = "raises:"  # starts the digest of an error
 VARIES = "it varies from run to run"
+ONLY_HEAD_VARIES = "it varies from run to run on the head alone"
 PRIVATE = "only private state differs, or cannot be read"
+LEFT_OUT = VARIES, PRIVATE  # such a value is no evidence either way
 
 
 class Promises(dict[str, Any]):
@@ -73,7 +75,7 @@ class Difference:
         return self.comparable and self.right != "head"
 
 
-def between(base: Output, head: Output, computed_in: str = "") -> str:
+def between(base: Output, head: Output, rounding: Rounding = STRICT) -> str:
     """Describe how two outputs differ, or return the empty string.
 
     An error may be reworded, or get a narrower class.
@@ -91,7 +93,7 @@ def between(base: Output, head: Output, computed_in: str = "") -> str:
         {place: array for place, array in side.arrays.items() if place not in ignored}
         for side in (base, head)
     )
-    return head.error or difference(old, new, computed_in)
+    return head.error or difference(old, new, rounding)
 
 
 def hides_a_difference(base: Output, head: Output) -> bool:

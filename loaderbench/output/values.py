@@ -21,12 +21,15 @@ from typing import Any
 import numpy as np
 
 from loaderbench.batches import digest, is_tensor, leaves
+from loaderbench.output import views
 from loaderbench.output.differences import labelled
 
 MOST_LEAVES = 200_000  # that are read of one value, so that an endless iterator ends
 UNKNOWN = "unknown"  # in place of the hash of a private state that cannot be read
 _NUMBERS = bool, int, float, complex, np.number, np.bool_
 _SCALARS = (*_NUMBERS, str, bytes, bytearray, range, type(None), np.generic)  # repr shows all
+# An address ends an object's default repr, or is as long as only one in a 64-bit process is.
+_ADDRESS = re.compile(r" at 0x(?:[0-9a-fA-F]{10,16}\b|[0-9a-fA-F]+(?=>))")
 _NAMED = type, FunctionType, ModuleType, Enum, PurePath, io.IOBase
 
 
@@ -83,10 +86,12 @@ class _Reader:
 
     def parts(self, value: Any) -> Mapping[Any, Any] | None:
         """Return what a value holds, by key, or None for a leaf."""
+        if (parts := views.parts_of(value)) is not None:
+            return parts
         if isinstance(value, (*_SCALARS, np.ndarray, *_NAMED)) or is_tensor(value):
             return None
         if isinstance(value, Mapping):
-            return value or None
+            return {**value, **_public_attributes(value)} or None
         if isinstance(value, set | frozenset):
             return {"items": sorted(value, key=self.text)}
         if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
@@ -111,28 +116,26 @@ class _Reader:
     def _shown_by(self, value: Any) -> dict[str, Any]:
         """Return an object's public face: its array, or its text, items and public attributes."""
         kind: Any = type(value)
+        if isinstance(value, views.Lazy) or hasattr(kind, "__dask_graph__"):
+            return {"type": "not computed"}
         if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
             with suppress(Exception):
                 return {"values": np.asarray(value)}
         shown: dict[str, Any] = {}
         with suppress(Exception):
             if kind.__repr__ is not object.__repr__:
-                shown["repr"] = _rounded(repr(value))
+                shown["repr"] = with_rounded_decimals(repr(value))
             elif kind.__str__ is not object.__str__:
-                shown["str"] = _rounded(str(value))
+                shown["str"] = with_rounded_decimals(str(value))
         with suppress(Exception):
             if isinstance(value, Collection):
                 shown["items"] = list(self._items(value).values())
-        for name, held in getattr(value, "__dict__", {}).items():
-            # What the class knows too may be a cache, such as that of a cached_property.
-            if name[0] != "_" and not hasattr(getattr(kind, name, None), "__get__"):
-                shown[Attribute(name)] = held
-        return shown or {"type": kind.__name__}
+        return shown | _public_attributes(value) or {"type": kind.__name__}
 
     def array(self, leaf: Any) -> np.ndarray:
         """Copy a leaf into an array. A leaf that is neither numbers nor bytes becomes its text."""
         if is_tensor(leaf):
-            return _of_tensor(leaf)
+            return array_of_tensor(leaf)
         if isinstance(leaf, str):
             return np.array(self._cleaned(leaf).replace("\0", "\\0"))  # NumPy drops a last one
         if isinstance(leaf, bytes | bytearray):
@@ -140,8 +143,6 @@ class _Reader:
         is_list = isinstance(leaf, list | tuple)
         if is_list and all(isinstance(item, _NUMBERS) for item in leaf):
             leaf = np.array(leaf)
-        if isinstance(leaf, np.ma.MaskedArray):
-            leaf = np.array(leaf.tolist(), object)  # with None for what is masked
         if isinstance(leaf, (*_NUMBERS, np.ndarray, np.generic)):
             array = np.array(leaf)  # a copy, as the case may use the memory again
             if array.dtype.kind == "U":
@@ -158,13 +159,32 @@ class _Reader:
         return self._cleaned(repr(value.item() if isinstance(value, np.generic) else value))
 
     def _cleaned(self, text: str) -> str:
-        """Remove what differs between any two runs: the sides' folders, and memory addresses."""
-        for folder in self._folders:
+        return without_run_details(text, self._folders)
+
+
+def without_run_details(text: str, folders: Collection[str]) -> str:
+    """Remove what differs between any two runs: these folders, and the addresses of objects.
+
+    The numbers of lines in those folders go too, since any edit moves them.
+    """
+    for folder in folders:
+        if folder in text:
+            text = re.sub(rf'({re.escape(folder)}[^\n"]*?\.py)(:|", line )\d+', r"\1", text)
             text = text.replace(folder, "")
-        return re.sub(r" at 0x\w+", "", text) if " at 0x" in text else text
+    return _ADDRESS.sub("", text) if " at 0x" in text else text
 
 
-def _of_tensor(tensor: Any) -> np.ndarray:
+def _public_attributes(value: Any) -> dict[Any, Any]:
+    """Return the public attributes that an object holds itself."""
+    # What the class knows too may be a cache, such as that of a cached_property.
+    return {
+        Attribute(name): held
+        for name, held in getattr(value, "__dict__", {}).items()
+        if str(name)[:1] != "_" and not hasattr(getattr(type(value), str(name), None), "__get__")
+    }
+
+
+def array_of_tensor(tensor: Any) -> np.ndarray:
     """Copy any kind of tensor into a dense array that is labelled with the tensor's type."""
     torch = sys.modules["torch"]
     if tensor.is_nested:
@@ -175,6 +195,6 @@ def _of_tensor(tensor: Any) -> np.ndarray:
     return labelled(np.array(dense.numpy()), str(tensor.dtype), epsilon)
 
 
-def _rounded(text: str) -> str:
+def with_rounded_decimals(text: str) -> str:
     """Round each long decimal to six digits, so that the order of a sum makes no difference."""
     return re.sub(r"\d+\.\d{7,}", lambda number: f"{float(number[0]):.6g}", text)

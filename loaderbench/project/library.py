@@ -183,6 +183,7 @@ class ChosenLibrary(Project):
             data=data,
             skips=as_skip,
             generated=cache_root() / "data",
+            declares_output=True,
         )
         key = None if data else (synthetic.chosen_size(), self.extras, _suite_digest())
         return engine.opened(self, suite, progress, key)

@@ -58,11 +58,14 @@ class SharedWorkers(contextlib.ExitStack):
             for name, value in (env or {}).items():
                 patch.setenv(name, str(value))
             patch.setattr(sys, "argv", ["loaderbench", *arguments])
-            patch.setattr(signal, "signal", lambda *_: None)  # the handlers stay pytest's
+            handlers = {one: signal.getsignal(one) for one in (signal.SIGTERM, signal.SIGHUP)}
             try:
                 cli.main()
             except SystemExit as ending:
                 status = ending.code
+            finally:
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
         return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
 

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rich.console import Group
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from loaderbench.gate import answer
+from loaderbench.gate.answer import summary
 from loaderbench.gate.verdicts import (
-    DECIDED,
-    LEFT_TO_OTHERS,
+    LARGEST_DOUBT,
+    NOT_TIMED,
+    ONLY_IMPORTS,
+    UNFINISHED,
     Bisection,
     Comparison,
     TimeChange,
@@ -36,25 +39,30 @@ def terminal(result: Comparison) -> Group:
     """Lay a comparison out for the terminal: the answer, the cases that matter, and the gaps."""
     shown, rest = _divided(result)
     parts: list[Text | Table] = [_text(answer.of(result), "bold"), *map(_text, _remarks(result))]
+    if rows := summary.rows(result):
+        parts += [
+            _text(),
+            counts := Table("Checked", Column("Cases", justify="right"), box=None, pad_edge=False),
+        ]
+        for row in rows:
+            counts.add_row(*map(_text, row))
     if shown:
         parts += [_text(), table := Table(box=None, pad_edge=False)]
-        columns, rows = _table(shown)
+        columns, lines = _table(shown)
         for column in columns:
             table.add_column(column, overflow="fold", no_wrap=column in ("Verdict", "Ratio"))
-        for case, (name, verdict, *figures) in zip(shown, rows, strict=True):
+        for case, (name, verdict, *figures) in zip(shown, lines, strict=True):
             style = "bold red" if case.worse else "green"
             table.add_row(
                 _text(name), _text(verdict.replace(", ", ",\n"), style), *map(_text, figures)
             )
-    for lines, names in _notes(shown).items():
-        parts.append(_text("\n".join(["", *names, *(f"  {line}" for line in lines)])))
+    for notes, names in _notes(shown).items():
+        parts.append(_text("\n".join(["", *names, *(f"  {line}" for line in notes)])))
     if gaps := result.not_covered:
         more = [f"and {len(gaps) - MOST_GAPS} more: see --json"] if gaps[MOST_GAPS:] else []
         parts.append(_text("\n  ".join(["\nNot covered:", *gaps[:MOST_GAPS], *more]), "yellow"))
         parts += [_text(f"{remedy}.") for remedy in result.remedies]
-    last = "\n".join(
-        filter(None, [_counts(shown, rest) if rest else "", _method(result), _spent(result)])
-    )
+    last = "\n".join(filter(None, [_method(result), _spent(result)]))
     return Group(*parts, *([_text(f"\n{last}")] if last else []))
 
 
@@ -68,14 +76,16 @@ def markdown(result: Comparison) -> str:
             lines += ["", ", ".join(map(code, names)), *(f"- {code(note)}" for note in notes)]
         return lines if cases else []
 
-    def folded(summary: str, lines: Sequence[str]) -> list[str]:
-        return ["", f"<details><summary>{summary}</summary>", *lines, "", "</details>"]
+    def folded(title: str, lines: Sequence[str]) -> list[str]:
+        return ["", f"<details><summary>{title}</summary>", *lines, "", "</details>"]
 
     shown, rest = _divided(result)
     lines = [
         f"**{answer.of(result, code)}**",
         *(f"\n{remark}" for remark in _remarks(result, code)),
     ]
+    if rows := summary.rows(result):
+        lines += ["", markdown_table(["Checked", "Cases"], rows)]
     lines += table(shown)
     if gaps := [f"- {code(gap)}" for gap in result.not_covered]:
         lines += ["", "Not covered:", *gaps[:MOST_GAPS]]
@@ -83,7 +93,7 @@ def markdown(result: Comparison) -> str:
         lines += folded(f"{len(more)} more", ["", *more])
     lines += [f"\n{remedy}." for remedy in result.remedies[1:]]
     method = ["", _method(result, code), _spent(result)]
-    lines += folded(_counts(shown, rest), [*method, *table(rest)])
+    lines += folded(_counts(shown, rest), [*method, *table(rest)]) if result.cases else []
     return "\n".join(lines) + "\n"
 
 
@@ -109,7 +119,8 @@ def _remarks(result: Comparison, quote: answer.Quote = str) -> list[str]:
         for name, (old, new) in result.packages.items()
     ]
     remarks = [*result.remarks, *([f"Packages: {', '.join(versions)}."] if versions else [])]
-    if any(case.reason == DECIDED for case in result.cases):
+    is_unfinished = any(case.state == "unchecked" for case in result.cases)
+    if result.decision == "do not merge" and is_unfinished:
         remarks.append("It stopped at this answer, so more may be worse. --thorough goes on.")
     return remarks
 
@@ -139,9 +150,9 @@ def _method(result: Comparison, quote: answer.Quote = str) -> str:
         f"{result.confidence * 100:.4g} % intervals. "
         f"Changes under {result.threshold * 100:g} % do not count."
     )
-    if cleared := [case.name for case in result.cases if case.ruled_out]:
-        names = "; ".join(map(quote, cleared))
-        text += f" Timing ended when a slowdown was ruled out with 95 % confidence, in {names}."
+    cleared = (case for case in result.cases if (case.ruled_out or 1) < LARGEST_DOUBT)
+    if names := "; ".join(quote(case.name) for case in cleared):
+        text += f" The sharpest cases, in which a small slowdown is ruled out, are {names}."
     return text
 
 
@@ -159,11 +170,10 @@ def _verdict(case: Verdict) -> str:
         return case.state
     if found or case.verdict in ("faster", "skipped"):
         return ", ".join(found + (["faster"] if case.verdict == "faster" else [])) or "skipped"
-    checked = "checked briefly" if case.is_brief else "checked"
     if case.verdict == "inconclusive" and not case.blocks:
-        return f"{checked} but not timed"
+        return "checked but not timed"
     if case.checked and (case.size or not case.blocks):
-        return checked
+        return "checked"
     if case.verdict == "inconclusive" and case.ruled_out:
         return f"not {100 * case.ruled_out:g} % slower"
     return case.verdict if case.reached or case.blocks else "not reached"
@@ -222,7 +232,9 @@ def _notes(cases: Sequence[Verdict]) -> dict[tuple[str, ...], list[str]]:
     notes = defaultdict(list)
     for case in cases:
         lines = answer.details(case)
-        has_a_reason = case.reason not in ("", DECIDED, LEFT_TO_OTHERS) and not case.newly_failed
+        has_a_reason = (
+            case.reason not in ("", NOT_TIMED, ONLY_IMPORTS, UNFINISHED) and not case.newly_failed
+        )
         if has_a_reason and not (lines and case.verdict == "inconclusive"):
             lines.append(f"{case.verdict}: {case.reason}")
         if moved := case.work_moved().items():

@@ -8,12 +8,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from loaderbench.gate.verdicts import Decision, Verdict, nothing_was_checked
+from loaderbench.gate.verdicts import UNFINISHED, Decision, Verdict, nothing_was_checked
 from loaderbench.gate.verdicts.accepting import objections
-from loaderbench.output.outputs import PRIVATE, VARIES
+from loaderbench.output.outputs import LEFT_OUT, ONLY_HEAD_VARIES, PRIVATE, VARIES
+from loaderbench.units import plural
 
+GO_ON = "To check them, raise --deadline, or choose fewer cases with --bench"
+_SEED_IT = "Seeding its random numbers from the global generators would make it comparable"
 _FOR_OUTPUT = {
-    VARIES: "Seeding its random numbers from the global generators would make it comparable",
+    VARIES: _SEED_IT,
+    ONLY_HEAD_VARIES: _SEED_IT,
     PRIVATE: "Returning plain values or arrays would make it comparable",
 }
 
@@ -43,11 +47,18 @@ class Conclusion:
 
 
 def conclude(
-    cases: Sequence[Verdict], gaps: Sequence[Gap], accepted: Collection[str], threshold: float
+    cases: Sequence[Verdict],
+    gaps: Sequence[Gap],
+    accepted: Collection[str],
+    threshold: float,
+    stopped: str = "",
 ) -> Conclusion:
-    """Give each case its state, and decide. `gaps` are those that belong to no one case."""
+    """Give each case its state, and decide.
+
+    `gaps` are those that belong to no one case. `stopped` says why the work was cut short, if so.
+    """
     is_blocked = any(objections(accepted, case.worse, case.name) for case in cases)
-    settled, of_cases = [], []
+    settled, of_cases, unfinished = [], [], 0
     for case in cases:
         doubts = list(_doubts(case, threshold))
         left = [one for one in doubts if objections(accepted, [one.kind], case.name)]
@@ -62,8 +73,17 @@ def conclude(
         else:
             settled.append(replace(case, state="checked" if case.reached else "not reached"))
         # Measuring stops at a reason not to merge. What that leaves open is not worth a line each.
-        worth_naming = [one for one in left if not (is_blocked and one.kind == case.owed)]
-        of_cases += [Gap(f"{case.name}: {one.why}", one.remedy) for one in worth_naming]
+        is_cut_short = is_blocked or bool(stopped)
+        open_ones = [one for one in left if is_cut_short and one.kind in ("", case.owed)]
+        unfinished += bool(open_ones)
+        of_cases += [
+            Gap(f"{case.name}: {one.why}", one.remedy) for one in left if one not in open_ones
+        ]
+    if unfinished and not is_blocked:
+        of_cases.insert(
+            0,
+            Gap(f"{stopped} with {unfinished:,} of {plural(len(cases), 'case')} unchecked", GO_ON),
+        )
     is_earned = not (gaps or nothing_was_checked(cases)) and all(
         case.state != "unchecked" for case in settled
     )
@@ -81,7 +101,8 @@ def _doubts(case: Verdict, threshold: float) -> Iterator[Doubt]:
         return
     if case.reached and not (case.checked or case.newly_failed or case.verdict == "fixed"):
         yield Doubt("", case.reason or "it was not run", "")
-    if case.not_comparable:
+    # A value that is only left out covers nothing. A loader has no other output to go by.
+    if case.not_comparable and (case.output_seen or case.why_not_comparable not in LEFT_OUT):
         why = case.why_not_comparable
         what = f"its output for {case.not_comparable[0]} is not comparable, as {why}"
         yield Doubt("output", what, _FOR_OUTPUT.get(why, ""))
@@ -90,6 +111,8 @@ def _doubts(case: Verdict, threshold: float) -> Iterator[Doubt]:
     if (seen := case.output_seen) and seen.how == "first":
         remedy = "A larger --budget, or a loader over less data, would cover whole epochs"
         yield Doubt("output", f"only {seen} of each epoch were compared", remedy)
+    if case.checked and case.reason == UNFINISHED:
+        yield Doubt("", UNFINISHED, "")
     if case.owed and case.owed not in case.worse and not case.is_bounded(threshold):
         yield _not_bounded(case)
 

@@ -1,39 +1,17 @@
-"""What differs between two checkouts, and which cases that reaches.
-
-If everything that a case ran on the base is the same on head, it runs the same there. So the base's
-trace is enough. When in doubt, a case is reached.
-"""
+"""What differs between two checkouts. `planner.py` turns that into probes."""
 
 import hashlib
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
 from fnmatch import fnmatch
-from functools import cached_property, lru_cache, partial
-from itertools import chain
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
 
-from loaderbench.gate.change import source
-from loaderbench.gate.change.source import TOP, Code, Statement
-from loaderbench.gate.instruments.reach import Trace
+from loaderbench.gate.change import paths, source
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.build import COMPILED_SOURCES
 from loaderbench.gate.suites.parsing import parse
-
-Part = tuple[str, str]  # a file, and a function's qualified name or TOP
-LOOKS_UP = {"globals", "getmembers", "vars", "dir"}  # these find a function without naming it
-_PAGES = ".md", ".rst", ".ipynb"
-_READS_DOCSTRINGS = re.compile(rb"\b(__doc__|getdoc)\b")
-# No benchmark is expected to cover these, so it is not worth saying that none does.
-_NOT_THE_LIBRARY = re.compile(
-    r"(^|/)(tests?|docs?|examples?|\.[^/]+)(/|$)|\.(md|rst|ipynb)$"
-    r"|^(AUTHORS|CHANGE(LOG|S)|CITATION|COPYING|LICEN[CS]E|NOTICE|README)[^/]*$"
-)
-
-# One run makes several changes of the same sides, and most files are the same on all.
-_split = lru_cache(4096)(source.split)
 
 
 class Checkout:
@@ -116,184 +94,53 @@ def _is_named(name: str, words: set[str], patterns: set[str]) -> bool:
 
 
 class Change:
-    """The files, functions and packages that differ between two checkouts.
-
-    Files are parsed only when they differ, or when a case ran them.
-    """
+    """The files and the packages that differ between two checkouts."""
 
     def __init__(self, base: Checkout, head: Checkout) -> None:
         self.base, self.head = base, head
-        python = (
-            content
-            for side in (base, head)
-            for name, content in side.files.items()
-            if name.endswith(".py") and not _NOT_THE_LIBRARY.search(name)
-        )
-        docstrings = any(map(_READS_DOCSTRINGS.search, python))
-        # Before Python 3.11, a tracer cannot tell which class a method is of.
-        whole = sys.version_info < (3, 11)
-        self._split = partial(_split, docstrings=docstrings, whole=whole)
-        # Data, and code that is new, gone or broken. Only the whole file can be compared.
-        self.files: set[str] = set()
-        self.parts: set[Part] = set()
         self.packages = set(base.side.upgrades) ^ set(head.side.upgrades)
-        for file in base.files.keys() | head.files.keys():
-            if base.files.get(file) == head.files.get(file):
-                continue
-            old, new = self.code(base, file), self.code(head, file)
-            if not (old and new):
-                self.files.add(file)
-                continue
-            for name in old.keys() | new.keys():
-                if name not in old or name not in new or old[name].text != new[name].text:
-                    self.parts.add((file, name))
+        every = base.files.keys() | head.files.keys()
+        differing = (one for one in every if base.files.get(one) != head.files.get(one))
+        self.files = sorted(file for file in differing if not paths.is_prose(file))
 
-    def __bool__(self) -> bool:
-        return bool(self.files or self.parts or self.packages)
-
-    def code(self, checkout: Checkout, file: str) -> dict[str, Code]:
-        """Return a file's parts by name. It has none if it is absent or no valid Python."""
-        content = checkout.files.get(file)
-        return self._split(content) if content is not None and file.endswith(".py") else {}
-
-    def part(self, checkout: Checkout, part: Part) -> Code | None:
-        return self.code(checkout, part[0]).get(part[1])
-
-    def edits(self, part: Part) -> tuple[list[Statement], list[Statement]]:
-        """Return a part's statements that are gone, and those that are new. A moved one is both."""
-        codes = self.part(self.base, part), self.part(self.head, part)
-        before, after = (code.statements if code else [] for code in codes)
-        old, new = ([statement.text for statement in side] for side in (before, after))
-        removed, added = list[Statement](), list[Statement]()
-        matcher = SequenceMatcher(None, old, new, autojunk=False)
-        for kind, start, end, new_start, new_end in matcher.get_opcodes():
-            if kind != "equal":
-                removed += before[start:end]
-                added += after[new_start:new_end]
-        return removed, added
-
-    def users(self, name: str) -> set[Part]:
-        """Return the parts of head's library that read this name."""
-        files = (
-            file
-            for file, content in self.head.files.items()
-            if name.encode() in content and self.is_the_librarys(file)
-        )
-        return {
-            (file, part)
-            for file in files
-            for part, code in self.code(self.head, file).items()
-            if name in code.reads
-        }
-
-    def names_bound(self, file: str) -> set[str] | None:
-        """Return the names that the edits outside a file's functions assign or import.
-
-        It is None if the edits may do more than that.
-        """
-        old, new = self.part(self.base, (file, TOP)), self.part(self.head, (file, TOP))
-        if not (old and new) or old.classes != new.classes:
-            return None
-        names: set[str] = set()
-        for statement in chain(*self.edits((file, TOP))):
-            if (bound := source.bound_by(statement.node)) is None:
-                return None
-            names |= bound
-        for other, part in set[Part]().union(*map(self.users, names)):
-            top = self.part(self.head, (other, TOP)) if part == TOP else None
-            # What is computed from one of the names on import may show anywhere.
-            if top and any(names & source.read_by(one.node) for one in top.statements):
-                return None
-        return names
-
-    def _names(self, checkout: Checkout, parts: Iterable[Part]) -> set[str]:
-        """Return all names that the code of these parts uses."""
-        found = (self.part(checkout, part) for part in parts)
-        return set[str]().union(*(code.names for code in found if code))
-
-    def ran(self, checkout: Checkout, trace: Trace) -> set[Part]:
-        """Return the parts that a case ran: those in its trace, and those that a compiler ran."""
-        ran = {(file, TOP) for file in trace.lines}
-        for file, functions in trace.lines.items():
-            ran |= {_outermost(file, function) for function in functions}
-        imported = {
-            (file, name): code
-            for file in trace.lines
-            for name, code in self.code(checkout, file).items()
-        }
-        # numba reads every kernel as it is defined, but compiles only those that are called.
-        read = {_outermost(*function) for function in trace.bodies} & imported.keys()
-        compiled = {part for part in read if not imported[part].compiled}
-        while True:
-            called = self._names(checkout, ran | compiled)
-            called_by_compiled = self._names(checkout, compiled)
-            more = {
-                (file, name)
-                for (file, name), code in imported.items()
-                if (code.compiled and name.rpartition(".")[2] in called)
-                or name in called_by_compiled
-            }
-            if more <= compiled:
-                return ran | compiled
-            compiled |= more
-
-    def reached(self, trace: Trace) -> set[Part]:
-        """Return the changed parts that may affect a case, given its trace on the base."""
-        every = self.parts | {(file, TOP) for file in self.files}
-        if trace.blind:
-            return every
-        ran, opened = self.ran(self.base, trace), {name.rstrip("/") or "." for name in trace.files}
-        names = self._names(self.base, ran)
-        for file in trace.lines:
-            names |= self.code(self.base, file).get(TOP, Code()).imports
-
-        def meets(file: str, name: str) -> bool:
-            """Tell whether the case ran, opened, named or inspected this changed part."""
-            its_folders = map(str, PurePath(file).parents)
-            if (file, name) in ran or not opened.isdisjoint([file, *its_folders]):
-                return True
-            if file in self.files:  # native code opens files unseen, and one may test for a file
-                return self._is_named(file, names)
-            old, new = self.part(self.base, (file, name)), self.part(self.head, (file, name))
-            if not (old and new):
-                is_inspected = (file, name) in trace.signatures
-                return is_inspected or name in names or bool(names & LOOKS_UP)
-            # A function's arguments and docstring can matter though its body never runs.
-            is_named = name.rpartition(".")[2] in names or (file, name) in trace.signatures
-            return is_named and old.interface != new.interface
-
-        return {part for part in every if meets(*part)}
-
-    def imports(self, checkout: Checkout, trace: Trace) -> set[str]:
-        """Return the packages that a case used, or that the files which it ran import."""
-        parts = (part for file in trace.lines for part in self.code(checkout, file).values())
-        return {*trace.packages}.union(*(part.modules for part in parts))
-
-    def _is_named(self, file: str, names: set[str]) -> bool:
-        """Tell whether code with these names may refer to the file, or to one of its folders."""
-        path, side = PurePath(file), self.base.side
-        if path.name == "__init__.py":
-            return True
-        if path.suffix in _PAGES and path.suffix[1:] not in names:  # its stem may be any word
-            return False
-        if self.is_compiled_into_a_binary(file):  # which reaches the cases that load it
-            return False
-        everywhere = {side.only_package, *side.packages, "src"}
-        return any(_is_named(step, names, set()) for step in path.parts if step not in everywhere)
-
-    def is_compiled_into_a_binary(self, file: str) -> bool:
-        """Tell whether the file is source for a compiler, and some binary has changed."""
-        return PurePath(file).suffix in COMPILED_SOURCES and bool(self._binaries)
+    def mentioning(self, name: str) -> list[str]:
+        """Return the Python files of the head's library that hold this word, or import all."""
+        word = re.compile(rb"\b%s\b|import \*" % re.escape(name.encode()))
+        return [file for file in self._library if word.search(self.head.files[file])]
 
     @cached_property
-    def _binaries(self) -> set[str]:
-        return {file for file in self.files if ".so" in PurePath(file).suffixes}
+    def _library(self) -> list[str]:
+        python = (file for file in self.head.files if file.endswith(".py"))
+        return sorted(filter(paths.is_the_librarys, python))
 
-    def is_the_librarys(self, file: str) -> bool:
-        """Tell whether a file is the library's, and no test, example or document."""
-        return bool(self.base.side.only_package) or not _NOT_THE_LIBRARY.search(file)
+    def is_a_binary(self, file: str) -> bool:
+        return ".so" in PurePath(file).suffixes
+
+    def may_matter(self, file: str) -> bool:
+        """Tell whether a changed file that is no valid Python may affect the library.
+
+        A new one that no code names, such as a note or a checkpoint, does not. Nor does the source
+        of a binary that has changed with it, since that binary stands for it.
+        """
+        path = PurePath(file)
+        is_a_source = path.suffix in COMPILED_SOURCES and any(map(self.is_a_binary, self.files))
+        if is_a_source or not paths.is_the_librarys(file):
+            return False
+        if file in self.base.files or path.suffix in (".py", ".so"):
+            return True
+        stem = source.words(path.name.lstrip(".").partition(".")[0])
+        code = (content for name, content in self.head.files.items() if name.endswith(".py"))
+        is_in_a_package = any(f"{one}/__init__.py" in self.head.files for one in path.parents)
+        return is_in_a_package or any(all(word.encode() in text for word in stem) for text in code)
 
 
-def _outermost(file: str, function: str) -> Part:
-    """Return the part to which a function belongs. A nested one belongs to that around it."""
-    return file, function.partition(".<locals>")[0]
+def packages_imported_by(checkout: Checkout, files: Iterable[str]) -> set[str]:
+    """Return the packages that these files import, also inside their functions."""
+    contents = filter(None, map(checkout.files.get, files))
+    return set[str]().union(*map(_packages_in, contents))
+
+
+@lru_cache(4096)
+def _packages_in(content: bytes) -> set[str]:
+    tree = parse(content)
+    return source.packages(tree) if tree else set()

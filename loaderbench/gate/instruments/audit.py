@@ -9,7 +9,7 @@ from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import forked
 from loaderbench.gate.worker.messages import Task
 from loaderbench.gate.worker.processes import Stopped, reap
-from loaderbench.output.differences import difference
+from loaderbench.output.differences import Rounding, difference
 from loaderbench.output.outputs import Output, between
 
 WHOLE_CASE = "the case as a whole"  # a check that every case has: it gets to its end
@@ -29,14 +29,14 @@ def of_each(tasks: Sequence[Task], oracle: Task | None) -> list[dict[str, CheckO
     expected = _outputs(oracle) if oracle else {}
     return [
         {
-            check: outcome(output, expected.get(check, Output()), task.suite.computed_in)
+            check: outcome(output, expected.get(check, Output()), task.rounding)
             for check, output in _outputs(task).items()
         }
         for task in tasks
     ]
 
 
-def outcome(output: Output, expected: Output, computed_in: str) -> CheckOutcome:
+def outcome(output: Output, expected: Output, rounding: Rounding) -> CheckOutcome:
     """Judge a check's output by the oracle's."""
     if output.skipped:
         return CheckOutcome("skipped")
@@ -44,14 +44,14 @@ def outcome(output: Output, expected: Output, computed_in: str) -> CheckOutcome:
         return CheckOutcome("raises", output.error)
     if not expected.arrays:
         return CheckOutcome("returns")
-    if not (how := between(expected, output, computed_in)):
+    if not (how := between(expected, output, rounding)):
         return CheckOutcome("right")
     for place, right in expected.arrays.items():
         found = output.arrays.get(place)
         if found is None or (found.shape, found.dtype.kind) != (right.shape, right.dtype.kind):
             continue
         as_wide = found.astype(right.dtype) if found.dtype.kind in "fiu" else found
-        if values := difference({place: right}, {place: as_wide}, computed_in):
+        if values := difference({place: right}, {place: as_wide}, rounding):
             return CheckOutcome("wrong", values)
     return CheckOutcome("unlike", how)
 

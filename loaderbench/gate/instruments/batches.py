@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Generator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from loaderbench import clock
+from loaderbench.gate import observer
 from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.instruments.output import with_differences
 from loaderbench.gate.verdicts import Verdict
@@ -20,22 +21,34 @@ from loaderbench.timing.outputs import EpochOutputs, Piece, Stream
 _pieces: Generator[Piece, None, None]  # in a fork that is read side by side with another
 
 
-class BatchesInstrument(Instrument[EpochOutputs]):
+@dataclass(frozen=True)
+class Batches:
+    """What reading a user's loader showed on one side."""
+
+    epochs: EpochOutputs
+    probes: list[int]  # that fired while it was set up and read
+
+
+class BatchesInstrument(Instrument[Batches]):
     """Reads two epochs of a user's loader, whose batches are its output."""
 
-    reading_type = EpochOutputs
+    reading_type = Batches
 
-    def measure(self, case: OpenCase) -> EpochOutputs | None:
-        return read(case)
+    def measure(self, case: OpenCase) -> Batches | None:
+        epochs = read(case)
+        return Batches(epochs, observer.fired()) if epochs else None
 
     def judge(
-        self, verdict: Verdict, readings: Pair[EpochOutputs], tasks: Pair[Task], worker: Worker
+        self, verdict: Verdict, readings: Pair[Batches], tasks: Pair[Task], worker: Worker
     ) -> Verdict:
         base, head = readings
-        if not base.extent:  # it gave no batch
+        if not base.epochs.extent:  # it gave no batch
             return verdict
-        found = worker.call(differences, tasks, base, head)
-        verdict = replace(verdict, output_seen=base.extent.seen)
+        plain = replace(tasks[0], probes=None), replace(tasks[1], probes=None)
+        found = worker.call(differences, plain, base.epochs, head.epochs)
+        verdict = replace(
+            verdict, output_seen=base.epochs.extent.seen, covered=(*base.probes, *head.probes)
+        )
         return with_differences(verdict, found, has_output=True)
 
 

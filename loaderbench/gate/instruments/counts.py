@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from loaderbench import counts
 from loaderbench.counts import Work
-from loaderbench.gate.instruments import reach
 from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.case import OpenCase
@@ -16,19 +15,17 @@ from loaderbench.gate.worker.messages import Pair, Task
 class CountsInstrument(Instrument[Work]):
     """Counts the work of one call. The counts explain a change, and never block a merge."""
 
-    reading_type = Work
+    reading_type, stage = Work, "work"
 
     def measure(self, case: OpenCase) -> Work | None:
         """There is no reading if workers or threads take part, or if a call is too slow."""
-        if not case.task.measures_resources:
-            return None
         return counts.work(case.operation, str(case.side.folder))
 
     def finish(self, case: OpenCase, reading: Work | None) -> Work | None:
         """Count the work of a user's loader with workers in the same loader with none."""
-        if case.task.measures_resources and case.without_workers:
+        if case.without_workers:
             # The dataset may count on being in a worker.
-            with reach.paused(), suppress(Exception):
+            with suppress(Exception):
                 return counts.work(case.without_workers, str(case.side.folder)) or reading
         return reading
 

@@ -89,7 +89,7 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair
     base, head = map(fmean, zip(*map(_seconds, later), strict=True))
     seen = min((one.turn.seen for one in later[0]), key=lambda seen: seen.share or 0)
     return TimedPair(
-        head / base, (base, head), parallel=has_workers, first_epoch=_seconds(first), seen=seen
+        head / base, (base, head), None, has_workers, _seconds(first), seen, in_turns=False
     )
 
 

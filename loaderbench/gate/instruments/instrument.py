@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from loaderbench.gate.instruments.inputs import Input
 from loaderbench.gate.instruments.reach import Trace
@@ -12,6 +12,9 @@ from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 
 Reading = TypeVar("Reading")
+# Output is compared in every case that a change reaches, and resources where it runs changed code.
+# Work is slow to count, and is counted only where it may explain a change of time.
+Stage = Literal["output", "resources", "work"]
 
 
 class Instrument(ABC, Generic[Reading]):
@@ -21,6 +24,7 @@ class Instrument(ABC, Generic[Reading]):
     """
 
     reading_type: type[Reading]  # that can be stored as JSON, such as a frozen dataclass
+    stage: Stage = "output"
 
     @abstractmethod
     def measure(self, case: OpenCase) -> Reading | None:
@@ -49,6 +53,7 @@ class Evidence:
     readings: dict[str, Any] = field(default_factory=dict)  # by the instrument's class name
     setup: float = 0  # seconds, roughly
     inputs: list[Input] = field(default_factory=list)
+    peak: int = 0  # bytes beyond those that the process began with, roughly
 
     def of(self, instrument: type[Instrument[Reading]]) -> Reading | None:
         """Return this instrument's reading, or None if it took none."""

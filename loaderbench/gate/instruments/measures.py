@@ -1,6 +1,6 @@
 """Measures: the time or the size that a `track_` benchmark reports, from one pair of processes.
 
-As under asv, each process calls the benchmark once, and no tracer runs beside it.
+As under asv, each process calls the benchmark once.
 """
 
 import random
@@ -37,4 +37,4 @@ def block(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
     base, head = (values[fork] for fork in forks)
     floor = FLOOR[tasks[0].case.quantity or "time"]
     # The memory that a call adds can be negative, where it frees what was there before.
-    return TimedPair((max(head, 0) + floor) / (max(base, 0) + floor), (base, head))
+    return TimedPair((max(head, 0) + floor) / (max(base, 0) + floor), (base, head), in_turns=False)

@@ -60,14 +60,12 @@ def held() -> int:
 
 def measure(case: OpenCase, operation: Operation, inherited: int, length: int) -> MemoryUsage:
     """Call an opened case's operation repeatedly, and return its memory. See `usage`."""
-    return usage(operation, reach.read(case.scratch).files, inherited, length, _ours(case))
+    return usage(operation, reach.noted(case.scratch, "shared"), inherited, length, _ours(case))
 
 
-def now(case: OpenCase) -> tuple[int, int]:
-    """Return the peak bytes so far and the number of open files, without waiting for workers."""
-    with reach.paused():
-        reading = _read(reach.read(case.scratch).files, _ours(case), at_rest=False)
-    return reading.peak, reading.files
+def peak(case: OpenCase) -> int:
+    """Return the peak bytes so far, without waiting for workers."""
+    return _read(reach.noted(case.scratch, "shared"), _ours(case), at_rest=False).peak
 
 
 def _ours(case: OpenCase) -> tuple[str, ...]:

@@ -8,6 +8,9 @@ from itertools import count
 import numpy as np
 
 from loaderbench.errors import Skip, explain
+from loaderbench.gate import observer
+from loaderbench.gate.calls.ledger import SiteSummary
+from loaderbench.gate.instruments import calls
 from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker.case import OpenCase
@@ -16,9 +19,11 @@ from loaderbench.gate.worker.forks import Fork, answers, forked, together
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.output import spread, values
-from loaderbench.output.differences import difference
+from loaderbench.output.differences import Rounding, difference
 from loaderbench.output.outputs import (
+    LEFT_OUT,
     NOTHING,
+    ONLY_HEAD_VARIES,
     PRIVATE,
     RAISES,
     VARIES,
@@ -35,6 +40,7 @@ FRESH_PAIRS = 3  # that must all repeat a difference, where no oracle can confir
 ENOUGH = 4  # changed outputs, and as many new errors. More tell a reviewer nothing new
 LONGEST_NAME = 80  # characters. A further check with a longer name would swamp the sentence
 MOST_NAMED = 3  # further checks whose output changed, for the same reason
+_VARYING = VARIES, ONLY_HEAD_VARIES
 _OF_THE_CLOCK = re.compile(r"sec|/[mµun]?s$")  # units of a rate, which varies with the machine
 
 
@@ -42,50 +48,75 @@ _OF_THE_CLOCK = re.compile(r"sec|/[mµun]?s$")  # units of a rate, which varies 
 class OutputDigests:
     """The digests of a case's output on one side."""
 
-    checks: dict[str, str]  # by each check's name
-    spot_check: str = ""  # of a value that may differ harmlessly
+    checks: dict[str, str]  # of what each check returns, by its name
+    probes: dict[str, list[int]]  # that fired in each check, or in the set-up that they all use
+    calls: dict[str, SiteSummary]  # of the benchmark's calls into the library, by their site
 
 
 class OutputInstrument(Instrument[OutputDigests]):
-    """Runs a case's checks: some before any other call, and the rest after all calls."""
+    """Runs a case's checks, some before any other call and the rest after all calls.
+
+    The calls into the library are recorded from the import up to the end of the first checks.
+    """
 
     reading_type = OutputDigests
 
     def measure(self, case: OpenCase) -> OutputDigests:
-        checks, spot_check = digests(case, case.first_checks), case.operation.spot_check
-        if not spot_check:
-            return OutputDigests(checks)
-        return OutputDigests(checks, case.step(_output, case, spot_check).digest)
+        first = _digests(case, case.first_checks)
+        return replace(first, calls=calls.summaries(case))
 
     def finish(self, case: OpenCase, reading: OutputDigests | None) -> OutputDigests:
         assert reading
-        return replace(reading, checks=reading.checks | digests(case, case.last_checks))
+        observer.take()  # the calls of the other instruments cover nothing
+        last = _digests(case, case.last_checks)
+        return replace(
+            reading, checks=reading.checks | last.checks, probes=reading.probes | last.probes
+        )
 
     def judge(
         self, verdict: Verdict, readings: Pair[OutputDigests], tasks: Pair[Task], worker: Worker
     ) -> Verdict:
-        """Run again the checks whose digests differ, to learn how they do."""
+        """Run again the checks and the calls whose digests differ, to learn how they do."""
         base, head = readings
         pairs = {name: (digest, head.checks.get(name, "")) for name, digest in base.checks.items()}
         unlike = {name: (old, new) for name, (old, new) in pairs.items() if old != new}
-        found = worker.call(differences, tasks, unlike) if unlike else []
+        plain = (
+            replace(tasks[0], probes=None, records=False),
+            replace(tasks[1], probes=None, records=False),
+        )
+        found = worker.call(differences, plain, unlike) if unlike else []
         judged = {one.check for one in found}
         found += [
             Difference(name, PRIVATE, comparable=False)
             for name, digest in base.checks.items()
             if is_partial(digest) and name not in judged
         ]
-        compared = set(base.checks.values())
-        if base.spot_check == head.spot_check and not is_partial(base.spot_check):
-            compared.add(base.spot_check)
-        return with_differences(verdict, found, has_output=bool(found or compared - {NOTHING, ""}))
+        void = {one.check for one in found if one.is_new or not one.comparable}
+        compared = [
+            name for name, digest in base.checks.items() if digest not in (NOTHING, "skipped")
+        ]
+        covered = {
+            probe
+            for side in readings
+            for name in set(compared) - void
+            for probe in side.probes.get(name, ())
+        }
+        of_calls = calls.judged((base.calls, head.calls), tasks, worker)
+        verdict = replace(
+            verdict, covered=tuple(sorted({*verdict.covered, *covered, *of_calls.covered}))
+        )
+        return with_differences(
+            verdict, [*of_calls.differences, *found], bool(compared or base.calls)
+        )
 
 
 def with_differences(verdict: Verdict, found: Sequence[Difference], has_output: bool) -> Verdict:
     """Add to a verdict which output changed, newly raises or cannot be compared."""
     compared = has_output and all(one.comparable and not one.is_new for one in found)
     verdict = replace(verdict, output_compared=compared)
-    if others := [one for one in found if not one.comparable]:
+    # What varies on the base, or is private, is only left out. Any other cause leaves a doubt.
+    others = [one for one in found if not one.comparable]
+    if others := sorted(others, key=lambda one: one.how in LEFT_OUT):
         checks = tuple(one.check for one in others)
         verdict = replace(verdict, not_comparable=checks, why_not_comparable=others[0].how)
     if raised := next((one for one in found if one.raises), None):
@@ -110,16 +141,22 @@ def with_differences(verdict: Verdict, found: Sequence[Difference], has_output: 
     )
 
 
-def digests(case: OpenCase, checks: Iterable[str]) -> dict[str, str]:
-    """Run these checks, and return the digest of each. A scenario is skipped if all of them are."""
-    found, reasons = {}, []
+def _digests(case: OpenCase, checks: Iterable[str]) -> OutputDigests:
+    """Run these checks, and return their digests. A scenario is skipped if all of them are."""
+    found, reasons = OutputDigests({}, {}, {}), []
+    of_the_setup = [] if case.recorder else observer.take()  # a recorder credits each call itself
     for name in checks:
         output = case.step(read, case, name)
-        found[name] = output.digest
+        found.checks[name], found.probes[name] = output.digest, [*of_the_setup, *observer.take()]
         reasons.append(output.skipped)
     if case.task.case.is_scenario and reasons and all(reasons):
         raise Skip(reasons[0])
     return found
+
+
+def run(case: OpenCase, name: str) -> None:
+    """Run one of the case's checks, for what it does and not for its value."""
+    read(case, name)
 
 
 def read(case: OpenCase, name: str, repeat: int = 0) -> Output:
@@ -163,8 +200,7 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
     """Return how the checks with `unlike` digests differ beyond rounding, and who is right."""
     reap()
     base, _ = tasks
-    if oracle := base.suite.oracle:
-        third = replace(base, side=replace(base.side, environment=oracle))
+    if third := calls.oracle_of(base):
         found = _differences([*tasks, third], unlike)
     else:
         found = _differences(tasks, unlike)
@@ -176,7 +212,7 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
             found = [varying.get(one.check, one) for one in found]
     if any(one.is_worse for one in found) or _OF_THE_CLOCK.search(_unit_of_its_value(base)):
         return found
-    for one in [one for one in found if one.how == VARIES][:ENOUGH]:
+    for one in [one for one in found if one.how in _VARYING][:ENOUGH]:
         if how := _beyond_the_spread(tasks, one.check):
             return [Difference(one.check, how) if each is one else each for each in found]
     return found
@@ -198,9 +234,9 @@ def _differences(tasks: Sequence[Task], unlike: Mapping[str, Pair[str]]) -> list
             raises = _is_an_error(recorded[1]) and not _is_an_error(recorded[0])
             if sum(one.is_worse and one.raises == raises for one in found) >= ENOUGH:
                 continue
-            repeats = REPEATS if any(one.how == VARIES for one in found) else 0
+            repeats = REPEATS if any(one.how in _VARYING for one in found) else 0
             try:
-                one = _difference(forks, check, recorded, repeats, tasks[0].suite.computed_in)
+                one = _difference(forks, check, recorded, repeats, tasks[0].rounding)
             except Stopped:
                 reason = "; ".join(fork.failure.reason for fork in forks[:2] if fork.failure)
                 return [*found, Difference(check, f"it differs, and then: {reason}")]
@@ -215,7 +251,7 @@ def _is_an_error(digest: str) -> bool:
 
 
 def _difference(
-    forks: Sequence[Fork], check: str, recorded: Pair[str], repeats: int, computed_in: str
+    forks: Sequence[Fork], check: str, recorded: Pair[str], repeats: int, rounding: Rounding
 ) -> Difference | None:
     """Run one check on both sides again, and return how it differs, or None if it does not.
 
@@ -228,12 +264,12 @@ def _difference(
         return None if base.skipped else Difference(check, f"it is gone: {head.skipped}")
     head_is_steady = _shown(head.digest) == _shown(recorded[1]) or not recorded[1]
     # With an oracle the suite is known to be repeatable, so it is head's fault if it is not.
-    steady = _shown(base.digest) == _shown(recorded[0]) and (head_is_steady or bool(oracle))
-    for _ in range(repeats if steady else 0):
-        again = [_shown(one.digest) for one in together(sides, read, check)]
-        steady &= again == [_shown(base.digest), _shown(head.digest)]
-    if not steady:
-        return Difference(check, VARIES, comparable=False)
+    steady = [_shown(base.digest) == _shown(recorded[0]), head_is_steady or bool(oracle)]
+    for _ in range(repeats if steady[0] else 0):
+        for side, again in enumerate(together(sides, read, check)):
+            steady[side] &= _shown(again.digest) == _shown((base, head)[side].digest)
+    if not all(steady):
+        return Difference(check, ONLY_HEAD_VARIES if steady[0] else VARIES, comparable=False)
 
     def expected() -> Output | None:
         """Return the oracle's output, if there is an oracle."""
@@ -241,15 +277,15 @@ def _difference(
 
     if base.skipped:
         right = expected()
-        if right and right.arrays and not between(right, head, computed_in):
+        if right and right.arrays and not between(right, head, rounding):
             return None
         return Difference(check, f"the base lacks it: {base.skipped}", comparable=False)
-    if how := between(base, head, computed_in):
+    if how := between(base, head, rounding):
         right = expected()
         return Difference(
             check,
             how,
-            right_side(base, head, right, computed_in),
+            right_side(base, head, right, rounding),
             raises=bool(head.error and not base.error),
             is_new=bool(base.error and not head.error and not (right and right.arrays)),
         )
@@ -283,7 +319,9 @@ def _beyond_the_spread(tasks: Pair[Task], check: str) -> str:
         return ""
 
 
-def right_side(base: Output, head: Output, oracle: Output | None, computed_in: str) -> Which | None:
+def right_side(
+    base: Output, head: Output, oracle: Output | None, rounding: Rounding
+) -> Which | None:
     """Return the side that is closer to the oracle's answer, or None if neither is.
 
     With no oracle, head is right only where it gives a value in place of an error.
@@ -295,7 +333,7 @@ def right_side(base: Output, head: Output, oracle: Output | None, computed_in: s
 
     def bare(output: Output) -> dict[str, np.ndarray]:
         """Return an output's arrays in one type and with no axes of length 1."""
-        kind = np.dtype(computed_in or float)
+        kind = np.dtype(rounding.computed_in or float)
         return {
             place: array.squeeze().astype(kind).view(kind) if array.dtype.kind in "biuf" else array
             for place, array in output.arrays.items()
@@ -305,7 +343,7 @@ def right_side(base: Output, head: Output, oracle: Output | None, computed_in: s
         """Return 2 if a side agrees with the oracle, 1 if only its values do, and otherwise 0."""
         if side.error or difference(bare(oracle), bare(side)):
             return 0
-        return 1 if difference(oracle.arrays, side.arrays, computed_in) else 2
+        return 1 if difference(oracle.arrays, side.arrays, rounding) else 2
 
     if agreement(base) == agreement(head):
         return None

@@ -1,83 +1,64 @@
-"""Reach: what a case runs, opens and loads of its side."""
+"""Reach: which probes a case fires, and which modules and packages it loads."""
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from loaderbench.gate import tracer
+from loaderbench import clock
+from loaderbench.gate import observer
 from loaderbench.gate.worker.case import OpenCase
+
+REPEATING = 0.015  # seconds of further calls, since later ones may take other paths than the first
 
 
 @dataclass(frozen=True)
 class Trace:
-    """What a case used of its side.
+    """What a case used of its side. Paths are from the top of the checkout."""
 
-    Paths are from the top of the checkout, and functions have their qualified names.
-    """
-
-    lines: dict[str, dict[str, list[int]]] = field(default_factory=dict)  # by file and function
-    files: list[str] = field(default_factory=list)  # opened or loaded, and folders that it listed
-    bodies: list[tuple[str, str]] = field(default_factory=list)  # functions whose code was read
-    signatures: list[tuple[str, str]] = field(default_factory=list)  # that were inspected
-    packages: list[str] = field(default_factory=list)  # of others, that it imported or called
-    blind: bool = False  # some of its work could not be followed
+    fired: list[int] = field(default_factory=list)  # probes
+    modules: list[str] = field(default_factory=list)  # the files that it imported
+    packages: list[str] = field(default_factory=list)  # of others, that it was the first to import
+    imports_in_calls: bool = False  # each of its timed calls imports changed code anew
 
 
-def start(case: OpenCase) -> None:
-    """Trace this fork from now on, into a log in its scratch folder."""
-    log = case.scratch / tracer.LOG
-    if case.is_loaded:  # by its parent, whose tracer and log it has inherited
-        tracer.calls[tracer.FORK] = 0
-        tracer.go_on_in(str(case.side.folder), str(log))
-    else:
-        log.parent.mkdir()
-        tracer.start_everywhere(str(case.side.folder), str(log), case.task.by_line)
+def repeat(case: OpenCase) -> None:
+    """Make a timed case's call for a short while, and at least once."""
+    deadline = clock.monotonic() + REPEATING
+    while case.task.case.type == "time":
+        case.operation.time(1)
+        if clock.monotonic() > deadline:
+            break
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """Stop tracing lines, for calls that only repeat what was traced.
-
-    Opened files are still seen.
-    """
-    tracing = sys.gettrace()
-    sys.settrace(None)
-    try:
-        yield
-    finally:
-        sys.settrace(tracing)
+def fired(case: OpenCase) -> list[int]:
+    """Return the probes that have fired, with those of the compiled libraries that are mapped."""
+    if observer.plan.get("files"):
+        top = f"{case.side.folder}/"
+        with suppress(OSError):  # a library that another links to is loaded unseen
+            maps = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+            for name in {line.partition(top)[2] for line in maps if top in line}:
+                observer.note_file(top + name)
+    return observer.fired()
 
 
 def finish(case: OpenCase) -> Trace:
-    """Return the case's whole trace, with the compiled libraries that it has mapped."""
-    trace = read(case.scratch)
+    """Return the case's whole trace."""
+    probes, imports_in_calls = set(fired(case)), False
+    of_imports = set(observer.plan.get("loading", ()))
+    if probes & of_imports and probes.isdisjoint(set(observer.plan["reaching"]) - of_imports):
+        observer.take()
+        case.step(repeat, case)
+        imports_in_calls = not of_imports.isdisjoint(observer.take())
     top = f"{case.side.folder}/"
-    with suppress(OSError):  # a library that another links to is loaded unseen
-        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-            name = line.partition(top)[2]
-            if name and name not in trace.files:
-                trace.files.append(name)
-    return replace(trace, blind=trace.blind or not sys.gettrace())
+    files = (getattr(one, "__dict__", {}).get("__file__") for one in list(sys.modules.values()))
+    modules = sorted(str(file).removeprefix(top) for file in files if str(file).startswith(top))
+    return Trace(fired(case), modules, noted(case.scratch, "package"), imports_in_calls)
 
 
-def read(scratch: Path) -> Trace:
-    """Return what the tracer of the fork with this scratch folder has seen so far."""
-    log, trace, files = scratch / tracer.LOG, Trace(), dict[str, None]()
-    for kind, *about in map(json.loads, log.read_bytes().splitlines() if log.exists() else []):
-        if kind == "line":
-            file, function, line = about
-            trace.lines.setdefault(file, {}).setdefault(function, []).append(line or 0)
-        elif kind == "file":
-            files[about[0]] = None
-        elif kind == "body":
-            trace.bodies.append((about[0], about[1]))
-        elif kind == "signature":
-            trace.signatures.append((about[0], about[1]))
-        elif kind == "package":
-            trace.packages.append(about[0])
-        elif kind == "blind":
-            trace = replace(trace, blind=True)
-    return replace(trace, files=list(files))
+def noted(scratch: Path, kind: str) -> list[str]:
+    """Return the names of one kind in the observer's log, in the fork with this scratch folder."""
+    log = scratch / observer.FOLDER / observer.LOG
+    entries = map(json.loads, log.read_bytes().splitlines() if log.exists() else [])
+    return sorted({name for its_kind, name in entries if its_kind == kind})

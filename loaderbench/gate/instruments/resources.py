@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from loaderbench.gate.instruments import batches, gathering, memory, output, reach
-from loaderbench.gate.instruments.instrument import Evidence, Instrument
+from loaderbench.gate.instruments import batches, memory, output
+from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.instruments.memory import MemoryUsage
 from loaderbench.gate.verdicts import Measure, Resources, Verdict, Worsening
+from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Call, Pair, Task
@@ -47,13 +48,10 @@ _WORDS: dict[str, tuple[str, str, Callable[[float], str]]] = {
 class ResourcesInstrument(Instrument[MemoryUsage]):
     """Measures the peak of memory and of open files, and how they grow with each call."""
 
-    reading_type = MemoryUsage
+    reading_type, stage = MemoryUsage, "resources"
 
     def measure(self, case: OpenCase) -> MemoryUsage | None:
-        if not case.task.measures_resources:
-            return None
-        with reach.paused():
-            return _usage(case, length=1)
+        return _usage(case, length=1)
 
     def judge(
         self, verdict: Verdict, readings: Pair[MemoryUsage], tasks: Pair[Task], worker: Worker
@@ -62,12 +60,11 @@ class ResourcesInstrument(Instrument[MemoryUsage]):
         runs = [readings]
         for _ in range(REPEATS):
             if any(_compared(figure, runs).verdict == "worse" for figure in LIMITS):
-                again = worker.call(
-                    gathering.gather, tasks, "Measuring memory again", Call(_observe_longer)
-                )
-                used = [again[index].of(ResourcesInstrument) for index in sorted(again)]
-                if len(used) == 2 and used[0] and used[1]:  # a large leak may not survive them
-                    runs.append((used[0], used[1]))
+                worker.progress(f"Measuring the memory of {verdict.name} again")
+                plain = [replace(task, probes="", records=False) for task in tasks]
+                base, head = worker.call(pool.each, plain, Call(_observe_longer))
+                if isinstance(base, MemoryUsage) and isinstance(head, MemoryUsage):
+                    runs.append((base, head))  # a large leak may not survive them
         measures = {figure: _compared(figure, runs) for figure in LIMITS}
         worse = [_worded(figure, one) for figure, one in measures.items() if one.verdict == "worse"]
         return replace(
@@ -91,17 +88,16 @@ def _worded(figure: str, measure: Measure) -> Worsening:
     return Worsening("memory", label, sentence.format(printed(measure.base), printed(measure.head)))
 
 
-def _observe_longer(case: OpenCase) -> Evidence:
+def _observe_longer(case: OpenCase) -> MemoryUsage:
     """Set the case up, and measure only its memory, over more calls than the first time."""
     case.inherited_bytes = memory.held()
-    reach.start(case)  # to learn which files it keeps in shared memory
-    with reach.paused():
-        case.step(case.start_seeded)
-        output.digests(case, case.step(lambda: case.first_checks))  # which fills any cache of them
-        case.step(batches.read, case)
-        usage = _usage(case, LENGTH)
+    case.step(case.start_seeded)
+    for name in case.step(lambda: case.first_checks):  # which fills any cache of them
+        case.step(output.run, case, name)
+    case.step(batches.read, case)
+    usage = _usage(case, LENGTH)
     case.end_steps()
-    return Evidence(reach.Trace(), readings={ResourcesInstrument.__name__: usage})
+    return usage
 
 
 def _usage(case: OpenCase, length: int) -> MemoryUsage:

@@ -1,27 +1,21 @@
-"""The instrument for a rough profile: what a case's calls cost, and which functions take the time.
-
-The calls run under the tracer, since later ones may take other paths than the first.
-"""
+"""The instrument for a rough profile: what a case's calls cost, and where their time goes."""
 
 import ctypes
+import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 
 from loaderbench import clock
-from loaderbench.counts import bytes_read, is_alone
-from loaderbench.gate import tracer
-from loaderbench.gate.instruments import memory
+from loaderbench.counts import is_alone
 from loaderbench.gate.instruments.instrument import Instrument
 from loaderbench.gate.worker.case import OpenCase
 
-SECONDS = 0.1  # of calls, unless the first takes longer. That gives up to 400 samples
-BRIEF_SECONDS = 0.015  # in the brief pass, which must get through hundreds of cases
-INTERVAL = 250_000  # ns between samples, so that even the brief pass has dozens
-
-Function = tuple[str, str]  # its file, from the top of the checkout, and its qualified name
+SECONDS = 0.04  # of calls, unless the first takes longer. That gives up to 160 samples
+INTERVAL = 250_000  # ns between samples
 
 
 @dataclass(frozen=True)
@@ -29,86 +23,48 @@ class SampledProfile:
     """A case's rough figures. They are taken beside other work, and so give no verdict."""
 
     seconds: float  # of the quickest call
-    runs: int  # calls that were made
-    calls: int  # of Python functions, in the first
-    read: int  # bytes, in the first
-    forks: int  # up to the end of the first
-    peak: int  # bytes beyond those that the process began with
-    files: int  # open at once
     parallel: bool  # workers or threads take part
-    # Each function that the calls run in this process, with its share of their time. That holds
-    # what it calls of other packages, and not what it calls of the side.
-    shares: list[tuple[Function, float]]
-    before: list[Function]  # that this process ran before the calls
+    # The file and first line of each of the side's functions that was sampled, and the share of
+    # the time for which it was on the stack.
+    shares: list[tuple[str, int, float]]
+
+    def share_of(self, file: str, first: int, last: int) -> float:
+        """Return the share of the time that went to the function in these lines."""
+        inside = (
+            share for name, line, share in self.shares if name == file and first <= line <= last
+        )
+        return max(inside, default=0)
 
 
 class SamplingInstrument(Instrument[SampledProfile]):
-    """Takes the rough profile by which cases are chosen for a closer pass. It judges nothing."""
+    """Takes the rough profile by which the sharpest cases are found. It judges nothing."""
 
-    reading_type = SampledProfile
+    reading_type, stage = SampledProfile, "resources"
 
-    def measure(self, case: OpenCase) -> SampledProfile | None:
-        if case.task.measures_resources or case.task.case.timed:
-            return _sampled_profile(case)
-        return None
-
-
-def _sampled_profile(case: OpenCase) -> SampledProfile:
-    """Call the case for a short while, and sample which of the side's functions is running."""
-    operation, top = case.operation, f"{case.side.folder}/"
-    sampler, times, ran = _FunctionSampler(top), list[float](), set[object]()
-    before, forks = _own(tracer.calls, top), tracer.calls[tracer.FORK]
-    calls = read = 0
-    deadline = clock.monotonic() + (BRIEF_SECONDS if case.task.is_brief else SECONDS)
-    least = 1 if case.task.is_brief else operation.burst
-    with _interrupted(sampler.sample):
-        while len(times) < least or clock.monotonic() < deadline:
-            if operation.prepare:
-                operation.prepare()
-            tracer.calls.clear()
-            start = 0 if times else bytes_read()
-            sampler.resume()
-            times.append(operation.run(1))
-            sampler.pause()
-            if len(times) == 1:
-                calls = sum([*tracer.calls.values()]) - tracer.calls[__file__]
-                read, forks = bytes_read() - start, forks + tracer.calls[tracer.FORK]
-            ran.update(tracer.calls)
-    peak, files = memory.now(case)
-    return SampledProfile(
-        seconds=min(times),
-        runs=len(times),
-        calls=calls,
-        read=read,
-        forks=forks,
-        peak=peak - case.inherited_bytes,
-        files=files,
-        parallel=not is_alone() or forks > 0,
-        shares=sorted((dict.fromkeys(_own(ran, top), 0.0) | sampler.shares()).items()),
-        before=sorted(before),
-    )
+    def measure(self, case: OpenCase) -> SampledProfile:
+        operation, forks = case.operation, list[bool]()
+        sampler, times = _StackSampler(f"{case.side.folder}/"), list[float]()
+        os.register_at_fork(before=lambda: forks.append(True))
+        deadline = clock.monotonic() + SECONDS
+        with _interrupted(sampler.sample):
+            while len(times) < operation.burst or clock.monotonic() < deadline:
+                if operation.prepare:
+                    operation.prepare()
+                sampler.resume()
+                times.append(operation.run(1))
+                sampler.pause()
+        return SampledProfile(min(times), bool(forks) or not is_alone(), sampler.shares())
 
 
-def _own(keys: Iterable[object], top: str) -> set[Function]:
-    """Return the functions in the folder `top`, among the keys of the tracer's counts."""
-    called = (key for key in [*keys] if isinstance(key, tuple))
-    return {_function(file, name, top) for file, name in called if file.startswith(top)}
-
-
-def _function(file: str, name: str, top: str) -> Function:
-    """Name a function by its file within `top`. A nested one counts as that around it."""
-    return file.removeprefix(top), name.partition(".<locals>")[0]
-
-
-class _FunctionSampler:
-    """Adds up the time by the innermost function of the side that is on the stack.
+class _StackSampler:
+    """Adds up the time for which each function in the folder `top` is on the stack.
 
     A signal waits for compiled code to return, so a sample counts for the time since the last.
     """
 
     def __init__(self, top: str) -> None:
-        self._top, self._last = top, 0.0
-        self._seconds: dict[CodeType | None, float] = {}
+        self._top, self._last, self._total = top, 0.0, 0.0
+        self._seconds: dict[tuple[str, int], float] = defaultdict(float)
 
     def resume(self) -> None:
         self._last = clock.now()
@@ -120,22 +76,19 @@ class _FunctionSampler:
         last, self._last = self._last, 0  # the next signal may come while this one is handled
         if not last:
             return
-        seconds = clock.now() - last
-        while frame and not str(frame.f_globals.get("__file__")).startswith(self._top):
+        seconds, functions = clock.now() - last, set()
+        while frame:
+            if str(frame.f_globals.get("__file__")).startswith(self._top):
+                code = frame.f_code
+                functions.add((code.co_filename.removeprefix(self._top), code.co_firstlineno))
             frame = frame.f_back
-        code = frame.f_code if frame else None
-        self._seconds[code] = self._seconds.get(code, 0) + seconds
+        for function in functions:
+            self._seconds[function] += seconds
+        self._total += seconds
         self._last = clock.now()
 
-    def shares(self) -> dict[Function, float]:
-        """Return each sampled function's share of all the time."""
-        found: dict[Function, float] = {}
-        total = sum(self._seconds.values())
-        for code, seconds in self._seconds.items():
-            if code:
-                function = _function(code.co_filename, tracer.name_of(code), self._top)
-                found[function] = found.get(function, 0) + seconds / total
-        return found
+    def shares(self) -> list[tuple[str, int, float]]:
+        return sorted((*place, seconds / self._total) for place, seconds in self._seconds.items())
 
 
 @contextmanager

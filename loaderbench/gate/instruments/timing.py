@@ -5,19 +5,21 @@ import math
 import os
 import random
 import resource
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
 from loaderbench import clock
 from loaderbench.family import tree_faults
-from loaderbench.gate.worker import heap
+from loaderbench.gate.instruments import memory
+from loaderbench.gate.worker import heap, pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
-from loaderbench.gate.worker.messages import Failure, Pair, Task
+from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Seen
 from loaderbench.undisturbed import UndisturbedClock, read_clocks
@@ -26,6 +28,7 @@ SLICE = 0.002  # seconds in a turn, at least: so short that both sides meet the 
 LONG_TURN = 0.005  # seconds. Beyond this, one warm-up is enough and the order hardly matters
 SLOW_CALL = 0.025  # seconds. Beyond this, the calls that probe a case have warmed it up
 SHORTEST_BLOCK = 0.1  # seconds of turns, so that a block has dozens
+LONGEST_FIRST_LOOK = 0.6  # seconds of turns, in a block that need only rule out a large slowdown
 LONGEST_BLOCK = 1.5  # seconds of turns. Beyond this, another pair of processes tells more
 WARMING_CALLS = 4  # about so many come before a block's turns, to probe the case and warm it up
 LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
@@ -43,9 +46,10 @@ class TimedPair:
     seconds: Pair[float] = (0, 0)  # a call
     faults: Pair[float] | None = None  # a call
     parallel: bool = False  # workers or threads take part
-    # A user's loader has the seconds of a later epoch in place of a call's, and also these.
-    first_epoch: Pair[float] | None = None
-    seen: Seen | None = None
+    first: Pair[float] | None = None  # the seconds of the first call in each process
+    seen: Seen | None = None  # only a user's loader has this. Its calls are epochs
+    peaks: Pair[int] | None = None  # bytes beyond those that each process began with, roughly
+    in_turns: bool = True  # many short ones, so that both sides have met the same noise
 
 
 class Turn(NamedTuple):
@@ -75,8 +79,11 @@ def turn(case: OpenCase, calls: int) -> Turn:
     return Turn(wall / runs, None if waited else undisturbed / runs, elapsed / calls)
 
 
-def is_parallel(case: OpenCase) -> bool:
-    """Tell whether other threads or processes take part. It may take a run to find out."""
+def first_turn(case: OpenCase) -> float | None:
+    """Make the first calls, and return the seconds of the very first without its imports.
+
+    That is None if other threads or processes take part, since they may have worked ahead.
+    """
 
     def elsewhere() -> float:
         """Return the CPU seconds so far of the other threads, and of children that have ended."""
@@ -84,11 +91,41 @@ def is_parallel(case: OpenCase) -> bool:
         return clock.process_time() - clock.thread_time() + ended
 
     if _has_children():
-        return True
+        return None
     before = elsewhere()
-    turn(case, case.operation.burst)
-    helped = elsewhere() - before > HELP
-    return helped or len(os.listdir("/proc/self/task")) > 1 or _has_children()
+    with _timing_imports() as imports:
+        first = turn(case, 1)
+    if case.operation.burst > 1:
+        turn(case, case.operation.burst - 1)
+    if elsewhere() - before > HELP or len(os.listdir("/proc/self/task")) > 1 or _has_children():
+        return None
+    if not imports or case.operation.timer:
+        return first.undisturbed or first.wall
+    return max(0, first.wall - sum(imports) / case.operation.number)
+
+
+@contextlib.contextmanager
+def _timing_imports() -> Iterator[list[float]]:
+    """Yield a list that gets the seconds of each outermost import in this block.
+
+    An import that has moved into a function is paid once, as it was before, and so is no slowdown.
+    """
+    machinery: Any = sys.modules["_frozen_importlib"]
+    usual, seconds = machinery._find_and_load, list[float]()
+
+    def timed(*arguments: Any) -> Any:
+        machinery._find_and_load, began = usual, clock.now()
+        try:
+            return usual(*arguments)
+        finally:
+            seconds.append(clock.now() - began)
+            machinery._find_and_load = timed
+
+    machinery._find_and_load = timed
+    try:
+        yield seconds
+    finally:
+        machinery._find_and_load = usual
 
 
 def _has_children() -> bool:
@@ -140,18 +177,47 @@ def slow_down(case: OpenCase, share: float, parallel: bool) -> None:
     case.operation = replace(case.operation, call=slowed, times_itself=False)
 
 
-def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Failure | None]:
+def block(
+    tasks: Pair[Task],
+    added: Pair[float] | None,
+    loading: Call[object] | None = None,
+    is_first_look: bool = False,
+) -> TimedPair | Pair[Failure | None]:
     """Time a case in one new pair of processes, or return what stopped each side.
 
     For calibration, `added` has the shares by which head is slowed, without workers and with them.
+    With `loading`, the processes are forks of ones that have made this call for their module.
     """
+    try:
+        return _block(tasks, added, pool.loaded(tasks, loading), is_first_look)
+    except pool.NoRoom:
+        return block_apart(tasks)
+
+
+def _begin(case: OpenCase, seed: int) -> int:
+    case.inherited_bytes = case.inherited_bytes or memory.held()
+    return case.start(seed)
+
+
+def _peak(case: OpenCase) -> int:
+    return memory.peak(case) - case.inherited_bytes
+
+
+def _block(
+    tasks: Pair[Task],
+    added: Pair[float] | None,
+    parents: Sequence[Fork | None],
+    is_first_look: bool,
+) -> TimedPair | Pair[Failure | None]:
     began, cores = clock.now(), os.sched_getaffinity(0)
-    with forked(tasks) as forks:
+    with forked(tasks, parents) as forks:
         (base, head), order = forks, random.sample(forks, 2)
         try:
-            burst = max(together(order, OpenCase.start, random.getrandbits(32)))
-            parallel = any(together(order, is_parallel))
+            burst = max(pool.with_room(order, Call(_begin, (random.getrandbits(32),))))
             reap()
+            firsts = {fork: pool.with_room([fork], Call(first_turn))[0] for fork in order}
+            old, new = firsts[base], firsts[head]
+            parallel = old is None or new is None
             if added:
                 base.call(slow_down, 0, parallel)
                 head.call(slow_down, added[1] if parallel else added[0], parallel)
@@ -159,9 +225,12 @@ def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Fail
             # Who goes second finds the same data in the cache, so a sample has both orders.
             turns = max(math.ceil(burst / calls), 2 if length < LONG_TURN else 1)
             seconds = block_seconds(clock.now() - began, length / calls)
+            seconds = min(seconds, LONGEST_FIRST_LOOK) if is_first_look else seconds
             measured = _take_turns(forks, order, calls, turns, seconds, parallel)
+            if is_first_look:
+                measured = replace(measured, peaks=(base.call(_peak), head.call(_peak)))
             together(order, OpenCase.close)
-            return measured
+            return measured if old is None or new is None else replace(measured, first=(old, new))
         except Stopped:
             for fork in forks:  # whether the other one works decides the verdict
                 with contextlib.suppress(Stopped):
@@ -170,6 +239,23 @@ def block(tasks: Pair[Task], added: Pair[float] | None) -> TimedPair | Pair[Fail
             return base.failure, head.failure
         finally:
             os.sched_setaffinity(0, cores)
+
+
+def block_apart(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
+    """Time one side and then the other, for a case whose two processes do not fit in memory."""
+    seed, seconds = random.getrandbits(32), [0.0, 0.0]
+    failures: list[Failure | None] = [None, None]
+    for side in random.sample(range(2), 2):
+        reap()
+        with forked([tasks[side]]) as [fork], contextlib.suppress(Stopped):
+            calls, length = _warm_up([fork], fork.call(OpenCase.start, seed))
+            taken = fork.call(turn, calls * math.ceil(SHORTEST_BLOCK / length))
+            seconds[side] = taken.undisturbed or taken.wall
+            fork.call(OpenCase.close)
+        failures[side] = fork.failure
+    if any(failures):
+        return failures[0], failures[1]
+    return TimedPair(*summarize([seconds], parallel=False), in_turns=False)
 
 
 def expected_seconds(setup: float, call: float) -> float:

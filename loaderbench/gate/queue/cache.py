@@ -28,24 +28,33 @@ class EvidenceCache:
     key: object  # stands for the suite's code and data, and for the installed packages
     environment: Mapping[str, str]
 
-    def get(self, checkout: Checkout, task: Task) -> Evidence | None:
+    def get(self, checkout: Checkout, task: Task, instruments: object) -> Evidence | None:
         """Return the kept evidence, unless there is none or an input of the case has changed."""
         with suppress(OSError, ValueError):
-            then, evidence = _adapter.validate_json(self._file(checkout, task).read_bytes())
+            then, evidence = _adapter.validate_json(
+                self._file(checkout, task, instruments).read_bytes()
+            )
             if then == inputs.fingerprint(evidence.inputs, self.environment):
                 return _with_typed_readings(evidence)
         return None
 
-    def put(self, checkout: Checkout, task: Task, evidence: Evidence) -> None:
+    def put(self, checkout: Checkout, task: Task, instruments: object, evidence: Evidence) -> None:
         """Keep the evidence of a case that worked."""
         if not evidence.failure:  # which may be the machine's
             now = inputs.fingerprint(evidence.inputs, self.environment)
             write_atomically(
-                self._file(checkout, task), _adapter.dump_json((now, evidence)).decode()
+                self._file(checkout, task, instruments),
+                _adapter.dump_json((now, evidence)).decode(),
             )
 
-    def _file(self, checkout: Checkout, task: Task) -> Path:
-        what = checkout.digest, task.case.name, task.is_brief, exact.INSTRUMENTS
+    def _file(self, checkout: Checkout, task: Task, instruments: object) -> Path:
+        what = (
+            checkout.digest,
+            task.case.name,
+            task.is_small,
+            Path(task.probes or "").name,
+            instruments,
+        )
         key = what, self.key, sys.version, _processor()
         return cache_root() / "evidence" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
 

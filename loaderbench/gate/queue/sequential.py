@@ -8,8 +8,8 @@ from statistics import median, stdev
 from loaderbench.cases import Case
 from loaderbench.gate.instruments.resources import LIMITS
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue.evidence import not_measured
-from loaderbench.gate.verdicts import Measure, Verdict, Worsening
+from loaderbench.gate.queue.evidence import after_a_failure, not_measured
+from loaderbench.gate.verdicts import LARGEST_DOUBT, Measure, Verdict, Worsening
 from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired
 from loaderbench.units import size
@@ -24,7 +24,16 @@ MOST_FOR_A_SIZE = 12  # blocks, since the size of a change that is certain decid
 CLEARING = 0.01
 SUSPECTING = 0.05
 NEAR_ENOUGH = 0.4  # of the slowdown that is sought. A ratio that is higher is never cleared early
-CHEAPEST_BLOCK = 0.01  # seconds, for a block whose cost is not known
+# A large slowdown is ruled out in fewer blocks than it takes to learn their spread. So that is
+# taken as below, and the case's own blocks correct it. Measured spreads are about 5 % and 9 %.
+USUAL_SPREAD = 0.07  # the standard deviation of a block's log ratio
+SPREAD_WITH_WORKERS = 0.1
+WEIGHT_OF_THE_USUAL = 8  # blocks
+SCREENING = 0.1  # the two-sided chance for each reading, which is 5 % on the side that matters
+# The first call in a process comes only once, and meets cold caches. So it is held to less.
+FIRST_CALL_FLOOR = 0.002  # seconds that are added on both sides, about the noise of a new process
+FIRST_CALL = "in its first call"
+FIRST_EPOCH = "in its first epoch"
 
 
 @dataclass(eq=False)
@@ -38,9 +47,8 @@ class PairedTest:
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
     failures: Pair[Failure | None] | None = None
-    priority: float = 0  # the share by which its counts moved, or what stands for that
     expected: float = 0  # seconds for a block, until one has run
-    first_epoch: "PairedTest | None" = None  # of a user's loader
+    first: "PairedTest | None" = None  # of the first call in each process, or of the first epoch
     sought: float | None = None  # a slowdown, as a share. With none, it seeks the threshold
     stops_at_a_suspicion: bool = False  # as a second test will follow, or a first has gone before
     of_a_size: bool = False  # its blocks hold bytes in place of seconds
@@ -60,20 +68,30 @@ class PairedTest:
         else:
             self.blocks.append(block)
             self.estimate = paired.estimate(self._logs, EARLY * self.error)
-            if times := block.first_epoch:
-                first = self.first_epoch or PairedTest(self.name, self.error, self.threshold)
-                first.add(
-                    replace(block, ratio=times[1] / times[0], seconds=times, first_epoch=None), cost
-                )
-                self.first_epoch = first
+            if block.first:
+                self._add_first(block, block.first, cost)
+
+    def _add_first(self, block: TimedPair, times: Pair[float], cost: float) -> None:
+        threshold = self.threshold if block.seen else max(LARGEST_DOUBT, self.threshold)
+        self.first = self.first or PairedTest(self.name, self.error, threshold)
+        base, head = (one + (0 if block.seen else FIRST_CALL_FLOOR) for one in times)
+        self.first.add(
+            replace(block, ratio=head / base, seconds=times, first=None, in_turns=False), cost
+        )
 
     @property
     def _slower_start(self) -> "PairedTest | None":
-        """The test of the first epoch, if that looks slower and the later ones are not."""
-        if not self.first_epoch or self.estimate.verdict(self.threshold) == "slower":
+        """The test of the first call or epoch, if that looks slower and the later ones do not."""
+        if not (first := self.first):
             return None
-        base, head = _medians([block.seconds for block in self.first_epoch.blocks])
-        return self.first_epoch if head - base > max(SLOWER_START, self.threshold * base) else None
+        if self.blocks[0].seen:
+            base, head = _medians([block.seconds for block in first.blocks])
+            is_slower = head - base > max(SLOWER_START, self.threshold * base)
+            return (
+                first if is_slower and self.estimate.verdict(self.threshold) != "slower" else None
+            )
+        is_slower = median(block.ratio for block in first.blocks) > 1 + first.threshold
+        return first if is_slower and self.estimate.ratio <= 1 + first.threshold else None
 
     @property
     def _logs(self) -> list[float]:
@@ -88,19 +106,49 @@ class PairedTest:
     def open(self) -> bool:
         """Whether more blocks are needed for a verdict."""
         deciding = self._slower_start or self
-        if self.failures or self.ruled_out:
+        if self.failures or (deciding is self and self._is_cleared):
             return False
         if self.stops_at_a_suspicion and deciding._looks_slower:
             return False
-        return deciding.estimate.verdict(self.threshold) == "inconclusive"
+        return deciding.estimate.verdict(deciding.threshold) == "inconclusive"
+
+    @property
+    def is_only_screened(self) -> bool:
+        """Whether it seeks only a large slowdown."""
+        return self.sought is not None and self.sought >= LARGEST_DOUBT
+
+    @property
+    def is_screened(self) -> bool:
+        """Whether a large slowdown is ruled out, and there is no sign of a smaller one either."""
+        blocks, largest = len(self.blocks), max(LARGEST_DOUBT, self.threshold)
+        if not blocks or self.failures or self.of_a_size or self._slower_start:
+            return False
+        if blocks < paired.LEAST_BLOCKS and not self.blocks[0].in_turns:
+            return False
+        mean, freedom = math.log(self.estimate.ratio), WEIGHT_OF_THE_USUAL + blocks - 1
+        usual = SPREAD_WITH_WORKERS if self.blocks[0].parallel else USUAL_SPREAD
+        squares = WEIGHT_OF_THE_USUAL * usual**2 + sum((one - mean) ** 2 for one in self._logs)
+        margin = paired.student_t(freedom, SCREENING) * math.sqrt(squares / freedom / blocks)
+        is_near = self.estimate.ratio <= 1 + max(NEAR_ENOUGH * largest, self.threshold)
+        return is_near and mean + margin < math.log1p(largest)
+
+    @property
+    def is_a_large_gain(self) -> bool:
+        """Whether it looks so much faster that the answer should say by how much."""
+        return not self.of_a_size and self.estimate.ratio < 1 / (1 + LARGEST_DOUBT)
 
     @property
     def rough(self) -> bool:
-        """Whether its interval is still too wide to give the size of a change that is certain."""
+        """Whether its interval is still too wide to give the size of a large change."""
         low, high = self.estimate.low, self.estimate.high
-        if self.failures or self.ruled_out or self.stops_at_a_suspicion or not (low and high):
+        if self.failures or len(self.blocks) >= MOST_FOR_A_SIZE:
             return False
-        return high / low > ROUGH and len(self.blocks) < MOST_FOR_A_SIZE
+        if not (low and high):
+            return self.is_a_large_gain
+        if self.is_a_large_gain and high >= 1:
+            return True
+        is_settled = self._is_cleared or self.stops_at_a_suspicion
+        return high / low > ROUGH and (self.is_a_large_gain or not is_settled)
 
     def _is_beyond(self, share: float, chance: float) -> int:
         """Return 1 if the ratio is surely above 1 + `share`, -1 if surely below, and else 0.
@@ -117,14 +165,23 @@ class PairedTest:
         return 1 if distance > 0 else -1
 
     @property
-    def ruled_out(self) -> float | None:
-        """The slowdown that was sought, once it is clear that there is none such."""
+    def _is_cleared(self) -> bool:
+        """Whether it is clear that there is no slowdown of the size that is sought."""
         ratio, limit = self.estimate.ratio, 1 + self.threshold
+        if self.is_only_screened:
+            return self.is_screened
         if not (sought := self.sought) or self.failures or ratio > 1 + NEAR_ENOUGH * sought:
-            return None
+            return False
         # A clear gain is worth its proof, since other cases may pay for it.
         is_a_gain = ratio < 1 / (1 + sought) and self._is_beyond(1 / limit - 1, SUSPECTING) < 0
-        return sought if self._is_beyond(sought, CLEARING) < 0 and not is_a_gain else None
+        return self._is_beyond(sought, CLEARING) < 0 and not is_a_gain
+
+    @property
+    def ruled_out(self) -> float | None:
+        """The slowdown that was sought if there is none such, or else the large one."""
+        if self._is_cleared:
+            return self.sought
+        return max(LARGEST_DOUBT, self.threshold) if self.is_screened else None
 
     @property
     def _looks_slower(self) -> bool:
@@ -133,54 +190,54 @@ class PairedTest:
 
     @property
     def is_suspect(self) -> bool:
-        """Whether it may be slower, so that a second test should decide."""
-        if not (sought := self.sought) or self.failures or self.ruled_out:
+        """Whether it is slower, or may be so that a second test should decide."""
+        deciding = self._slower_start or self
+        if self.failures or not self.blocks or (deciding is self and self._is_cleared):
             return False
-        return self._looks_slower or self.estimate.ratio > 1 + max(self.threshold, sought / 2)
-
-    def agrees_with(self, first: "PairedTest") -> bool:
-        """Tell whether it shows the slowdown that an earlier test proved, or at least half."""
-        if first._slower_start and first.first_epoch and self.first_epoch:
-            return self.first_epoch.agrees_with(first.first_epoch)
-        return self._looks_slower or self.estimate.ratio > math.sqrt(first.estimate.ratio)
-
-    def promising(self, seconds: float) -> bool:
-        """Tell whether it looks like a change, and one that so many seconds in all could show."""
-        change = abs(math.log(self.estimate.ratio))
-        if change <= math.log1p(self.threshold):
-            return False
-        if len(self.blocks) < 2:  # its noise is not known yet
+        if deciding._final_estimate.verdict(deciding.threshold) == "slower":
             return True
-        blocks = max(paired.LEAST_BLOCKS, int(seconds / max(self.cost, CHEAPEST_BLOCK)))
-        return change > paired.margin(blocks, LAST * self.error, once=True) * stdev(self._logs)
+        if not self.sought:
+            return False
+        return deciding._looks_slower or deciding.estimate.ratio > 1 + max(
+            self.threshold, self.sought / 2
+        )
+
+    @property
+    def _final_estimate(self) -> paired.Estimate:
+        """The estimate to report. It is narrower if time ended the test, not what it showed."""
+        return (
+            paired.estimate(self._logs, LAST * self.error, once=True)
+            if self.open
+            else self.estimate
+        )
+
+    def agrees_with(self, earlier: "PairedTest") -> bool:
+        """Tell whether it shows the slowdown that an earlier test proved, or at least half."""
+        if earlier._slower_start and earlier.first and self.first:
+            return self.first.agrees_with(earlier.first)
+        return self._looks_slower or self.estimate.ratio > math.sqrt(earlier.estimate.ratio)
 
     def result(self, case: Verdict | None = None) -> Verdict:
         """Add the outcome of the timing to `case`, which is what the exact evidence said."""
         case = case or Verdict(self.name, "inconclusive")
         if self.failures:
-            failed = not_measured(self.name, *self.failures)
-            new = failed.newly_failed or case.newly_failed
-            # The base has run this case before, so a failure now is nothing that the head fixed.
-            status = "skipped" if failed.verdict == "fixed" else failed.verdict
-            return replace(case, verdict=status, reason=failed.reason, newly_failed=new)
+            return after_a_failure(case, not_measured(self.name, *self.failures))
         if not self.blocks:
             return replace(case, verdict="inconclusive", reason=case.reason or self._remedy())
         later = self._measured(case)
         if start := self._slower_start:
-            first = start.result(case)
+            first, when = start.result(case), FIRST_EPOCH if start.blocks[0].seen else FIRST_CALL
             if first.verdict == "slower":
-                return replace(first, reason="in its first epoch")
-            if later.is_bounded(self.threshold) and not first.is_bounded(self.threshold):
-                return replace(first, reason=f"in its first epoch, {first.reason}")
+                return replace(first, reason=when)
+            if not first.is_bounded(self.threshold):
+                return replace(first, reason=f"{when}, {first.reason}")
         return _as_a_size(later) if self.of_a_size else later
 
     def _measured(self, case: Verdict) -> Verdict:
         """Add the figures of the blocks, and the verdict that they give, to a case's verdict."""
-        estimate = self.estimate
-        if self.open:  # so the budget ended it, and not what it showed
-            estimate = paired.estimate(self._logs, LAST * self.error, once=True)
+        estimate = self._final_estimate
         verdict = estimate.verdict(self.threshold)
-        is_unknown = verdict == "inconclusive" and not self.ruled_out
+        is_unknown = verdict == "inconclusive" and not self._is_cleared
         faults = [block.faults for block in self.blocks if block.faults]
         seen = [block.seen for block in self.blocks if block.seen]
         return replace(

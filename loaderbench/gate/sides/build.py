@@ -1,7 +1,7 @@
 """Building a revision that does not run as it stands: it has compiled code, or a generated file.
 
 The wheel is built once for each content, and its files are laid over the side's sources. So the
-tracer still sees the files under their names in git.
+observer still sees the files under their names in git.
 """
 
 import hashlib

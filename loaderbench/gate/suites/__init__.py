@@ -7,6 +7,7 @@ from typing import Protocol
 
 from loaderbench.cases import Case, Variables
 from loaderbench.errors import Skip
+from loaderbench.gate.calls.recorder import Recorder
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.operation import Operation
@@ -32,7 +33,9 @@ class Place:
     side: Side
     scratch: Path
     imports: Imports
-    is_brief: bool = False  # the case runs for the brief pass
+    is_small: bool = False  # the case runs at the suite's smallest size
+    run: str = ""  # tells apart the observed runs that must not share what they set up
+    recorder: Recorder | None = None
 
 
 class Suite(Protocol):
@@ -61,6 +64,12 @@ class Suite(Protocol):
     @property
     def computed_in(self) -> str:
         """A narrower type of float whose rounding its outputs may carry, or the empty string."""
+
+    def records_calls(self, case: Case) -> bool:
+        """Tell whether a case's calls are its output. If not, its checks return all of that."""
+
+    def caller_name(self, side: Side, file: str) -> str:
+        """Return the short name of a file whose calls are recorded, and "" for any other."""
 
     def timeout(self, case: Case | None) -> float:
         """Return the seconds for one step of a case, or for listing the cases."""

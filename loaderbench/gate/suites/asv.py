@@ -22,7 +22,7 @@ from loaderbench.gate.suites.calling import operation_of, owner_of
 from loaderbench.operation import Operation
 
 OWN_DATA = "this case has data of its own, and cannot use yours"
-PATIENCE = 3  # times a case's time-out, since a tracer slows it
+PATIENCE = 3  # times a case's time-out, since its calls are made twice and recorded
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class AsvSuite:
     combinations: tuple[Variables, ...] = ((),)  # of the variables in asv's matrix
     project: str = "project"  # as asv.conf.json names it
     conf_dir: Path = SUITE
+    declares_output: bool = False  # each class has `operation_for`, whose checks return all of it
 
     @property
     def oracle(self) -> dict[str, str]:
@@ -60,6 +61,15 @@ class AsvSuite:
     @property
     def runner(self) -> tuple[str, ...]:
         return ("asv_runner.discovery",)  # whose import reads every installed package's name
+
+    def records_calls(self, case: Case) -> bool:
+        """A case that reports a time or a size has no output, as the library may measure that."""
+        return not (self.declares_output or case.is_scenario or case.is_measure)
+
+    def caller_name(self, side: Side, file: str) -> str:
+        folder = (side.folder / self.folder).resolve()
+        is_inside = file.startswith(f"{folder}/")
+        return file.removeprefix(f"{folder.parent}/") if is_inside else ""
 
     def timeout(self, case: Case | None) -> float:
         return PATIENCE * ((case and case.timeout) or self.default_timeout)
@@ -130,12 +140,11 @@ class AsvSuite:
         benchmark = _benchmark_for(case)
         owner = owner_of(benchmark)
         if hasattr(owner, "operation_for"):
-            return owner.operation_for(benchmark._current_params, self.data, place.is_brief)
+            return owner.operation_for(benchmark._current_params, self.data)
         if self.data is not None:
             raise Skip(OWN_DATA)
         if benchmark.setup_cache_key is not None:
-            small = place.is_brief and bool(self.small)
-            benchmark.set_cache(setup_cache.loaded(benchmark, place, small, case.variables))
+            benchmark.set_cache(setup_cache.loaded(benchmark, place, case.variables))
         return operation_of(benchmark, case, place)
 
     def variables_of_asv(self, side: Side) -> dict[str, str]:

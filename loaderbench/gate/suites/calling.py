@@ -17,10 +17,10 @@ from loaderbench.cases import Case, measured_in
 from loaderbench.errors import Skip
 from loaderbench.gate.sides.imports import prove_for_new_processes
 from loaderbench.gate.suites import Place
-from loaderbench.gate.suites.last_value import last_value
 from loaderbench.operation import Operation
 
 THE_CALL = "the measured call"  # the name of a plain benchmark's one check of output
+RETURNED = "what the benchmark returns"
 
 
 def owner_of(benchmark: Any) -> Any:
@@ -98,16 +98,17 @@ def _in_this_process(benchmark: Any, case: Case, place: Place) -> Operation:
             function(*params)
 
     def output() -> object:
-        """Call the benchmark for its value, and twice where asv makes several calls in a row."""
-        if prepare:
-            prepare()
-        with _checked_call(place):
-            first = last_value(benchmark.func, params)
-            if not (prepare and case.timed and benchmark.number > 1):
-                return first
-            if in_a_row == 1:
+        """Call the benchmark, and a timed one twice, since it may use what the first call kept."""
+        for call in range(2 if case.timed else 1):
+            if prepare and call % in_a_row == 0:
                 prepare()
-            return [first, last_value(benchmark.func, params)]  # it may use what the first kept
+            with _checked_call(place):
+                value = benchmark.func(*params)
+            if case.type == "track":
+                return value
+            if place.recorder and value is not None:
+                place.recorder.note(RETURNED, value)
+        return None
 
     def more_checks() -> dict[str, Callable[[], object]]:
         """Return the further checks that the benchmark's class declares, if any."""
@@ -136,8 +137,16 @@ def _in_new_processes(benchmark: Any, place: Place) -> Operation:
     """Make the operation for a `timeraw_` benchmark, which starts a Python for each sample."""
     prove_for_new_processes(place.side)
     timer, runs = benchmark._get_timer(*benchmark._build_params()), max(1, benchmark.number)
+
+    def with_no_output() -> None:
+        timer.timeit(1)
+
     return Operation(
-        lambda: timer.timeit(runs), number=runs, times_itself=True, close=benchmark.do_teardown
+        lambda: timer.timeit(runs),
+        number=runs,
+        times_itself=True,
+        first_checks=lambda: {THE_CALL: with_no_output},
+        close=benchmark.do_teardown,
     )
 
 

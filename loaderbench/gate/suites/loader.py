@@ -15,6 +15,7 @@ from typing import Any
 from loaderbench import clock, process
 from loaderbench.cases import Case
 from loaderbench.counts import is_alone
+from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Listing, Place
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import (
@@ -55,6 +56,12 @@ class LoaderSuite:
     @property
     def small(self) -> dict[str, str]:
         return {}
+
+    def records_calls(self, case: Case) -> bool:
+        return False
+
+    def caller_name(self, side: Side, file: str) -> str:
+        return ""
 
     def timeout(self, case: Case | None) -> float:
         return TIMEOUT

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from loaderbench.gate.verdicts.accepting import KINDS, objections
 from loaderbench.gate.worker.messages import Pair
@@ -11,10 +11,11 @@ from loaderbench.output.outputs import Which
 from loaderbench.timing.epochs import Seen
 
 VERSION = 1
-# Why a case that the change reaches was not timed.
-DECIDED = "it was not timed, as the answer was known. To go on, pass --thorough"
-HARDLY_REACHED = "the changed code takes under 1 % of its time, and its work is the same"
-LEFT_TO_OTHERS = "other cases were timed in its place. To time it too, pass --thorough"
+# Why a case that the change reaches was not timed, or not to the end.
+NOT_TIMED = "it was not timed"
+ONLY_IMPORTS = "it only imports the changed code, and was not timed"
+SUSPECTED = "it looked slower, and there was no time to confirm that"
+UNFINISHED = "the comparison ended before it was checked"
 
 LARGEST_DOUBT = 0.25  # a share. A timed case is checked only once such a slowdown is ruled out
 COUNTS_VARY = 0.01  # the share by which counts may differ between two runs of the same code
@@ -96,7 +97,9 @@ class Verdict:
     first_changed: str = ""  # the check, or the batch, whose output differs first
     output_seen: Seen | None = None  # of each of a loader's two epochs
     time_seen: Seen | None = None  # of a loader's epoch, in each turn
-    is_brief: bool = False  # it had only a brief pass, at the suite's smallest size
+    is_brief: bool = False  # its untimed runs were only at the suite's small size
+    is_headline: bool = False  # it stands for real use, as the suite says
+    covered: tuple[int, ...] = ()  # the probes that fired in calls whose output was compared
     ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
     skipped_by_suite: bool = False  # on both sides
     owed: Literal["", "time", "memory"] = ""  # what pairs of processes must bound, for it to count
@@ -133,7 +136,10 @@ class Verdict:
 
     def is_bounded(self, threshold: float) -> bool:
         """Whether a large rise is ruled out. One below the user's threshold is not large."""
-        return self.bound is not None and self.bound <= max(LARGEST_DOUBT, threshold)
+        if self.bound is None:
+            return False
+        is_settled = bool(self.ruled_out) or self.verdict == "same"  # by a threshold of its own
+        return is_settled or self.bound <= max(LARGEST_DOUBT, threshold)
 
     def work_moved(self) -> dict[str, Pair[float]]:
         """Return the counts that differ by more than they do from run to run."""
@@ -172,6 +178,8 @@ class Comparison:
     decision: Decision = "not verified"  # as `states.conclude` derives it from the cases
     left_out: int = 0  # cases that were not selected
     files_left_out: int = 0  # benchmark files that were not imported, as no case in them could be
+    stopped: str = ""  # why it ended before all was done, such as "the deadline came"
+    only_prose: bool = False  # the change is to documentation and workflows, so no case was listed
 
     def objections(self, case: Verdict) -> list[str]:
         """Return the kinds in which a case got worse, less those that are accepted for it."""
@@ -180,6 +188,8 @@ class Comparison:
     @property
     def is_unchecked(self) -> bool:
         """Whether next to nothing was checked, so that the command must not exit with 0."""
+        if self.only_prose:
+            return False
         reached = [case for case in self.cases if case.reached]
         if self.of_a_loader and any(not (c.output_compared or c.newly_failed) for c in reached):
             return True
@@ -195,7 +205,15 @@ class Comparison:
         return 2 if self.decision == "not verified" and (strict or self.is_unchecked) else 0
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+        return _as_json(self)
+
+
+def _as_json(result: Any) -> str:
+    """Write a result with its version. The numbers of probes mean nothing outside the run."""
+    fields = asdict(
+        result, dict_factory=lambda items: dict(one for one in items if one[0] != "covered")
+    )
+    return json.dumps({"version": VERSION, **fields}, indent=2)
 
 
 def short(name: str) -> str:
@@ -226,4 +244,4 @@ class Bisection:
     ends: Comparison
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+        return _as_json(self)

@@ -8,10 +8,13 @@ import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from loaderbench.errors import cause_of, explain, frames_of
+from loaderbench.folders import digest
+from loaderbench.gate import observer
+from loaderbench.gate.calls.recorder import Recorder
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import CannotRun, Listing, Place
@@ -34,28 +37,44 @@ class OpenCase:
     operation: Operation
 
     def __init__(self, task: Task, scratch: Path) -> None:
-        self._padding = heap.pad()
+        self._padding = [heap.pad()]
         self.task, self.side, self.scratch = task, task.side, scratch
         self.is_loaded = False
-        self.inherited_bytes = 0  # that this process held before the case was set up
+        self.recorder: Recorder | None = None
+        self.inherited_bytes = 0  # that this process held before the case's imports
         self._entropy = Entropy(task.entropy)
         scratch.mkdir()
         self._confinement = Confinement(task.side, scratch.parent.parent)
         tempfile.tempdir = str(scratch)
-        os.environ.update(task.suite.small if task.is_brief else {})
+        os.environ.update(task.suite.small if task.is_small else {})
         os.environ.update(task.side.environment)
+        # The folders whose names differ between the sides, and so are no part of the output.
+        self.own_folders: tuple[str, ...] = str(scratch), str(self.side.root)
 
     def continued(self, task: Task, scratch: Path) -> "OpenCase":
         """Turn to another case of the same module and side, in a fork of the one that loaded it."""
+        self._padding.append(heap.pad())
         shutil.copytree(self.scratch, scratch)  # what the instruments have noted so far
         self.task, self.scratch = task, scratch
+        self.own_folders = str(scratch), *self.own_folders
         tempfile.tempdir = str(scratch)
+        if task.probes is not None:
+            observer.go_on_in(str(scratch / observer.FOLDER))
+        if self.recorder:
+            self.recorder.go_on_in(scratch / observer.FOLDER, self.own_folders)
         return self
 
-    @property
-    def own_folders(self) -> tuple[str, ...]:
-        """The folders whose names differ between the sides, and so are no part of the output."""
-        return str(self.scratch), str(self.side.root)
+    def observe(self) -> None:
+        """Have all that is imported from now on get its probes, and its calls be recorded."""
+        task, folder = self.task, self.scratch / observer.FOLDER
+        if task.probes is None or observer.is_started():
+            return
+        # The first proof reads thousands of modules' paths, which any audit hook would slow.
+        self.prove_imports()
+        observer.start(str(self.side.folder), task.probes, str(folder))
+        if task.records:
+            name_of = partial(task.suite.caller_name, self.side)
+            self.recorder = Recorder(str(self.side.folder), name_of, folder, self.own_folders)
 
     @cached_property
     def _imports(self) -> Imports:
@@ -65,7 +84,10 @@ class OpenCase:
 
     @property
     def _place(self) -> Place:
-        return Place(self.side, self.scratch, self._imports, self.task.is_brief)
+        task = self.task
+        # A run with other probes, or a repeat, must not take the `setup_cache` of another.
+        run = "" if task.probes is None else digest(task.probes, task.round)
+        return Place(self.side, self.scratch, self._imports, task.is_small, run, self.recorder)
 
     def list_cases(self, patterns: Sequence[str]) -> Listing:
         return self.task.suite.list(self._place, patterns)
@@ -80,18 +102,24 @@ class OpenCase:
         return self.operation.burst
 
     def load(self) -> None:
-        """Make even unseeded generators repeatable, and for a brief pass do the case's imports."""
+        """Do the imports that the case shares with its module, with every generator seeded."""
+        if self.is_loaded:
+            return
+        self.observe()
         self._entropy.__enter__()
-        if self.task.is_brief:
+        if self.task.is_small:
             heap.keep_freed_memory()
-            seed_globally(0)
-            self.task.suite.load(self.task.case, self._place)
+        seed_globally(0)
+        self.task.suite.load(self.task.case, self._place)
         self.is_loaded = True
 
     def start_seeded(self) -> None:
         """Set the case up so that its output is the same in every run."""
-        if not self.is_loaded:
-            self.load()
+        self.load()
+        if self.task.probes is not None:
+            observer.take()  # what an import fires covers nothing
+        if self.recorder:
+            self.recorder.ledger.is_importing = False
         self._entropy.restart(self.task.entropy)
         self.start(0)
 
@@ -145,7 +173,8 @@ class OpenCase:
 
     def is_the_machines(self, error: BaseException) -> bool:
         """Tell whether a write was refused or a resource ran out. Such an error is no output."""
-        is_a_shortage = any(words in cause_of(error) for words in _SHORTAGES)
+        cause = cause_of(error)
+        is_a_shortage = any(words in cause for words in _SHORTAGES)
         return is_a_shortage or self._confinement.refusal(error) is not None
 
     def failure_of(self, error: BaseException) -> Failure:

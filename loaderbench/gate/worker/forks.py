@@ -6,6 +6,7 @@ import random
 import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from multiprocessing import reduction
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -61,6 +62,8 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
         try:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             process.die_with_parent()
+            with contextlib.suppress(OSError):  # if memory runs out, the kernel ends a case first
+                Path("/proc/self/oom_score_adj").write_text("1000")
             case = loaded.continued(task, scratch) if loaded else OpenCase(task, scratch)
             messages.serve(connection, case, on_error=case.failure_of)
         finally:
@@ -70,9 +73,13 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
 
 
 @contextlib.contextmanager
-def forked(tasks: Sequence[Task], parent: Fork | None = None) -> Iterator[list[Fork]]:
-    """Yield a fork for each task, and kill them after the block. They are made in random order."""
-    parents = [parent] * len(tasks) if parent else pythons.parents_of(tasks)
+def forked(tasks: Sequence[Task], loaded: Sequence[Fork | None] = ()) -> Iterator[list[Fork]]:
+    """Yield a fork for each task, and kill them after the block. They are made in random order.
+
+    `loaded` may give for each task a fork that has imported its module, to be its parent.
+    """
+    plain = pythons.parents_of(tasks)
+    parents = [one or other for one, other in zip_longest(loaded, plain)]
     forks = {}
     with tempfile.TemporaryDirectory(prefix="", ignore_cleanup_errors=True) as scratch:
         try:

@@ -12,6 +12,7 @@ from loaderbench.cases import Case
 from loaderbench.errors import Skip, UserError, explain
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
+from loaderbench.output.differences import Rounding
 from loaderbench.timing.outputs import PATIENCE, Extent
 
 Reply = TypeVar("Reply")
@@ -36,14 +37,14 @@ class Failure:
     outcome: Literal["skipped", "failed"]
     reason: str
     for_user: str = ""  # the whole message of a UserError
-    hung: bool = False
-    by_chance: bool = False  # it was killed from outside, as when memory runs out, or did not recur
-    by_the_suite: bool = False  # a skip that the suite asked for, and not one that befell it
+    # It "hung", or came by "chance": it did not recur, or the process was killed from outside, as
+    # when memory runs out. A skip is the "suite"'s if that asked for it, and it did not befall it.
+    cause: Literal["", "hung", "chance", "suite"] = ""
 
     @property
     def is_the_revisions(self) -> bool:
         """Whether the code is to blame. A time-out may be the doing of a busy machine."""
-        return self.outcome == "failed" and not (self.hung or self.by_chance)
+        return self.outcome == "failed" and not self.cause
 
 
 class ProgressLine(str):
@@ -61,8 +62,10 @@ class Task:
     is_kept: bool = False  # its evidence, for later runs
     seconds: float = 0  # for which a user's loader is read
     extent: Extent | None = None  # of its epochs, once the base has been read
-    is_brief: bool = False  # in the brief pass, at the suite's smallest size
-    by_line: frozenset[tuple[str, str]] | None = None  # the only parts whose lines matter, if known
+    is_small: bool = False  # it runs at the suite's smallest size
+    probes: str | None = None  # the file of its side's probes. With None it is not observed at all
+    records: bool = False  # its calls into the library are recorded
+    round: int = 0  # only tasks with one number may be forks of the same import of their module
     python: int = 0  # tasks with one number share a new Python. 0 is the worker's own
     imports: frozenset[str] | None = None  # the only packages that a new Python needs, if known
 
@@ -75,9 +78,8 @@ class Task:
         return tuple(name for name in names if not needed or name.partition(".")[0] in needed)
 
     @property
-    def measures_resources(self) -> bool:
-        """Whether the case's work and memory are measured in this run."""
-        return self.case.uses_resources and not self.is_brief
+    def rounding(self) -> Rounding:
+        return Rounding(self.suite.computed_in, self.case.tolerance)
 
     @property
     def timeout(self) -> float:
@@ -88,7 +90,7 @@ class Task:
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:
     """Turn an error into the reply that reports it."""
     if isinstance(error, Skip):
-        return Failure("skipped", explain(error), by_the_suite=True)
+        return Failure("skipped", explain(error), cause="suite")
     return Failure("failed", describe(error), str(error) if isinstance(error, UserError) else "")
 
 

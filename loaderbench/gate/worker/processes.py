@@ -29,7 +29,7 @@ class ChildProcess:
     ) -> None:
         self.pid, self.connection, self.timeout, self.parent = pid, connection, timeout, parent
         self.failure: Failure | None = None
-        self._hung = Failure("failed", f"it hung: no answer in {timeout:g} s", hung=True)
+        self._hung = Failure("failed", f"it hung: no answer in {timeout:g} s", cause="hung")
 
     def ask(self, function: Callable[..., Reply], *args: Any) -> Reply:
         """Run a function in the process, and return its result or raise `Stopped`."""
@@ -80,13 +80,13 @@ class ChildProcess:
                 self.parent.ask(_end_of, self.pid) if self.parent else _end_of(None, self.pid)
             )
         except Stopped:
-            return Failure("failed", "its process was killed", by_chance=True)
+            return Failure("failed", "its process was killed", cause="chance")
         if kind == os.CLD_EXITED:
             return Failure("failed", f"its process exited with status {status}")
         if status == signal.SIGALRM:
             return self._hung
         reason = f"its process crashed: {signal.strsignal(status)}"
-        return Failure("failed", reason, by_chance=status == signal.SIGKILL)
+        return Failure("failed", reason, cause="chance" if status == signal.SIGKILL else "")
 
 
 def _end_of(_: object, child: int) -> tuple[int, int]:

@@ -74,9 +74,10 @@ def preload(_: None, packages: tuple[str, ...]) -> None:
     if "torchvision" in sys.modules:  # what every fork would otherwise spend its time on
         with contextlib.suppress(Exception):
             import_module("torchvision.transforms.v2")
-    # Every fork would do these again: the rule for output needs the first, and the others compile
-    # their regular expressions on first use.
+    # Every fork would do these again: two imports, and two calls that compile their regular
+    # expressions on first use.
     import_module("numpy.ma")
+    import_module("loaderbench.gate.instruments.exact")
     with contextlib.suppress(OSError):
         inspect.getsource(preload)
     measured_in("unit")
@@ -136,11 +137,6 @@ def parents_of(tasks: Sequence[Task]) -> list[ChildProcess | None]:
             python.receive(call)
         python.preloaded.add(modules)
     return [_running.get(key) for key in keys]
-
-
-def prepare(tasks: Sequence[Task]) -> None:
-    """Start the tasks' Pythons and do their imports."""
-    parents_of(tasks)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from loaderbench import process
 from loaderbench.gate.suites import Listing
-from loaderbench.gate.worker import pythons
+from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import answers, forked
 from loaderbench.gate.worker.messages import Failure, Task, serve
@@ -40,5 +40,5 @@ def main() -> None:
     if sys.platform == "linux":  # adopt the workers of a fork that dies, to end them all
         ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as ending:
-        ending.callback(pythons.end_all)
+        ending.callback(pool.clear)
         serve(Connection(int(sys.argv[1])))

@@ -14,7 +14,7 @@ from loaderbench.cases import Case, matches
 from loaderbench.errors import UserError
 from loaderbench.folders import digest, write_atomically
 from loaderbench.gate import engine
-from loaderbench.gate.queue.comparing import SECONDS_A_CASE
+from loaderbench.gate.queue.timer import SECONDS_A_CASE
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import steps
 from loaderbench.history.commits import commits_of, remembered

@@ -4,7 +4,7 @@ import pytest
 
 from loaderbench.gate.instruments import exact
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue import sequential, timer
+from loaderbench.gate.queue import jobs, sequential, timer
 from loaderbench.project.library import ChosenLibrary, choose
 from tests.support.inline import SharedWorkers
 from tests.support.own import OwnProject
@@ -38,11 +38,16 @@ def opened(workers):
 
 @pytest.fixture
 def only(monkeypatch):
-    """Has comparisons in this process use these instruments alone, to save time.
-
-    The first calls of a case are traced under any but the one for resources.
-    """
+    """Has comparisons in this process use these instruments alone, to save time."""
     return lambda *instruments: monkeypatch.setattr(exact, "INSTRUMENTS", [*instruments])
+
+
+@pytest.fixture
+def runs_of_cases(monkeypatch):
+    """A list that gets an entry for each untimed run of a case that the cache did not spare."""
+    runs, finish = [], jobs.Jobs.finish_one
+    monkeypatch.setattr(jobs.Jobs, "finish_one", lambda self: runs.append(finish(self)))
+    return runs
 
 
 @pytest.fixture
@@ -50,13 +55,13 @@ def made_up_times(monkeypatch):
     """Takes a function from a task to its seconds, which then stands for timing and profiling."""
 
     def use(seconds_of):
-        def block(_, tasks, budget):
+        def block(_, tasks, *more):
             base, head = map(seconds_of, tasks)
             return TimedPair(head / base, (base, head))
 
         monkeypatch.setattr(timer.PairTimer, "block", block)
         monkeypatch.setattr(timer.PairTimer, "start_pythons", lambda *_: None)
-        monkeypatch.setattr(timer.PairTimer, "explained", lambda _, verdict: verdict)
+        monkeypatch.setattr(timer.PairTimer, "explain", lambda *_: None)
 
     return use
 
@@ -65,7 +70,9 @@ def made_up_times(monkeypatch):
 def first_proof(monkeypatch):
     """Timing ends once a slowdown is proven: its size stays rough, and it is not confirmed."""
     monkeypatch.setattr(sequential, "MOST_FOR_A_SIZE", 0)
-    monkeypatch.setattr(timer.PairTimer, "confirmed", lambda _, test, exact, __: test.result(exact))
+    monkeypatch.setattr(
+        timer.PairTimer, "confirm", lambda _, one: vars(one).update(deciding=one.test)
+    )
 
 
 @pytest.fixture

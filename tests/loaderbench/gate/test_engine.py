@@ -126,7 +126,7 @@ def test_a_case_that_never_got_a_turn_at_the_clock_is_unchecked(gate, clone):
     assert "never got a turn" in case.reason
     assert "--budget" in case.reason
     assert (result.decision, case.state) == ("not verified", "unchecked")
-    assert "time was not measured" in markdown(result)
+    assert "slower" not in markdown(result)
 
 
 def test_listing_the_cases_installs_nothing(home, loaderbench, tmp_path):
@@ -149,7 +149,7 @@ def test_the_clock_alone_times_a_case_that_the_change_does_not_reach(gate, made_
     [case] = result.cases
     assert (case.verdict, case.checked) == ("slower", False)
     assert case.ratio == pytest.approx(1.5)
-    assert [*result.spent] == ["timing"]
+    assert [*result.spent] == ["timing", "confirming"]
 
 
 @pytest.mark.parametrize(

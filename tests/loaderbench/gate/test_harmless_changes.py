@@ -25,7 +25,7 @@ from tests.support.planting import (
 def test_more_work_is_shown_and_fails_nothing(gate, edit, only):
     only(OutputInstrument, CountsInstrument)
     edit("trials", READ, READ.replace(', mmap_mode="r"', ""))
-    result = gate.compare("HEAD", None, [SCREEN, SPIKES], timing=False)
+    result = gate.compare("HEAD", None, [SCREEN, SPIKES], timing=False, thorough=True)
     screen, spikes = result.cases
     assert result.exit_code() == 0
     assert {"read", "allocated"} <= screen.work_moved().keys()
@@ -59,10 +59,11 @@ def test_output_that_varies_on_the_base_is_not_called_changed(gate, edit, clone,
     only(OutputInstrument)
     edit("interpolators", *before(LABELS, "times = times + __import__('os').urandom(1)[0] / 255"))
     commit(clone)
-    edit("interpolators", "", "UNUSED = 1")
+    edit("interpolators", "(times < end)", "(end > times)")
     result = gate.compare("HEAD", None, [INTERVAL], timing=False)
     assert result.exit_code() == 0
-    assert "varies from run to run" in result.not_covered[0]
+    assert not result.cases[0].output_compared
+    assert "varies from run to run" in result.cases[0].why_not_comparable
 
 
 def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(gate, edit, clone, only):
@@ -83,7 +84,11 @@ def test_what_no_case_runs_and_a_hidden_dependency_are_not_covered(gate, edit, c
 
 def test_a_notebook_comments_and_layout_run_no_case(chosen_clone, edit, inline):
     (chosen_clone / "demo.ipynb").write_text("{}")
-    edit("interpolators", '"""One device\'s values at any times."""', '"""Other words."""  # hm')
+    edit(
+        "interpolators",
+        '"""One device\'s values at any times."""',
+        '"""One device\'s values at any times."""  # hm',
+    )
     edit("interpolators", "1.0 / meta", "(1.0)   / meta")
     done = inline("compare", "HEAD", "--json")
     result, listed = json.loads(done.stdout), inline("compare", "--list").stdout.splitlines()

@@ -18,7 +18,8 @@ def differ(old, new):
 @pytest.mark.parametrize(
     ("changed", "words"),
     [
-        ({"x": VALUES + np.float32(0.01)}, "3 of 5 values differ, first [0]: 0 became 0.01"),
+        ({"x": VALUES + np.float32(0.01)}, "3 of 5 values differ, most at ["),
+        ({"x": VALUES * np.float32([1, 1.5, 1, 1, 1])}, "1 of 5 values differ, most at [1]"),
         ({"x": np.nan_to_num(VALUES, posinf=np.inf)}, "1 of 5 values differ"),
         ({"x": VALUES.astype(np.float64)}, "dtype float32 became float64"),
         ({"x": VALUES[None]}, "shape (5,) became (1, 5)"),
@@ -61,7 +62,7 @@ def test_one_outlier_hides_no_change_in_the_others(seed, dtype):
     values[7] = 1e12
     changed = values.copy()
     changed[8] += 0.01
-    assert "1 of 200 values differ, first [8]" in differ(values, changed)
+    assert "1 of 200 values differ, most at [8]" in differ(values, changed)
 
 
 @given(seeds, floats)

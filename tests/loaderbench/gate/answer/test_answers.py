@@ -47,8 +47,8 @@ def test_a_change_whose_every_line_was_compared_is_safe(shapes):
     shapes.edit(PACKAGE, "4 * size", "size * 4")
     status, result, cases = shapes.compare("--strict")
     assert (status, result["decision"]) == (0, "safe")
-    assert result["answer"].startswith("Safe: the change reaches 1 of 3 cases")
-    assert "ruled out" not in result["answer"]
+    assert result["answer"].startswith("Safe: same output in the one case that it reaches.")
+    assert "no slower" not in result["answer"]
     assert cases["lengths"]["output_compared"]
     assert cases["volumes"]["reason"] == "this commit has no volume"
 

@@ -12,16 +12,19 @@ from loaderbench.gate.answer.states import Gap, conclude
 from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.queue.evidence import not_measured
 from loaderbench.gate.queue.sequential import PairedTest
-from loaderbench.gate.verdicts import DECIDED, Comparison, Verdict, accepting
+from loaderbench.gate.verdicts import UNFINISHED, Comparison, Verdict, accepting
 from loaderbench.gate.verdicts.accepting import KINDS
 from loaderbench.gate.worker.messages import Failure
+from loaderbench.output.outputs import ONLY_HEAD_VARIES, VARIES
+from loaderbench.timing.epochs import Seen
 
 ERROR = Failure("failed", "OSError: No space left on device")
-HUNG = Failure("failed", "it hung", hung=True)
-KILLED = Failure("failed", "its process crashed: Killed", by_chance=True)
+HUNG = Failure("failed", "it hung", cause="hung")
+KILLED = Failure("failed", "its process crashed: Killed", cause="chance")
 REFUSED = Failure("skipped", "Read-only file system")
-SKIP = Failure("skipped", "too large", by_the_suite=True)
+SKIP = Failure("skipped", "too large", cause="suite")
 RAN = Verdict("", "same", checked=True, output_compared=True)
+ODD = replace(RAN, not_comparable=("it",))
 TO_TIME = replace(RAN, owed="time")
 
 
@@ -29,7 +32,8 @@ def timed(*ratios, first_epochs=(), failures=None, threshold=0.02):
     test = PairedTest("", 1 / 200, threshold)
     for index, ratio in enumerate(ratios):
         first = (1.0, first_epochs[index]) if first_epochs else None
-        test.add(TimedPair(ratio, (1.0, ratio), first_epoch=first), 1)
+        seen = Seen("whole", 1, 1) if first_epochs else None
+        test.add(TimedPair(ratio, (1.0, ratio), first=first, seen=seen), 1)
     if failures:
         test.add(failures, 1)
     return test.result(TO_TIME)
@@ -62,7 +66,9 @@ FATES = {
     "noisy": (timed(0.6, 1.7, 0.9, 1.3), "unchecked", "time"),
     "slow start": (timed(1.0, 1.0, 1.0, first_epochs=[2, 9, 3]), "unchecked", "time"),
     "size not measured": (replace(RAN, owed="memory"), "unchecked", "memory"),
-    "varies": (replace(RAN, not_comparable=("it",)), "unchecked", "output"),
+    "varies": (replace(ODD, why_not_comparable=VARIES), "checked", ""),
+    "the head varies": (replace(ODD, why_not_comparable=ONLY_HEAD_VARIES), "unchecked", "output"),
+    "memory not measured": (replace(RAN, reason=UNFINISHED), "unchecked", ""),
     "unforeseen": (Verdict("", "inconclusive"), "unchecked", ""),
 }
 
@@ -137,7 +143,7 @@ def test_a_slowdown_below_the_users_threshold_need_not_be_ruled_out():
 
 
 def test_what_an_early_answer_left_untimed_is_unchecked_but_not_listed():
-    found = conclude([FATES["changed"][0], replace(TO_TIME, reason=DECIDED)], (), (), 0.02)
+    found = conclude([FATES["changed"][0], TO_TIME], (), (), 0.02)
     assert found.cases[1].state == "unchecked"
     assert found.gaps == ()
 

@@ -7,12 +7,10 @@ import pytest
 
 from loaderbench.gate import answer, engine
 from loaderbench.gate.instruments import exact
-from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.memory import MemoryUsage
-from loaderbench.gate.instruments.reach import Trace
 from loaderbench.gate.instruments.resources import ResourcesInstrument
 from loaderbench.gate.instruments.sampling import SamplingInstrument
-from loaderbench.gate.queue.evidence import Examiner
+from loaderbench.gate.queue import evidence
 from loaderbench.gate.suites import configuration
 from loaderbench.gate.verdicts import Verdict
 
@@ -45,7 +43,9 @@ class ThreadsInstrument(Instrument):
 """
 
 
-def test_a_new_instrument_measures_is_kept_and_blocks_a_merge(project, tmp_path, monkeypatch):
+def test_a_new_instrument_measures_is_kept_and_blocks_a_merge(
+    project, tmp_path, monkeypatch, runs_of_cases
+):
     (tmp_path / "threads_instrument.py").write_text(NEW_INSTRUMENT)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -56,10 +56,10 @@ def test_a_new_instrument_measures_is_kept_and_blocks_a_merge(project, tmp_path,
     project.commit()
     project.edit("shapes.py", "return 4", "threading.Timer(600, print).start(); return 4")
     monkeypatch.chdir(project.top)
-    found, lines = configuration.find(None), []
-    with engine.opened(found.repository(), found.suite(), lines.append, "a key") as gate:
+    found, runs = configuration.find(None), runs_of_cases
+    with engine.opened(found.repository(), found.suite(), cache_key="a key") as gate:
         measured, from_the_cache = (gate.compare("HEAD", None, gate.cases([])) for _ in range(2))
-    assert sum(line.startswith("Checking") for line in lines) == 2
+    assert len(runs) == 3
     assert from_the_cache.cases == measured.cases
     assert measured.exit_code() == 1
     assert answer.findings(measured.cases[0]) == ["leaks threads"]
@@ -73,13 +73,13 @@ def test_more_memory_counts_only_if_two_further_runs_show_it(later_peaks, worse)
     usual, peaks = MemoryUsage(50e6, 10e6, 0, 3, 0, 0.1), iter(later_peaks)
 
     class Answering:
+        progress = print
+
         def call(self, *_):
-            sides = usual, replace(usual, peak=next(peaks))
-            name = ResourcesInstrument.__name__
-            return dict(enumerate(Evidence(Trace(), readings={name: one}) for one in sides))
+            return usual, replace(usual, peak=next(peaks))
 
     first = usual, replace(usual, peak=90e6)
-    verdict = ResourcesInstrument().judge(Verdict("case", "same"), first, None, Answering())
+    verdict = ResourcesInstrument().judge(Verdict("case", "same"), first, (), Answering())
     assert verdict.worse == worse
     assert [*peaks] == []
 
@@ -91,15 +91,14 @@ def test_the_samples_give_most_of_the_time_to_the_function_that_takes_it(project
     project.write({"shapes.py": library, BENCHMARKS: suite})
     project.commit()
     project.edit("shapes.py", "return 4", "return 2 * 2")
-    profiles, judge = [], Examiner._judge
+    profiles, judged = [], evidence.judged
 
-    def noting(self, tasks, base, head):
-        profiles.append(head.of(SamplingInstrument))
-        return judge(self, tasks, base, head)
+    def noting(verdict, found, *more):
+        profiles.append(found[1].of(SamplingInstrument))
+        return judged(verdict, found, *more)
 
-    monkeypatch.setattr(Examiner, "_judge", noting)
+    monkeypatch.setattr(evidence, "judged", noting)
     monkeypatch.setattr(exact, "INSTRUMENTS", [SamplingInstrument])
     project.compare("--no-timing")
-    shares = dict(profiles[0].shares)
-    assert shares["shapes.py", "wait"] > 0.5
-    assert shares["shapes.py", "area"] < 0.1
+    assert profiles[-1].share_of("shapes.py", 2, 2) > 0.5
+    assert profiles[-1].share_of("shapes.py", 3, 3) < 0.1

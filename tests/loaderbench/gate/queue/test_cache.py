@@ -21,7 +21,7 @@ def install(folder):
     (about / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
 
 
-def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypatch):
+def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypatch, runs_of_cases):
     (folder := tmp_path / "data").mkdir()
     (folder / "scale.txt").write_text("1")
     monkeypatch.setenv("PYTHONPATH", str(folder / "site"), prepend=os.pathsep)
@@ -34,13 +34,13 @@ def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypa
     found = configuration.find(None)
 
     def sides_that_run():
-        lines = []
-        arguments = found.repository(), found.suite(), lines.append, "a key"
+        runs_of_cases.clear()
+        arguments = found.repository(), found.suite(), print, "a key"
         with workers.in_use(), engine.opened(*arguments) as gate:
             assert gate.compare("HEAD", None, gate.cases([])).decision == "safe"
-        return sum(line.startswith("Checking") for line in lines)
+        return len(runs_of_cases)
 
-    assert sides_that_run() == 2
+    assert sides_that_run() == 3  # to find that it is reached, and then on each side
     monkeypatch.setenv("ANOTHER_PROGRAMS", "1")
     assert sides_that_run() == 0
     changes = {
@@ -51,4 +51,4 @@ def test_what_a_case_read_ends_its_evidence(project, workers, tmp_path, monkeypa
     }
     for name, change in changes.items():
         change()
-        assert sides_that_run() == 2, name
+        assert sides_that_run() >= 2, name

@@ -6,10 +6,13 @@ import random
 import numpy as np
 import pytest
 
+from loaderbench.cases import Case
 from loaderbench.gate.instruments.timing import TimedPair, summarize
 from loaderbench.gate.queue import sequential
-from loaderbench.gate.queue.order import next_test
+from loaderbench.gate.queue.order import TIMED, next_step
 from loaderbench.gate.queue.sequential import PairedTest
+from loaderbench.gate.queue.standing import Outlook, Standing
+from loaderbench.gate.verdicts import Verdict
 from loaderbench.timing import paired
 from loaderbench.timing.paired import Estimate
 
@@ -36,6 +39,15 @@ def block(rng, truth, offset, burst, turns=12):
     times = np.exp(drift + bursts + rng.normal(0, 0.02, 2 * turns)).reshape(turns, 2)
     times = times[:, rng.permutation(2)] * np.exp(rng.normal(0, offset, 2)) * [1, truth]
     return TimedPair(*summarize(times.tolist(), parallel=False))
+
+
+def next_test(tests, budget):
+    """The test that the queue gives the next block to."""
+    outlook = Outlook(thorough=True, budget_left=budget)
+    known = {"extent": "runs", "done": {"output", "resources", "work"}}
+    every = (Standing(Case(one.name), 0, Verdict("", "same"), test=one, **known) for one in tests)
+    steps = (step for one in every if (step := next_step(one, outlook)) and step.work in TIMED)
+    return (step := min(steps, default=None)) and tests[int(step.name)]
 
 
 def run(rng, truths, offsets, budget, cost=0.3, burst=USUAL):
@@ -110,31 +122,31 @@ def test_the_last_reading_settles_more_and_the_error_rate_still_holds():
     assert rescued > runs / 5
 
 
-def test_a_case_that_the_budget_cannot_settle_is_not_favoured():
-    def trial(*ratios):
-        made = PairedTest("case", 1 / 200, 0.02)
-        for ratio in ratios:
-            made.add(TimedPair(ratio), 3)
-        return made
+@pytest.mark.parametrize("spread, parallel", [(0.02, False), (0.06, False), (0.1, True)])
+def test_thirty_percent_is_seldom_ruled_out_and_identical_code_takes_a_block_or_two(
+    spread, parallel
+):
+    rng = random.Random(7)
 
-    hopeless, plain, unchanged = trial(0.95, 1.3), trial(2, 2.1, 1.9), trial(1.0)
-    assert next_test([hopeless, plain], 30) is plain
-    assert next_test([hopeless, unchanged], 30) is unchanged
+    def ended(truth):
+        test = PairedTest("case", 1 / 200, 0.02, sought=0.25, stops_at_a_suspicion=True)
+        while test.open and len(test.blocks) < 20:
+            test.add(TimedPair(truth * math.exp(rng.gauss(0, spread)), parallel=parallel), 1)
+        return test
+
+    slower, same = [ended(1.3) for _ in range(400)], [ended(1) for _ in range(400)]
+    assert sum(test.is_suspect for test in slower) >= 0.95 * 400
+    assert sum(test.ruled_out == 0.25 for test in same) >= 0.98 * 400
+    assert np.mean([len(test.blocks) for test in same]) <= 2
 
 
-@pytest.mark.parametrize(
-    ("truth", "verdict", "blocks"), [(1.4, "slower", 6), (1, "inconclusive", 1)]
-)
-def test_a_costly_case_whose_counts_moved_is_timed_while_it_looks_changed(truth, verdict, blocks):
-    rng, budget, error = random.Random(0), 120, paired.error_rate(50)
-    costly = PairedTest("costly", error, 0.02, priority=0.3, expected=9)
-    tests = [*(PairedTest("cheap", error, 0.02, expected=0.5) for _ in range(49)), costly]
-    while test := next_test(tests, budget):
-        ratio = truth * rng.gauss(1, 0.005) if test is costly else rng.gauss(1, 0.03)
-        test.add(TimedPair(ratio), test.cost)
-        budget -= test.cost
-    assert costly.result().verdict == verdict
-    assert 1 <= len(costly.blocks) <= blocks
+@pytest.mark.parametrize("first, verdict", [(0.02, "slower"), (0.0015, "inconclusive")])
+def test_a_first_call_counts_if_it_is_much_slower(first, verdict):
+    test = PairedTest("case", 1 / 200, 0.02, sought=0.25)
+    for noise in 1, 1.02, 0.98, 1.01, 0.99:
+        test.add(TimedPair(noise, first=(0.001, first * noise)), 1)
+    assert test.result().verdict == verdict
+    assert test.is_screened == (verdict != "slower")
 
 
 @pytest.mark.parametrize("spread", [0.01, 0.04, 0.08])
@@ -148,7 +160,7 @@ def test_a_slowdown_that_is_sought_is_seldom_ruled_out_and_identical_code_soon_i
         return test
 
     slower, same = [ended(1.05) for _ in range(400)], [ended(1) for _ in range(400)]
-    assert sum(bool(test.ruled_out) for test in slower) <= 0.05 * 400
+    assert sum(test.ruled_out == 0.05 for test in slower) <= 0.05 * 400
     assert sum(test.is_suspect for test in slower) >= 0.9 * 400
     assert sum(test.is_suspect for test in same) <= 0.2 * 400
     assert np.median([len(test.blocks) for test in same]) <= 5 + 3000 * spread**2

@@ -126,10 +126,8 @@ def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes, only):
     reached = {name for name, case in cases.items() if case["reached"]}
     assert reached == {*OF_AREA, "timeraw_import", "track_chance", "time_nothing"}
     compared = {name for name, case in cases.items() if case["output_compared"]}
-    assert compared == set(OF_AREA) - {"time_box"}
-    assert "the output of 4 was not compared" in result["answer"]
+    assert compared == {*OF_AREA, "time_nothing"}
     assert "varies" in cases["track_chance"]["why_not_comparable"]
-    assert "private" in cases["time_box"]["why_not_comparable"]
     skipped = {name: case["reason"] for name, case in cases.items() if case["verdict"] == "skipped"}
     assert skipped == {
         "time_gives_up": "not today",
@@ -149,7 +147,7 @@ def test_changed_output_and_memory_are_found_with_no_edit_to_the_benchmarks(shap
     status, _, cases = shapes.compare("--no-timing")
     assert status == 1
     assert worse(cases) == {
-        **dict.fromkeys([*OF_AREA, "time_one", "time_two"], ["output"]),
+        **dict.fromkeys([*OF_AREA, "time_one", "time_two", "time_nothing"], ["output"]),
         "peakmem_corners": ["memory"],
     }
     assert "9 became 7" in cases["time_function"]["output_difference"]

@@ -224,13 +224,13 @@ def test_requirements_and_pythons_add_no_combination(tmp_path):
 
 
 def test_a_tracked_time_or_size_is_a_measure_where_lower_is_better(project, first_proof):
-    library = "def costs():\n    return {'rises': 10, 'falls': 30, 'stays': 20, 'zero': 0}"
+    library = "def cost(kind):\n    return {'rises': 10, 'falls': 30, 'stays': 20, 'zero': 0}[kind]"
     suite = """
         import shapes
         class _Cost:
-            params = list(shapes.costs())
+            params = ["rises", "falls", "stays", "zero"]
             def track_it(self, kind):
-                return shapes.costs()[kind]
+                return shapes.cost(kind)
         class Time(_Cost):
             unit = "ms"
         class Size(_Cost):

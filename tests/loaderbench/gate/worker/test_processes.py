@@ -25,12 +25,11 @@ def test_a_hang_fails_ends_the_checks_and_leaves_no_process(project):
     project.run("compare", "--list")  # which starts the shared worker
     before = psutil.Process().children(recursive=True)
     project.edit("shapes.py", "return size", "os.system('sleep 600')")
-    status, result, cases = project.compare()
-    first, *_, last = cases.values()
-    assert (status, first["verdict"]) == (1, "failed")
-    assert "hung" in first["reason"]
-    assert "never got a turn" in last["reason"]
-    assert f"{last['name']}: {last['reason']}" in result["not_covered"]
+    status, _, cases = project.compare()
+    [hung] = (case for case in cases.values() if case["worse"])
+    assert (status, hung["verdict"]) == (1, "failed")
+    assert "hung" in hung["reason"]
+    assert "ended before it was checked" in cases["track_it(4)"]["why_unchecked"]
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
@@ -58,5 +57,5 @@ def test_an_interruption_leaves_no_process(own, tmp_path, stop):
             finally:
                 process.send_signal(stop)
     assert process.returncode not in (0, 1)
-    assert len(family) == 4  # the worker, the case's fork, and that one's two workers
+    assert len(family) >= 4  # the worker, a fork with its two workers, and perhaps the other side
     assert all_end(family)
