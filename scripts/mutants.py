@@ -6,7 +6,7 @@ Messages, logging, annotations, docstrings and imports are left alone: no result
 import ast
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -48,9 +48,16 @@ class Mutant:
         return f"{self.file}:{self.line}:{self.column} {self.kind} {self.number}"
 
 
-def sample(top: Path, package: str, count: int, seed: int) -> list[Mutant]:
-    """Draw a seeded sample of a package's bugs, taking each kind in turn."""
-    every = [one for file in sorted((top / package).rglob("*.py")) for one in _of_file(top, file)]
+def sample(
+    top: Path, package: str, count: int, seed: int, lines: Collection[tuple[str, int]] | None = None
+) -> list[Mutant]:
+    """Draw a seeded sample of a package's bugs, taking each kind in turn.
+
+    With `lines`, they are only in those lines, each named with its file.
+    """
+    files = sorted({top / file for file, _ in lines} if lines else (top / package).rglob("*.py"))
+    every = [one for file in files for one in _of_file(top, file)]
+    every = [one for one in every if not lines or (one.file, one.line) in lines]
     random.Random(seed).shuffle(every)
     in_turn = zip_longest(*([one for one in every if one.kind == kind] for kind in KINDS))
     return [*filter(None, chain.from_iterable(in_turn))][:count]

@@ -96,6 +96,10 @@ class Examiner:
         """Run a case on both sides for these stages. The head may have `failed` already."""
         stages = stages_of_one_run(self.suite, one.case, wanted)
         instruments = evidence.instruments_for(stages)
+        if not instruments and "output" not in stages:
+            one.done |= stages
+            self.on_update(one)
+            return
         tasks = [self._task(one, side, "output" in stages) for side in (BASE, HEAD)]
         found: dict[int, Evidence] = {HEAD: failed} if failed else {}
 
