@@ -1,9 +1,10 @@
-"""Time any dataloader, split it across devices, or replace it with a faster one."""
+"""Time any dataloader, split it across devices, cache its fixed work, or replace it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from loaderbench.loaders.cache.declaring import cached
     from loaderbench.loaders.processes import DataLoader
     from loaderbench.loaders.split import split_dataloader
     from loaderbench.loaders.threaded import ThreadedDataLoader
@@ -17,6 +18,7 @@ __all__ = [
     "DataLoader",
     "ThreadedDataLoader",
     "benchmark",
+    "cached",
     "compare",
     "diagnose",
     "split_dataloader",
@@ -29,6 +31,7 @@ _HOMES = {
     "DataLoader": "loaderbench.loaders.processes",
     "ThreadedDataLoader": "loaderbench.loaders.threaded",
     "benchmark": "loaderbench.timing.benchmark",
+    "cached": "loaderbench.loaders.cache.declaring",
     "compare": "loaderbench.timing.compare",
     "diagnose": "loaderbench.timing.diagnose",
     "split_dataloader": "loaderbench.loaders.split",

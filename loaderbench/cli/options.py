@@ -91,14 +91,14 @@ def tidied(arguments: list[str]) -> list[str]:
     return spread
 
 
-def size_in_bytes(text: str | None) -> float | None:
-    """Parse --memory, such as 8GB or 500MiB, into bytes."""
+def size_in_bytes(text: str | None, option: str = "--memory") -> float | None:
+    """Parse an option's size, such as 8GB or 500MiB, into bytes."""
     if text is None:
         return None
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\d+)?|\.\d+)\s*([MGT])(i?)B?\s*", text, re.I)
     if not match or not 0 < float(match[1]) < _LARGEST_SIZE:
         raise UserError(
-            f"--memory is {text!r:.60}. Write a size above 0 with its unit: 8GB or 500MB."
+            f"{option} is {text!r:.60}. Write a size above 0 with its unit: 8GB or 500MB."
         )
     number, prefix, is_binary = match.groups()
     power = {"M": 2, "G": 3, "T": 4}[prefix.upper()]

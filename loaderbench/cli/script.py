@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from loaderbench.cli.options import DEFAULT_BUDGET, LONGEST_BUDGET, Json
+from loaderbench.cli.options import DEFAULT_BUDGET, LONGEST_BUDGET, Json, size_in_bytes
 from loaderbench.cli.printing import echo
 from loaderbench.errors import UserError
 from loaderbench.folders import expanded
@@ -51,6 +51,19 @@ def run(
         bool,
         typer.Option("--fast", help="Speed up the script's loaders, without changing any batch."),
     ] = False,
+    cache: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Compute each result of this function or dataset class once. May be repeated.",
+        ),
+    ] = None,
+    cache_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Let the results of each --cache take so much, such as 8GB."
+        ),
+    ] = None,
     tune: Annotated[
         bool,
         typer.Option(
@@ -82,6 +95,7 @@ def run(
       loaderbench run --batches 200 --html run.html -m mylab.train
       loaderbench run --every 600 --save run.json torchrun --nproc-per-node 4 train.py
       loaderbench run --fast train.py
+      loaderbench run --cache Photos train.py
       loaderbench run --tune train.py
     """
     if os.name != "posix":
@@ -92,7 +106,8 @@ def run(
     from loaderbench.training.script.job import siblings
     from loaderbench.training.script.options import RunOptions
 
-    sources = [name for given in source or [] for name in _function_names(given)]
+    sources = [name.rpartition(":")[2] for name in _function_names("--source", source)]
+    cached, limit = _function_names("--cache", cache), size_in_bytes(cache_limit, "--cache-limit")
     reports = save or html or every is not None or sources
     for wrong, message in (
         (not script, "name the script: loaderbench run train.py ARGS, or -m MODULE."),
@@ -108,7 +123,11 @@ def run(
             (budget or thread_safe) and not tune,
             "--budget and --thread-safe are for --tune. Add it.",
         ),
-        (tune and (fast or reports), "--tune takes only --batches, --budget and --thread-safe."),
+        (limit and not cached, "--cache-limit is for --cache. Add it."),
+        (
+            tune and (fast or cached or reports),
+            "--tune takes only --batches, --budget and --thread-safe.",
+        ),
         (tune and siblings() > 1, "--tune works in one process. Run it without torchrun."),
         (save and save == html, "--save and --html name the same file. Give each its own."),
     ):
@@ -120,7 +139,9 @@ def run(
 
         tune_script(script, module, batches, budget or DEFAULT_BUDGET, thread_safe)
     saved, page = (str(_writable(file)) if file else None for file in (save, html))
-    run_script(script, module, RunOptions(batches, saved, page, every, sources, fast))
+    run_script(
+        script, module, RunOptions(batches, saved, page, every, sources, fast, cached, limit)
+    )
 
 
 def report(
@@ -157,11 +178,14 @@ def report(
     echo(json.dumps(whole, indent=1))
 
 
-def _function_names(given: str) -> list[str]:
-    """Parse --source: NAME, Class.NAME, FILE.py:NAME or NAME(), or several with commas."""
-    names = [part.rpartition(":")[2].strip().removesuffix("()") for part in given.split(",")]
-    if not all(word.isidentifier() for name in names for word in name.split(".")):
-        raise UserError(f"--source takes a function's name, such as get_batch, and not {given!r}.")
+def _function_names(option: str, given: list[str] | None) -> list[str]:
+    """Parse an option's NAME, Class.NAME, FILE.py:NAME or NAME(), or several with commas."""
+    names = [part.strip().removesuffix("()") for value in given or [] for part in value.split(",")]
+    for name in names:
+        if not all(word.isidentifier() for word in name.rpartition(":")[2].split(".")):
+            raise UserError(
+                f"{option} takes a function's name, such as get_batch, and not {name!r}."
+            )
     return names
 
 

@@ -76,6 +76,11 @@ def reuses_memory(iterator: Any) -> bool:
     return type(getattr(iterator, "_worker_result_queue", None)) is _MessageQueue
 
 
+def ways_of_travel(iterator: Any) -> set[type]:
+    """Return the set that gains the kind of `Memory` of each storage that this iterator gets."""
+    return vars(iterator._worker_result_queue).setdefault("_ways", set())
+
+
 class _MessageQueue(multiprocessing.queues.Queue):
     """A worker's batch is pickled when it is put, and sent when the worker asks for its next task.
 
@@ -109,6 +114,7 @@ class _MessageQueue(multiprocessing.queues.Queue):
         message = super().get(block, timeout)
         if type(message) is not WorkerMessage:
             return message
+        vars(self).setdefault("_ways", set()).update(map(type, message.storages))
         blocks = vars(self).setdefault("_blocks", defaultdict(MappedBlocks))
         recycler = vars(self).setdefault("_recycler", Recycler())
         return unpack(message, blocks[message.worker], self.inherited, recycler)

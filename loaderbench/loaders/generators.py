@@ -1,5 +1,6 @@
 """This finds the random generators of Python, NumPy and torch, and keeps their states."""
 
+import ctypes
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -104,3 +105,26 @@ def _parts(owner: Any) -> Sequence[Any]:
         if len(group) <= _MOST_PARTS:
             parts += group.values() if isinstance(group, dict) else group
     return parts
+
+
+def global_states() -> tuple[object, ...]:
+    """Return a value that changes with every draw from a global generator, and with a new seed.
+
+    Python and NumPy keep their states inside the generator objects, whose bytes are read here.
+    That is several times as quick as `state_of`, so it can be done around every call.
+    """
+    python, numpy = random.random.__self__, np.random.mtrand._rand  # type: ignore[attr-defined]
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return (
+        _fields_of(python),
+        python.gauss_next,
+        _fields_of(numpy),
+        _fields_of(numpy._bit_generator),
+        torch and torch.get_state().numpy().tobytes(),
+    )
+
+
+def _fields_of(value: Any) -> bytes:
+    """Return the bytes of a compiled object, without the header that counts its references."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(value) + header, type(value).__basicsize__ - header)

@@ -1,6 +1,7 @@
 """This is the one module that looks inside a loader or copies it.
 
-`benchmark` works without torch, so torch is imported only where a torch loader is at hand.
+`benchmark` works without torch, so torch is imported only where a torch loader is at hand. So is
+NumPy, as `run --cache` needs this module before the script has set its variables.
 """
 
 import copy
@@ -12,8 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice, repeat
 from typing import Any
-
-import numpy as np
 
 from loaderbench.loaders import LoaderError
 
@@ -115,8 +114,9 @@ def datasets_in(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
     """Yield the dataset and all that it wraps. `outer` has the ids of its wrappers, for cycles."""
     if id(dataset) not in outer and isinstance(getattr(dataset, "__dict__", None), dict):
         yield dataset
+        one = vars(dataset).get("dataset", vars(dataset).get("__wrapped__"))
         several = vars(dataset).get("datasets")
-        for inner in [vars(dataset).get("dataset"), *(several if type(several) is list else ())]:
+        for inner in [one, *(several if type(several) is list else ())]:
             yield from datasets_in(inner, (*outer, id(dataset)))
 
 
@@ -215,6 +215,7 @@ class Sampling:
 
 def sampling_of(loader: Any) -> Sampling:
     """Find which items a DataLoader draws, or raise LoaderError if they cannot be split."""
+    import numpy as np
     from torch import Tensor
     from torch.utils import data
 
@@ -263,8 +264,6 @@ def _try_out(sampler: Any, generator: Any) -> Sampling:
 
 def with_sampler(loader: Any, sampler: Any) -> Any:
     """Return a copy of the loader, of its own class and settings, that draws from `sampler`."""
-    from torch.utils.data import DataLoader
-
     # A subclass may take any arguments, and DataLoader forbids setting these attributes.
     twin = copy.copy(loader)
     state = vars(twin)
@@ -276,7 +275,15 @@ def with_sampler(loader: Any, sampler: Any) -> Any:
             state["batch_sampler"] = _copy_with_sampler(
                 loader.batch_sampler, state["batch_sampler"]
             )
-    # A copy starts anew: also for the threaded loader, and without torchdata's saved place.
+    return started_anew(twin)
+
+
+def started_anew(twin: Any) -> Any:
+    """Make a shallow copy of a loader start from the beginning, with workers of its own."""
+    from torch.utils.data import DataLoader
+
+    state = vars(twin)
+    # These hold the threaded loader's progress, and torchdata's saved place.
     fresh = {"_has_started": False, "next_iter_state": None, "_initial_iter_for_state_dict": False}
     state.update({name: value for name, value in fresh.items() if name in state})
     running = running_iterators(twin)

@@ -1,19 +1,21 @@
 """A diagnosis in plain words, with what to try."""
 
+import re
 from dataclasses import dataclass, replace
 
 from loaderbench.timing import remedies
 from loaderbench.timing.attribution import OTHERS, STARVED, Profile, Stage, outwards
+from loaderbench.timing.cacheable import Cacheable
 from loaderbench.timing.remedies import Remedy
 from loaderbench.timing.settings import LoaderSettings
-from loaderbench.units import duration, plural
+from loaderbench.units import duration, plural, size
 
 _BY_STAGE: dict[str, list[Remedy]] = {
     "sampler": [remedies.PREPARE_SAMPLER],
-    "fetch": [remedies.PREPARE_ITEMS],
+    "fetch": [remedies.SPLIT_OFF],
     "read": [remedies.READ_LESS],
-    "decode": [remedies.STORE_DECODED, remedies.DECODE_LESS],
-    "transform": [remedies.PREPARE_TRANSFORMS, remedies.TRANSFORM_BATCHES],
+    "decode": [remedies.SPLIT_OFF, remedies.DECODE_LESS],
+    "transform": [remedies.SPLIT_OFF, remedies.TRANSFORM_BATCHES],
     "batchify": [remedies.SMALL_DTYPE, remedies.REUSE_MEMORY],
     "handover": [remedies.FEW_TENSORS, remedies.REUSE_MEMORY],
     "pin": [remedies.SMALL_DTYPE, remedies.DO_NOT_PIN],
@@ -28,6 +30,7 @@ _STUCK_END = 4  # seconds of an epoch's end: nearly the 5 s that torch gives a s
 _MOSTLY_ASLEEP = 0.5  # of a stage's samples, from which storage and not the CPU limits it
 _QUICK_ROW = 2e-4  # seconds of an item that is little more than the indexing of an array
 _FEWEST_ROWS = 16  # of a batch, for fetching them at once to gain much
+_TOKENISER = re.compile(r"tokeni[sz]|tiktoken|sentencepiece|\btok\b", re.IGNORECASE)
 _ROW_BY_ROW = (
     "The dataset is in memory and is indexed one row at a time ({} rows of {} each), which more "
     "workers do not cure."
@@ -50,6 +53,8 @@ class Facts:
     busy: bool  # other programs hold the cores
     together: bool  # the workers deliver at the same time
     knows_the_step: bool  # or else "step" is whatever lies between two batches
+    has_idle_workers: bool
+    cacheable: list[Cacheable]
 
 
 def loading_by_cost(stages: dict[str, Stage]) -> list[str]:
@@ -152,13 +157,16 @@ def _start(facts: Facts) -> str:
 def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[str]:
     """List the advice on one stage, and on whether more workers would help."""
     around = outwards({name: stage.parent for name, stage in facts.stages.items()}, name)
-    if name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
+    sleeps = profile is not None and (profile.waiting_on_storage or 0) > _MOSTLY_ASLEEP
+    known = next((name for name in around if name in _BY_STAGE), "fetch")
+    if "fetch" in around and facts.cacheable:
+        words = _caching(facts, facts.cacheable[0])
+    elif name == "batchify" and _tokenises(profile):
+        words = ["Its collate_fn tokenises the texts again in every epoch."]
+        words.append(str(remedies.TOKENISE_ONCE))
+    elif name in ("fetch", "batchify") and (rows := _rows_from_memory(facts)):
         evidence = _ROW_BY_ROW.format(f"{rows:,}", duration(facts.item or 0))
         return [evidence, str(remedies.FETCH_BATCHES)]
-    known = next((name for name in around if name in _BY_STAGE), "fetch")
-    sleeps = profile is not None and (profile.waiting_on_storage or 0) > _MOSTLY_ASLEEP
-    if known == "fetch" and name not in ("fetch", "prefetch"):
-        words = [str(replace(remedies.PREPARE_ITEMS, action=f"Cache the result of {name}"))]
     elif known == "unexplained" and profile:
         words = ["That time is spent outside the dataset's items. The lines show where."]
     else:
@@ -166,7 +174,7 @@ def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[st
         if facts.loaders and all(one.reuses_memory for one in facts.loaders):
             offered = [one for one in offered if one is not remedies.REUSE_MEMORY]
         words = list(map(str, offered))
-    if not facts.loaders or "prefetch" not in around:
+    if not facts.loaders or "prefetch" not in around or facts.has_idle_workers:
         return words
     workers = sum(one.num_workers for one in facts.loaders)
     if facts.together:
@@ -177,6 +185,40 @@ def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[st
     streams = any(one.stream for one in facts.loaders)
     more = remedies.MORE_STREAM_WORKERS if streams else remedies.MORE_WORKERS
     return [*words, f"{have}{', and loading mostly waits' if sleeps else ''}.", str(more)]
+
+
+def _caching(facts: Facts, found: Cacheable) -> list[str]:
+    """Name the function to cache, with the gain to expect and the room that it takes."""
+    saved = found.saved
+    if any(one.num_workers for one in facts.loaders):
+        # The workers set the pace, and with less work they do so until the step does.
+        stages, edges = facts.stages, ("start", "end", "wrapper")
+        once = sum(stages[name].mean for name in edges if name in stages)
+        saved = min(facts.wait - once, (facts.loop - once) * saved / stages["prefetch"].mean)
+    function = found.function.rpartition("<locals>.")[2]
+    fixed = f"{function} drew no random numbers"
+    if found.before:
+        fixed += f" before {found.before}"
+    room = size(found.size)
+    if found.share_kept < 1:
+        room = (
+            f"{size(found.size * found.share_kept)} for the {found.share_kept:.0%} of it that fits"
+        )
+    line = f"`@harness.cached` on {'the class' if found.is_dataset else 'its definition'}"
+    return [
+        f"{fixed}. With a cache of roughly {room}, the epochs after the first would be up to "
+        f"{gain(facts.loop, saved)}.",
+        str(
+            replace(remedies.CACHE, action=f"Use `loaderbench run --cache {found.name}`, or {line}")
+        ),
+    ]
+
+
+def _tokenises(profile: Profile | None) -> bool:
+    """Say whether most of a stage's time goes at lines that name a tokeniser."""
+    lines = profile.lines if profile else []
+    named = (one for one in lines if _TOKENISER.search(f"{one.function} {one.code}"))
+    return sum(line.share for line in named) > 0.5
 
 
 def _rows_from_memory(facts: Facts) -> int:

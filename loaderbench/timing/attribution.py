@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from loaderbench.stages import MAX_SPANS, MAX_STAGES, SpanLog, StagePath
+from loaderbench.timing.calls import Function
 from loaderbench.timing.lines import LineSample, Place
 from loaderbench.timing.probes import MEMBER
 from loaderbench.timing.recorder import Wait
@@ -201,6 +202,15 @@ class StageTotals:
         parents = {name: stage.parent for name, stage in stages.items()}
         return {name: stages[name] for name in _in_order(parents, None)}
 
+    def functions(self, stages: Mapping[str, Stage]) -> dict[Function, float]:
+        """Return the seconds a batch in each function of the user's, by the samples."""
+        seconds = defaultdict[Function, float](float)
+        for name, sampled in list(self._sampled.items()):
+            if name in stages and sampled.count >= _FEWEST_SAMPLES:
+                for function, ns in sampled.functions.items():
+                    seconds[function] += stages[name].own * ns / sampled.ns
+        return seconds
+
     def profile(self, stage: str) -> Profile | None:
         """Return a stage's lines and states, or None if it has too few samples."""
         sampled = self._sampled[stage]
@@ -218,12 +228,16 @@ class _Sampled:
     def __init__(self) -> None:
         self.count, self.ns = 0, 0.0
         self.places: dict[Place, float] = defaultdict(float)
+        self.functions: dict[Function, float] = defaultdict(float)  # with those that they call
         self.states = [0.0, 0.0, 0.0]  # computing, asleep, and in line for a core
 
     def add(self, sample: LineSample) -> None:
         self.count, self.ns = self.count + 1, self.ns + sample.ns
         if sample.place and (sample.place in self.places or len(self.places) < _MOST_PLACES):
             self.places[sample.place] += sample.ns
+        for function in sample.within:
+            if function in self.functions or len(self.functions) < _MOST_PLACES:
+                self.functions[function] += sample.ns
         if sample.asleep:
             self.states[1] += sample.ns
         elif sample.asleep is not None:

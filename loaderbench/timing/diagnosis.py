@@ -9,6 +9,8 @@ from loaderbench.stages import Span, SpanLog
 from loaderbench.timing import advice, remedies
 from loaderbench.timing.attribution import BatchCost, Profile, Stage, StageTotals, attribute
 from loaderbench.timing.benchmark import Waits
+from loaderbench.timing.cacheable import Cacheable, cacheable
+from loaderbench.timing.caches import cache_uses
 from loaderbench.timing.evidence import Fetched
 from loaderbench.timing.faults import Symptoms, recurring_stall
 from loaderbench.timing.load import Machine
@@ -52,6 +54,7 @@ class Diagnosis:
         self.totals, self.waits, self.evidence = StageTotals(window), Waits(window), Symptoms()
         self.first, self.restarts = math.nan, Series(window)
         self._spans: deque[tuple[int, Span]] = deque(maxlen=window or MAX_TRACE)
+        self._caches = cache_uses()  # before its first batch
 
     def cost_of(self, wait: Wait, log: SpanLog) -> BatchCost:
         """Work out a batch's cost, and keep its spans and facts.
@@ -60,6 +63,7 @@ class Diagnosis:
         """
         cost = attribute(log, wait)
         self.evidence.add(cost.facts)
+        self.evidence.add_spans(log.spans)
         self._spans.extend([(wait.number, span) for span in log.spans])
         # torch's own count is better than a look at the shapes. Several batches may be zipped.
         if counts := [fact.items for fact in cost.facts if type(fact) is Fetched]:
@@ -115,7 +119,9 @@ class Diagnosis:
         fetching = stages["fetch"].mean * self.totals.count if "fetch" in stages else 0
         # Workers that deliver together, and loaders in turn, give a period of their own.
         recurs = period > max(workers, len(loaders)) and not busy
+        idle = evidence.idle_workers(workers, loaders[0].stream) if len(loaders) == 1 else None
         faults = [
+            idle,
             evidence.repeated_items() if len(loaders) == 1 else None,
             evidence.repeated_draws(),
             evidence.growth(self.waits.batch_bytes, max(1, workers)),
@@ -138,6 +144,8 @@ class Diagnosis:
             busy=bool(busy),
             together=period == workers > 1,
             knows_the_step=watched is None,
+            has_idle_workers=bool(idle),
+            cacheable=self._cacheable(loaders, stages),
         )
         worst = max(stages, key=lambda name: stages[name].cost)
         profile = self._profile(stages, watched)
@@ -159,7 +167,24 @@ class Diagnosis:
             settings=loaders,
             machine=machine,
             remedy=advice.remedy(facts, profile),
+            cacheable=facts.cacheable,
+            caches=[] if watched else [use for use in cache_uses() if use not in self._caches],
             _evidence=evidence,
+        )
+
+    def _cacheable(
+        self, loaders: list[LoaderSettings], stages: dict[str, Stage]
+    ) -> list[Cacheable]:
+        """List what is worth caching in the loaders' datasets, if those have a length."""
+        if "fetch" not in stages or not loaders or not all(one.length for one in loaders):
+            return []
+        return cacheable(
+            self.evidence.functions.values(),
+            self.totals.functions(stages),
+            stages["fetch"].mean,
+            self.totals.members(),
+            items=sum(one.length or 0 for one in loaders),
+            batch_size=max(one.batch_size or 1 for one in loaders),
         )
 
     def _profile(self, stages: dict[str, Stage], watched: Watched | None) -> Profile | None:

@@ -10,8 +10,10 @@ from typing import Any
 from loaderbench import system
 from loaderbench.cgroups import core_quota
 from loaderbench.memory import available_memory
+from loaderbench.stages import Span
 from loaderbench.timing import guard, remedies
 from loaderbench.timing.attribution import STARVED
+from loaderbench.timing.calls import Function, SeenFunction
 from loaderbench.timing.evidence import (
     MOST_ITEMS,
     RISES,
@@ -29,6 +31,7 @@ from loaderbench.units import duration, long_duration, number, plural, size
 _MOST_WORKERS = 64  # workers whose vitals are kept
 _MOST_SLOW = 200  # slow items that are kept
 _MOST_DRAWS = 1000  # states of generators that are kept
+_MOST_FUNCTIONS = 1000  # functions whose calls are kept
 _ITEM_WINDOW = 200  # batches over which the usual time of an item is taken
 
 _SLOW_FACTOR = 10  # times the usual item, for one to stand out
@@ -38,9 +41,10 @@ _COMPARED_WORKERS = 4  # whose streams are compared in pairs. If those are shard
 _FEWEST_REPEATS = 4  # items that two workers share. Fewer may be chance
 _REPEATED_SHARE = 0.1  # of the compared items. Real data holds a few duplicates too
 _LABEL_FACTOR = 4  # times as many shared values as repeats within a worker, or they are labels
+_IDLE_ROUNDS = 2  # batches for each worker, by when even a slow one has had its turn
 _LEAST_RISE = 0.05  # of a worker's whole growth, for a rise between two readings to count
 _LEAST_DEMAND = 0.5  # of the workers' cores that they want. Those that mostly sleep need no more
-_BUSY_CORES = 0.4  # of our cores that other programs take: nearly one of two
+BUSY_CORES = 0.4  # of our cores that other programs take: nearly one of two
 _BUSY_QUEUE = 0.2  # of our time in line for a core, from which that shows in the figures
 
 # A wait is a stall if it exceeds all three of these.
@@ -64,6 +68,8 @@ class Symptoms:
         self._know_themselves = False
         self._draws: dict[tuple[str, str], set[int]] = defaultdict(set)
         self._vitals: dict[int, list[Vitals]] = {}
+        self.functions: dict[Function, SeenFunction] = {}
+        self._batches_by_worker = Counter[str]()
 
     def add(self, facts: Iterable[Any]) -> None:
         """Take in the facts of one batch, and pass over those of other kinds."""
@@ -80,10 +86,34 @@ class Symptoms:
                 self._know_themselves |= fact.knows_itself
             elif type(fact) is Drawn and len(self._draws) < _MOST_DRAWS:
                 self._draws[fact.kind, fact.state].add(fact.worker)
+            elif type(fact) is SeenFunction and len(self.functions) < _MOST_FUNCTIONS:
+                if self.functions.get(fact.function, fact).is_fixed:  # one draw is evidence enough
+                    self.functions[fact.function] = fact
             elif type(fact) is Vitals:
                 self._vitals.setdefault(fact.pid, []).append(fact)
                 if len(self._vitals) > _MOST_WORKERS:
                     del self._vitals[next(iter(self._vitals))]
+
+    def add_spans(self, spans: Iterable[Span]) -> None:
+        """Note which worker has made a batch with these spans."""
+        self._batches_by_worker.update({row[1] for *_, row in spans if row[1].startswith("worker")})
+
+    def idle_workers(self, workers: int, is_stream: bool) -> str | None:
+        """Warn if some of a loader's worker processes gave no batch, though their turn had come."""
+        busy = len(self._batches_by_worker)
+        if not 0 < busy < workers or self._batches_by_worker.total() < _IDLE_ROUNDS * workers:
+            return None
+        cause = (
+            f"The stream seems to have fewer shards than workers. {remedies.MORE_SHARDS}"
+            if is_stream
+            else f"An epoch has fewer batches than workers. {remedies.FEWER_WORKERS}"
+        )
+        numbers = sorted(int(name.removeprefix("worker")) for name in self._batches_by_worker)
+        idle = [str(number) for number in range(workers) if number not in numbers]
+        return (
+            f"Some workers are idle: only {busy} of the {workers} gave batches, and none came from "
+            f"worker {', '.join(idle)}. {cause}"
+        )
 
     def _slowest(self) -> list[tuple[str, list[int]]]:
         """List the slow items by their mean time, the slowest first."""
@@ -186,7 +216,7 @@ class Symptoms:
         shares = [one.queued / one.age for one in self._latest(workers)]
         queued = max(machine.queued, fmean(shares or [0]))
         cores = len(system.allowed_cores())
-        if (machine.other_work or 0) < _BUSY_CORES * cores or queued < _BUSY_QUEUE:
+        if (machine.other_work or 0) < BUSY_CORES * cores or queued < _BUSY_QUEUE:
             return None
         return (
             f"The machine is busy: other processes took {min(machine.other_work or 0, cores):.1f} "

@@ -13,6 +13,7 @@ Value = TypeVar("Value")
 BATCHES = "timing the DataLoaders"
 STAGES = "timing inside the DataLoaders"
 SAMPLES = "sampling lines"
+CALLS = "watching the dataset's calls"
 STEPS = "counting steps"
 GPU = "timing the GPU"
 MEMORY = "watching memory"

@@ -12,6 +12,7 @@ from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
 from loaderbench.stages import Open, StagePath, Tracer
 from loaderbench.timing import guard
+from loaderbench.timing.calls import Function
 from loaderbench.timing.helpers import helper_of
 from loaderbench.timing.stacks import Frame, Stack, stack_of
 
@@ -43,6 +44,7 @@ class LineSample(NamedTuple):
     ns: float  # that it stands for
     asleep: bool | None  # None where the system does not tell
     queued: float  # of the thread's recent time awake, the share in line for a core
+    within: frozenset[Function] = frozenset()  # the user's functions and `__getitem__`s under way
 
 
 class _Loading(NamedTuple):
@@ -52,6 +54,7 @@ class _Loading(NamedTuple):
     key: Hashable  # of its batch
     path: StagePath
     place: Place | None
+    stack: Stack = ()
 
 
 class Sampler:
@@ -143,12 +146,13 @@ class Sampler:
         found = list(self._loading_threads()) if may_load else []
         if self._on_tick:
             self._on_tick(ns)
-        for thread, key, path, place in found:
+        for thread, key, path, place, stack in found:
             if thread and thread not in self._states:
                 self._states[thread] = clock.ThreadState(thread)
             asleep, queued = self._states[thread].read() if thread and place else (None, 0)
+            sample = LineSample(path, place, ns, asleep, queued, _cacheable_in(stack))
             with self._tracer.lock:
-                self._tracer.log(key).facts.append(LineSample(path, place, ns, asleep, queued))
+                self._tracer.log(key).facts.append(sample)
         if found:
             self._samples, self._idle_pause = self._samples + 1, 0
         elif may_load and not (self._in_worker or has_threads):
@@ -187,9 +191,9 @@ class Sampler:
             elif path[-1] == "sampler":  # its own line, and not that of the dataset which it reads
                 yield _Loading(thread, key, path, self._place(stack[::-1]))
             elif helper := helper_of(stack):
-                yield _Loading(helper.thread, key, path, self._place(stack + helper.stack))
+                yield _Loading(helper.thread, key, path, self._place(stack + helper.stack), stack)
             else:
-                yield _Loading(thread, key, path, self._place(stack))
+                yield _Loading(thread, key, path, self._place(stack), stack)
 
     def _place(self, stack: Sequence[Frame]) -> Place | None:
         """Return the innermost line of the user's, or else of the dataset's package, or of any."""
@@ -200,6 +204,12 @@ class Sampler:
     def _closeness(self, frame: Frame) -> int:
         """Return 2 for a frame of the user's, 1 for one of the dataset's package, and else 0."""
         return 2 if is_users(frame.file) else int(frame.package in self.packages)
+
+
+def _cacheable_in(stack: Stack) -> frozenset[Function]:
+    """Return the functions of a stack that a report may advise to cache."""
+    named = (one for one in stack if is_users(one.file) or one.function.endswith("__getitem__"))
+    return frozenset((frame.file, frame.function) for frame in named)
 
 
 def _inside_loading(stack: Stack) -> Stack:

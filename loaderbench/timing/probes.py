@@ -98,7 +98,7 @@ class Probes:
         kind = _SequenceProbe if hasattr(type(original), "__len__") else _Probe
         self._swaps.append((holder, key, original, kind(name, original)))
         members = getattr(original, "__dict__", {}).get("transforms")
-        if name == "transform" and type(members) is list:
+        if name == "transform" and isinstance(members, list):
             for number, member in enumerate(members):
                 called = getattr(member, "__name__", type(member).__name__)
                 self._add(members, number, f"{MEMBER}{number + 1} {called}")

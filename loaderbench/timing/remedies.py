@@ -1,7 +1,13 @@
 """Every remedy for a slow or faulty loader, with what it needs and what it changes."""
 
+import re
+import sys
 from dataclasses import dataclass
 from enum import Enum
+from importlib.util import find_spec
+from pathlib import Path
+
+_OUR_HARNESS = Path(__file__).resolve().parents[2] / "harness" / "__init__.py"
 
 
 class Effect(Enum):
@@ -24,7 +30,26 @@ class Remedy:
 
     def __str__(self) -> str:
         condition = f", but only if {self.only_if}" if self.only_if else ""
-        return f"{self.action}{condition}. {self.effect.value}"
+        return f"{importable(self.action)}{condition}. {self.effect.value}"
+
+
+def importable(text: str) -> str:
+    """Spell our names so that they can be imported, for a user with a `harness` of their own."""
+    if "harness." not in text or _harness_is_ours():
+        return text
+    text = text.replace("harness.stage", "loaderbench.stages.stage")
+    return re.sub(r"harness\.(?=(Threaded)?DataLoader|cached)", "loaderbench.loaders.", text)
+
+
+def _harness_is_ours() -> bool:
+    """Say whether `import harness` would give the package that lies beside this one."""
+    module = sys.modules.get("harness")
+    file = (
+        getattr(module, "__file__", None)
+        if module
+        else getattr(find_spec("harness"), "origin", None)
+    )
+    return file is not None and Path(file).resolve() == _OUR_HARNESS
 
 
 def paragraphs(advice: str) -> list[str]:
@@ -53,8 +78,25 @@ PREPARE_ITEMS = Remedy(
     only_if="it is not random, follows nothing random, and its result is stored without loss",
     effect=Effect.NONE,
 )
+CACHE = Remedy(
+    action="Cache it",
+    only_if="what is cached gives the same result for the same arguments in every epoch",
+    effect=Effect.NONE,
+)
+SPLIT_OFF = Remedy(
+    action="Move the slow line into a function of the index or the file's name, and put "
+    "@harness.cached on that",
+    only_if="that line is not random and follows nothing random",
+    effect=Effect.NONE,
+)
+TOKENISE_ONCE = Remedy(
+    action="Tokenise each text once, as the dataset is built or in a method with @harness.cached, "
+    "and only pad in collate_fn",
+    only_if="a text's tokens are not random and do not depend on the rest of its batch",
+    effect=Effect.NONE,
+)
 READ_LESS = Remedy(
-    action="Read less for each item, memory-map or cache the data, or move it to a local disk",
+    action="Read less for each item, memory-map the data, or move it to a local disk",
     only_if="its dtype is kept and no item is changed in place",
     effect=Effect.NONE,
 )
@@ -63,23 +105,13 @@ CACHE_DATA = Remedy(
     only_if="the memory-mapped devices hold float32, which is what experanto caches them as",
     effect=Effect.NONE,
 )
-STORE_DECODED = Remedy(
-    action="Store the data already decoded",
-    only_if="there is room for it at its full size",
-    effect=Effect.NONE,
-)
 DECODE_LESS = Remedy(
-    action="Or store it smaller, or use a faster decoder",
+    action="Store the data smaller, or use a faster decoder",
     only_if="the model can do with other values",
     effect=Effect.DATA,
 )
-PREPARE_TRANSFORMS = Remedy(
-    action="Do fixed transforms once, ahead of training",
-    only_if="no random one comes before them",
-    effect=Effect.NONE,
-)
 TRANSFORM_BATCHES = Remedy(
-    action="Do the others on the whole batch, or on the GPU",
+    action="Do random transforms on the whole batch, or on the GPU",
     only_if="each item keeps its own statistics and random draws",
     effect=Effect.DATA,  # another implementation of a resize or a filter gives other values
 )
@@ -171,6 +203,11 @@ SHARD_STREAM = Remedy(
     action="In __iter__, keep each worker's own part, by torch.utils.data.get_worker_info()",
     only_if="all workers go through the stream in one order",
     effect=Effect.DATA,
+)
+MORE_SHARDS = Remedy(
+    action="Split it into at least as many shards as all ranks have workers",
+    only_if="drop_last is off",
+    effect=Effect.ORDER,
 )
 SEED_WORKERS = Remedy(
     action="Seed it in each worker, from torch.utils.data.get_worker_info().seed",

@@ -11,6 +11,8 @@ from pathlib import Path
 from loaderbench.stages import Span
 from loaderbench.timing.attribution import Profile, Stage
 from loaderbench.timing.benchmark import Timing, timing_lines
+from loaderbench.timing.cacheable import Cacheable
+from loaderbench.timing.caches import CacheUse
 from loaderbench.timing.faults import Symptoms
 from loaderbench.timing.load import Machine
 from loaderbench.timing.render import advice_text, bar, chrome_trace, lines_text, printable, wrapped
@@ -55,6 +57,8 @@ class Report(Result):
     settings: list[LoaderSettings] = field(default_factory=list)  # of each DataLoader inside
     machine: Machine | None = None
     remedy: str = ""  # the part of the verdict that says what to do
+    cacheable: list[Cacheable] = field(default_factory=list)  # the largest saving first
+    caches: list[CacheUse] = field(default_factory=list)  # that were used meanwhile
     _evidence: Symptoms = field(default_factory=Symptoms)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -159,4 +163,4 @@ def _remarks(report: Report) -> list[str]:
             f"All processes: {size(usage.pss)} of memory (PSS); for each batch, "
             f"{usage.page_faults / usage.batches:,.0f} page faults and {source}."
         )
-    return remarks + [f"Note: {note}" for note in report.notes]
+    return [*remarks, *map(str, report.caches), *(f"Note: {note}" for note in report.notes)]

@@ -8,7 +8,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from operator import length_hint
@@ -22,6 +22,7 @@ from loaderbench.batches import size_of
 from loaderbench.loaders.introspection import reads_in_bulk
 from loaderbench.stages import Row, SpanLog, stage
 from loaderbench.timing import evidence, guard, recorder
+from loaderbench.timing.calls import CallWatch
 from loaderbench.timing.lines import Sampler
 from loaderbench.timing.probes import Probes
 
@@ -68,7 +69,7 @@ def timed_creation(create: Callable[..., Any]) -> Callable[..., Any]:
         probes = guard.attempt(guard.STAGES, Probes, dataset)
         with _in_place(probes):  # a stream may take hold of its transform now
             fetcher = create(kind, dataset, batched, collate.inner, *more)
-        guard.attempt(guard.BATCHES, time_fetcher, fetcher, probes, worker)
+        guard.attempt(guard.BATCHES, time_fetcher, fetcher, probes, worker, collate.compare)
         if collate.started:
             collate.started()
         return fetcher
@@ -117,9 +118,15 @@ def _this_worker(collate: Collate) -> _WorkerRecord:
     return _workers[os.getpid()]
 
 
-def time_fetcher(fetcher: Any, probes: Probes | None, worker: _WorkerRecord | None = None) -> None:
+def time_fetcher(
+    fetcher: Any,
+    probes: Probes | None,
+    worker: _WorkerRecord | None = None,
+    is_first_epoch: bool = True,
+) -> None:
     """Make one of torch's fetchers time its stages, and return each batch as a TimedBatch."""
     fetcher._probes, fetcher._worker, fetcher._warm = probes, worker, False
+    fetcher._is_first_epoch = is_first_epoch
     fetcher.__class__ = _timed(fetcher.__class__)
     if worker:
         _in_place(probes)  # for good, as nobody else looks at this copy of the dataset
@@ -174,7 +181,9 @@ class _Fetch:
             self._worker.sampler.wake()
         self._collections = gc.get_stats()[1:]  # of the older generations
         _, self._queued = system.scheduled(threading.get_native_id())
-        self._asked = indices
+        self._asked, self._watch = indices, None
+        if fetcher._is_first_epoch and not (fetcher._warm or self._streams):
+            self._watch = guard.attempt(guard.CALLS, CallWatch, fetcher.dataset, self._facts)
         is_one_by_one = not (self._streams or reads_in_bulk(fetcher.dataset))
         if self._batched and type(indices) is list and is_one_by_one:
             self._asked = _Stamped(indices)
@@ -186,7 +195,8 @@ class _Fetch:
         try:
             with _in_place(self._fetcher._probes), stage("prefetch"), stage("fetch"):
                 self._start = clock.now_ns()
-                items = fetch(self._asked)
+                with self._watch or nullcontext():
+                    items = fetch(self._asked)
                 self._end = clock.now_ns()
         finally:
             self._fetcher.collate_fn = self._collate

@@ -108,6 +108,11 @@ def _measured(request: LoaderRequest, sessions: list[Any]) -> _Printable | None:
         from loaderbench.training.tune import tune
 
         tunable = loader if sessions else PlainLoader(loader, request.thread_safe)
+        if step and sys.modules["torch"].cuda.is_available():  # which a trial's fork cannot use
+            from loaderbench.training.stand_in import StandIn
+
+            step = StandIn.measured(step, tunable.build(tunable.present))
+            tunable.cautions.append(f"The loader was tuned beside {step}.")
         return _Printable.of(tune(tunable, request.tuning_budget, request.memory, step))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 import yaml
 
 import harness
@@ -20,7 +21,14 @@ from loaderbench.recordings.data import Lab
 from loaderbench.recordings.session import estimate_in_words, need, too_short
 from loaderbench.target import users_code
 from loaderbench.timing.remedies import Effect, Remedy
-from loaderbench.training.tunable import NEED_WORKERS, UNDECLARED, Settings, changes_between
+from loaderbench.training.forks import is_a_fork
+from loaderbench.training.tunable import (
+    NEED_WORKERS,
+    UNDECLARED,
+    UNPINNED,
+    Settings,
+    changes_between,
+)
 
 _OUR_LOADER = """\
 Build the loader like this, where `sessions` maps each session's key to its path:
@@ -44,7 +52,7 @@ _OTHER_SHUFFLE = Remedy(
 class LabLoader:
     """The loader over a lab's sessions, as a `Tunable`: one DataLoader for each session."""
 
-    streams = drops_last = False
+    streams = drops_last = can_cache = False  # the library has its own cache_data
 
     def __init__(self, lab: Lab, library: Library, thread_safe: bool = False) -> None:
         self.lab, self.library, self._thread_safe = lab, library, thread_safe
@@ -53,6 +61,10 @@ class LabLoader:
             loading.get("num_workers") or 0,
             loading.get("prefetch_factor") or 2,
             cache_data=bool(lab.settings["dataset"].get("cache_data")),
+            persistent_workers=bool(loading.get("persistent_workers")),
+        )
+        self.cautions = (
+            [UNPINNED] if loading.get("pin_memory") and torch.cuda.is_available() else []
         )
         self.loaders = len(lab.surveyed)
         self.notes = [estimate_in_words(lab.surveyed, lab.settings), *lab.notes]
@@ -96,6 +108,8 @@ class LabLoader:
                 loading.pop(key, None)
         elif settings.prefetch_factor != self.present.prefetch_factor:
             loading["prefetch_factor"] = settings.prefetch_factor
+        if settings.persistent_workers and not self.present.persistent_workers:
+            loading["persistent_workers"] = True
         if ours := _our_class(settings):
             accepted = inspect.signature(ours.__init__).parameters
             loading = {key: value for key, value in loading.items() if key in accepted}
@@ -112,15 +126,27 @@ class LabLoader:
         """Say why these settings must not even be tried, or return None."""
         if _our_class(settings) and self.lab.settings["dataloader"].get("shuffle_each_epoch"):
             return f"{settings.class_name} has no shuffle_each_epoch"
+        if settings.persistent_workers > self.present.persistent_workers and not _our_class(
+            settings
+        ):
+            return f"{self.library.package}'s loader starts its workers only once as it is"
         if settings.threads and not self._thread_safe:
             return f"the dataset is not known to be thread-safe. {UNDECLARED}"
         return None
+
+    def prepare(self, settings: Settings) -> None:
+        self._opened(settings)
+
+    def warmed(self, settings: Settings) -> Any:
+        return self.build(settings)
 
     def build(self, settings: Settings, batches: int | None = None) -> Any:
         """Build the loader that cycles through all sessions. With `batches`, fix its indices."""
         config, loaders = self.config(settings), dict[str, Any]()
         for key, dataset in zip(self._keys, self._opened(settings), strict=True):
             arguments = config["dataloader"]
+            if is_a_fork():
+                arguments = arguments | {"pin_memory": False}
             if batches:
                 items = math.ceil(batches / self.loaders) * (arguments.get("batch_size") or 1)
                 sampler = np.random.default_rng(0).integers(len(dataset), size=items).tolist()

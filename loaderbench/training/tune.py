@@ -1,36 +1,53 @@
-"""Searching for faster settings of a loader, and confirming them against the present ones."""
+"""Searching for faster settings of a loader, and confirming them against the present ones.
 
-import gc
+Every trial runs in a fork, and so finds the dataset as the user made it. It times epochs after the
+first, each with its start, since those are what a training is made of.
+"""
+
 import math
+import os
+import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
+from typing import TypeVar
 
 from loaderbench import clock
-from loaderbench.errors import UserError
+from loaderbench.errors import UserError, cause_of
+from loaderbench.loaders import LoaderError
+from loaderbench.loaders.introspection import burst_of
 from loaderbench.memory import tree_pss
 from loaderbench.progress import Progress, status
-from loaderbench.system import usable_cores
+from loaderbench.system import allowed_cores, usable_cores
 from loaderbench.timing import paired
-from loaderbench.timing.compare import compare
-from loaderbench.timing.epochs import Epochs, Step
-from loaderbench.timing.remedies import combined
+from loaderbench.timing.cacheable import Cacheable
+from loaderbench.timing.compare import FEWEST_PAIRS
+from loaderbench.timing.diagnose import diagnose
+from loaderbench.timing.epochs import STRETCHES, Epochs, Step, share_that_fits
+from loaderbench.timing.faults import BUSY_CORES
+from loaderbench.timing.load import Load
+from loaderbench.timing.remedies import Effect, combined
 from loaderbench.timing.render import wrapped
 from loaderbench.timing.result import Result
 from loaderbench.timing.timeouts import Stuck, within
-from loaderbench.training.data_check import DataCheck
-from loaderbench.training.tunable import Settings, Tunable
-from loaderbench.units import size
+from loaderbench.training.data_check import TOO_LONG, DataCheck
+from loaderbench.training.forks import in_a_fork
+from loaderbench.training.tunable import MOST_FIXED, Settings, Tunable
+from loaderbench.units import plural, size
+
+Value = TypeVar("Value")
 
 GAIN = 0.05  # the share by which settings must be faster. Less is not worth a change
-SEARCH_SHARE = 0.5  # of the budget. The rest is for confirming the best settings
+SEARCH_SHARE = 0.65  # of the budget. The rest is for confirming the best settings
 MOST_WORKERS = 64  # for one loader. Doubling ends here, before it exhausts the machine
-TRIAL_SHARE = 0.01  # of the budget, for timing one trial, so that a dozen leave time for checks
+TRIAL_SHARE = 0.007  # of the budget, for an epoch of a trial, so that a dozen leave time for checks
 LONGEST_TRIAL = 5  # seconds. A trial only ranks the settings, and the winner is timed again
 FEWEST_CHECKED = 4  # batches that are compared however slow they are, since one proves little
-MOST_CHECKED = 200  # batches that are compared however fast they are, since each is hashed
+MOST_EPOCHS = 10  # that a trial times however short they are, which is enough for a mean
+MOST_PAIRS = 40  # of trials that confirm the best. A gain that they do not show is slight
 STREAM_TRIALS = 8  # times a trial's seconds, for reading a stream, which must be read to its end
 
 
@@ -42,6 +59,7 @@ class SettingsTrial(Result):
     batches_per_second: float | None = None
     memory: int | None = None  # bytes added to the process, with the estimate for /dev/shm
     rejected: str | None = None
+    was_disturbed: bool = False  # other programs took the cores, so it may have been faster
 
     def columns(self) -> str:
         """Format the rate and the memory for a row of the table."""
@@ -61,27 +79,37 @@ class Tuning(Result):
     lines: str  # the code or configuration that the user should change
     notes: list[str]
     remedy: str = ""  # what else the `lines` need, and what they change
+    unsettled: list[str] = field(default_factory=list)  # what nothing is concluded about
 
     def __repr__(self) -> str:
         width = max(len(str(one.settings)) for one in self.trials)
         table = [f"{'':{width}} {'batches/s':>10} {'memory':>9}"]
         for one in self.trials:
-            remarks = filter(None, ["present" if one is self.trials[0] else "", one.rejected])
+            present = "present" if one is self.trials[0] else ""
+            busy = "the machine was busy" if one.was_disturbed else ""
+            remarks = filter(None, [present, one.rejected, busy])
             table.append(f"{one.settings!s:{width}} {one.columns()}  {'; '.join(remarks)}".rstrip())
-        notes = "\n".join(f"Note: {note}" for note in self.notes)
-        parts = "\n".join(table), notes, self.verdict, wrapped([self.remedy]), self.lines
+        notes = wrapped([f"Note: {note}" for note in self.notes])
+        parts = "\n".join(table), notes, *map(wrapped, [[self.verdict], [self.remedy]]), self.lines
         return "\n\n".join(filter(None, parts))
 
 
-def tune(subject: Tunable, budget: float, limit: float | None = None, step: Step = None) -> Tuning:
+def tune(
+    subject: Tunable,
+    budget: float,
+    limit: float | None = None,
+    step: Step = None,
+    job: int | None = None,
+) -> Tuning:
     """Search for faster settings that give the same data, for `budget` seconds in all.
 
-    Loading may add `limit` bytes to this process. `step` is called with each timed batch.
+    Loading may add `limit` bytes to the process `job`, by default this one, and those below it.
+    `step` is called with each timed batch.
     """
     # The warnings are of many workers and of short runs, both meant here.
     with warnings.catch_warnings(), status() as progress:
         warnings.simplefilter("ignore")
-        return _Tuner(subject, budget, limit, step, progress).run()
+        return _Tuner(subject, budget, limit, step, job or os.getpid(), progress).run()
 
 
 @dataclass
@@ -92,11 +120,14 @@ class _Tuner:
     budget: float
     limit: float | None
     step: Step
+    job: int
     progress: Progress
     trials: dict[Settings, SettingsTrial] = field(default_factory=dict)
     best: Settings | None = None
     best_rate: float = 0  # batches a second
     data_check: DataCheck | None = None  # made once some other settings are faster
+    cacheable: list[Cacheable] = field(default_factory=list)
+    untried: list[str] = field(default_factory=list)  # for lack of time
     baseline: int = 0  # bytes of PSS, before any loader was built
     deadline: float = 0  # of the present phase
 
@@ -106,11 +137,10 @@ class _Tuner:
 
     def run(self) -> Tuning:
         """Time the present settings, try the candidates, and confirm the best."""
-        began, self.baseline = clock.monotonic(), tree_pss()
+        began, self.baseline = clock.monotonic(), tree_pss(self.job)
         self.deadline = began + self.budget
-        present, notes = self.subject.present, []
         try:
-            self._try(present)
+            self._try(self.subject.present)
         except Stuck:
             raise UserError(
                 f"the budget of {self.budget:g} s ended before the present settings were timed. "
@@ -120,16 +150,25 @@ class _Tuner:
         fits = self.best is not None
         self.deadline = began + self.budget * (SEARCH_SHARE if fits else 1)
         try:
-            for settings in self._candidates():
-                if not settings.num_workers:
-                    settings = replace(settings, prefetch_factor=present.prefetch_factor)
+            self.cacheable = self._find_cacheable() if fits and self.subject.can_cache else []
+        except Stuck:
+            self.untried.append("a cache")
+        for settings in map(self._tidied, self._candidates()):
+            try:
                 if settings not in self.trials:
                     self._try(settings)
-        except Stuck:
-            notes.append("The budget ended the search early. Raise --budget to try more.")
-        notes += self.data_check.notes if self.data_check else []
+            except Stuck:
+                self.untried.append(str(settings))
         self.deadline = began + self.budget
-        return self._conclude(fits, notes)
+        return self._conclude(fits)
+
+    def _find_cacheable(self) -> list[Cacheable]:
+        """Sample the present loader, and list the slow functions that draw no random numbers."""
+        self.progress("Looking for work that can be cached")
+        present, batches = self.subject.present, self._affordable(1 / self.best_rate)
+        return self._in_a_fork(
+            present, lambda: diagnose(self.subject.build(present), None, batches, 1).cacheable
+        )
 
     def _candidates(self) -> Iterator[Settings]:
         """Yield the settings to try, with the likeliest gains first.
@@ -140,12 +179,28 @@ class _Tuner:
         def best() -> Settings:
             return self.best or replace(present, prefetch_factor=1)
 
+        def with_a_cache() -> Iterator[Settings]:
+            """Yield the outermost function, and an inner one only if that was rejected."""
+            for found in [] if best().cached else self.cacheable:
+                yield (settings := replace(best(), cached=found))
+                if settings not in self.trials or not self.trials[settings].rejected:
+                    return
+
+        def with_processes(workers: int, reuses_memory: bool) -> Iterator[Settings]:
+            settings = replace(best(), threads=False, num_workers=workers)
+            settings = replace(settings, reuses_memory=settings.reuses_memory or reuses_memory)
+            yield settings
+            yield replace(settings, persistent_workers=True)
+
         present, cores = self.subject.present, usable_cores()
         filling = math.ceil(cores / self.subject.loaders)  # workers a loader, to use every core
-        yield replace(best(), threads=False, num_workers=filling)
-        yield replace(best(), threads=False, num_workers=filling, reuses_memory=True)
-        yield replace(best(), threads=True, num_workers=cores)
+        yield from with_a_cache()
+        yield replace(best(), persistent_workers=True)
+        yield from with_processes(filling, reuses_memory=False)
         yield replace(best(), threads=False, num_workers=0)
+        yield from with_a_cache()  # whose gain a slow start of the workers may have hidden
+        yield from with_processes(filling, reuses_memory=True)
+        yield replace(best(), threads=True, num_workers=cores)
         if present.cache_data is not None:
             yield replace(best(), cache_data=not present.cache_data)
         yield replace(best(), threads=False, num_workers=max(1, filling // 2))
@@ -158,53 +213,81 @@ class _Tuner:
         for prefetch in 4, 1:
             yield replace(best(), prefetch_factor=prefetch)
 
+    def _tidied(self, settings: Settings) -> Settings:
+        """Reset what means nothing without worker processes, and keep what the user's have."""
+        present = self.subject.present
+        if not settings.num_workers:
+            settings = replace(settings, prefetch_factor=present.prefetch_factor)
+        has_processes = bool(settings.num_workers) and not settings.threads
+        persists = settings.persistent_workers or present.persistent_workers
+        return replace(settings, persistent_workers=has_processes and persists)
+
     def _try(self, settings: Settings) -> None:
         """Record a trial of these settings. A failure rejects them, unless they are the present."""
-        self._remaining()
+        is_present = settings == self.subject.present
+        if not is_present and (objection := self.subject.objection(settings)):
+            self.trials[settings] = SettingsTrial(settings, rejected=objection)
+            return
         self.progress(f"Trying {settings}")
         try:
             self.trials[settings] = self._judged(settings)
         except Exception as error:
-            if settings == self.subject.present or isinstance(error, Stuck):
+            if is_present or isinstance(error, Stuck):
                 raise
-            last_line = str(error).strip().rpartition("\n")[2]
-            failure = f"it failed with {type(error).__name__}: {last_line}"
+            failure = f"it failed with {cause_of(error)}"
             self.trials[settings] = SettingsTrial(settings, rejected=failure)
         self.subject.keep(self.best)
-        gc.collect()
 
     def _judged(self, settings: Settings) -> SettingsTrial:
         """Measure these settings, and make them the best if they are faster and may be used."""
-        is_present = settings == self.subject.present
-        if not is_present and (objection := self.subject.objection(settings)):
-            return SettingsTrial(settings, rejected=objection)
-        need = self.subject.need(settings)
-        if shortfall := need.shortfall(self.limit):
+        need = within(self._remaining(), partial(self.subject.need, settings))
+        kept = int(settings.cached.size * settings.cached.share_kept) if settings.cached else 0
+        if shortfall := need._replace(memory=need.memory + kept).shortfall(self.limit):
             return SettingsTrial(settings, rejected=f"it needs {shortfall}")
-        seconds, pss = self._time(settings)
-        rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm
+        load = Load(self.job)
+        seconds, pss = self._time(settings, partial(tree_pss, self.job))
+        is_busy = (load.machine().other_work or 0) >= BUSY_CORES * len(allowed_cores())
+        rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm + kept
+        rejected = None
         if self.limit is not None and memory > self.limit:
-            return SettingsTrial(settings, rate, memory, f"the limit is {size(self.limit)}")
-        if rate > self.best_rate * (1 + GAIN):
-            if not is_present and (change := self._change_of_data(settings, seconds)):
-                return SettingsTrial(settings, rate, memory, change)
-            self.best, self.best_rate = settings, rate
-        return SettingsTrial(settings, rate, memory)
+            rejected = f"the limit is {size(self.limit)}"
+        elif rate > self.best_rate * (1 + GAIN):
+            if settings != self.subject.present:
+                rejected = self._change_of_data(settings, seconds)
+            if not rejected:
+                self.best, self.best_rate = settings, rate
+        return SettingsTrial(settings, rate, memory, rejected, is_busy)
 
-    def _time(self, settings: Settings) -> tuple[float, int]:
-        """Time a new loader briefly. Return its seconds a batch, and the PSS while it ran."""
-        weights = [0]
-
-        def take_turn() -> float:
-            epochs = Epochs(self.subject.build(settings))
-            turn = epochs.time(
-                self.step, self.trial_seconds, weigh=lambda: weights.append(tree_pss())
-            )
-            return turn.batch
-
-        seconds = within(self._remaining(), take_turn)
+    def _in_a_fork(self, settings: Settings, work: Callable[[], Value]) -> Value:
+        """Do some work with these settings on an untouched dataset, within the deadline."""
+        within(self._remaining(), partial(self.subject.prepare, settings))
+        result = within(self._remaining(), partial(in_a_fork, work))
         self._remaining()
-        return seconds, max(weights)
+        return result
+
+    def _time(self, settings: Settings, weigh: Callable[[], int] = int) -> tuple[float, int]:
+        """Return a new loader's seconds a batch in its later epochs, and `weigh()` while it ran."""
+
+        def time() -> tuple[float, int]:
+            seconds, weights, later = self.trial_seconds, [0], list[float]()
+            with Epochs(self.subject.warmed(settings)) as epochs:
+                first = epochs.time(self.step, seconds, weigh=lambda: weights.append(weigh()))
+                # An epoch that is too long is sampled, or else its start is timed.
+                share = share_that_fits(first.epoch or math.inf, 2 * seconds)
+                fewest = STRETCHES * burst_of(epochs.loader)
+                sampled = share if share == 1 or share * (epochs.length or 0) >= fewest else None
+                end = clock.monotonic() + seconds
+                with suppress(LoaderError):  # it is a stream that cannot start again
+                    while not later or (clock.monotonic() < end and len(later) < MOST_EPOCHS):
+                        later.append(epochs.time(self.step, seconds, sampled, len(later)).batch)
+            return fmean(later or [first.batch]), max(weights)
+
+        return self._in_a_fork(settings, time)
+
+    def _affordable(self, seconds: float) -> int:
+        """Count the batches that can be looked at in a trial's time, at `seconds` each."""
+        fitting = min(MOST_FIXED, int(self.trial_seconds / seconds))
+        return max(FEWEST_CHECKED, self.subject.loaders, fitting)
 
     def _change_of_data(self, settings: Settings, seconds: float) -> str | None:
         """Say why these settings, which take `seconds` a batch, may give other data, or None."""
@@ -216,9 +299,7 @@ class _Tuner:
         """Read as many of the present batches as fit in a trial, at `seconds` each or slower."""
         present = self.trials[self.subject.present]
         reference = self._stand_in_for(present.settings) if present.rejected else present.settings
-        seconds = max(seconds, 1 / (present.batches_per_second or 1))
-        affordable = min(MOST_CHECKED, int(self.trial_seconds / seconds))
-        batches = max(FEWEST_CHECKED, self.subject.loaders, affordable)
+        batches = self._affordable(max(seconds, 1 / (present.batches_per_second or 1)))
         return DataCheck(self.subject, reference, batches, STREAM_TRIALS * self.trial_seconds)
 
     def _stand_in_for(self, settings: Settings) -> Settings:
@@ -245,17 +326,20 @@ class _Tuner:
             raise Stuck(self.budget)
         return seconds
 
-    def _conclude(self, fits: bool, notes: list[str]) -> Tuning:
+    def _conclude(self, fits: bool) -> Tuning:
         """Confirm the best settings, and word the result. `fits` is said of the present ones."""
         trials, winner, speedup = list(self.trials.values()), self.best, None
+        notes = [*self.subject.cautions, *(self.data_check.notes if self.data_check else [])]
+        unsettled, doubts = self._unsettled()
+        keep = "" if unsettled else " Keep the present settings."
         if not winner:
-            table = Tuning(trials, None, None, "", "", notes)
+            table = Tuning(trials, None, None, doubts, "", notes)
             raise UserError(f"no settings could be used.\n\n{table}")
         recommend = not fits
         if not fits:
             verdict = f"The present settings do not fit. The fastest that do: {winner}."
         elif winner == self.subject.present:
-            verdict = f"Keep the present settings: nothing usable was {GAIN:.0%} faster."
+            verdict = f"Nothing usable that was measured was {GAIN:.0%} faster.{keep}"
         elif (found := self._confirm(winner)).low is None or found.high is None:
             verdict = (
                 f"{winner} looked faster, but there was no time to confirm it. Raise --budget."
@@ -264,17 +348,62 @@ class _Tuner:
             speedup, outcome = [found.ratio, found.low, found.high], found.verdict(GAIN)
             recommend = outcome == "slower"  # said of the present settings
             verdict = (
-                f"Against the present settings, {winner} was {found.ratio:.2f} times as fast "
-                f"(95 % interval {found.low:.2f} to {found.high:.2f})."
+                f"Against the present settings, {winner} was {found.ratio:.2f} times as fast in "
+                f"the epochs after the first (95 % interval {found.low:.2f} to {found.high:.2f})."
             )
-            if not recommend:
-                more = ", or raise --budget" if outcome == "inconclusive" else ""
-                verdict += f" That is no confirmed gain. Keep the present settings{more}."
+            if outcome == "inconclusive":
+                verdict += " That settles nothing. Raise --budget, or wait for a quiet machine."
+            elif not recommend:
+                verdict += f" That is no gain.{keep}"
+        verdict = f"{verdict} {doubts}".strip()
         if not recommend:
-            return Tuning(trials, None, speedup, verdict, "", notes)
+            return Tuning(trials, None, speedup, verdict, "", notes, "", unsettled)
         remedy = combined("Make this change", *self.subject.remedies(winner))
+        notes += self._notes_on_the_cache(winner, remedy.effect)
         lines = self.subject.lines(winner)
-        return Tuning(trials, winner, speedup, verdict, lines, notes, str(remedy))
+        return Tuning(trials, winner, speedup, verdict, lines, notes, str(remedy), unsettled)
+
+    def _unsettled(self) -> tuple[list[str], str]:
+        """List what the budget or other programs kept from being measured, and say so."""
+        others = [one for one in self.trials.values() if one.settings != self.best]
+        untried = [
+            *self.untried,
+            *(str(one.settings) for one in others if one.rejected == TOO_LONG),
+        ]
+        untried = list(dict.fromkeys(untried))
+        disturbed = [str(one.settings) for one in others if one.was_disturbed and not one.rejected]
+        words = []
+        if untried:
+            words.append(
+                f"Nothing is known about these, for which --budget was too short: "
+                f"{'; '.join(untried)}."
+            )
+        if disturbed:
+            words.append(
+                f"Other programs kept the machine busy in {plural(len(disturbed), 'trial')}, "
+                "whose settings may be faster than they seemed."
+            )
+        return untried + disturbed, " ".join(words)
+
+    def _notes_on_the_cache(self, winner: Settings, effect: Effect) -> list[str]:
+        """Say what the advice to cache rests on, and what the cache gives with no other change."""
+        if not (winner.cached and self.data_check):
+            return []
+        found, present = winner.cached, self.trials[self.subject.present]
+        notes = [
+            f"That {found.name} can be cached rests on the items of "
+            f"{plural(self.data_check.batches, 'batch')}, which were compared over two epochs. The "
+            f"cache will take about {size(found.size * found.share_kept)}."
+        ]
+        alone = self.trials.get(replace(present.settings, cached=found))
+        if effect is not Effect.NONE and alone and not alone.rejected:
+            ratio = (alone.batches_per_second or 0) / (present.batches_per_second or math.inf)
+            if ratio > 1 + GAIN:
+                notes.append(
+                    f"With `--cache {found.name}` alone, one trial was {ratio:.2f} times as fast "
+                    f"as the present settings. {Effect.NONE.value}"
+                )
+        return notes
 
     def _confirm(self, winner: Settings) -> paired.Estimate:
         """Estimate how many times as fast `winner` is as the present settings.
@@ -282,9 +411,14 @@ class _Tuner:
         Both are timed anew, since the best of many trials is biased in its own favour.
         """
         self.progress(f"Confirming {winner}")
-        new, old = (partial(self.subject.build, one) for one in (winner, self.subject.present))
+        sides, logs, found = [self.subject.present, winner], list[float](), paired.Estimate(1)
         with suppress(Stuck):
-            left = self._remaining()
-            found = compare(new, old, self.step, budget=left, threshold=GAIN, time_only=True)
-            return paired.Estimate(found.ratio, found.low, found.high)
-        return paired.Estimate(1)
+            while len(logs) < FEWEST_PAIRS or (
+                found.verdict(GAIN) == "inconclusive" and len(logs) < MOST_PAIRS
+            ):
+                seconds = {
+                    one: self._time(one)[0] for one in random.SystemRandom().sample(sides, 2)
+                }
+                logs.append(math.log(seconds[self.subject.present] / seconds[winner]))
+                found = paired.estimate(logs, paired.RUN_ERROR)
+        return found

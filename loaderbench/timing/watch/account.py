@@ -42,6 +42,7 @@ class Interval(Result):
 
     seconds: float
     shares: dict[str, float]  # by activity
+    turns: int = 0
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,8 @@ class Account:
         like = period if period.samples else self._steady
         totals = self._by_activity(period, _divided(period, like.samples))
         seconds = period.length / 1e9
-        return Interval(seconds, {name: time / seconds for name, time in totals.items() if time})
+        shares = {name: time / seconds for name, time in totals.items() if time}
+        return Interval(seconds, shares, period.turns)
 
     def _lines(self, seconds: dict[int, float], total: float) -> list[Line]:
         """Return the costliest lines of these sampled stacks, with their shares of `total`."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from loaderbench.timing.caches import CacheUse
 from loaderbench.timing.load import Machine
 from loaderbench.timing.report import Report
 from loaderbench.timing.result import Result
@@ -36,3 +37,4 @@ class ProcessFindings(Result):
     process: ProcessIdentity = field(default_factory=ProcessIdentity)
     growth: list[Growth] = field(default_factory=list)
     is_whole: bool = True  # whether every part of the watcher worked
+    caches: list[CacheUse] = field(default_factory=list)  # the whole job's, on this machine

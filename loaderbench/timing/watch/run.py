@@ -16,6 +16,7 @@ from loaderbench import clock
 from loaderbench.batches import size_of
 from loaderbench.stages import SpanLog, for_batch
 from loaderbench.timing import guard
+from loaderbench.timing.caches import cache_uses
 from loaderbench.timing.helpers import helper_of
 from loaderbench.timing.load import Machine
 from loaderbench.timing.recorder import NO_BATCH, Detail, Listener, Pass, Recorder, Wait
@@ -72,6 +73,7 @@ class Run(Listener):
         self._timeline, self._memory, self._gpu = Timeline(), Memory(), IdleTime()
         self._process = ProcessIdentity(host=platform.node(), pid=os.getpid())
         self._machine: Machine | None = None  # once the run is over
+        self._caches = cache_uses()  # before the run
         self._was_interrupted = False
         self._ended = 0
 
@@ -412,6 +414,7 @@ class Run(Listener):
                 process=self._process,
                 growth=guard.attempt(guard.MEMORY, self._memory.growth) or [],
                 is_whole=not any(guard.SAMPLES in note for note in notes),
+                caches=[use for use in cache_uses() if use not in self._caches],
             )
 
     def _unfinished(self) -> Period | None:

@@ -19,11 +19,13 @@ _LEADING_LINE = 0.2  # of an activity, for one line to be named as where its tim
 def verdict_text(runs: Sequence[ProcessFindings]) -> str:
     """Show the verdict, its lines of code, the remedy and the warnings."""
     found = verdict.verdict_on(runs)
+    lines = render.lines_text(found.lines)
     warnings = [f"Warning: {text}" for text in verdict.warnings_on(runs)]
     parts = [
         render.wrapped([found.text]),
-        render.lines_text(found.lines),
+        f"Of {render.printable(found.lines_of)}:\n{lines}" if lines else "",
         render.advice_text(found.remedy),
+        render.wrapped(verdict.caches_of(runs)),
         render.wrapped(warnings),
     ]
     return "\n\n".join(filter(None, parts))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import median
 
 from loaderbench.timing import remedies
 from loaderbench.timing.advice import gain, loading_by_cost
@@ -23,7 +25,7 @@ from loaderbench.timing.watch.activities import (
     VALIDATION,
 )
 from loaderbench.timing.watch.findings import ProcessFindings
-from loaderbench.units import long_duration, plural, size
+from loaderbench.units import duration, long_duration, plural, size
 
 _FEWEST_SAMPLES = 20  # to say that the step fills the loop. Each then stands for 5 % of it
 _FULL = 0.8  # of the loop, for the step to fill it
@@ -32,6 +34,10 @@ _BEYOND_ANY_RANK = 0.05  # of the loop, by which a job must wait more than each 
 _SHORTEST_LOOP = 0.1  # of the longest. A parent that only looked at a batch is not the job
 _NOTABLE_START = 0.5  # seconds. A user does not notice a shorter start
 _NOTABLE_START_SHARE = 0.05  # of the loop's time, which a start must take as well
+_PARTS = 4  # of a run, in each of which a wait must be longer. Two or three may be so by chance
+_FEWEST_INTERVALS = 5  # in a part, so that its median passes over the start of an epoch
+_LEAST_RISE = 1.1  # times the wait of the part before, which is beyond the drift of a machine
+_LEAST_GROWTH = 1.5  # times the first part's wait, for the last one to be worth a warning
 _KIND_LENGTH = 20  # characters at the start of a warning, which tell its kind and hold no figure
 _IN_WORDS = {
     STEP: "its step",
@@ -61,9 +67,12 @@ class LoopVerdict(Result):
     text: str
     lines: list[Line] = field(default_factory=list)  # where that time goes, the costliest first
     remedy: str = ""
+    lines_of: str = ""  # the time of which the lines have their shares
 
     def __repr__(self) -> str:
-        line = f"Most of that is at {place(self.lines[0])}." if self.lines else ""
+        line = ""
+        if self.lines:
+            line = f"Of {self.lines_of}, {self.lines[0].share:.0%} is at {place(self.lines[0])}."
         return " ".join(filter(None, [self.text, line, self.remedy]))
 
 
@@ -214,10 +223,12 @@ def _about(run: ProcessFindings, loop: Loop, activity: str, text: str) -> LoopVe
         which = (
             f"Loader {run.loaders.index(report) + 1} is the slowest. " if run.loaders[1:] else ""
         )
-        return LoopVerdict(text, lines, which + report.remedy)
+        return LoopVerdict(text, lines, which + report.remedy, f"the time in {loading}")
     lines = loop.parts[activity].lines if activity in loop.parts else []
     remedy = [_REMEDIES[activity], *([_BUSY] if _is_busy(run) else [])]
-    return LoopVerdict(text, lines, " ".join(remedy))
+    return LoopVerdict(
+        text, lines, " ".join(remedy), f"the time for {_IN_WORDS.get(activity, activity)}"
+    )
 
 
 def seconds_waited(report: Report) -> float:
@@ -246,6 +257,10 @@ def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
                 found.setdefault(key, f"{text} ({where})" if where and not is_machines else text)
         if busy := Symptoms().busy_machine(0, run.machine):
             found.setdefault(busy[:_KIND_LENGTH], busy)
+        if run.loop and (growing := _growing_wait(run.loop)):
+            found.setdefault(
+                growing[:_KIND_LENGTH], f"{growing} ({process[0]})" if process else growing
+            )
         for one in run.growth:
             if not one.is_trainer and (run.process.host, one.pid) in trainers:
                 continue
@@ -257,6 +272,32 @@ def warnings_on(runs: Sequence[ProcessFindings]) -> list[str]:
                 f"{remedies.LET_GO}"
             )
     return list(found.values())
+
+
+def _growing_wait(loop: Loop) -> str | None:
+    """Warn if a step waits longer for its data in each part of the run than in the one before."""
+    intervals = [one for one in loop.over_time if one.turns]
+    if len(intervals) < _PARTS * _FEWEST_INTERVALS:
+        return None
+    waits = [one.seconds * one.shares.get(DATA, 0) / one.turns for one in intervals]
+    edges = pairwise(len(waits) * part // _PARTS for part in range(_PARTS + 1))
+    first, *_, last = usual = [median(waits[start:end]) for start, end in edges]
+    keeps_growing = all(later > _LEAST_RISE * earlier for earlier, later in pairwise(usual))
+    matters = last > _LEAST_GROWTH * first and last - first > STARVED * loop.seconds / loop.turns
+    if not (keeps_growing and matters):
+        return None
+    return (
+        f"The wait for data grows over the run, from {duration(first)} a step in its first quarter "
+        f"to {duration(last)} in its last. Look for what loading piles up, such as a list that it "
+        "searches, or for items that get costlier in their order."
+    )
+
+
+def caches_of(runs: Sequence[ProcessFindings]) -> list[str]:
+    """Say what each machine's cache did. Its processes share it, so the latest totals count."""
+    uses = [(run.process.host, use) for run in runs for use in run.caches]
+    uses.sort(key=lambda one: one[1].hits + one[1].misses)
+    return list(map(str, {(host, use.name): use for host, use in uses}.values()))
 
 
 def start_of(loop: Loop) -> str:

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
+from loaderbench.loaders.cache import store
+from loaderbench.terminal import printable
 from loaderbench.timing import guard
-from loaderbench.training.script import process
+from loaderbench.timing.caches import cache_uses
+from loaderbench.training.script import caching, process
 from loaderbench.training.script.execution import INTERRUPTED, Script
 from loaderbench.training.script.job import PATIENCE, TrainingJob, siblings, wait_until
 from loaderbench.training.script.options import RunOptions, inherited
@@ -26,11 +29,17 @@ _NOTHING = (
     "nothing was measured. Name the function that loads a batch with --source NAME, or use "
     "`loaderbench loader FILE.py:NAME`."
 )
+_NEVER_CALLED = (
+    "--cache {} had no effect, as neither the script nor its ranks called anything of that name. "
+    "Name a function, Class.method, or a dataset's class, as its `def` or `class` line does."
+)
 
 
 def run_script(argv: list[str], is_module: bool, options: RunOptions) -> NoReturn:
     """Run the script in this process while its job is watched, report, and exit as it did."""
     script, pid = Script.prepare(argv, is_module), os.getpid()
+    if options.cached:
+        store.of_the_job()  # this process outlasts the ranks, and reads their totals
     expected = 1 if inherited() else siblings()
     launcher = os.getppid() if expected > 1 else pid
     job = TrainingJob.open(launcher)
@@ -50,7 +59,7 @@ class _Root:
     def __init__(self, own: process.WatchedProcess, job: TrainingJob, expected: int) -> None:
         """`expected` is how many processes of `run` a launcher has started for this job."""
         self._own, self._job, self._expected = own, job, expected
-        self._is_cut = self._has_reported = self._has_measured = False
+        self._is_cut = self._has_reported = self._has_measured = self._has_shown = False
         self._trainers: set[int] = set()
         self._lock = threading.Lock()
         own.on_interval, own.on_signal = self._report_so_far, self._conclude
@@ -76,10 +85,9 @@ class _Root:
         has_failed = bool(guard.failures)
         self._own.stop_watching()
         if not self._own.options.watches:
-            if "torch" not in sys.modules and not status:
+            if self._own.options.fast and "torch" not in sys.modules and not status:
                 print("loaderbench: --fast found no torch in this process.", file=sys.__stderr__)
-            self._leave()
-            return status
+            return self._leave(status)
         try:
             if not status:
                 self._wait_for_ranks()
@@ -89,15 +97,30 @@ class _Root:
         finally:
             self._own.stop_serving()
         if self._has_measured or has_failed or guard.failures:
-            return status
+            return self._after_caching(status) if self._has_shown else status
         print(f"loaderbench: {_NOTHING}", file=sys.__stderr__)
         return status or 2
 
-    def _leave(self) -> None:
-        """Leave the job without a report. The last process to leave removes its folder."""
+    def _leave(self, status: Any) -> Any:
+        """Leave the job without a report, and return our exit status.
+
+        The last process to leave says what the cache did, and removes the job's folder.
+        """
         self._job.mark("done")
-        if not self._job.running("root"):
-            self._job.remove()
+        if self._job.running("root") or not self._job.claim("report"):
+            return status
+        self._job.remove()
+        for use in cache_uses():
+            print(printable(str(use)), file=sys.__stderr__)
+        return self._after_caching(status)
+
+    def _after_caching(self, status: Any) -> Any:
+        """Return our exit status, which is 2 if a script that passed never called a --cache."""
+        called = [use.name for use in cache_uses()]
+        unused = [] if status else caching.never_called(self._own.options.cached, called)
+        for name in unused:
+            print(f"loaderbench: {printable(_NEVER_CALLED.format(name))}", file=sys.__stderr__)
+        return 2 if unused else status
 
     def _wait_for_ranks(self) -> None:
         """Wait for the ranks that the script started, as Python would at its exit.
@@ -145,6 +168,7 @@ class _Root:
                 self._has_measured = bool(runs := self._results())
                 if runs:
                     self._show(runs, is_final=True)
+                    self._has_shown = True
             finally:
                 job.remove()
 

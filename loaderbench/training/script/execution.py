@@ -13,10 +13,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loaderbench.errors import UserError
+from loaderbench.errors import UserError, cause_of
+from loaderbench.loaders.cache import CacheError
+from loaderbench.terminal import printable
+from loaderbench.training.script import caching
 
 INTERRUPTED = 128 + signal.SIGINT  # the exit status after Ctrl-C
 _SHEBANG_BYTES = 500  # of a command's file. pip may name Python only in the second line
+_RUNNERS = __name__, caching.__name__, "runpy"  # the modules whose frames lie above the script's
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,16 @@ class Script:
             if was_cut():
                 return 0
             return end.code if isinstance(end, SystemExit) else INTERRUPTED
+        except CacheError as error:
+            cause = cause_of(error).rpartition(f"{CacheError.__name__}: ")[
+                2
+            ]  # as a worker words it
+            print(f"error: {printable(cause)}", file=sys.__stderr__)
+            return 2
         except BaseException as error:
             # The script's traceback, as Python would show it.
             frames = error.__traceback__
-            while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+            while frames and frames.tb_frame.f_globals.get("__name__") in _RUNNERS:
                 frames = frames.tb_next
             sys.excepthook(type(error), error.with_traceback(frames), frames)
             return 1
@@ -66,7 +76,7 @@ class Script:
             runpy.run_path(path, run_name="__main__")
         else:
             main.__file__ = path
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            exec(caching.compiled(Path(path).read_bytes(), path), vars(main))
 
 
 def _python_command(name: str) -> str:

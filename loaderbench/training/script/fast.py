@@ -8,13 +8,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
 from loaderbench.loaders import processes
-from loaderbench.loaders.context import ReusingContext, is_standard, reuses_memory
+from loaderbench.loaders.blocks import Lease
+from loaderbench.loaders.context import ReusingContext, is_standard, reuses_memory, ways_of_travel
+from loaderbench.loaders.introspection import setting
 from loaderbench.loaders.processes import can_reuse_memory, knows_this_torch
 from loaderbench.loaders.rows import FEWEST_ROWS, can_gather, gather_rows
 from loaderbench.system import usable_cores
@@ -26,7 +29,8 @@ from loaderbench.units import plural
 
 SPEEDING = "--fast"
 _REUSES = "its workers hand their batches over in memory that is used again"
-_GATHERS = f"the rows of a batch of {FEWEST_ROWS} or more are gathered in one call"
+_SENDS = "its workers send their small batches without a file of shared memory for each tensor"
+_GATHERS = "the rows of a batch are gathered in one call"
 _MOST_SHOWN = 10  # loaders that the report names, so that it stays short
 _NOTABLE_WAIT = 0.1  # seconds in all. A user does not miss less, whatever its share
 
@@ -44,13 +48,28 @@ def speeding_up(at_exit: Callable[[Callable[[], None]], None], root: int) -> Ite
         yield
 
 
+@dataclass
+class _Treatment:
+    """What was done to the latest iterator of a loader."""
+
+    workers: int | None
+    why_not: str  # for the case that nothing was changed
+    gathers: bool = False
+    ways: set[type] = field(default_factory=set)  # in which its batches have travelled
+
+    def changes(self) -> list[str]:
+        """List what really happened in another way than under torch."""
+        handover = [_REUSES] if Lease in self.ways else [_SENDS] if bytes in self.ways else []
+        return [*handover, _GATHERS] if self.gathers else handover
+
+
 class _Speeder:
     """Changes how each new iterator loads, and reports at exit what it changed."""
 
     def __init__(self, at_exit: Callable[[Callable[[], None]], None], root: int) -> None:
         self.uses, self._root = Uses(), root
         self._at_exit, self._reporter = at_exit, 0
-        self._done: dict[int, tuple[bool, str, int]] = {}  # by use: changed, how or why, workers
+        self._done: dict[Use | None, _Treatment] = {}
 
     def patch(self, undo: ExitStack) -> None:
         patches.steer_iterators(_context_for, partial(guard.attempt, SPEEDING, self._note), undo)
@@ -65,19 +84,21 @@ class _Speeder:
     def _note(self, loader: Any, iterator: Any) -> None:
         """Gather rows where there are no workers to do so, and remember what was changed."""
         self._report_at_exit()
-        changes, reason, use = [], _why_not(loader), self.uses.of(loader)
-        if not reason and reuses_memory(iterator):
-            changes.append(_REUSES)
-            if loader.batch_sampler is not None and can_gather(loader.dataset, loader.collate_fn):
-                changes.append(_GATHERS)
-        elif not (reason or loader.num_workers) and gather_rows(iterator._dataset_fetcher):
-            changes.append(_GATHERS)
-        if not (changes or reason):
-            reason = (
-                "its workers are of its own kind" if loader.num_workers else "it has no workers"
-            )
-        words = ", and ".join(changes) or reason
-        self._done[id(use)] = bool(changes), words, loader.num_workers
+        reason = _why_not(loader)
+        done = self._done[self.uses.of(loader)] = _Treatment(loader.num_workers, reason)
+        if reason:
+            return
+        if reuses_memory(iterator):
+            done.why_not = "its batches hold no tensor and no large array"
+            done.ways = ways_of_travel(iterator)
+            is_batched = loader.batch_sampler is not None
+            done.gathers = is_batched and can_gather(loader.dataset, loader.collate_fn)
+        elif loader.num_workers:
+            done.why_not = "its workers are of its own kind"
+        else:
+            done.why_not = "it has no workers"
+            done.gathers = gather_rows(iterator._dataset_fetcher)
+        done.gathers &= setting(loader.batch_sampler, "batch_size", FEWEST_ROWS) >= FEWEST_ROWS
 
     def _report(self) -> None:
         """Print a sentence about each loader, the one with most waiting first."""
@@ -97,23 +118,20 @@ class _Speeder:
 
     def _about(self, use: Use) -> str:
         """Say what was done to a loader, and what to try if the loop still waited for it."""
-        unknown = False, "it starts its own kind of iterator", None
-        is_changed, words, workers = self._done.get(id(use), unknown)
-        if is_changed:
-            said = (
-                f"--fast made the loader of {use.place} load as harness.DataLoader does: {words}."
-            )
+        done = self._done.get(use) or _Treatment(None, "it starts its own kind of iterator")
+        if changes := done.changes():
+            said = f"--fast changed the loader of {use.place}: {', and '.join(changes)}."
         else:
-            said = f"--fast left the loader of {use.place} alone, as {words}."
+            said = f"--fast changed nothing in the loader of {use.place}, as {done.why_not}."
         if use.stall >= STARVED and use.waited > _NOTABLE_WAIT:
             said += f" The loop still waited for it {use.stall:.0%} of the time."
-            if workers is not None and workers < usable_cores():
+            if done.workers is not None and done.workers < usable_cores():
                 said += (
                     " More workers may help, but could change the random numbers, so that is "
                     "yours to choose: `run --tune` measures it."
                 )
             else:
-                said += " `run` without --fast finds the line."
+                said += " Plain `run` finds the line."
         return said
 
 

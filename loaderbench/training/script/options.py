@@ -18,14 +18,17 @@ class RunOptions:
     every: float | None = None  # seconds
     sources: list[str] = field(default_factory=list)
     fast: bool = False
+    cached: list[str] = field(default_factory=list)  # the names from --cache
+    cache_limit: float | None = None  # bytes
     folder: str = ""  # where the job's processes leave their results
     launcher: int = 0  # the id of the process from which all of the job's descend
     root: int = 0  # the id of the process of `run` itself
 
     @property
     def watches(self) -> bool:
-        """Whether the loop is watched. That takes time, so `--fast` alone does without it."""
-        return not self.fast or any([self.batches, self.save, self.html, self.every, self.sources])
+        """Whether the loop is watched. That takes time, so `--fast` and `--cache` do without it."""
+        reports = [self.batches, self.save, self.html, self.every, self.sources]
+        return any(reports) or not (self.fast or self.cached)
 
     def pass_on(self) -> None:
         """Set the variables that make each Python that this process starts join the job."""

@@ -32,6 +32,7 @@ def write_page(runs: Sequence[ProcessFindings], file: Path) -> None:
         Path(__file__).with_name("page.html"),
         verdict=verdict.verdict_on(runs),
         warnings=verdict.warnings_on(runs),
+        caches=verdict.caches_of(runs),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         processes=text.shares_by_process(runs),
         detailed=detailed,

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from loaderbench import clock
 from loaderbench.importing import once_imported
 from loaderbench.timing import guard
-from loaderbench.training.script import endings
+from loaderbench.training.script import caching, endings
 from loaderbench.training.script.options import RunOptions, inherited
 
 if TYPE_CHECKING:
@@ -210,6 +210,8 @@ def enter(options: RunOptions) -> WatchedProcess:
         _hooks.enter_context(once_imported("torch", _hook))
         os.register_at_fork(after_in_child=_forked)
         atexit.register(_hooks.close)
+    if options.cached:
+        caching.install(options.cached, options.cache_limit)
     if options.sources and _current.is_root:  # such a loop may have no batch and no step to hear of
         _hooks.enter_context(once_imported("numpy", _begin))
     return _current

@@ -1,47 +1,25 @@
-"""`run --tune`: the script's own loader, tuned beside a stand-in for its measured step."""
+"""`run --tune`: the script's own loader, tuned beside a stand-in for its measured step.
 
-import hashlib
+The tuning happens in a fork that was made before the loader gave its first batch. So the script
+has not used the dataset yet, and all that it needs is open.
+"""
+
+import os
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from statistics import fmean, median
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
-from loaderbench import clock
 from loaderbench.errors import UserError
 from loaderbench.importing import once_imported
+from loaderbench.training.forks import WaitingFork
 from loaderbench.training.script.execution import Script
-from loaderbench.units import duration, plural
 
 if TYPE_CHECKING:
     from loaderbench.training.script.uses import Use, Uses
+    from loaderbench.training.stand_in import StandIn
 
-BATCHES = 30  # that one loader gives before it is tuned, by default: enough for a mean step
-_WARMUP = 5  # steps that are left out of that mean, since they may compile
-_PAUSE_FACTOR = 20  # times the median step. A longer one holds a checkpoint or a validation
-_PAUSE_SECONDS = 1  # are added to that limit, as a very short step may still wait for its GPU
-_WORK = bytes(20_000)  # so many bytes that hashing them lets go of the GIL
-
-
-@dataclass(frozen=True)
-class StandIn:
-    """A step that takes as long as the script's, and as much of a core, without the model."""
-
-    seconds: float
-    computing: float  # of those seconds, how many keep a core busy
-
-    def __call__(self, batch: Any) -> None:
-        end, computed = clock.now() + self.seconds, clock.thread_time() + self.computing
-        while clock.thread_time() < computed:
-            hashlib.sha256(_WORK)
-        clock.sleep(max(0, end - clock.now()))
-
-
-def usual_steps(steps: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """Leave out the first steps and the long pauses. A step is its seconds and its CPU seconds."""
-    warm = steps[min(_WARMUP, len(steps) // 2) :]
-    longest = _PAUSE_FACTOR * median(seconds for seconds, _ in warm) + _PAUSE_SECONDS
-    return [(seconds, computing) for seconds, computing in warm if seconds < longest]
+_MOST_WAITING = 8  # forks. A script with more loaders than that has a fork made when it is needed
 
 
 def tune_script(
@@ -49,11 +27,14 @@ def tune_script(
 ) -> NoReturn:
     """Run a script until a loader has given `batches`, tune that loader, and exit."""
     script = Script.prepare(argv, is_module)
-    tuner = _ScriptTuner(batches or BATCHES, budget, thread_safe)
-    with tuner.hooks, once_imported("torch", tuner.hook):
-        status = script.status(lambda: tuner.has_begun)
-    if not (status or tuner.has_begun):  # the script had fewer batches
-        tuner.tune()
+    tuner = _ScriptTuner(batches, budget, thread_safe)
+    with tuner.forks:
+        with tuner.hooks, once_imported("torch", tuner.hook):
+            status = script.status(lambda: tuner.has_begun)
+        if not tuner.is_in_the_scripts_process:  # but in a child that the script has forked
+            tuner.forks.pop_all()
+        elif not (status or tuner.has_begun):  # the script had fewer batches
+            tuner.tune()
     if tuner.error:
         raise tuner.error
     sys.exit(status)
@@ -62,11 +43,17 @@ def tune_script(
 class _ScriptTuner:
     """Notes a running script's loaders and steps, and tunes the loader that it uses most."""
 
-    def __init__(self, batches: int, budget: float, thread_safe: bool) -> None:
+    def __init__(self, batches: int | None, budget: float, thread_safe: bool) -> None:
         self._batches, self._budget, self._thread_safe = batches, budget, thread_safe
-        self.hooks, self.has_begun = ExitStack(), False
+        self.hooks, self.forks, self.has_begun = ExitStack(), ExitStack(), False
         self.error: UserError | None = None
         self._uses: Uses | None = None
+        self._waiting: dict[Use, WaitingFork] = {}
+        self._pid = os.getpid()
+
+    @property
+    def is_in_the_scripts_process(self) -> bool:
+        return self._pid == os.getpid()
 
     def hook(self) -> None:
         """Start to note the script's loaders. Call this once torch is imported."""
@@ -76,15 +63,19 @@ class _ScriptTuner:
         self.hooks.enter_context(self._uses.noting())
 
     def _on_request(self, use: "Use") -> None:
-        """Tune and end the script, if the loader that is asked for a batch has given enough.
+        """Fork before a loader's first batch. Once it has given enough, tune it and exit."""
+        from loaderbench.training.stand_in import BATCHES
 
-        The tuning happens within the script, while all that its dataset needs is still open.
-        """
-        if self.has_begun or sys.modules["torch.utils.data"].get_worker_info():
+        if self.has_begun or not self.is_in_the_scripts_process:
             return
-        if use.batches >= self._batches:
+        if use not in self._waiting and len(self._waiting) < _MOST_WAITING:
+            self._waiting[use] = self._fork_for(use)
+        if use.batches >= (self._batches or BATCHES):
             self.tune()
             sys.exit()
+
+    def _fork_for(self, use: "Use") -> WaitingFork:
+        return self.forks.enter_context(WaitingFork(partial(self._tuned, use)))
 
     def tune(self) -> None:
         """Tune and print the report. An error is kept for later, so the script cannot catch it."""
@@ -108,22 +99,23 @@ class _ScriptTuner:
         if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
             raise UserError("--tune works in one process. Run the script with one rank.")
 
+        from loaderbench.target import users_code
+        from loaderbench.training.stand_in import StandIn
+
+        use = max(found, key=lambda use: use.batches)
+        with users_code(f"the loader of {use.place}"):
+            fork = self._waiting.get(use) or self._fork_for(use)
+            return str(fork.result(StandIn.of(list(use.steps))))
+
+    def _tuned(self, use: "Use", step: "StandIn") -> str:
+        """Tune a loader, in its fork, and return the text for the user."""
         from loaderbench.timing.render import printable, wrapped
         from loaderbench.training.tunable import PlainLoader
         from loaderbench.training.tune import tune
 
-        use = max(found, key=lambda use: use.batches)
-        steps = usual_steps(list(use.steps))
-        # The mean, since a step that waits for the GPU now and then takes that time too.
-        step = StandIn(fmean(one[0] for one in steps), fmean(one[1] for one in steps))
-        subject = PlainLoader(use.loader, self._thread_safe)
-        tuning = tune(subject, self._budget, None, step)
-        head = (
-            f"The loader of {use.place} was tuned beside a stand-in for the script's step, which "
-            f"took {duration(step.seconds)} over {plural(len(steps), 'batch')} and computed for "
-            f"{duration(step.computing)} of that."
-        )
-        if tuning.lines:
-            change = f"Change {use.place}, which is\n    {printable(use.code)}\nto\n{tuning.lines}"
-            tuning = replace(tuning, lines=change)
+        self.hooks.close()
+        site = f"Change {use.place}, which is\n    {printable(use.code)}\nto\n"
+        subject = PlainLoader(use.loader, self._thread_safe, site)
+        tuning = tune(subject, self._budget, None, step, job=self._pid)
+        head = f"The loader of {use.place} was tuned beside {step}."
         return f"{wrapped([head])}\n\n{tuning}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from types import FrameType
 from typing import Any
 
@@ -22,6 +22,7 @@ from loaderbench.loaders.introspection import is_users
 from loaderbench.timing import guard, patches
 from loaderbench.timing.recorder import Advance, Detail, Listener, Recorder, WaitAdder, WaitTotals
 from loaderbench.timing.render import short
+from loaderbench.training.script import execution
 
 NOTING = "noting the DataLoaders"
 _MOST_SITES = 500  # lines that build loaders, which bounds the memory
@@ -102,13 +103,15 @@ class Uses(Listener):
         """
         if loader in self._sites:
             return
-        frames = [frame for frame, _ in traceback.walk_stack(init)]
+        stack = (frame for frame, _ in traceback.walk_stack(init))
+        frames = takewhile(lambda frame: frame.f_globals is not vars(execution), stack)
         callers = list(dropwhile(partial(_builds, loader), frames))
         own = next((frame for frame in callers if is_users(frame.f_code.co_filename)), callers[0])
         site = own.f_code.co_filename, own.f_lineno
         if own is not callers[0]:  # a framework built it
-            earlier = (at for other, at in self._sites.items() if other.dataset is loader.dataset)
-            site = next(earlier, site)
+            earlier = [other for other in self._sites if other.dataset is loader.dataset]
+            alike = [other for other in earlier if other.batch_size == loader.batch_size]
+            site = self._sites[(alike or earlier)[-1]] if earlier else site
         self._sites[loader] = site
 
     def of(self, loader: Any) -> Use | None:
@@ -126,5 +129,7 @@ class Uses(Listener):
 
 
 def _builds(loader: Any, frame: FrameType) -> bool:
-    """Return whether a frame is an `__init__` of this loader, in any of its classes."""
-    return frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is loader
+    """Return whether a frame is a method of this loader, or a framework's wrapper around one."""
+    code = frame.f_code
+    is_method = code.co_name == "__init__" or not is_users(code.co_filename)
+    return is_method and code.co_argcount > 0 and frame.f_locals.get(code.co_varnames[0]) is loader

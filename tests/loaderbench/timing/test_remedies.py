@@ -53,6 +53,15 @@ class Stream(IterableDataset):
         return map(Items().__getitem__, order[worker.id :: worker.num_workers] if worker else order)
 
 
+class OneShard(Stream):
+    def __iter__(self):
+        return map(Items().__getitem__, range(0 if get_worker_info().id else 16))
+
+
+def tokenising(items):
+    return torch.utils.data.default_collate([(i, scaled(text), r) for i, text, r in items])
+
+
 def train(shuffle, data=None, make=DataLoader, step=None, after_epoch=None, **options):
     """The batches of two epochs, each with a draw of the step's, as dropout makes."""
     torch.manual_seed(0)
@@ -167,13 +176,18 @@ FOLLOWED = {
         options(sampler=ByLength(lambda: LENGTHS)),
     ),
     "PREPARE_ITEMS": (PLAIN, PREPARED),
-    "PREPARE_TRANSFORMS": (PLAIN, PREPARED),
+    "CACHE": (PLAIN, lambda: {"data": Items(harness.cached(scaled))}),
+    "SPLIT_OFF": (values(decoded), lambda: {"data": Items(harness.cached(decoded))}),
+    "TOKENISE_ONCE": (
+        values(lambda index: index, collate_fn=tokenising),
+        PLAIN,
+    ),
+    "MORE_SHARDS": (options(data=OneShard(), num_workers=2), options(data=Stream(), num_workers=2)),
     "PREPARE_EPOCHS": (
         options(data=Stream(order=lambda: np.argsort(LENGTHS))),
         options(data=Stream(order=cache(lambda: np.argsort(LENGTHS)))),
     ),
     "READ_LESS": (values(decoded), values(cache(decoded))),
-    "STORE_DECODED": (values(decoded), values(PIXELS.__getitem__)),
     "DECODE_LESS": (PLAIN, values(smaller)),
     "TRANSFORM_BATCHES": (
         values(lambda index: shrunk(scaled([index]), "area")[0]),

@@ -119,12 +119,12 @@ def test_under_torchrun_rank_0_reports_each_shard_and_the_straggler(python, fold
 
 
 OWN_HARNESS = """
-import time, torch
+import random, time, torch
 
 class Slow(list):
     def __getitem__(self, index):
         time.sleep(0.005)
-        return index
+        return index + 0 * random.random()  # so that no cache can stand in for workers
 
 def loader(shuffle=False):
     return torch.utils.data.DataLoader(Slow(range(96)), 8, shuffle)
@@ -159,14 +159,15 @@ def with_own_harness(python, tmp_path):
 
 
 def test_tune_gives_workers_to_a_loader_that_waits(with_own_harness):
-    result = json.loads(with_own_harness("loader train.py:old --step step --tune --json").stdout)
+    done = with_own_harness("loader train.py:old --step step --tune --budget 16 --json")
+    result = json.loads(done.stdout)
     assert f"num_workers={result['recommended']['num_workers']}," in result["lines"]
     assert result["speedup"][0] == pytest.approx(5, rel=0.02)  # 50 ms a batch, and then 10
     assert result["speedup"][1] > 1
 
 
 def test_run_tune_prints_the_line_to_change_and_the_gain(with_own_harness):
-    done = with_own_harness("run --tune --batches 10 train.py")
+    done = with_own_harness("run --tune --budget 16 --batches 10 train.py")
     assert done.stdout == ""
     assert "Change harness.py:10, which is\n    return torch" in done.stderr
     assert "num_workers=" in done.stderr

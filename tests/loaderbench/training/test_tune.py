@@ -17,12 +17,20 @@ from loaderbench.timing.remedies import Effect, combined
 from loaderbench.training.data_check import CHANGES_DATA, DataCheck
 from loaderbench.training.tunable import PlainLoader, Settings, changes_between
 from loaderbench.training.tune import tune
+from tests.support.forks import fake_forks  # noqa: F401
 
 
 class Scripted:
     """Slow as it stands. Threads are fastest but wrong, and cache_data is fast but large."""
 
     present, loaders, streams, drops_last = Settings(0, cache_data=False), 1, False, False
+    can_cache, cautions = False, []
+
+    def prepare(self, settings):
+        pass
+
+    def warmed(self, settings):
+        return self.build(settings)
 
     def build(self, settings, batches=None):
         seconds = 0.002 if settings.cache_data else 0.03
@@ -63,7 +71,7 @@ def test_settings_past_the_memory_limit_are_not_run(fake_clock):
     assert result.lines == ""
 
 
-def test_a_budget_that_measures_nothing_is_an_error(fake_clock):
+def test_a_budget_that_measures_nothing_is_an_error(fake_forks):  # noqa: F811
     with pytest.raises(UserError, match="Raise --budget"):
         tune(Scripted(), budget=0.05)
 

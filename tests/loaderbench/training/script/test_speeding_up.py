@@ -1,6 +1,6 @@
 """`run --fast` and `run --tune`."""
 
-from loaderbench.training.script.tuning import usual_steps
+from loaderbench.training.stand_in import usual_steps
 
 TRAIN = """
 import hashlib, random, numpy as np, torch
@@ -46,10 +46,11 @@ def test_fast_changes_no_number_and_says_what_it_changed(python, loaderbench, tm
     done = loaderbench("run", "--fast", "train.py", cwd=tmp_path, torch=True)
     said = " ".join(done.stderr.split())
     assert (done.returncode, done.stdout) == (0, plain.stdout)
-    assert "train.py:16 load as harness.DataLoader does: its workers" in said
-    assert "train.py:17 load as harness.DataLoader does: the rows" in said
-    assert "train.py:18 alone, as it has no workers" in said
-    assert "used again, and the rows of a batch of 16 or more are gathered" in said
+    assert "train.py:16: its workers hand their batches over in memory that is used again." in said
+    assert "train.py:17: the rows of a batch are gathered in one call." in said
+    assert "nothing in the loader of train.py:18, as it has no workers" in said
+    assert "train.py:25: its workers send their small batches without a file" in said
+    assert said.count("gathered") == 1  # batches of 4 are not
 
 
 def test_the_stand_in_leaves_out_the_first_steps_and_a_checkpoint():
