@@ -17,6 +17,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType, FunctionType
@@ -28,12 +29,13 @@ LOG = "log"  # a line of JSON for each package that is imported, and each file i
 FRESH, TAKEN = 1, 2
 BLIND = 0  # the probe that fires when a program is started which cannot be observed
 # The names under which rewritten code finds what it needs, among the builtins.
-PROBES, DEFAULT, CALLS = "__probes__", "__default__", "__calls__"
+PROBES, DEFAULT, BOUND, CALLS = "__probes__", "__default__", "__bound__", "__calls__"
 
 _STARTS_A_PROGRAM = {"os.exec", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"}
 # These open a source file to import, compile or quote it. Code is judged by its probes.
 _OF_CODE = "<frozen importlib", "/importlib/metadata/", "/tokenize.py", "/numba/core/caching.py"
 _COMPILERS = {"numba", "cupyx", "transonic"}  # packages that read bytecode, and could not read ours
+_NUMERIC = {"builtins", "numpy", "pandas", "torch"}
 INSPECT_DEPTH = 5  # frames, at most, between `inspect.findsource` and its opening of the file
 
 # Each takes the real path of a source file, and gives its rewritten syntax tree or None.
@@ -64,6 +66,27 @@ class Default:
 
 def _real(default: object) -> object:
     return default.value if type(default) is Default else default
+
+
+def compare(left: Any, right: Any, probe: int, new: str, old: str, *numbers: Any) -> Any:
+    """Make a changed comparison, and fire its probe unless the old one would give the same.
+
+    `new` and `old` name the operators. `numbers` are the old operands, where those are literal.
+    """
+    result = getattr(operator, new)(left, right)
+    is_the_same = False
+    # Comparing other objects again might have an effect, or be slow.
+    if all(str(type(one).__module__).partition(".")[0] in _NUMERIC for one in (left, right)):
+        operands = (
+            one if number is None else number
+            for one, number in zip((left, right), numbers, strict=True)
+        )
+        with suppress(Exception):
+            same = result == getattr(operator, old)(*operands)
+            is_the_same = bool(same.all() if hasattr(same, "all") else same)
+    if not is_the_same:
+        getattr(builtins, PROBES)[probe] = FRESH
+    return result
 
 
 class Calls(threading.local):
@@ -196,6 +219,7 @@ def _begin(top: str, plan_file: str) -> None:
         with open(plan_file, "rb") as file:
             plan.update(pickle.load(file))
     setattr(builtins, DEFAULT, Default)
+    setattr(builtins, BOUND, compare)
     setattr(builtins, CALLS, calls)
     rewriters.append(_with_probes)
     usual = SourceFileLoader.get_code

@@ -8,13 +8,23 @@ import ast
 import builtins
 import pickle
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from loaderbench.gate.change import Change, paths
 from loaderbench.gate.change.plan import BASE, HEAD, Extent, Need, Place, Plan, Probe
 from loaderbench.gate.change.probing import Probing
-from loaderbench.gate.change.units import Function, Load, Module, Unit, edits, loads_in, name_of
+from loaderbench.gate.change.units import (
+    Function,
+    Load,
+    Module,
+    Unit,
+    edits,
+    loads_in,
+    moved_bounds,
+    name_of,
+)
 
 _TABLES = ast.Dict, ast.List, ast.Set, ast.Tuple, ast.keyword
 _HOLD_STATEMENTS = (
@@ -162,13 +172,15 @@ class _Planner:
             return
         whole = self._need(file, line, words, [self._on_entry(HEAD, file, new)])
         gone, added = edits(old.units if old else [], new.units)
-        for unit in added:
+        for unit, earlier in added.items():
             words = f"runs this changed line of {new.name}"
             if unit.kind == "default":
                 words = f"uses the default of {unit.node[1]} in {new.name}"
             need = self._need(
                 file, unit.line, words, [self._on_unit(HEAD, file, unit)], part_of=whole
             )
+            if earlier and unit.kind in ("statement", "branch"):
+                self._add_bounds(file, earlier, unit, need)
             for name in _private_stores(unit):
                 # Private state is no output, so it shows only through the code that reads it.
                 if readers := self._readers(Binding(file, name, "attribute"), extent=""):
@@ -179,6 +191,13 @@ class _Planner:
             for unit in (unit for unit in gone if unit.kind not in ("function", "default")):
                 probes, words = [self._on_unit(BASE, file, unit)], f"ran this line of {new.name}"
                 self._need(file, unit.line, words, probes, side=BASE, part_of=whole)
+
+    def _add_bounds(self, file: str, old: Unit, new: Unit, whole: Need) -> None:
+        """Add the comparisons whose bound has moved. Only a value at the bound can show that."""
+        for was, now in moved_bounds(old.node, new.node):
+            put = partial(self._probing(HEAD, file).at_a_bound, was, now)
+            words = f"has a value for which {ast.unparse(now)} and {ast.unparse(was)} differ"
+            self._need(file, now.lineno, words, [self._once(now, "", None, put)], part_of=whole)
 
     def _add_top(self, file: str, old: Module, new: Module) -> None:
         """Add the changes to what a file does on import, outside its functions."""

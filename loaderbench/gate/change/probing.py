@@ -4,8 +4,8 @@ import ast
 from collections import defaultdict
 from typing import Any
 
-from loaderbench.gate.change.units import Definition, Unit, docstrings_in
-from loaderbench.gate.observer import DEFAULT, FRESH, PROBES
+from loaderbench.gate.change.units import COMPARISONS, Definition, Unit, docstrings_in
+from loaderbench.gate.observer import BOUND, DEFAULT, FRESH, PROBES
 
 
 class Probing(ast.NodeTransformer):
@@ -16,6 +16,7 @@ class Probing(ast.NodeTransformer):
         self._before: dict[ast.AST, list[int]] = defaultdict(list)  # a statement or an expression
         self._inside: dict[ast.AST, list[int]] = defaultdict(list)  # at the start of a body
         self._defaults: dict[ast.AST, dict[str, list[int]]] = defaultdict(dict)
+        self._bounds: dict[ast.AST, tuple[ast.Compare, int]] = {}
 
     def at(self, unit: Unit, probe: int) -> None:
         """Have a probe fire when this unit is evaluated, or for a default when that is used."""
@@ -28,6 +29,10 @@ class Probing(ast.NodeTransformer):
             self.inside(self._tree, probe)
         else:
             self.before(unit.node, probe)
+
+    def at_a_bound(self, old: ast.Compare, new: ast.Compare, probe: int) -> None:
+        """Have a probe fire when a comparison comes out otherwise than its old version would."""
+        self._bounds[new] = old, probe
 
     def before(self, node: ast.AST, probe: int) -> None:
         self._before[node].append(probe)
@@ -50,6 +55,8 @@ class Probing(ast.NodeTransformer):
             start = _start_of_the_body(node)
             node.body[start:start] = opening
         probes = self._before.get(node, [])
+        if node in self._bounds:
+            node = _compared_both_ways(node, *self._bounds[node])
         if not probes:
             return node
         if isinstance(node, ast.stmt):
@@ -68,6 +75,18 @@ def _start_of_the_body(node: Any) -> int:
 
 def _statement(probe: int, at: ast.AST) -> ast.stmt:
     return _parsed(f"{PROBES}[{probe}] = {FRESH}", at)[0]
+
+
+def _compared_both_ways(new: ast.Compare, old: ast.Compare, probe: int) -> ast.expr:
+    """Turn a comparison into a call of `observer.compare`. The old one keeps only its numbers."""
+    numbers = [
+        getattr(one, "value", None) if isinstance(one, ast.Constant) else None
+        for one in (old.left, *old.comparators)
+    ]
+    given = probe, COMPARISONS[type(new.ops[0])], COMPARISONS[type(old.ops[0])], *numbers
+    call = _parsed(f"{BOUND}()", new)[0].value
+    call.args = [new.left, *new.comparators, *map(ast.Constant, given)]
+    return call
 
 
 def _with_a_stand_in(function: Definition, name: str, probes: list[int]) -> list[ast.stmt]:

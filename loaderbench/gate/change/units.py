@@ -17,6 +17,14 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef
 Load = ast.Name | ast.Attribute
 # A function under a decorator with one of these in its name is compiled, and can hold no probe.
 _COMPILING = "jit", "vectorize", "cfunc", "stencil"
+COMPARISONS = {
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
 _NOT_EVALUATED = "annotation", "returns", "type_comment", "type_params", "ctx"
 _BLOCKS = ast.stmt, ast.ExceptHandler, ast.match_case
 
@@ -156,20 +164,43 @@ def loads_in(*nodes: ast.AST) -> Iterator[Load]:
                 yield from loads_in(*(one for one in inner if isinstance(one, ast.AST)))
 
 
-def edits(old: list[Unit], new: list[Unit]) -> tuple[list[Unit], list[Unit]]:
+def edits(old: list[Unit], new: list[Unit]) -> tuple[list[Unit], dict[Unit, Unit | None]]:
     """Return the units that are gone, and those that are new or changed. A moved one is both.
 
-    A unit that was changed in its place is not among those that are gone.
+    A unit that was changed in its place comes with its old version, which is then not gone.
     """
     before, after = ([(unit.context, unit.text) for unit in side] for side in (old, new))
-    gone, added = list[Unit](), list[Unit]()
+    gone, added = list[Unit](), dict[Unit, Unit | None]()
     for kind, *ends in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
-        if kind != "equal":
-            were, are = old[ends[0] : ends[1]], new[ends[2] : ends[3]]
-            added += are
-            is_in_place = [one.context for one in were] == [one.context for one in are]
-            gone += [] if is_in_place else were
+        were, are = old[ends[0] : ends[1]], new[ends[2] : ends[3]]
+        if kind == "equal":
+            continue
+        if [one.context for one in were] == [one.context for one in are]:
+            added.update(zip(are, were, strict=True))
+        else:
+            gone += were
+            added.update(dict.fromkeys(are))
     return gone, added
+
+
+def moved_bounds(old: Any, new: Any) -> Iterator[tuple[ast.Compare, ast.Compare]]:
+    """Yield each comparison of the same things that now has another operator or another number."""
+    if type(old) is not type(new) or not isinstance(new, ast.AST):
+        return
+    if isinstance(new, ast.Compare) and len(old.ops) == len(new.ops) == 1:
+        pairs = (old.left, new.left), (old.comparators[0], new.comparators[0])
+        unlike = [pair for pair in pairs if ast.dump(pair[0]) != ast.dump(pair[1])]
+        are_numbers = all(
+            type(getattr(one, "value", "")) in (int, float) for pair in unlike for one in pair
+        )
+        operators = {type(old.ops[0]), type(new.ops[0])}
+        if operators <= COMPARISONS.keys() and are_numbers and (unlike or len(operators) == 2):
+            yield old, new
+    for name, held in ast.iter_fields(new):
+        were, are = (one if isinstance(one, list) else [one] for one in (getattr(old, name), held))
+        for was, now in zip(were, are, strict=False):
+            if name not in _NOT_EVALUATED and not isinstance(now, _BLOCKS):
+                yield from moved_bounds(was, now)
 
 
 def _blocks_of(node: ast.AST) -> Iterator[tuple[str, Any]]:

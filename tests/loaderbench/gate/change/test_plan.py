@@ -64,6 +64,7 @@ def checkout(folder, files):
 def outcome(monkeypatch):
     """Gives how far an edit reaches `main`, and what that leaves uncovered."""
     monkeypatch.setattr(builtins, observer.DEFAULT, observer.Default, raising=False)
+    monkeypatch.setattr(builtins, observer.BOUND, observer.compare, raising=False)
 
     def run(old, new, more=()):
         assert old in LIBRARY
@@ -93,6 +94,9 @@ def outcome(monkeypatch):
     "old, new, extent, gap",
     [
         ("x >= 0", "0 <= x", "runs", ""),
+        ("x >= 0", "x > 0", "runs", "core.py:32: no case has a value for which x > 0 and x >= 0"),
+        ("x > 1000", "x > 100", "runs", "x > 100 and x > 1000 differ"),
+        ("x >= 0", "x >= 11", "runs", ""),
         ("return x if", "return +x if", "runs", ""),
         ("* 14", "* 41", "runs", "core.py:32: no case runs this changed line of sign"),
         ("or 15", "or 51", "runs", "runs this changed line of sign"),
