@@ -28,7 +28,7 @@ from loaderbench.gate.sides import Repository, Side, declarations, export
 from loaderbench.gate.sides.layout import Layout, Wanted, revision_of
 from loaderbench.gate.suites import Listing, Suite
 from loaderbench.gate.verdicts import Comparison
-from loaderbench.gate.worker import client, pool, server
+from loaderbench.gate.worker import client, pool, server, sharing
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.process import installed_versions
 from loaderbench.progress import Progress, silent
@@ -159,6 +159,8 @@ class Gate:
             if options.examining:
                 export.require_the_same_absent(old, new)
             cases = self._named(names, [base, head])
+            if not (old.upgrades or new.upgrades or self.suite.preloaded):
+                self.worker.call(sharing.share, self.latest.heavy, {*old.packages, *new.packages})
             left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
             left += package_gaps.of_declarations(old, new, self.layout) if options.examining else ()
             result = partial(self._result, base, head, options, left)

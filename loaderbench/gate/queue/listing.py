@@ -16,6 +16,7 @@ def of_all(combinations: Sequence[Variables], list_sides: Callable[[Case], Repli
     cases: list[Case] = []
     broken: dict[str, str] = {}
     passed_over: set[str] = set()
+    heavy: tuple[str, ...] = ()
     for variables in combinations:
         variant = variant_of(dict(variables), [dict(other) for other in combinations])
         found = _of_the_sides(list_sides(Case("", variant=variant, variables=variables)))
@@ -25,7 +26,8 @@ def of_all(combinations: Sequence[Variables], list_sides: Callable[[Case], Repli
             for file, reason in found.broken.items()
         }
         passed_over.update(found.passed_over)
-    return Listing(tuple(cases), broken, tuple(sorted(passed_over)))
+        heavy = heavy if variables else found.heavy  # with variables, a case has its own Python
+    return Listing(tuple(cases), broken, tuple(sorted(passed_over)), heavy)
 
 
 def _of_the_sides(replies: Replies) -> Listing:
@@ -46,4 +48,4 @@ def _of_the_sides(replies: Replies) -> Listing:
         for file, reason in listings[-1].broken.items()
         if all(file in listing.broken for listing in listings)
     }
-    return Listing(tuple(found.values()), broken, listings[-1].passed_over)
+    return replace(listings[-1], cases=tuple(found.values()), broken=broken)

@@ -24,6 +24,7 @@ class Listing:
     cases: tuple[Case, ...] = ()
     broken: dict[str, str] = field(default_factory=dict)  # why each such file cannot be imported
     passed_over: tuple[str, ...] = ()  # the files in which no case can match the patterns
+    heavy: tuple[str, ...] = ()  # other packages' modules that listing the cases has imported
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def preload(_: None, packages: tuple[str, ...]) -> None:
 
 
 @cache
-def _preload_the_worker(packages: tuple[str, ...]) -> None:
+def preload_the_worker(packages: tuple[str, ...]) -> None:
     """Import these packages in the worker itself, the first time that they are asked for."""
     preload(None, packages)
     process.die_with_parent(signal.SIGTERM)  # to unwind
@@ -131,7 +131,7 @@ def parents_of(tasks: Sequence[Task]) -> list[ChildProcess | None]:
     for python in cold:  # they import at the same time as the worker
         python.send(call)
     if _THE_WORKER in keys:
-        _preload_the_worker(modules)
+        preload_the_worker(modules)
     for python in cold:
         with _starting(python):
             python.receive(call)

@@ -9,11 +9,12 @@ import ctypes
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from loaderbench import process
 from loaderbench.gate.suites import Listing
-from loaderbench.gate.worker import pool
+from loaderbench.gate.worker import pool, sharing
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import answers, forked
 from loaderbench.gate.worker.messages import Failure, Task, serve
@@ -25,10 +26,14 @@ def extend_path(folders: list[str]) -> None:
     sys.path += folders
 
 
+def _listing(case: OpenCase, patterns: Sequence[str]) -> Listing:
+    return replace(case.list_cases(patterns), heavy=sharing.heavy_modules())
+
+
 def listings(tasks: Sequence[Task], patterns: Sequence[str]) -> list[Listing | Failure | None]:
     """List the suite's cases on each task's side, or say what stopped that."""
     with forked(tasks) as forks:
-        found = answers(forks, OpenCase.list_cases, patterns)
+        found = answers(forks, _listing, patterns)
     reap()
     return [found.get(fork) or fork.failure for fork in forks]
 
