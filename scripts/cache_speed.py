@@ -43,7 +43,7 @@ from scripts.slow_pipelines import PIPELINES, Finished, train
 TARGETS = {"jpeg": 7, "hdf5": 40, "pandas": 15, "spectrogram": 3.5}  # times as fast
 LONGEST_FIRST = 1.1  # times the plain first epoch
 ROUNDS = 3  # in which the sides take turns. The median counts
-BUDGET = 25  # seconds of --tune
+BUDGET = 40  # seconds of --tune
 WEIGHING_PERIOD = 0.1  # seconds between readings of the memory, in a run that is not timed
 
 
@@ -162,7 +162,7 @@ def targets(folder: Path, names: list[str]) -> None:
 
 
 def scale(folder: Path, names: list[str]) -> None:
-    for name in names or ["jpeg"]:
+    for name in names or ["hdf5"]:
         race = partial(_raced, folder, name, ["plain", "ours"])
         _over_plain(f"{name}, ten times the items", race(times=10, rounds=1))
         half = race()["ours"]["uses"][0]["size"] / 2
@@ -188,7 +188,7 @@ def memory(folder: Path, names: list[str]) -> None:
             import_module(module)
         for workers in 1, 4:
             peaks = {}
-            for side in "plain", "ours", "MONAI", "diskcache":
+            for side in "ours", "MONAI", "diskcache":
                 work = partial(_peak_memory, partial(_trained, name, folder, side, workers))
                 peaks[side] = stored(folder, f"memory {name} {side} {workers}", work)
             cells = [f"{side} {peak / 1e6:.0f} MB" for side, peak in peaks.items()]
@@ -221,7 +221,10 @@ def followed(advice: str) -> tuple[list[str], dict[str, Any]]:
 
 def tune(folder: Path, names: list[str]) -> None:
     for name in names or PIPELINES:
-        script, run = (slow_pipelines.__file__, name, folder), ("-m", "loaderbench", "run")
+        script, run = (
+            (slow_pipelines.__file__, name, folder, "--epochs", 3),
+            ("-m", "loaderbench", "run"),
+        )
 
         def output(key: str, *arguments: Any, name: str = name) -> list[str]:
             def both() -> list[str]:

@@ -1,6 +1,6 @@
 """Five training scripts that repeat fixed work in every epoch. It needs the extra 'frameworks'.
 
-python scripts/slow_pipelines.py NAME FOLDER [--by-hand] [--loader JSON]
+python scripts/slow_pipelines.py NAME FOLDER [--epochs N] [--by-hand] [--loader JSON]
 
 It makes its data in FOLDER, trains, and prints the seconds of each epoch and a hash of the weights.
 `--by-hand` does the fixed work ahead and keeps it in a list, as a researcher would.
@@ -9,6 +9,7 @@ It makes its data in FOLDER, trains, and prints the seconds of each epoch and a 
 import argparse
 import hashlib
 import json
+import logging
 import random
 import re
 import time
@@ -240,6 +241,8 @@ def _fit(
 ) -> None:
     import lightning
 
+    logging.disable(logging.INFO)
+
     class Module(lightning.LightningModule):
         def training_step(self, batch: Any) -> Any:
             return loss(batch)
@@ -259,6 +262,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("name", choices=PIPELINES)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
     parser.add_argument("--by-hand", action="store_true")
     parser.add_argument("--loader", type=json.loads, default={})
     given = parser.parse_args()
@@ -272,7 +276,7 @@ def main() -> None:
         import harness
 
         given.loader["make"] = harness.DataLoader
-    print(json.dumps(train(given.name, dataset, **given.loader)))
+    print(json.dumps(train(given.name, dataset, given.epochs, **given.loader)))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,8 @@ def cacheable(
     found = []
     for returned, one in enumerate(filter(lambda one: one.is_fixed, seen)):
         # Where it is all of the fetching, the timer knows better than the samples.
-        seconds = fetch if one.is_item and is_only_dataset else sampled.get(one.function, 0)
+        is_all = one.is_item and is_only_dataset
+        seconds = fetch if is_all else min(fetch, sampled.get(one.function, 0))
         if one.first_random:
             seconds -= sum(members[name] for name in dropwhile(one.first_random.__ne__, members))
         size = items * one.calls * one.size

@@ -99,7 +99,7 @@ class CallWatch:
     def __exit__(self, *_: object) -> None:
         self._stop()
         if self._items and not self._is_cached:
-            calls = {_function_of(code): count for code, count in self._calls.items()}
+            calls = {function_of(code): count for code, count in self._calls.items()}
             self._facts += [
                 SeenFunction(
                     function,
@@ -177,7 +177,7 @@ class CallWatch:
 
     def _end(self, code: CodeType, call: _OpenCall, result: Any) -> None:
         """Add a call that has returned to its function's totals."""
-        is_item, function = call.dataset is not None, _function_of(code)
+        is_item, function = call.dataset is not None, function_of(code)
         name = type(call.dataset).__name__ if is_item else function[1].rpartition("<locals>.")[2]
         totals = self._seen.setdefault(function, _CallTotals(name, is_item))
         size = _bytes_of(result) if call.has_key else None
@@ -217,7 +217,7 @@ class CallWatch:
         return self._draws
 
 
-def _function_of(code: CodeType) -> Function:
+def function_of(code: CodeType) -> Function:
     return code.co_filename, getattr(code, "co_qualname", code.co_name)
 
 

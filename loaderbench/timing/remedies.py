@@ -122,7 +122,7 @@ SMALL_DTYPE = Remedy(
 )
 REUSE_MEMORY = Remedy(
     action="With workers, use harness.DataLoader, which reuses the memory of batches",
-    only_if="it replaces torch's DataLoader and not a subclass",
+    only_if="the loader is torch's DataLoader and not a subclass",
     effect=Effect.NONE,
 )
 FEW_TENSORS = Remedy(

@@ -49,6 +49,7 @@ class DataCheck:
         if (first := self._read(present, seed=0)) and (second := self._read(present, seed=1)):
             pairs = zip(first.epochs, second.epochs, strict=True)
             self._expected = [ExpectedSeries(*pair, ordered=not subject.streams) for pair in pairs]
+        self._first = first
         self.batches = len(first.epochs[0]) if first else 0  # that are compared in each epoch
 
     @property
@@ -77,7 +78,7 @@ class DataCheck:
     def _cache_changes_random_parts(self, settings: Settings, found: _Reading) -> bool:
         """Say whether one seed gives other batches without the cache, and the same ones twice."""
         uncached = replace(settings, cached=None)
-        without = self._read(uncached, seed=0)
+        without = self._first if uncached == self._present else self._read(uncached, seed=0)
         return without != found and without == self._read(uncached, seed=0)
 
     def _objection_to_workers(self, settings: Settings, expected: ExpectedSeries) -> str | None:

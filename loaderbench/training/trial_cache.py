@@ -1,47 +1,61 @@
 """Caching a function that is defined already, as `run --cache` would have. This is for a fork."""
 
-import gc
+import sys
 from types import FunctionType
 from typing import Any
 
+from loaderbench.loaders.cache import identities
 from loaderbench.loaders.cache.declaring import cached
 from loaderbench.loaders.cache.functions import CachedFunction
-from loaderbench.loaders.introspection import datasets_in
+from loaderbench.loaders.introspection import datasets_in, is_users
 from loaderbench.timing.cacheable import Cacheable
+from loaderbench.timing.calls import function_of
 
 
 def cache_for_good(found: Cacheable, dataset: Any, limit: int | None) -> None:
     """Put a cached function in the place of the one that was `found`. That cannot be undone."""
     parts = list(datasets_in(dataset))
-    gc.disable()
-    gc.unfreeze()  # or what the fork has inherited could not be found
-    try:
-        if found.is_dataset:
-            for kind in {type(part) for part in parts if type(part).__name__ == found.name}:
-                cached(kind, limit=limit)
-        else:
-            _replace_everywhere(found, limit)
-    finally:
-        gc.freeze()
-        gc.enable()
+    owners = [*parts, *(held for part in parts for held in vars(part).values())]
+    if found.is_dataset:
+        classes = {type(part) for part in parts if type(part).__name__ == found.name}
+        for kind in classes:
+            cached(kind, limit=limit)
+    else:
+        classes = _replace_methods(found, owners, limit)
+        _replace_functions(found, parts, limit)
+    for owner in owners:
+        if not classes.isdisjoint(type(owner).__mro__):
+            identities.identify(owner, type(owner).__qualname__)
 
 
-def _replace_everywhere(found: Cacheable, limit: int | None) -> None:
-    """Replace a function in its class, or else in each module and dataset that has it."""
-    everything = gc.get_objects()
-    for function in everything:
-        if type(function) is not FunctionType or function.__code__.co_filename != found.file:
-            continue
-        code = function.__code__
-        if getattr(code, "co_qualname", code.co_name) != found.function:
-            continue
-        replacement = CachedFunction(function, limit)
-        classes = (one for one in everything if issubclass(type(one), type))
-        if kind := next((one for one in classes if vars(one).get(code.co_name) is function), None):
-            setattr(kind, code.co_name, replacement)
-            replacement.become_method_of(kind, existing=True)
-            continue
-        own = vars(replacement)
-        for holder in gc.get_referrers(function):
-            if type(holder) is dict and holder is not own:
-                holder.update({name: replacement for name in holder if holder[name] is function})
+def _is_found(value: Any, found: Cacheable) -> bool:
+    is_function = type(value) is FunctionType
+    return is_function and function_of(value.__code__) == (found.file, found.function)
+
+
+def _replace_methods(found: Cacheable, owners: list[Any], limit: int | None) -> set[type]:
+    """Replace the function in each class of these objects that has it, and return those classes."""
+    name, classes = found.function.rpartition(".")[2], set()
+    for kind in {base for owner in owners for base in type(owner).__mro__}:
+        method = vars(kind).get(name)
+        if isinstance(method, staticmethod) and _is_found(method.__func__, found):
+            setattr(kind, name, cached(method, limit=limit))
+        elif method and _is_found(method, found):
+            setattr(kind, name, replacement := CachedFunction(method, limit))
+            replacement.become_method_of(kind)
+            classes.add(kind)
+    return classes
+
+
+def _replace_functions(found: Cacheable, parts: list[Any], limit: int | None) -> None:
+    """Replace the function in the user's modules, in the datasets, and in their Composes."""
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    holders = [names for names in modules if is_users(names.get("__file__") or "<frozen")]
+    holders += map(vars, parts)
+    places: list[tuple[Any, Any]] = [(holder, key) for holder in holders for key in holder]
+    for held in (held for part in parts for held in vars(part).values() if callable(held)):
+        if isinstance(members := getattr(held, "transforms", None), list):
+            places += [(members, position) for position in range(len(members))]
+    for holder, key in places:
+        if _is_found(holder[key], found):
+            holder[key] = CachedFunction(holder[key], limit)

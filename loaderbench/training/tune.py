@@ -41,7 +41,8 @@ from loaderbench.units import plural, size
 Value = TypeVar("Value")
 
 GAIN = 0.05  # the share by which settings must be faster. Less is not worth a change
-SEARCH_SHARE = 0.65  # of the budget. The rest is for confirming the best settings
+GAIN_FOR_OTHER_WEIGHTS = 0.25  # the same, over a cache that keeps the weights, which is worth much
+SEARCH_SHARE = 0.55  # of the budget. The rest is for confirming the best settings
 MOST_WORKERS = 64  # for one loader. Doubling ends here, before it exhausts the machine
 TRIAL_SHARE = 0.007  # of the budget, for an epoch of a trial, so that a dozen leave time for checks
 LONGEST_TRIAL = 5  # seconds. A trial only ranks the settings, and the winner is timed again
@@ -180,10 +181,10 @@ class _Tuner:
             return self.best or replace(present, prefetch_factor=1)
 
         def with_a_cache() -> Iterator[Settings]:
-            """Yield the outermost function, and an inner one only if that was rejected."""
+            """Yield the outermost function, and an inner one only if that did not help."""
             for found in [] if best().cached else self.cacheable:
                 yield (settings := replace(best(), cached=found))
-                if settings not in self.trials or not self.trials[settings].rejected:
+                if settings == self.best or settings not in self.trials:
                     return
 
         def with_processes(workers: int, reuses_memory: bool) -> Iterator[Settings]:
@@ -251,12 +252,21 @@ class _Tuner:
         rejected = None
         if self.limit is not None and memory > self.limit:
             rejected = f"the limit is {size(self.limit)}"
-        elif rate > self.best_rate * (1 + GAIN):
+        elif rate > self.best_rate * (1 + self._gain_needed(settings)):
             if settings != self.subject.present:
                 rejected = self._change_of_data(settings, seconds)
             if not rejected:
                 self.best, self.best_rate = settings, rate
         return SettingsTrial(settings, rate, memory, rejected, is_busy)
+
+    def _gain_needed(self, settings: Settings) -> float:
+        """Return the share by which these settings must be faster than the best so far."""
+        if not (self.best and self.best.cached):
+            return GAIN
+        old, new = (
+            combined("", *self.subject.remedies(one)).effect for one in (self.best, settings)
+        )
+        return GAIN_FOR_OTHER_WEIGHTS if old is Effect.NONE and new is not Effect.NONE else GAIN
 
     def _in_a_fork(self, settings: Settings, work: Callable[[], Value]) -> Value:
         """Do some work with these settings on an untouched dataset, within the deadline."""
@@ -271,16 +281,30 @@ class _Tuner:
         def time() -> tuple[float, int]:
             seconds, weights, later = self.trial_seconds, [0], list[float]()
             with Epochs(self.subject.warmed(settings)) as epochs:
-                first = epochs.time(self.step, seconds, weigh=lambda: weights.append(weigh()))
-                # An epoch that is too long is sampled, or else its start is timed.
-                share = share_that_fits(first.epoch or math.inf, 2 * seconds)
-                fewest = STRETCHES * burst_of(epochs.loader)
-                sampled = share if share == 1 or share * (epochs.length or 0) >= fewest else None
+                # The first epoch pays what is paid only once. One batch of it does that, unless
+                # its workers stay and would be left with work, or it may be a stream's only one.
+                if settings.persistent_workers or self.subject.streams:
+                    first = epochs.time(self.step, seconds).batch
+                else:
+                    first = math.inf
+                    next(iter(epochs.loader), None)
                 end = clock.monotonic() + seconds
-                with suppress(LoaderError):  # it is a stream that cannot start again
-                    while not later or (clock.monotonic() < end and len(later) < MOST_EPOCHS):
-                        later.append(epochs.time(self.step, seconds, sampled, len(later)).batch)
-            return fmean(later or [first.batch]), max(weights)
+                try:
+                    turn = epochs.time(self.step, seconds, weigh=lambda: weights.append(weigh()))
+                except LoaderError:
+                    if first == math.inf:
+                        raise
+                    return first, 0
+                later.append(turn.batch)
+                # An epoch that is too long is sampled, where there is time for that.
+                share = share_that_fits(turn.epoch or math.inf, 2 * seconds)
+                if share < 1 and share * (epochs.length or 0) >= STRETCHES * burst_of(
+                    epochs.loader
+                ):
+                    later = [epochs.time(self.step, seconds, share).batch]
+                while clock.monotonic() < end and len(later) < MOST_EPOCHS:
+                    later.append(epochs.time(self.step, seconds).batch)
+            return fmean(later), max(weights)
 
         return self._in_a_fork(settings, time)
 
@@ -329,7 +353,10 @@ class _Tuner:
     def _conclude(self, fits: bool) -> Tuning:
         """Confirm the best settings, and word the result. `fits` is said of the present ones."""
         trials, winner, speedup = list(self.trials.values()), self.best, None
-        notes = [*self.subject.cautions, *(self.data_check.notes if self.data_check else [])]
+        notes = list(self.subject.cautions)
+        # A cache alone is held to the random parts too.
+        if self.data_check and (not winner or replace(winner, cached=None) != self.subject.present):
+            notes += self.data_check.notes
         unsettled, doubts = self._unsettled()
         keep = "" if unsettled else " Keep the present settings."
         if not winner:

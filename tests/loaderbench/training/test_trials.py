@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loaderbench.timing.cacheable import Cacheable
+from loaderbench.timing.caches import cache_uses
 from loaderbench.timing.remedies import REUSE_MEMORY, Effect
 from loaderbench.training import tune as tuning
 from loaderbench.training.data_check import CHANGES_DATA, DataCheck
@@ -63,7 +64,8 @@ def without_workers(dataset):
 def test_the_function_is_found_and_its_gain_measured_without_touching_the_dataset(quick):
     result = tune(without_workers(Spectra()), 100, step=lambda _: time.sleep(0.01))
     assert result.recommended.cached.name == "Spectra.mel"
-    assert 4 < result.speedup[0] <= 5  # 50 ms a batch become 10, and a few hits are checked
+    # 16 batches of 50 ms become 16 of 10 ms, and four hits are computed again.
+    assert result.speedup[0] == pytest.approx(800 / (160 + 40), rel=0.02)
     assert "loaderbench run --cache Spectra.mel" in result.lines
     assert "DataLoader" not in result.lines
     assert Effect.NONE.value in result.remedy
@@ -81,6 +83,33 @@ def test_a_function_that_does_not_repeat_gives_way_to_the_one_inside_it(quick):
     [outer] = [one for one in result.trials if "Unrepeatable.mel" in str(one.settings)]
     assert "another result" in outer.rejected
     assert result.recommended.cached.name == "Spectra.mel"
+
+
+def load(index):
+    time.sleep(0.01)
+    return index
+
+
+class Loaded(list):
+    def __getitem__(self, index):
+        return self.read(index) + random.random()
+
+
+def test_a_plain_function_is_tried_where_the_dataset_holds_it():
+    dataset = Loaded(range(8))
+    dataset.read = load
+    subject, found = (
+        PlainLoader(DataLoader(dataset, 4)),
+        Cacheable("load", __file__, "load", "", 1, 1, 1),
+    )
+
+    def hits():
+        list(subject.warmed(Settings(0, cached=found)))
+        return [use.hits for use in cache_uses() if use.name == "load"]
+
+    subject.prepare(subject.present)
+    assert in_a_fork(hits) == [8]
+    assert dataset.read is load
 
 
 class Counting(Spectra):
