@@ -1,6 +1,7 @@
 """What a call does beside returning: the text that it prints, and the files that it writes."""
 
 import ctypes
+import io
 import os
 import stat
 import sys
@@ -41,6 +42,7 @@ class Effects:
         """Start watching a call. Compiled code writes unseen, so its arguments are tried too."""
         self._flush()
         self._start, self._written = fstat(self._file).st_size, set()
+        self._captured = len(_captured())
         named = (one for one in arguments if type(one) is str or issubclass(type(one), PurePath))
         self._named = {path: _version_of(path) for path in filter(None, map(self._own, named))}
 
@@ -51,6 +53,8 @@ class Effects:
         written |= {path for path, before in self._named.items() if _version_of(path) != before}
         length = min(fstat(self._file).st_size - self._start, MOST_BYTES)
         printed = _content(pread(self._file, length, self._start)) if length > 0 else []
+        if (captured := _captured()[self._captured :]) and isinstance(printed, list):
+            printed += captured.splitlines(keepends=True)
         return printed, files_at(written) if written else {}
 
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -80,6 +84,14 @@ class Effects:
             with suppress(AttributeError, ValueError):  # it is closed
                 stream.flush()  # type: ignore[union-attr]
         _flush_the_c_library(None)
+
+
+def _captured() -> str:
+    """Return the text in a buffer that stands in for the standard output, as under `capsys`."""
+    with suppress(AttributeError, ValueError):  # it is a real file, or is closed
+        if issubclass(type(sys.stdout), io.TextIOWrapper):
+            return sys.stdout.getvalue()  # type: ignore[union-attr]
+    return ""
 
 
 def _version_of(path: str) -> tuple[int, int] | None:

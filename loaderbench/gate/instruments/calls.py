@@ -63,13 +63,23 @@ def oracle_of(base: Task) -> Task | None:
 
 def judged(sides: Pair[Sites], tasks: Pair[Task], worker: Worker) -> CallsJudged:
     """Compare the calls of both sides, and run them again where their hashes are not enough."""
+    unlike = unlike_sites(sides)
+    digests = {key: [side[key].digest if key in side else "" for side in sides] for key in unlike}
+    return concluded(sides, worker.call(compare, tasks, unlike, digests) if unlike else {})
+
+
+def unlike_sites(sides: Pair[Sites]) -> Sites:
+    """Return the sites whose hashes do not show that both sides did the same."""
     base, head = sides
-    every = {**base, **head}
-    digests = {key: [side[key].digest if key in side else "" for side in sides] for key in every}
-    unlike = {key: every[key] for key, (old, new) in digests.items() if old != new or not new}
-    outcomes = worker.call(compare, tasks, unlike, digests) if unlike else {}
-    found = CallsJudged()
-    for key in every:
+    alike = (key for key in head if key in base and base[key].digest == head[key].digest != "")
+    settled = set(alike)
+    return {key: site for key, site in {**base, **head}.items() if key not in settled}
+
+
+def concluded(sides: Pair[Sites], outcomes: Mapping[str, SiteOutcome]) -> CallsJudged:
+    """Sum up the calls of a case, given the outcomes of the sites that were run again."""
+    found, unlike = CallsJudged(), unlike_sites(sides)
+    for key in {**sides[0], **sides[1]}:
         state, difference = outcomes.get(key, SiteOutcome("void" if key in unlike else "same"))
         found.differences += [difference] if difference else []
         for site in (side[key] for side in sides if key in side):
@@ -96,7 +106,7 @@ def compare(
     left = {key: site for key, site in sites.items() if key not in found}
     with ExitStack() as ending:
         try:
-            found |= _Comparer(tasks, left, ending).outcomes() if left else {}
+            found |= CallComparer(tasks, left, ending).outcomes() if left else {}
         except _CannotRepeat as error:
             how = f"it differs, and then: {error}"
             failed = Difference(_name_of(next(iter(left.values()))), how, comparable=False)
@@ -170,7 +180,7 @@ class _Sweep:
     hidden: dict[frozenset[str], Entry] = field(default_factory=dict)  # by the places that differ
 
 
-class _Comparer:
+class CallComparer:
     """Compares the transcripts of some sites of one case."""
 
     def __init__(self, tasks: Pair[Task], sites: Sites, ending: ExitStack) -> None:
@@ -179,8 +189,12 @@ class _Comparer:
         self._entry: Entry | None = None
         self._known: dict[tuple[Transcript, Transcript], set[str]] = {}
 
+    def reruns(self, asked: Collection[Entry]) -> Any:
+        """Return what gives both sides' transcripts by the number of a run, as `_Reruns` does."""
+        return _Reruns(self._tasks, self._sites, asked, self._ending)
+
     def outcomes(self) -> dict[str, SiteOutcome]:
-        reruns, sweeps = _Reruns(self._tasks, self._sites, (), self._ending), dict[str, _Sweep]()
+        reruns, sweeps = self.reruns(()), dict[str, _Sweep]()
         for key in self._sites:
             sweeps[key] = self._sweep(key, reruns)
             if sum(bool(one.largest) for one in sweeps.values()) == ENOUGH:
@@ -188,7 +202,7 @@ class _Comparer:
         sources = dict.fromkeys(sweeps, frozenset[Entry]())
         if not any(one.largest for one in sweeps.values()):
             asked = frozenset(entry for one in sweeps.values() for entry in one.hidden.values())
-            answers = _Reruns(self._tasks, self._sites, asked, self._ending)
+            answers = self.reruns(asked)
             for key in (key for key, one in sweeps.items() if one.hidden):
                 shown, sources[key] = self._sweep(key, answers), asked
                 sweeps[key].largest = shown.largest
