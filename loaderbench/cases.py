@@ -117,7 +117,9 @@ class Case:
     param_names: tuple[str, ...] = ()
     version: str = ""
     unit: str = ""
-    # Or "time", "memory" or "peakmemory", as asv has it, or else "scenario" or "loader".
+    # Or "time", "memory" or "peakmemory", as asv has it, or else "scenario" or "loader". A
+    # "test" has its calls timed, a "benchmark test" says what to time, and an "opaque test", such
+    # as a doctest, only passes or fails.
     type: str = "track"
     variant: str = ""  # what tells its variables from the other combinations of asv's matrix
     variables: Variables = field(default=(), compare=False)
@@ -153,7 +155,12 @@ class Case:
 
     @property
     def timed(self) -> bool:
-        return self.type in ("time", "loader")
+        return self.type in ("time", "loader", "test", "benchmark test")
+
+    @property
+    def is_test(self) -> bool:
+        """Whether pytest runs it. Its `benchmark` is then pytest's id, and its `module` a file."""
+        return self.type in ("test", "benchmark test", "opaque test")
 
     @property
     def quantity(self) -> Quantity | None:
@@ -192,8 +199,8 @@ class Case:
 
     @property
     def group(self) -> str:
-        """The benchmark's module and class."""
-        return self.benchmark.rpartition(".")[0]
+        """The benchmark's module and class, or the test's file."""
+        return self.module if self.is_test else self.benchmark.rpartition(".")[0]
 
     @property
     def name_in_notes(self) -> str:
@@ -264,11 +271,11 @@ def brackets(params: Sequence[str]) -> str:
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Tell whether any of the regular expressions is found in a name.
+    """Tell whether any of the regular expressions is found in a name, or is that whole name.
 
     With none, all names match.
     """
-    return not patterns or any(re.search(pattern, name) for pattern in patterns)
+    return not patterns or any(one == name or re.search(one, name) for one in patterns)
 
 
 def may_match(start: str, patterns: Sequence[str]) -> bool:

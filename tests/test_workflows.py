@@ -1,6 +1,7 @@
 """The workflows' own shell steps, run as GitHub runs them, against a local bare repository."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from loaderbench.gate.verdicts.accepting import accepts
 from loaderbench.git import git
 from loaderbench.project import packages
 from loaderbench.project.library import CHOICE, chosen
@@ -52,7 +54,7 @@ def step(tmp_path, home):
     def run(job, name, folder, status=0, **given):
         [found] = [each for each in job["steps"] if each.get("name") == name]
         declared = found.get("env", {})
-        given = {"ASV_CONFIG": ""} | given
+        given = {"ASV_CONFIG": "", "OWN": "", "TESTS": ""} | given
         assert {name for name, value in declared.items() if "${{" in value} <= given.keys()
         environment = os.environ | WORKFLOWS["nightly"]["env"] | declared | given
         environment |= {
@@ -244,5 +246,56 @@ def test_a_project_is_judged_by_its_own_suite(step, tmp_path, commit):
         "STRICT": "",
         "LABELS": "[]",
     }
-    step(JOBS["compare"], "Compare", tmp_path, 1, ASV_CONFIG="bench/asv.conf.json", **given)
+    step(
+        JOBS["compare"],
+        "Compare",
+        tmp_path,
+        1,
+        ASV_CONFIG="bench/asv.conf.json",
+        OWN="yes",
+        **given,
+    )
     assert "track_sides` changes its output" in (tmp_path / "job-summary.md").read_text()
+
+
+def test_a_project_is_judged_by_its_tests_and_the_label_that_it_is_given_fits(
+    step, tmp_path, commit
+):
+    name = "test_that_a_shape_has_any_sides_at_all_whatever_it_is"
+    test = f"import shapes\ndef {name}(): shapes.sides()"
+    git(tmp_path, "init", "--quiet", "library")
+    (tmp_path / "pyproject.toml").write_text('[tool.pytest.ini_options]\naddopts = "--unknown"')
+    (tmp_path / "library/test_shapes.py").write_text(test)
+    for sides in 4, 5:
+        (tmp_path / "library/shapes.py").write_text(f"def sides(): return {sides}")
+        commit(tmp_path / "library")
+    given = {"BENCH": "", "BUDGET": "", "THRESHOLD": "2%", "ALLOW": "", "STRICT": "", "OWN": "yes"}
+    step(JOBS["compare"], "Compare", tmp_path, 1, LABELS="[]", **given)
+    [label] = re.findall("`(accept-.*?)`", (tmp_path / "job-summary.md").read_text())
+    assert len(label) <= 50
+    assert accepts(label.removeprefix("accept-"), "output", f"test_shapes.py::{name}")
+    assert not accepts(label.removeprefix("accept-"), "output", "test_shapes.py::test_other")
+
+
+@pytest.mark.parametrize(
+    "file, text, is_found",
+    [
+        ("data/.gitattributes", "*.npy filter=lfs", True),
+        (".gitmodules", '[submodule "data"]', True),
+        (".gitattributes", "*.py text", False),
+    ],
+)
+def test_the_base_is_checked_out_too_if_it_has_submodules_or_files_in_lfs(
+    step, tmp_path, commit, file, text, is_found
+):
+    library, output = tmp_path / "library", tmp_path / "output"
+    git(tmp_path, "init", "--quiet", "library")
+    (library / "data").mkdir()
+    (library / file).write_text(text)
+    base = commit(library)
+    (library / file).unlink()
+    commit(library)
+    output.touch()
+    name = "Look for submodules and files in LFS"
+    step(JOBS["compare"], name, tmp_path, GITHUB_OUTPUT=str(output))
+    assert output.read_text() == (f"base={base}\n" if is_found else "")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from loaderbench.cli.gates import Loader, NoTiming, loader_gate, project_of
+from loaderbench.cli.gates import Loader, NoTiming, Tests, loader_gate, project_of
 from loaderbench.cli.options import (
     Bench,
     Budget,
@@ -32,6 +32,7 @@ def bisect(
     json: Json = False,
     loader: Loader = None,
     suite: Suite = None,
+    tests: Tests = False,
     writable: Writable = None,
 ) -> None:
     """Find the commit, or the release of a package, that made a case worse.
@@ -60,10 +61,10 @@ def bisect(
     elif not (bench or loader):
         raise UserError("name the case to follow: --bench TimeInterval, or --loader FILE.py:NAME.")
     engine.check(bench or (), budget, share(threshold))
-    project = None if loader is not None else project_of(suite, writable, None)
+    project = None if loader is not None else project_of(suite, writable, None, tests)
     with status(logs=True) as progress:
         if project is None:
-            opening = loader_gate(loader or "", writable, bench or suite, progress)
+            opening = loader_gate(loader or "", writable, bench or suite or tests, progress)
         else:
             if good and bad:
                 revisions.between(project.clone, good, bad)  # before anything is installed

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from loaderbench import clock
-from loaderbench.cli.gates import Loader, NoTiming, gate_of, loader_gate, project_of
+from loaderbench.cli.gates import Loader, NoTiming, Tests, gate_of, loader_gate, project_of
 from loaderbench.cli.options import (
     LONGEST_BUDGET,
     Bench,
@@ -104,6 +104,7 @@ def compare(
     config: Config = None,
     loader: Loader = None,
     suite: Suite = None,
+    tests: Tests = False,
     writable: Writable = None,
 ) -> None:
     """Say whether a change is safe to merge: its output, its memory and then its time.
@@ -114,6 +115,7 @@ def compare(
     \b
     Examples:
       loaderbench compare HEAD
+      loaderbench compare main...my-branch --tests
       loaderbench compare HEAD --upgrade numpy==2.3.0
       loaderbench compare A B --suite benchmarks/asv.conf.json --bench Parse --json
       loaderbench compare main --loader train.py:make_loader
@@ -139,11 +141,11 @@ def compare(
     accepted = sorted({*(accept or ()), *(["output"] if allow_output_change else [])})
     accepting.check(accepted)
     upgrades.check(upgrade or ())
-    if prepare and (head or upgrade or loader or data or listing):
+    if prepare and (head or upgrade or loader or data or listing or tests):
         raise UserError("--prepare takes one revision, and at most --bench. Leave the rest out.")
     if base is None and not listing:
         raise UserError("name the revision to compare with, such as: loaderbench compare main")
-    project = None if loader is not None else project_of(suite, writable, data)
+    project = None if loader is not None else project_of(suite, writable, data, tests)
     if project and base and not listing:  # a wrong name shows before anything is installed
         old, new, remarks = revisions.named(project.clone, base, head)
         asks_for_a_run = prepare or upgrade or everything or controls
@@ -159,7 +161,7 @@ def compare(
             with status(logs=True) as progress:
                 ends_at = progress.stop_in(deadline)
                 if project is None:
-                    others = bench or suite or data or config
+                    others = bench or suite or tests or data or config
                     opening = loader_gate(loader or "", writable, others, progress)
                 else:
                     opening = (
@@ -173,11 +175,11 @@ def compare(
                 base, head, remarks = revisions.named(gate.repository.clone, base, head)
                 if prepare:
                     return _prepare(gate, base, bench or (), controls)
-                closing.enter_context(gate.sides(base, head))
+                sides = closing.enter_context(gate.sides(base, head))
                 before, after, notes = causes.with_packages(
                     gate, base, head, upgrade or (), not keep_packages
                 )
-                notes[:0] = remarks
+                notes[:0] = *remarks, *dict.fromkeys(side.remark for side in sides if side.remark)
                 closing.enter_context(gate.sides(before, after))
                 ends_at = ends_at if deadline else progress.stop_in(DEADLINE + (budget or 0))
                 names = gate.cases(bench or (), controls, [before, after])

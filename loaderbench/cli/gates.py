@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 NoTiming = Annotated[
     bool, typer.Option("--no-timing", help="Compare only output, work and memory.")
 ]
+Tests = Annotated[
+    bool,
+    typer.Option(
+        "--tests",
+        help="Use the project's tests too, if no benchmark covers some of the changed code.",
+    ),
+]
 Loader = Annotated[
     str | None,
     typer.Option(
@@ -31,15 +38,19 @@ Loader = Annotated[
 ]
 
 
-def project_of(suite: Path | None, writable: list[Path] | None, data: object) -> "Project":
+def project_of(
+    suite: Path | None, writable: list[Path] | None, data: object, tests: bool = False
+) -> "Project":
     """Return the project to work on, and print it. With --data that is the chosen library."""
     from loaderbench.project.own import chosen_library, project_to_compare
 
-    if data and (suite or writable):
-        raise UserError("--data is for the bundled suite. Leave out --suite and --writable.")
+    if data and (suite or writable or tests):
+        raise UserError(
+            "--data is for the bundled suite. Leave out --suite, --tests and --writable."
+        )
     project = chosen_library() if data else project_to_compare(suite, writable or ())
     echo(f"Library: {project.description}", err=True)
-    return project
+    return project.with_tests() if tests else project
 
 
 @contextmanager
@@ -72,7 +83,7 @@ def loader_gate(
 
     if others:
         raise UserError(
-            "--loader names the one case. Leave out --bench, --suite, --data and --config."
+            "--loader names the one case. Leave out --bench, --suite, --tests, --data and --config."
         )
     place, _, name = target.rpartition(":")
     if not place.endswith(".py") or not name.isidentifier():

@@ -2,9 +2,10 @@
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from loaderbench.errors import UserError
 from loaderbench.folders import scratch_folder
 from loaderbench.gate.answer import gaps, package_gaps, states
 from loaderbench.gate.answer.states import Gap
-from loaderbench.gate.change import Change, Checkout
+from loaderbench.gate.change import Change, Checkout, edited_tests
 from loaderbench.gate.change.plan import Plan
 from loaderbench.gate.change.planner import plan_of
 from loaderbench.gate.instruments.instrument import Evidence
@@ -24,9 +25,11 @@ from loaderbench.gate.queue.evidence import instruments_for
 from loaderbench.gate.queue.examining import stages_of_one_run
 from loaderbench.gate.queue.jobs import Job, Jobs
 from loaderbench.gate.queue.options import LEAST_BUDGET, THRESHOLD, Options
+from loaderbench.gate.queue.testing import ComparingTests
 from loaderbench.gate.sides import Repository, Side, declarations, export
 from loaderbench.gate.sides.layout import Layout, Wanted, revision_of
 from loaderbench.gate.suites import Listing, Suite
+from loaderbench.gate.suites.pytest_suite import PytestSuite
 from loaderbench.gate.verdicts import Comparison
 from loaderbench.gate.worker import client, pool, server, sharing
 from loaderbench.gate.worker.messages import Pair, Task
@@ -52,6 +55,7 @@ def opened(
     progress: Progress = silent,
     cache_key: object = None,
     least_budget: float = LEAST_BUDGET,
+    tests: PytestSuite | None = None,
 ) -> Iterator["Gate"]:
     """Start a gate. Its one worker serves any number of comparisons, as its imports take seconds.
 
@@ -67,7 +71,7 @@ def opened(
         if cache_key:
             installed = sorted(worker.call(installed_versions).items())
             cache = EvidenceCache((cache_key, installed), environment)
-        yield Gate(repository, suite, worker, progress, cache, least_budget)
+        yield Gate(repository, suite, worker, progress, cache, least_budget, tests)
 
 
 @dataclass
@@ -80,6 +84,7 @@ class Gate:
     progress: Progress = silent
     cache: EvidenceCache | None = None
     least_budget: float = LEAST_BUDGET
+    tests: PytestSuite | None = None  # beside the suite, for the code that it does not cover
     listed: dict[str, Case] = field(default_factory=dict)  # the cases so far, by name
     latest: Listing = Listing()  # what the suite gave when it was last asked
     # Gives the answer of the comparison that is under way, given why that is cut short.
@@ -126,13 +131,29 @@ class Gate:
         with self.sides(*revisions) as sides:
             self.progress("Listing the cases")
 
-            def list_sides(blank: Case) -> listing.Replies:
-                tasks = [Task(self.suite, side, blank) for side in sides]
+            def list_sides(suite: Suite, sides: Sequence[Side], blank: Case) -> listing.Replies:
+                tasks = [Task(suite, side, blank) for side in sides]
                 return self.worker.call(server.listings, tasks, patterns)
 
-            self.latest = listing.of_all(self.suite.combinations, list_sides)
+            self.latest = Listing()
+            if not isinstance(self.suite, PytestSuite):
+                of_the_suite = partial(list_sides, self.suite, sides)
+                self.latest = listing.of_all(self.suite.combinations, of_the_suite)
+            if tests := self._tests:
+                found = listing.of_the_last(sides, lambda one: list_sides(tests, [one], Case("")))
+                cases, heavy = self.latest.cases + found.cases, self.latest.heavy + found.heavy
+                self.latest = replace(self.latest, cases=cases, heavy=heavy)
         self.listed.update({case.name: case for case in self.latest.cases})
         return list(self.latest.cases)
+
+    @property
+    def _tests(self) -> PytestSuite | None:
+        """The suite of the project's tests, with the files in which it has found any."""
+        tests = self.suite if isinstance(self.suite, PytestSuite) else self.tests
+        files = frozenset(
+            case.module for case in self.listed.values() if case.is_test and case.timed
+        )
+        return tests and replace(tests, modules=files)
 
     def _named(self, names: Sequence[str], revisions: Sequence[Wanted]) -> list[Case]:
         """Return the cases of these names. The suite is asked only if one is not known yet."""
@@ -163,9 +184,11 @@ class Gate:
                 self.worker.call(sharing.share, self.latest.heavy, {*old.packages, *new.packages})
             left = [Gap(sentence, "It must be importable") for sentence in self.unimported]
             left += package_gaps.of_declarations(old, new, self.layout) if options.examining else ()
-            result = partial(self._result, base, head, options, left)
+            result = partial(self._result, base, head, options, names, left)
+            tests = [case for case in cases if case.is_test]
+            cases = [case for case in cases if not case.is_test]
             run = self._comparing((old, new), cases, options, closing)
-            self.so_far = partial(result, run)
+            self.so_far = partial(result, [run])
             run.run()
             # The base may fail only for want of data that is new in the working tree.
             if revision_of(head) is None and old.withheld and run.examiner.only_head_runs:
@@ -175,8 +198,37 @@ class Gate:
                 if again.examiner.only_head_runs < run.examiner.only_head_runs:
                     run = again
                     left.append(gaps.of_new_files(old.withheld))
+            runs = [run] if cases or not tests else []
+            if tests and (not cases or (run.uncovered() and not run.is_blocked)):
+                runs.append(self._testing(base, head, run, tests, options, closing))
+                self.so_far = partial(result, runs)
+                runs[-1].run()
             self.worker.call(pool.clear)
-            return result(run, "")
+            return result(runs, "")
+
+    def _testing(
+        self,
+        base: Wanted,
+        head: Wanted,
+        run: Comparing,
+        tests: Sequence[Case],
+        options: Options,
+        closing: ExitStack,
+    ) -> ComparingTests:
+        """Return a comparison of tests, with the change and the probes of the benchmarks' `run`."""
+        suite, change, plan = self._tests, run.examiner.change, run.examiner.plan
+        assert suite
+        edits, old = change, change.base.side
+        if old.only_package:
+            sides = (replace(one.side, only_package="") for one in (change.base, change.head))
+            edits = Change(*map(Checkout, sides))
+        if files := [file for file in edits.files if suite.owns(file)]:
+            old = closing.enter_context(self.layout.side(base, revision_of(head) is not None))
+            edited_tests.copy_files(files, change.head.side, old)
+        folder = closing.enter_context(scratch_folder())
+        return ComparingTests(
+            old, edits, suite, self.worker, None, change, plan, folder, tests, options
+        )
 
     def _comparing(
         self, sides: Pair[Side], cases: Sequence[Case], options: Options, closing: ExitStack
@@ -184,10 +236,11 @@ class Gate:
         """Work out where the change's probes go, and return a comparison that is ready to run."""
         self.progress("Reading the change")
         change = Change(Checkout(sides[0]), Checkout(sides[1]))
+        suites = [suite for suite in (self.suite, self._tests) if suite]
         callers = {
             one
             for one in change.files
-            if self.suite.caller_name(sides[1], str(sides[1].folder / one))
+            if any(suite.caller_name(sides[1], str(sides[1].folder / one)) for suite in suites)
         }
         plan = (
             plan_of(change, declarations.changed_files(*sides) | callers)
@@ -202,27 +255,29 @@ class Gate:
         base: Wanted,
         head: Wanted,
         options: Options,
+        names: Sequence[str],
         left: Sequence[Gap],
-        run: Comparing,
+        runs: Sequence[Comparing],
         stopped: str,
     ) -> Comparison:
         """Draw the conclusion from what is known now. `stopped` says why it was cut short."""
-        verdicts, cases = run.verdicts, [one.case for one in run.standings.values()]
-        change = run.examiner.change
-        if options.examining and run.has_compared_all:
-            imports = (run.examiner.imports(one.name) for one in verdicts if one.checked)
+        verdicts = [verdict for run in runs for verdict in run.verdicts]
+        cases = [one.case for run in runs for one in run.standings.values()]
+        change = runs[0].examiner.change
+        if options.examining and all(run.has_compared_all for run in runs):
+            checked = [one.name for one in verdicts if one.checked]
+            imports = (run.examiner.imports(name) for run in runs for name in checked)
             unused = package_gaps.of_unused(change.packages, imports)
-            left = [*gaps.of_the_code(run.uncovered(), verdicts), *unused, *left]
+            uncovered = runs[0].uncovered(*runs[1:])
+            left = [*gaps.of_the_code(uncovered, verdicts, bool(self._tests)), *unused, *left]
         found = states.conclude(verdicts, left, options.accepted, options.threshold, stopped)
-        others = {
-            case.name for case in self.latest.cases if not case.is_control
-        } - run.standings.keys()
+        others = {case.name for case in self.latest.cases if not case.is_control} - set(names)
         return Comparison(
             base=revision_of(base) or "",
             head=revision_of(head),
             threshold=options.threshold,
-            confidence=1 - run.timer.error,
-            seconds=run.timer.spent,
+            confidence=1 - max(run.timer.error for run in runs),
+            seconds=sum(run.timer.spent for run in runs),
             cases=found.cases,
             decision=found.decision,
             left_out=len(others),
@@ -232,7 +287,7 @@ class Gate:
             remedies=tuple(dict.fromkeys(gap.remedy for gap in found.gaps if gap.remedy)),
             of_a_loader=any(case.is_loader for case in cases),
             packages=self.layout.versions_that_differ(change.base.side, change.head.side),
-            spent=dict(run.stopwatch.seconds),
+            spent=dict(sum((Counter(run.stopwatch.seconds) for run in runs), Counter[str]())),
             stopped=stopped,
         )
 

@@ -95,6 +95,10 @@ class Project(ABC):
     def gate(self, progress: Progress = silent) -> AbstractContextManager[Gate]:
         """Open a gate that compares its revisions with its suite."""
 
+    @abstractmethod
+    def with_tests(self) -> "Project":
+        """Return the same project, whose gate also has the cases that pytest finds in it."""
+
     def listing_gate(self) -> AbstractContextManager[Gate]:
         """Open a gate that only lists cases, and so needs nothing installed."""
         return self.gate()

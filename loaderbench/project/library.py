@@ -35,7 +35,9 @@ from loaderbench.folders import (
 )
 from loaderbench.gate import engine
 from loaderbench.gate.sides import Side, export
+from loaderbench.gate.sides.read_only import Protection, available
 from loaderbench.gate.suites.asv import PATIENCE, AsvSuite
+from loaderbench.gate.suites.pytest_suite import PytestSuite
 from loaderbench.progress import Progress, silent
 from loaderbench.project import CHOICE, Project, packages
 from loaderbench.project.packages import PINS
@@ -74,6 +76,7 @@ class ChosenLibrary(Project):
     package: str = "refanto"
     added: tuple[str, ...] = ()  # packages beside the pinned ones
     pinned: bool = True  # otherwise its sides run in this Python
+    has_tests: bool = False
 
     @cached_property
     def clone(self) -> Path:
@@ -186,7 +189,13 @@ class ChosenLibrary(Project):
             declares_output=True,
         )
         key = None if data else (synthetic.chosen_size(), self.extras, _suite_digest())
-        return engine.opened(self, suite, progress, key)
+        tests = PytestSuite(protection=Protection(available())) if self.has_tests else None
+        return engine.opened(self, suite, progress, key, tests=tests)
+
+    def with_tests(self) -> "ChosenLibrary":
+        """pytest is added for this command alone, so that it starts no new series."""
+        added = self.added if "pytest" in self.pins else (*self.added, "pytest")
+        return replace(self, added=added, has_tests=True)
 
     def listing_gate(self) -> AbstractContextManager[engine.Gate]:
         import_module("asv_runner")  # so that a missing extra is named

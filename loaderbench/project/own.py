@@ -5,11 +5,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from loaderbench import extras
 from loaderbench.errors import UserError
 from loaderbench.folders import digest, home, write_atomically
 from loaderbench.gate import engine
@@ -17,9 +18,11 @@ from loaderbench.gate.sides.read_only import Protection
 from loaderbench.gate.sides.users import BenchmarkedRepository, top_of
 from loaderbench.gate.suites import configuration
 from loaderbench.gate.suites.configuration import Configuration
+from loaderbench.gate.suites.pytest_suite import PytestSuite
 from loaderbench.process import installed_packages
 from loaderbench.progress import Progress, silent
 from loaderbench.project import CHOICE, Project
+from loaderbench.project.tested import ProjectWithTests
 
 if TYPE_CHECKING:
     from loaderbench.project.library import ChosenLibrary
@@ -34,6 +37,7 @@ class OwnSuite(Project):
 
     configuration: Configuration
     writable: Sequence[Path] = ()
+    has_tests: bool = False
 
     @cached_property
     def repository(self) -> BenchmarkedRepository:
@@ -84,7 +88,13 @@ class OwnSuite(Project):
 
     def gate(self, progress: Progress = silent) -> AbstractContextManager[engine.Gate]:
         suite = self.configuration.suite()
-        return engine.opened(self.repository, suite, progress, least_budget=LEAST_BUDGET)
+        folder, tests = self.repository.subfolder, None
+        if self.has_tests:
+            tests = PytestSuite(folder, extras.read(self.clone / folder))
+        return engine.opened(self.repository, suite, progress, None, LEAST_BUDGET, tests)
+
+    def with_tests(self) -> Project:
+        return replace(self, has_tests=True)
 
     @cached_property
     def pins(self) -> dict[str, str]:
@@ -121,15 +131,18 @@ def project_here(suite: Path | None = None, writable: Sequence[Path] = ()) -> Pr
 
 
 def project_to_compare(suite: Path | None, writable: Sequence[Path]) -> Project:
-    """Return what `project_here` does, but refuse a repository with no suite and no choice.
+    """Return what `project_here` does, but in a repository with no suite and no choice, its tests.
 
     There, a verdict on the bundled example would be taken for one on that repository.
     """
     found, top = _configuration(suite), top_of(Path.cwd().resolve())
     if top and not found and not (home() / CHOICE).exists():
+        if tested := ProjectWithTests.here(top, writable):
+            return tested
         raise UserError(
-            f"{top} has no asv.conf.json at its top or one folder down. Name one with --suite, or "
-            "choose a library: loaderbench use CLONE, or loaderbench use --bundled."
+            f"{top} has no asv.conf.json at its top or one folder down, and no tests. Name a suite "
+            "with --suite, or choose a library: loaderbench use CLONE, or loaderbench use "
+            "--bundled."
         )
     return _project_of(found, writable)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from loaderbench.gate.answer.summary import checked, gain
 from loaderbench.gate.queue.sequential import FIRST_CALL, FIRST_EPOCH
 from loaderbench.gate.verdicts import Comparison, Verdict
-from loaderbench.gate.verdicts.accepting import KINDS, options_for
+from loaderbench.gate.verdicts.accepting import KINDS, labels_for, options_for
 from loaderbench.units import plural
 
 Quote = Callable[[str], str]  # for the library's own words
@@ -17,6 +17,8 @@ def findings(case: Verdict) -> list[str]:
     """Return a word or two for each way in which the case got worse or was fixed."""
     words = ["newly fails"] if case.newly_failed else []
     words += [_OUTPUT[case.right]] if case.output_changed else []
+    if case.is_meant:
+        words.append("edited" if case.output_changed else "new")
     words += [one.label for one in case.worsenings]
     if case.verdict in ("slower", "fixed") and "output fixed" not in words:
         words.append(case.verdict)
@@ -115,6 +117,13 @@ def _how_to_accept(result: Comparison, quote: Quote) -> str:
         for kind, cases in worse.items()
     )
     return f"If the change is meant, pass {quote(' '.join(options))}."
+
+
+def labels(result: Comparison) -> list[str]:
+    """Return the labels of a pull request that would accept all that blocks its merge."""
+    worse = _worse(result.cases, result.objections)
+    by_kind = (labels_for(kind, [case.name for case in cases]) for kind, cases in worse.items())
+    return [] if result.of_a_loader else [label for each in by_kind for label in each]
 
 
 def _worst(kind: str, cases: Sequence[Verdict], quote: Quote) -> str:

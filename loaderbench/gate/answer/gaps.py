@@ -6,15 +6,22 @@ from loaderbench.gate.answer.states import Gap
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.output.outputs import LEFT_OUT
 
-RUN_IT = "A benchmark or a scenario whose calls run that code, and use its result, would cover it"
+RUN_IT = (
+    "A benchmark or a scenario whose calls run that code, and use its result, would cover it. "
+    "So may the project's tests, with --tests"
+)
+TEST_IT = "A test whose calls run that code, and use its result, would cover it"
 RUN_IT_IN_THE_LOADER = "A loader whose settings lead to that code would cover it"
 
 
-def of_the_code(uncovered: Sequence[str], cases: Sequence[Verdict]) -> Iterator[Gap]:
+def of_the_code(
+    uncovered: Sequence[str], cases: Sequence[Verdict], with_tests: bool
+) -> Iterator[Gap]:
     """Yield the changed code that is not covered, and then the output that could not cover it."""
     remedy = RUN_IT_IN_THE_LOADER if any(case.output_seen for case in cases) else RUN_IT
-    yield from (Gap(words, remedy) for words in uncovered)
-    for case in cases if uncovered else ():
+    yield from (Gap(words, TEST_IT if with_tests else remedy) for words in uncovered)
+    # Among thousands of tests some always vary, and naming them would bury the code.
+    for case in cases if uncovered and not with_tests else ():
         if case.why_not_comparable in LEFT_OUT and not case.output_seen:
             what = f"its output for {case.not_comparable[0]} covers nothing"
             yield Gap(f"{case.name}: {what}, as {case.why_not_comparable}", "")

@@ -84,6 +84,8 @@ def markdown(result: Comparison) -> str:
         f"**{answer.of(result, code)}**",
         *(f"\n{remark}" for remark in _remarks(result, code)),
     ]
+    if labels := ", ".join(map(code, answer.labels(result))):
+        lines.append(f"\nIn loaderbench's workflow, label the pull request instead: {labels}.")
     if rows := summary.rows(result):
         lines += ["", markdown_table(["Checked", "Cases"], rows)]
     lines += table(shown)
@@ -135,8 +137,10 @@ def _spent(result: Comparison) -> str:
 
 def _divided(result: Comparison) -> tuple[list[Verdict], list[Verdict]]:
     """Divide the cases into those that matter, with the worse ones first, and the rest."""
-    shown = [case for case in result.cases if case.worse or case.is_fix or case.verdict == "faster"]
-    rest = [case for case in result.cases if case not in shown]
+    shown, rest = list[Verdict](), list[Verdict]()
+    for case in result.cases:
+        is_listed = case.output_changed or case.is_fix or case.verdict == "faster"
+        (shown if case.worse or is_listed else rest).append(case)
     return sorted(shown, key=lambda c: not c.worse), sorted(rest, key=lambda c: not c.reached)
 
 

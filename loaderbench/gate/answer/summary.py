@@ -21,8 +21,11 @@ def checked(result: Comparison) -> str:
         which = "" if finished == len(result.cases) else " that ran"
         return f"the change reaches none of the {plural(finished, 'case')}{which}"
     fixes = sum(case.is_fix for case in reached)
-    if not (same := [case for case in ran if not (case.worse or case.is_fix)]):
-        return f"it fixes {plural(fixes, 'case')}" if fixes else ""
+    meant = sum(case.is_meant for case in reached)
+    done = [f"fixes {plural(fixes, 'case')}"] if fixes else []
+    done += [f"passes {plural(meant, 'new or edited test')}"] if meant else []
+    if not (same := [case for case in ran if not (case.worse or case.is_fix or case.is_meant)]):
+        return f"it {' and '.join(done)}" if done else ""
     timed = sum(bool(_ruled_out(case, result.threshold)) for case in same)
     weighed = _with_no_more_memory(same)
     what = "same output and memory" if weighed >= max(1, timed) else "same output"
@@ -31,8 +34,10 @@ def checked(result: Comparison) -> str:
         what += ", and no slower," if timed else ""
     else:
         what = "same output"
-    if fixes or any(case.worse for case in reached):
+    if done or any(case.worse for case in reached):
         words = f"{what} in {plural(len(same), 'other case')}"
+        if meant:
+            return f"it {' and '.join(done)}, with the {words}"
         return f"it fixes {fixes}, with the {words}" if fixes else words
     which = "the one case" if len(same) == 1 else f"the {len(same):,} cases"
     rest = f", and no slower in the {timed:,} that it runs in" if timed and not is_alike else ""
@@ -71,6 +76,7 @@ def rows(result: Comparison) -> list[tuple[str, str]]:
     reached = [case for case in result.cases if case.reached]
     ran = [case for case in reached if case.checked]
     same = [case for case in ran if not (case.output_changed or case.newly_failed)]
+    same = [case for case in same if not (case.is_meant or case.is_fix)]
     timed = [case for case in result.cases if case.owed == "time" and case.verdict != "slower"]
     bounds = Counter(filter(None, (_ruled_out(case, result.threshold) for case in timed)))
     counts = {
@@ -89,6 +95,7 @@ def rows(result: Comparison) -> list[tuple[str, str]]:
             one.reason == ONLY_IMPORTS for one in ran
         ),
         "Fixed": sum(case.is_fix for case in reached),
+        "New tests, and edited ones with other output": sum(one.is_meant for one in reached),
         "Worse": sum(bool(case.worse) for case in result.cases),
         "Skipped by the suite": sum(case.state == "skipped" for case in result.cases),
         "Unchecked": sum(case.state == "unchecked" for case in result.cases),

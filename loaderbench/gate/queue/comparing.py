@@ -106,10 +106,17 @@ class Comparing:
         """Whether the output of every case that the change reaches has been compared."""
         return all(one.verdict.reason != UNFINISHED for one in self.standings.values())
 
-    def uncovered(self) -> list[str]:
-        """Word each piece of the change that no case has covered so far."""
-        covered = {probe for one in self.standings.values() for probe in one.verdict.covered}
-        return list(self.examiner.plan.uncovered(covered, self.examiner.fired))
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a case is worse, in a way that is not accepted."""
+        return bool(self._objected)
+
+    def uncovered(self, *others: "Comparing") -> list[str]:
+        """Word each piece of the change that no case has covered, here or in these other runs."""
+        standings = (one for run in (self, *others) for one in run.standings.values())
+        covered = {probe for one in standings for probe in one.verdict.covered}
+        fired = self.examiner.fired.union(*(run.examiner.fired for run in others))
+        return list(self.examiner.plan.uncovered(covered, fired))
 
     def run(self) -> None:
         """Work until nothing more can be learned, or until enough is known against the change."""
@@ -171,11 +178,15 @@ class Comparing:
         for one in every:
             self._plan_for(one)
 
-    def _do(self, work: Work, one: Standing) -> None:
-        """Do a piece of work, or start the jobs for it."""
+    def _report(self, work: Work, one: Standing) -> None:
+        """Give a line of progress on the work that begins."""
         left = len(self._steps.keys() | self._jobs.names | {one.case.name})
         counted = f"{len(self.standings) - left} of {len(self.standings)} cases are done"
         self._worker.progress(f"{_DOING[work].capitalize()}: {counted}. {one.case.name}")
+
+    def _do(self, work: Work, one: Standing) -> None:
+        """Do a piece of work, or start the jobs for it."""
+        self._report(work, one)
         if work in (Work.FIND_AT_FULL_SIZE, Work.COMPARE_AT_FULL_SIZE):
             one.is_small, one.done = False, set()
         if work in (Work.FIND, Work.FIND_AT_FULL_SIZE):

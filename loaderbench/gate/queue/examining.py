@@ -42,7 +42,7 @@ class Examiner:
     only_head_runs: set[str] = field(default_factory=set)  # as they fail or skip on the base
     fired: set[int] = field(default_factory=set)  # in the cases whose output was compared
     has_hung: bool = False  # a case that ends on the base
-    _evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)
+    evidence: dict[str, Pair[Evidence]] = field(default_factory=dict)
 
     @property
     def _checkouts(self) -> Pair[Checkout]:
@@ -56,16 +56,16 @@ class Examiner:
             self._give_a_test(one)
         elif not self.plan:
             one.is_small = False
-            self._is_not_reached(one)
+            self.note_as_not_reached(one)
         elif self.plan.everywhere or one.case.is_loader:  # a loader is read only once
             one.extent = self.plan.everywhere or "runs"
 
     def imports(self, name: str) -> set[str] | None:
         """Return the packages that a case uses on either side, or None if that is not known."""
-        if name not in self._evidence:
+        if name not in self.evidence:
             return None
         found: set[str] = set()
-        for checkout, one in zip(self._checkouts, self._evidence[name], strict=True):
+        for checkout, one in zip(self._checkouts, self.evidence[name], strict=True):
             found |= {*one.trace.packages, *packages_imported_by(checkout, one.trace.modules)}
         return found
 
@@ -85,7 +85,7 @@ class Examiner:
             if failure:
                 one.verdict = replace(not_measured(name, failure, failure), reached=False)
             elif not one.extent:
-                self._is_not_reached(one)
+                self.note_as_not_reached(one)
             self.on_update(one)
 
         self.jobs.add(Job(self._task(one, HEAD), self.change.head, None, found))
@@ -134,7 +134,8 @@ class Examiner:
             records=is_observed and self.suite.records_calls(one.case),
         )
 
-    def _is_not_reached(self, one: Standing) -> None:
+    def note_as_not_reached(self, one: Standing) -> None:
+        """Note that the change does not reach a case."""
         one.extent = ""
         one.verdict = Verdict(one.case.name, "same", reached=False, is_brief=one.is_small)
         if (self.options.everything or one.case.is_control) and owed_by(one.case) == "time":
@@ -154,9 +155,9 @@ class Examiner:
             one.extent = self.plan.extent(one.fired)
             if one.extent and (head.trace.imports_in_calls or self.options.times_all):
                 one.extent = "runs"
-            one.functions, self._evidence[name] = self.plan.functions(one.fired), found
+            one.functions, self.evidence[name] = self.plan.functions(one.fired), found
             if not (one.extent or base.failure or head.failure):
-                return self._is_not_reached(one)
+                return self.note_as_not_reached(one)
         instruments = evidence.instruments_for(stages)
         verdict = evidence.judged(one.verdict, found, tasks, instruments, self.worker)
         ends_alike = base.failure and head.failure and base.failure.outcome == head.failure.outcome
@@ -176,9 +177,9 @@ class Examiner:
             self.fired |= one.fired if verdict.output_compared or verdict.covered else set()
             one.holds_more |= LIMITS["peak"].is_exceeded(head.peak - base.peak, base.peak)
             self.timer.learn_from(found)
-            self._note_what_is_owed(one)
+            self.note_what_is_owed(one)
 
-    def _note_what_is_owed(self, one: Standing) -> None:
+    def note_what_is_owed(self, one: Standing) -> None:
         """Give a case whose output was compared a test, or the reason why it is not timed."""
         owed, verdict = owed_by(one.case), one.verdict
         only_imports = one.extent == "loads" and not one.case.is_control

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from loaderbench.cases import Case, Variables, variant_of
 from loaderbench.errors import UserError
+from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Listing
 from loaderbench.gate.worker.messages import Failure
 
@@ -28,6 +29,16 @@ def of_all(combinations: Sequence[Variables], list_sides: Callable[[Case], Repli
         passed_over.update(found.passed_over)
         heavy = heavy if variables else found.heavy  # with variables, a case has its own Python
     return Listing(tuple(cases), broken, tuple(sorted(passed_over)), heavy)
+
+
+def of_the_last(sides: Sequence[Side], list_side: Callable[[Side], Replies]) -> Listing:
+    """List the tests of the head, or of the base if pytest cannot even start on the head."""
+    replies: list[Listing | Failure | None] = []
+    for side in reversed(sides):
+        replies += list_side(side)
+        if isinstance(listed := replies[-1], Listing):
+            return listed
+    return _of_the_sides(replies)
 
 
 def _of_the_sides(replies: Replies) -> Listing:

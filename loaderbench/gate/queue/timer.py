@@ -1,13 +1,13 @@
 """Timing cases on two sides, and confirming a slowdown in a new Python before it counts."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from loaderbench import clock
 from loaderbench.cases import Case
-from loaderbench.gate.instruments import epochs, measures, profile, timing
+from loaderbench.gate.instruments import epochs, measures, profile, session_timing, timing
 from loaderbench.gate.instruments.batches import BatchesInstrument
 from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.profiler import changes
@@ -18,7 +18,7 @@ from loaderbench.gate.queue.sequential import FIRST_CALL, PairedTest
 from loaderbench.gate.queue.standing import Standing
 from loaderbench.gate.sides import Side
 from loaderbench.gate.suites import Suite
-from loaderbench.gate.verdicts import LARGEST_DOUBT, SUSPECTED, TimeChange, Verdict
+from loaderbench.gate.verdicts import LARGEST_DOUBT, NOT_TIMED, SUSPECTED, TimeChange, Verdict
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
@@ -41,6 +41,7 @@ LEAST_GROWTH = 0.1  # of the first one's. A function that grew by less is noise 
 EXPLAINED = 0.25  # of a loader's slowdown, at least, must show in its profile
 UNCONFIRMED = "it was slower at first, but not in new processes"
 NO_ROOM = Failure("skipped", "the loaders of both sides do not fit in memory together")
+NO_PASS = Failure("skipped", "it looked slower, and then did not pass when it was timed again")
 _numbers = count(1)  # of new Pythons
 
 
@@ -54,6 +55,7 @@ class PairTimer:
     options: Options
     loading_for: Callable[[Case], Call[Any] | None] = lambda _: None
     imports: Callable[[str], set[str] | None] = lambda _: None  # of a case, where known
+    base_of: Callable[[Case], Side | None] = lambda _: None  # where a case has another
     two_epochs: float = 0  # about the seconds that both sides take for them, for a user's loader
     spent: float = 0
     error: float = paired.error_rate(1)  # for each interval
@@ -141,6 +143,28 @@ class PairTimer:
         tasks = self.tasks(one.case, python, number, self._timed)
         self._add(one, one.test, tasks, self._budget_for([one.test]), self.loading_for(one.case))
 
+    def add_blocks(self, tests: Sequence[Standing]) -> None:
+        """Time many of a project's tests in one more pair of processes.
+
+        One that does not pass there is timed no further. Failures are judged by the untimed runs.
+        """
+        began = clock.now()
+        cases = [one.case for one in tests]
+        blocks = self.worker.call(session_timing.blocks, self.tasks(cases[0]), cases)
+        seconds = clock.now() - began
+        self.spent += seconds
+        for one in (one for one in tests if one.case.name in blocks):
+            assert one.test
+            if block := blocks[one.case.name]:
+                one.test.add(block, seconds / len(blocks))
+            elif not one.test.blocks:
+                untimed = replace(one.verdict, verdict="inconclusive", owed="", reason=NOT_TIMED)
+                one.test, one.verdict = None, untimed
+            elif one.test.is_screened:
+                one.deciding = one.test
+            else:
+                one.test.add((NO_PASS, NO_PASS), 0)
+
     def _add(
         self,
         one: Standing,
@@ -177,6 +201,9 @@ class PairTimer:
         is_first_look: bool,
     ) -> timing.TimedPair | Pair[Failure | None]:
         """Measure one pair of processes in the way that suits the case, or say why they failed."""
+        if (case := tasks[0].case).is_test:
+            found = self.worker.call(session_timing.blocks, tasks, [case])[case.name]
+            return found or (NO_PASS, NO_PASS)
         if tasks[0].case.is_measure:
             return self.worker.call(measures.block, tasks)
         if not tasks[0].case.is_loader:
@@ -199,7 +226,7 @@ class PairTimer:
         imports = None if None in each else frozenset[str]().union(*filter(None, each))
         base, head = (
             Task(self.suite, side, case, round=number, python=python, imports=imports)
-            for side in self.sides
+            for side in (self.base_of(case) or self.sides[0], self.sides[1])
         )
         return base, head
 

@@ -42,6 +42,7 @@ class Side:
     # If it had to be built: the matrix's build variables as they were then. None means unset.
     built_with: Mapping[str, str | None] = field(default_factory=dict)
     error: str = ""  # why nothing can run on it, such as a failed build
+    remark: str = ""  # what the answer must say of it, such as why its version is not right
     withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given
     absent: Mapping[str, str] = field(default_factory=dict)  # unfetched submodules' commits
     upgrades: tuple[Package, ...] = ()  # that it has in place of the installed ones, or beside them

@@ -40,6 +40,14 @@ _VERSIONS = (
     "PDM_BUILD_SCM_VERSION",
     "POETRY_DYNAMIC_VERSIONING_BYPASS",
 )
+_TAKES_TAGS = re.compile(
+    rb"setuptools.scm|use_scm_version|hatch.vcs|poetry.dynamic.versioning|source\s*=\s*.scm"
+)
+_ARCHIVED_TAGS = b"$Format:%d$"  # which versioneer has `git archive` replace
+NO_TAG = (
+    "The project takes its version from git's tags, and this clone has none before a revision, so "
+    "that has a wrong version. Get them with: git fetch --tags, and in a shallow clone --unshallow."
+)
 
 
 class Failed(Exception):
@@ -58,6 +66,22 @@ def compiles(project: Path, packages: Mapping[str, Path]) -> bool:
         return True
     sources = (file for name, folder in packages.items() for file in (folder / name).rglob("*"))
     return any(file.suffix in COMPILED_SOURCES and "tests" not in file.parts for file in sources)
+
+
+def takes_its_version_from_tags(project: Path) -> bool:
+    """Tell whether the project's build asks git for the version."""
+    files = (project / name for name in (*_BUILD_FILES, "setup.cfg"))
+    return any(_TAKES_TAGS.search(file.read_bytes()) for file in files if file.is_file())
+
+
+def give_versioneer(tag: str, packages: Mapping[str, Path]) -> bool:
+    """Write a tag where versioneer looks in an export, and tell whether there is such a place."""
+    files = (folder / name / "_version.py" for name, folder in packages.items())
+    own = (file for file in files if file.is_file() and file.resolve() == file)
+    marked = [file for file in own if _ARCHIVED_TAGS in file.read_bytes()]
+    for file in marked if re.fullmatch(r"[\w./+-]+", tag) else ():
+        file.write_bytes(file.read_bytes().replace(_ARCHIVED_TAGS, f" (tag: {tag})".encode()))
+    return bool(marked)
 
 
 def wheel(
@@ -119,13 +143,18 @@ def pretending(version: str) -> dict[str, str]:
     return dict.fromkeys(_VERSIONS, version)
 
 
+def latest_tag(clone: Path, revision: str | None) -> str:
+    """Return the latest tag before a revision that has a version in it, or the empty string."""
+    options = "--tags", "--abbrev=0", "--match=*[0-9].[0-9]*"
+    return git(clone, "describe", *options, revision or "HEAD", check=False)
+
+
 def version_of(clone: Path, revision: str | None) -> str:
     """Return the version in a revision's latest tag, or 0.0.0.
 
     With the commit's hash in the version, every change would reach every case.
     """
-    tag = git(clone, "describe", "--tags", "--abbrev=0", revision or "HEAD", check=False)
-    number = re.search(r"\d+(\.\d+)+", tag)
+    number = re.search(r"\d+(\.\d+)+((a|b|rc)\d+)?(\.post\d+)?", latest_tag(clone, revision))
     return number[0] if number else "0.0.0"
 
 

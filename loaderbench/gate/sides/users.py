@@ -82,7 +82,7 @@ class UsersRepository:
 
 @dataclass(frozen=True)
 class BenchmarkedRepository(UsersRepository):
-    """A project with an asv suite. Its sides have the working tree's benchmarks, and are built."""
+    """A project with a suite or tests. Its sides are built, and have the working tree's suite."""
 
     benchmarks: Path | None = None  # from the top of the repository. None if they lie outside it
     subfolder: Path = Path()  # that holds the project
@@ -111,13 +111,22 @@ class BenchmarkedRepository(UsersRepository):
         )
         if not build.is_possible(project):
             return side
-        if not (build.compiles(project, found) or self._lacks_generated_files(side, found)):
+        tag = build.latest_tag(self.clone, revision)
+        takes_tags = build.takes_its_version_from_tags(project)
+        if (build.give_versioneer(tag, found) or takes_tags) and not tag:
+            side = replace(side, remark=build.NO_TAG)
+        is_needed = build.compiles(project, found) or self._lacks_generated_files(side, found)
+        if not (is_needed or takes_tags):
             return side
-        side = replace(side, built_with=self.build_variables)
+        side = replace(side, built_with=self.build_variables if is_needed else {})
         try:
             wheel = build.wheel(self.clone, revision, self.subfolder, self.benchmarks, side)
         except build.Failed as failure:
-            return replace(side, error=str(failure))
+            if is_needed:
+                return replace(side, error=str(failure))
+            return replace(
+                side, remark=f"A revision lacks its version from git's tags, as {failure}."
+            )
         added = build.unpack(wheel, found, next(iter(side.import_paths)))
         return replace(side, packages=tuple(sorted({*side.packages, *added})))
 

@@ -16,8 +16,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from loaderbench import extras, schema
 from loaderbench.errors import UserError
 from loaderbench.folders import expanded
+from loaderbench.gate.sides import build
 from loaderbench.gate.sides.users import BenchmarkedRepository, protection_of, top_of
 from loaderbench.gate.suites.asv import AsvSuite
+from loaderbench.git import git
 
 NAMES = "asv.conf.json", "asv.conf.jsonc"
 ASVS_TIMEOUT = 60  # seconds for a benchmark, as asv has it by default
@@ -64,15 +66,39 @@ class Configuration:
             raise UserError(f"there is no folder {folder}. Check benchmark_dir in {self.file}.")
         return folder
 
-    @property
+    @cached_property
     def clone(self) -> Path:
-        """The repository that `repo` names if that is a folder, and else the one that we are in."""
-        named = (self.file.parent / str(self.settings.get("repo") or ".")).resolve()
-        folders = [named] if named.is_dir() else []
-        if top := next(filter(None, map(top_of, [*folders, Path.cwd().resolve()])), None):
+        """The repository that `repo` names if that is a folder, and else the one that we are in.
+
+        If we are in one that holds only the suite, it is the project's clone beside that.
+        """
+        repo = str(self.settings.get("repo") or ".")
+        named = (self.file.parent / repo).resolve()
+        if top := top_of(named) if named.is_dir() else None:
+            return top
+        top, name = top_of(Path.cwd().resolve()), _last_part(repo)
+        if top and (top != top_of(self.file) or self._holds_the_project(top, name)):
+            return top
+        if top and name and (top.parent / name / ".git").exists():
+            return top.parent / name
+        if top and build.is_possible(top / str(self.settings.get("repo_subdir") or "")):
             return top
         raise UserError(
-            f"{self.file} names no git repository here. Run this in the project's clone."
+            f"{self.file} names no git repository here. Run this in the project's clone, with "
+            f"--suite {self.file}"
+        )
+
+    def _holds_the_project(self, top: Path, name: str) -> bool:
+        """Tell whether a clone has the repository's `name`, or the project's package."""
+        remotes = git(top, "config", "--get-regexp", r"^remote\..*\.url$", check=False).splitlines()
+        if name.lower() in (_last_part(one).lower() for one in (top.name, *remotes)):
+            return True
+        packages = {
+            str(one).lower().replace("-", "_") for one in (name, self.settings.get("project"))
+        }
+        files = git(top, "ls-files", "*.py", check=False).lower()
+        return any(
+            re.search(rf"(^|/){re.escape(one)}(/__init__)?\.py$", files, re.M) for one in packages
         )
 
     @property
@@ -185,6 +211,11 @@ def find(named: Path | None) -> Configuration | None:
         names = ", ".join(map(str, files))
         raise UserError(f"there are several asv suites: {names}. Name one with --suite.")
     return Configuration.read(files[0]) if files else None
+
+
+def _last_part(address: str) -> str:
+    """Return the name of the folder into which git would clone this address."""
+    return re.split(r"[/:]", address.rstrip("/"))[-1].removesuffix(".git")
 
 
 def _files_in(folder: Path) -> list[Path]:

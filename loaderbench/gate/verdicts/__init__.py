@@ -99,6 +99,7 @@ class Verdict:
     time_seen: Seen | None = None  # of a loader's epoch, in each turn
     is_brief: bool = False  # its untimed runs were only at the suite's small size
     is_headline: bool = False  # it stands for real use, as the suite says
+    is_meant: bool = False  # a test that is new, or is edited and has other output
     covered: tuple[int, ...] = ()  # the probes that fired in calls whose output was compared
     ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
     skipped_by_suite: bool = False  # on both sides
@@ -113,7 +114,7 @@ class Verdict:
         kinds = {one.kind for one in self.worsenings}
         if self.newly_failed:
             kinds.add("failure")
-        if self.output_changed and self.right != "head":
+        if self.output_changed and self.right != "head" and not self.is_meant:
             kinds.add("output")
         if self.verdict == "slower":
             kinds.add("time")

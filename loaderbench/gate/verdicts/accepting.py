@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable
 
 from loaderbench.cases import check_patterns
 from loaderbench.errors import UserError
+from loaderbench.folders import digest
 
 KINDS = "failure", "output", "memory", "time"  # of getting worse
 MOST_NAMED = 3  # cases in the options that we suggest. More would not fit on a line
+LONGEST_LABEL = 50  # characters, as GitHub has it
 
 
 def check(accepted: Iterable[str]) -> None:
@@ -26,10 +28,10 @@ def check(accepted: Iterable[str]) -> None:
 def accepts(option: str, kind: str, name: str) -> bool:
     """Tell whether one value of --accept covers this kind of change in the named case.
 
-    Its pattern is a regular expression, as for --bench, or a case's whole name.
+    Its pattern is a regular expression, as for --bench, or a case's whole name or its short one.
     """
     its_kind, _, pattern = option.partition(":")
-    return its_kind == kind and (pattern == name or bool(re.search(pattern, name)))
+    return its_kind == kind and (pattern in (name, _short(name)) or bool(re.search(pattern, name)))
 
 
 def objections(accepted: Iterable[str], kinds: Iterable[str], name: str) -> list[str]:
@@ -42,6 +44,22 @@ def options_for(kind: str, names: Collection[str]) -> str:
     if len(names) <= MOST_NAMED:
         return " ".join(f"--accept {_quoted(f'{kind}:{_pattern_for(name)}')}" for name in names)
     return f"--accept {kind}:PATTERN"
+
+
+def labels_for(kind: str, names: Collection[str]) -> list[str]:
+    """Return the labels of a pull request that would accept this kind of change in these cases."""
+    if len(names) > MOST_NAMED:
+        return [f"accept-{kind}:PATTERN"]
+    whole = {name: f"accept-{kind}:{_pattern_for(name)}" for name in names}
+    return [
+        label if len(label) <= LONGEST_LABEL else f"accept-{kind}:{_short(name)}"
+        for name, label in whole.items()
+    ]
+
+
+def _short(name: str) -> str:
+    """Return a name for a case that fits into any label."""
+    return f"#{digest(name)}"
 
 
 def _pattern_for(name: str) -> str:
