@@ -259,10 +259,10 @@ class ComparingTests(Comparing):
             if unlike
             else {}
         )
-        for name, sites in passed.items():
-            judged = calls.concluded(sites, outcomes.get(name, {}))
+        for name, both in passed.items():
+            judged = calls.concluded(both, outcomes.get(name, {}))
             verdict = Verdict(name, "same", checked=True, covered=tuple(sorted(judged.covered)))
-            verdict = output.with_differences(verdict, judged.differences, bool(sites[BASE]))
+            verdict = output.with_differences(verdict, judged.differences, bool(both[BASE]))
             self._take_the_output(self.standings[name], verdict)
 
     def _passes_on_both(
