@@ -74,7 +74,7 @@ class Ledger:
         self._transcript: Transcript | None = None
         self._asked: Collection[Entry] = ()
         self.wanted: Collection[str] = ()  # the only sites that a transcript is made of
-        self.is_importing = True
+        self.is_importing, self.allowance = True, ALLOWANCE
         self._folders: set[str] = set()
         self.leave_out(folders)
 
@@ -160,7 +160,7 @@ class Ledger:
     def _read(self, account: _Account, entry: Entry, value: Any, allowance: str | None) -> bool:
         """Take a snapshot unless the allowance is spent, and tell whether the value was read."""
         if allowance:
-            at_first, each_time = ALLOWANCE[allowance]
+            at_first, each_time = self.allowance[allowance]
             times = account.calls + account.items
             if account.spent[allowance] > at_first + each_time * times:
                 return False

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 TIMEOUT = 120  # seconds for one test, after which it counts as hung
 LISTING_TIMEOUT = 600  # seconds to collect all tests, which imports all that they use
+# There are far more tests than benchmarks, so a loop over one growing object may spend less on
+# reading it after each call. Its last state is always read. The unit is a snapshot's cost.
+_ALLOWANCE = {"state": (200_000, 100)}
 # These belong to the tests, whatever pytest collects. A package's `testing` is part of its library.
 _OF_THE_TESTS = re.compile(r"(^|/)(tests/|conftest\.py$)|^(test|testing)/")
 # pytest may be set to collect from the library's own modules too. Those have none of these words.
@@ -88,7 +91,8 @@ class PytestSuite:
             stopwatch = CallStopwatch(top, lambda file: self.caller_name(place.side, file))
         if place.recorder:
             place.recorder.stop()
-            place.recorder.ledger.is_importing = False
+            ledger = place.recorder.ledger
+            ledger.is_importing, ledger.allowance = False, ledger.allowance | _ALLOWANCE
         self._start(place, {case.module, *self.collected}).stopwatch = stopwatch
 
     def open(self, case: Case, place: Place) -> Operation:
