@@ -11,6 +11,7 @@ changes, and the runs take them in turn. KIND is one of:
     harmless  one harmless line more
     planted   5 % more CPU time in the function
     bursts    the same, all in every 32nd call: reading the clock would slow a short function more
+    other     30 % more, only where the benchmark that follows an @ in --edit calls the function
     workers   in a loader's workers alone, the function adds to all of their CPU time
 
 Each trial is added to FILE as it ends, and the same command resumes. With no KIND, it only prints
@@ -51,6 +52,17 @@ finally:
     while clock.process_time() < until:
         pass
 """
+SLOWED_FOR_ONE = """
+import sys as system, time as clock
+began = system._getframe(1).f_code.co_name == "CALLER" and clock.process_time()
+try:
+    pass
+finally:
+    if began:
+        until = began + 1.3 * (clock.process_time() - began)
+        while clock.process_time() < until:
+            continue
+"""
 SLOWED_IN_BURSTS = """
 global planted_calls
 try:
@@ -81,6 +93,7 @@ AROUND = {
     "beside": HARMLESS,
     "harmless": HARMLESS,
     "planted": SLOWED,
+    "other": SLOWED_FOR_ONE,
     "bursts": SLOWED_IN_BURSTS,
     "workers": SLOWED_IN_WORKERS,
 }
@@ -155,7 +168,8 @@ class Copy:
         if kind == "outside":
             (self.clone / "new.ipynb").write_text("{}")
         for file, name in places:
-            wrap(self.clone / file, name, AROUND[kind])
+            name, _, caller = name.partition("@")
+            wrap(self.clone / file, name, AROUND[kind].replace("CALLER", caller))
         return base, self.commit()
 
     def compare(self, base: str, head: str) -> tuple[int, dict[str, Any]]:
@@ -210,7 +224,7 @@ def run_trials(file: Path, kind: str, clone: Path, edits: Sequence[str], runs: i
                 seconds=round(clock.monotonic() - began, 1),
                 spent={what: round(seconds, 1) for what, seconds in result["spent"].items()},
                 reached=sum(case["reached"] for case in cases),
-                timed=sum(bool(case["low"]) for case in cases),
+                timed=sum(bool(case["blocks"]) for case in cases),
                 flagged={case["name"]: flagged(case) for case in cases if flagged(case)},
             )
             if kind == "beside":

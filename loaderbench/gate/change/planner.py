@@ -21,6 +21,7 @@ from loaderbench.gate.change.units import (
     Module,
     Unit,
     edits,
+    links_of,
     loads_in,
     moved_bounds,
     name_of,
@@ -194,10 +195,12 @@ class _Planner:
 
     def _add_bounds(self, file: str, old: Unit, new: Unit, whole: Need) -> None:
         """Add the comparisons whose bound has moved. Only a value at the bound can show that."""
-        for was, now in moved_bounds(old.node, new.node):
-            put = partial(self._probing(HEAD, file).at_a_bound, was, now)
-            words = f"has a value for which {ast.unparse(now)} and {ast.unparse(was)} differ"
-            self._need(file, now.lineno, words, [self._once(now, "", None, put)], part_of=whole)
+        for chain, link, was in moved_bounds(old.node, new.node):
+            put = partial(self._probing(HEAD, file).at_a_bound, chain, link, was)
+            now = ast.unparse(links_of(chain)[link])
+            words = f"has a value for which {now} and {ast.unparse(was)} differ"
+            probe = self._once((chain, link), "", None, put)
+            self._need(file, chain.lineno, words, [probe], part_of=whole)
 
     def _add_top(self, file: str, old: Module, new: Module) -> None:
         """Add the changes to what a file does on import, outside its functions."""

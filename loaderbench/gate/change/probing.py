@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from typing import Any
 
-from loaderbench.gate.change.units import COMPARISONS, Definition, Unit, docstrings_in
+from loaderbench.gate.change.units import COMPARISONS, Definition, Unit, docstrings_in, links_of
 from loaderbench.gate.observer import BOUND, DEFAULT, FRESH, PROBES
 
 
@@ -16,7 +16,7 @@ class Probing(ast.NodeTransformer):
         self._before: dict[ast.AST, list[int]] = defaultdict(list)  # a statement or an expression
         self._inside: dict[ast.AST, list[int]] = defaultdict(list)  # at the start of a body
         self._defaults: dict[ast.AST, dict[str, list[int]]] = defaultdict(dict)
-        self._bounds: dict[ast.AST, tuple[ast.Compare, int]] = {}
+        self._bounds: dict[ast.AST, dict[int, tuple[ast.Compare, int]]] = defaultdict(dict)
 
     def at(self, unit: Unit, probe: int) -> None:
         """Have a probe fire when this unit is evaluated, or for a default when that is used."""
@@ -30,9 +30,9 @@ class Probing(ast.NodeTransformer):
         else:
             self.before(unit.node, probe)
 
-    def at_a_bound(self, old: ast.Compare, new: ast.Compare, probe: int) -> None:
+    def at_a_bound(self, chain: ast.Compare, link: int, old: ast.Compare, probe: int) -> None:
         """Have a probe fire when a comparison comes out otherwise than its old version would."""
-        self._bounds[new] = old, probe
+        self._bounds[chain][link] = old, probe
 
     def before(self, node: ast.AST, probe: int) -> None:
         self._before[node].append(probe)
@@ -45,18 +45,23 @@ class Probing(ast.NodeTransformer):
         return ast.fix_missing_locations(self.visit(self._tree))
 
     def visit(self, node: Any) -> Any:
+        probes = self._before.get(node, [])
+        if bounds := self._bounds.get(node):
+            links = [ast.copy_location(one, node) for one in links_of(node)]
+            for link, (old, probe) in bounds.items():
+                links[link] = _compared_both_ways(links[link], old, probe)  # type: ignore[call-overload]
+            node = (
+                ast.copy_location(ast.BoolOp(ast.And(), [*links]), node) if links[1:] else links[0]
+            )
         self.generic_visit(node)
         opening = [_statement(probe, node) for probe in self._inside.get(node, ())]
-        for name, probes in self._defaults.get(node, {}).items():
-            opening += _with_a_stand_in(node, name, probes)
+        for name, of_a_default in self._defaults.get(node, {}).items():
+            opening += _with_a_stand_in(node, name, of_a_default)
         if node in self._defaults:
             node.decorator_list.append(_parsed(f"{DEFAULT}.hidden", node)[0].value)
         if opening:
             start = _start_of_the_body(node)
             node.body[start:start] = opening
-        probes = self._before.get(node, [])
-        if node in self._bounds:
-            node = _compared_both_ways(node, *self._bounds[node])
         if not probes:
             return node
         if isinstance(node, ast.stmt):

@@ -183,19 +183,32 @@ def edits(old: list[Unit], new: list[Unit]) -> tuple[list[Unit], dict[Unit, Unit
     return gone, added
 
 
-def moved_bounds(old: Any, new: Any) -> Iterator[tuple[ast.Compare, ast.Compare]]:
-    """Yield each comparison of the same things that now has another operator or another number."""
+def links_of(chain: ast.Compare) -> list[ast.Compare]:
+    """Split `a < b < c` into its comparisons. There are none if that would evaluate `b` twice."""
+    operands = chain.left, *chain.comparators
+    if not all(isinstance(one, ast.Name | ast.Constant) for one in operands[1:-1]):
+        return []
+    links = zip(operands, chain.ops, chain.comparators, strict=False)
+    return [ast.Compare(left, [operator], [right]) for left, operator, right in links]
+
+
+def _has_moved(old: ast.Compare, new: ast.Compare) -> bool:
+    """Tell whether two comparisons differ only in their operators, or in literal numbers."""
+    pairs = (old.left, new.left), (old.comparators[0], new.comparators[0])
+    unlike = [one for pair in pairs if ast.dump(pair[0]) != ast.dump(pair[1]) for one in pair]
+    operators = {type(old.ops[0]), type(new.ops[0])}
+    are_numbers = all(type(getattr(one, "value", "")) in (int, float) for one in unlike)
+    return operators <= COMPARISONS.keys() and are_numbers and bool(unlike or len(operators) == 2)
+
+
+def moved_bounds(old: Any, new: Any) -> Iterator[tuple[ast.Compare, int, ast.Compare]]:
+    """Yield each comparison whose bound has moved, with the link that did and its old version."""
     if type(old) is not type(new) or not isinstance(new, ast.AST):
         return
-    if isinstance(new, ast.Compare) and len(old.ops) == len(new.ops) == 1:
-        pairs = (old.left, new.left), (old.comparators[0], new.comparators[0])
-        unlike = [pair for pair in pairs if ast.dump(pair[0]) != ast.dump(pair[1])]
-        are_numbers = all(
-            type(getattr(one, "value", "")) in (int, float) for pair in unlike for one in pair
-        )
-        operators = {type(old.ops[0]), type(new.ops[0])}
-        if operators <= COMPARISONS.keys() and are_numbers and (unlike or len(operators) == 2):
-            yield old, new
+    if isinstance(new, ast.Compare):
+        for link, (was, now) in enumerate(zip(links_of(old), links_of(new), strict=False)):
+            if _has_moved(was, now):
+                yield new, link, was
     for name, held in ast.iter_fields(new):
         were, are = (one if isinstance(one, list) else [one] for one in (getattr(old, name), held))
         for was, now in zip(were, are, strict=False):

@@ -42,7 +42,7 @@ def sign(x=10, k=11):
     if x > 1000:
         raise ValueError(x)
     try:
-        found = [n + 12 for n in range(0)]
+        found = [n + 12 for n in range(0)], 0 < x < 99
     except KeyError:
         found = 13
     return x if x >= 0 else -x * 14 or 15
@@ -96,6 +96,8 @@ def outcome(monkeypatch):
         ("x >= 0", "0 <= x", "runs", ""),
         ("x >= 0", "x > 0", "runs", "core.py:32: no case has a value for which x > 0 and x >= 0"),
         ("x > 1000", "x > 100", "runs", "x > 100 and x > 1000 differ"),
+        ("< x < 99", "< x <= 99", "runs", "x <= 99 and x < 99 differ"),
+        ("< x < 99", "< x < 10", "runs", ""),
         ("x >= 0", "x >= 11", "runs", ""),
         ("return x if", "return +x if", "runs", ""),
         ("* 14", "* 41", "runs", "core.py:32: no case runs this changed line of sign"),
