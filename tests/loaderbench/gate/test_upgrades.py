@@ -154,7 +154,7 @@ def test_a_loader_is_compared_across_an_upgrade(shapes):
     shapes.commit()
     options = "--loader", "train.py:loader", "--upgrade", "halving==1.2", "--no-timing", "--json"
     [case] = json.loads(shapes.run("compare", "HEAD", *options).stdout)["cases"]
-    assert "float64 became int64" in case["output_difference"]
+    assert "0.0 (float64) became 0 (int64)" in case["output_difference"]
 
 
 @pytest.mark.parametrize(

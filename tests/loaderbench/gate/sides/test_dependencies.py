@@ -417,9 +417,9 @@ def test_a_lifted_bound_is_covered_only_by_an_upgrade(revisions):
     revisions.write({"requirements.txt": "dep<@@"}, "2", "3")
     layout = Layout(revisions, lambda: revisions.installed, silent)
     with layout.sides("base", "head") as (base, head):
-        assert len([*package_gaps.between(base, head, [], layout)]) == 1
+        assert len([*package_gaps.of_declarations(base, head, layout)]) == 1
         upgraded = replace(head, upgrades=(Package("dep", "2", Path(), ("dep",)),))
-        assert [*package_gaps.between(base, upgraded, [{"dep"}], layout)] == []
+        assert [*package_gaps.of_declarations(base, upgraded, layout)] == []
 
 
 def test_a_base_that_lacked_the_private_index_does_not_ask_in_public(revisions):
