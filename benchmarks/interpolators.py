@@ -23,6 +23,18 @@ class PhaseShifted(Sequence):
     workload = interpolators.phase_shifted
 
 
+class FortranOrder(Timed):
+    """A neural recording in a .npy file that holds one neuron after another, as np.save(x.T)."""
+
+    revision = 1
+    params = (["sequence", "phase_shifted"], ["nearest", "linear"])
+    param_names = ["device", "mode"]
+    workload = interpolators.fortran_order
+
+    def time_interpolate(self, device: str, mode: str) -> None:
+        self.run()
+
+
 class Screen(Timed):
     """Frames of one video trial."""
 
@@ -32,6 +44,18 @@ class Screen(Timed):
     workload = interpolators.screen
 
     def time_interpolate(self, rescale: str, cache_data: bool) -> None:
+        self.run()
+
+
+class ImageTrials(Timed):
+    """Frames of images and blanks, which take turns every half second."""
+
+    revision = 1
+    params = ([False, True],)
+    param_names = ["cache_data"]
+    workload = interpolators.image_trials
+
+    def time_interpolate(self, cache_data: bool) -> None:
         self.run()
 
 

@@ -21,6 +21,8 @@ from loaderbench.errors import Skip
 from loaderbench.folders import SUITE
 
 MODULES = ("interpolators", "experiment", "datasets", "dataloaders", "utils", "configs")
+# What every era does unless it is told otherwise, also those that have no such option.
+DEFAULTS = {"cache_data": False, "rescale": False, "interpolation_mode": "nearest_neighbor"}
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,23 @@ class Library:
 
     def interpolator(self, folder: Path, **options: Any) -> Any:
         """Open one device. Options that every era takes as its default are left out."""
+        given = dict(option for option in options.items() if option not in DEFAULTS.items())
+        self._caching(given.get("cache_data", False))
+        return self.device(folder, **given)
+
+    def device(self, folder: Path | str, **options: Any) -> Any:
+        """Open one device with exactly these options, or raise Skip if its class lacks one.
+
+        An option that only `**kwargs` takes counts as lacking, since the class ignores it.
+        """
         create = self.feature("interpolators", "Interpolator").create
-        options = {
-            name: value
-            for name, value in options.items()
-            if value and (name, value) != ("interpolation_mode", "nearest_neighbor")
-        }
-        self._caching(options.get("cache_data", False))
-        if options and len(inspect.signature(create).parameters) == 1:
-            raise Skip(f"this commit's interpolators have no option {next(iter(options))}")
-        return create(str(folder), **options)
+        try:
+            device = create(str(folder), **options)
+        except TypeError:
+            _require_options(type(create(str(folder))), options)
+            raise
+        _require_options(type(device), options)
+        return device
 
     def experiment(
         self, folder: Path | str, devices: Mapping[str, Any], cache_data: bool = False
@@ -150,6 +159,20 @@ class Library:
         if "cache_data" not in inspect.signature(create).parameters:
             raise Skip("this commit has no cache_data, or ignores it")
         return {"cache_data": True}
+
+
+def options_of(kind: type) -> set[str]:
+    """Return the parameters that a class or its parents name, in a constructor or in `create`."""
+    owners = [one for one in kind.__mro__ if one is not object]
+    makers = (
+        getattr(one, name) for one in owners for name in ("__init__", "create") if name in vars(one)
+    )
+    return {name for maker in makers for name in inspect.signature(maker).parameters}
+
+
+def _require_options(kind: type, options: Mapping[str, Any]) -> None:
+    if options and (lacking := sorted(options.keys() - options_of(kind))):
+        raise Skip(f"this commit's {kind.__name__} has no option {lacking[0]}")
 
 
 def values(result: Any) -> Any:

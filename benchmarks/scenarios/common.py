@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from harness.library import REFERENCE, measured
+from harness.library import REFERENCE, measured, options_of
+from harness.workloads.checks import is_writable
 from loaderbench.errors import Skip
 from loaderbench.operation import Checks
 from loaderbench.output.outputs import Promises
@@ -38,26 +39,23 @@ def members(owner: Any, *names: str) -> dict[str, Any]:
 
 def require_options(module: str, options: Mapping[str, Any]) -> None:
     """Raise Skip unless the module's classes take these options. They might ignore them."""
-    for name in options.keys() - _parameters_in(module):
+    for name in options.keys() - options_in(module):
         raise Skip(f"this commit's {module} have no option {name}")
 
 
 @cache
-def _parameters_in(module: str) -> set[str]:
+def options_in(module: str) -> set[str]:
     """Return the parameters of all constructors and `create` methods in a library's module."""
     opened = measured().module(module)
     classes = (one for one in vars(opened).values() if inspect.isclass(one))
     own = (one for one in classes if one.__module__ == opened.__name__)
-    makers = (
-        vars(one)[name] for one in own for name in ("__init__", "create") if name in vars(one)
-    )
-    return {name for maker in makers for name in inspect.signature(maker).parameters}
+    return {name for one in own for name in options_of(one)}
 
 
 def interpolator(folder: str, **options: Any) -> Any:
     """Open one device, or raise Skip if this commit lacks one of the options."""
-    require_options("interpolators", options)
-    return feature("interpolators", "Interpolator").create(folder, **options)
+    require_options("interpolators", options)  # also where it cannot open the recording at all
+    return measured().device(folder, **options)
 
 
 def answers(device: Any, queries: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,6 +65,7 @@ def answers(device: Any, queries: Mapping[str, Any]) -> dict[str, Any]:
     for name, times in queries.items():
         asked = times.copy()
         found[name] = device.interpolate(asked)
+        found[f"{name}, whether it is writable"] = is_writable(found[name])
         if with_valid:
             found[f"{name}, with return_valid"] = device.interpolate(asked, return_valid=True)
         found[f"{name}, the times afterwards"] = asked
@@ -81,9 +80,14 @@ def over_options(run: Callable[..., object], what: str, **choices: Sequence[Any]
     alone = ({name: value} for name, values in choices.items() for value in values)
     checks: Checks = {}
     for options in {}, *alone, *_in_pairs(choices):
-        settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
-        checks[f"{what} with {settings}" if options else what] = partial(run, **options)
+        checks[described(what, options)] = partial(run, **options)
     return checks
+
+
+def described(what: str, options: Mapping[str, Any]) -> str:
+    """Name a check by what it opens, and by the options."""
+    settings = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return f"{what} with {settings}" if options else what
 
 
 def _in_pairs(choices: Mapping[str, Sequence[Any]]) -> Iterator[Options]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.scenarios import common
+from benchmarks.scenarios import common, properties, subjects
 from benchmarks.scenarios.common import answers, errors, interpolator, members
 from benchmarks.scenarios.recordings import Intervals, Spikes, spoil, written
 from harness.library import measured
@@ -91,6 +91,7 @@ def scenario_spikes() -> Checks:
             "closing spikes in a map": partial(_closed, mapped),
         }
     )
+    checks |= properties.checks({"spikes": subjects.device(Spikes())})
     create = common.feature("interpolators", "Interpolator").create
     checks |= errors(
         {

@@ -38,10 +38,13 @@ def _unlike_configs(**loading: Any) -> list[Any]:
     ]
 
 
+def epoch_of(loader: Any) -> list[Any]:
+    """Return one epoch. A cycler is asked for only its length, as some commits then raise."""
+    return [*islice(loader, len(loader) if hasattr(loader, "max_batches") else 100)]
+
+
 def _epochs(loader: Any) -> dict[str, Any]:
-    """Return two epochs. A cycler is asked for only its length, as some commits then raise."""
-    most = len(loader) if hasattr(loader, "max_batches") else 100
-    return {"len": len(loader)} | {f"epoch {n}": [*islice(loader, most)] for n in (1, 2)}
+    return {"len": len(loader)} | {f"epoch {n}": epoch_of(loader) for n in (1, 2)}
 
 
 def _cycled(configs: str = "one", **loading: Any) -> dict[str, Any]:

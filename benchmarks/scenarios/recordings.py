@@ -15,9 +15,14 @@ import numpy as np
 
 from loaderbench.folders import digest
 
+_TWIN = 100  # is added to a seed, so that a twin is none of the numbered sessions
+
 
 class Recording(Protocol):
     def write(self, folder: Path) -> None: ...
+
+    def twin(self) -> "Recording":
+        """Describe a recording with the same file names, shapes and times, and other values."""
 
 
 def written(recording: Recording, name: str = "") -> str:
@@ -56,6 +61,12 @@ class Sequence:
     statistics: tuple[tuple[int, ...], ...] = ()  # the shapes of means and stds, if not (1, N)
     last_row: int = 0  # how many steps it lasts, up to end_time
     seed: int = 0
+    fortran: bool = False  # the order of data.npy
+
+    def twin(self) -> "Sequence":
+        shifts = self.shifts and (self.shifts[1], self.shifts[0])
+        nans = tuple(row - 9 for row in self.nans)
+        return replace(self, seed=self.seed + _TWIN, shifts=shifts, nans=nans)
 
     @property
     def end(self) -> float:
@@ -67,7 +78,9 @@ class Sequence:
         values = (rng.random((self.rows, self.signals)) * 3 - 1 + np.arange(self.signals)) * scales
         for channel, row in enumerate(self.nans):
             values[row, channel % self.signals] = np.nan
-        return values.astype(self.dtype)
+        if np.dtype(self.dtype).kind == "u":
+            values = np.abs(values) % np.iinfo(self.dtype).max
+        return values.astype(self.dtype, order="F" if self.fortran else "C")
 
     def write(self, folder: Path) -> None:
         values = self.values()
@@ -102,6 +115,8 @@ class Trial:
     seconds: float
     tier: str | None
     valid: bool | None = True
+    size: tuple[int, ...] = ()  # if it is not the screen's
+    dtype: str = ""  # likewise
 
 
 TRIALS = (
@@ -130,6 +145,12 @@ class Screen:
     statistics: tuple[tuple[int, ...], ...] = ((1,), (1,))
     trials: tuple[Trial, ...] = TRIALS
     seed: int = 0
+    fortran: bool = False  # the order of the trials' files
+    levels: tuple[float, float] = (0, 255)  # the least and the greatest pixel
+    grey: float = 100.5  # of a blank, less its trial's number
+
+    def twin(self) -> "Screen":
+        return replace(self, seed=self.seed + _TWIN, grey=self.grey - 30)
 
     def onsets(self) -> Iterator[np.ndarray]:
         """Yield the onsets of each trial's frames."""
@@ -150,20 +171,24 @@ class Screen:
         (folder / "meta/notes.yml").write_text("modality: none of the trials\n")
         for number, (trial, onsets) in enumerate(zip(self.trials, self.onsets(), strict=True)):
             stimulus, is_shown = f"stimulus-{99 - number}", trial.modality in ("video", "image")
+            size = trial.size or self.size
             if is_shown:
-                pixels = rng.uniform(0, 255, (len(onsets), *self.size)).astype(self.dtype)
+                pixels = rng.uniform(*self.levels, (len(onsets), *size))
                 is_flat = trial.modality == "image" and trial.tier == "train"  # both forms occur
                 stem = stimulus if self.named else f"{number:05}"
-                np.save(folder / "data" / stem, pixels[0] if is_flat else pixels)
+                stored = (pixels[0] if is_flat else pixels).astype(
+                    trial.dtype or self.dtype, order="F" if self.fortran else "C"
+                )
+                np.save(folder / "data" / stem, stored)
             _write_meta(
                 folder / f"meta/{number:05}.yml",
                 modality=trial.modality,
-                image_size=self.size,
+                image_size=size,
                 first_frame_idx=first,
                 num_frames=len(onsets),
                 tier=trial.tier,
                 valid_trial=trial.valid,
-                interleave_value=None if is_shown else 100.5 + number,
+                interleave_value=None if is_shown else self.grey + number,
                 stimulus_name=stimulus if self.named else None,
             )
             first += len(onsets)
@@ -181,11 +206,21 @@ class Intervals:
     )
     start: float = 10.25
     end: float = 21.5
+    dtype: str = "float64"
+    fortran: bool = False
+
+    def twin(self) -> "Intervals":
+        later = (
+            (label, tuple((start + 0.75, end + 0.75) for start, end in rows))
+            for label, rows in self.labels
+        )
+        return replace(self, labels=tuple(later))
 
     def write(self, folder: Path) -> None:
         files = {label: f"{index}.npy" for index, (label, _) in enumerate(self.labels)}
         for label, rows in self.labels:
-            np.save(folder / files[label], np.array(rows, float).reshape(-1, 2))
+            edges = np.reshape(rows, (-1, 2)).astype(self.dtype, order="F" if self.fortran else "C")
+            np.save(folder / files[label], edges)
         times = {"start_time": self.start, "end_time": self.end}
         _write_meta(folder / "meta.yml", modality="time_interval", labels=files, **times)
 
@@ -198,9 +233,13 @@ class Spikes:
     n_signals: int | None = None
     start: float = 10.25
     end: float = 21.5
+    seed: int = 0
+
+    def twin(self) -> "Spikes":
+        return replace(self, seed=self.seed + _TWIN)
 
     def write(self, folder: Path) -> None:
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(self.seed)
         # On a grid, so that some fall exactly on the edges of a window.
         first, last = round(16 * self.start) - 8, round(16 * self.end) + 8
         ticks = (rng.integers(first, last, count) for count in self.counts)
@@ -225,6 +264,9 @@ class Spikes:
 class Session:
     devices: Mapping[str, Any]
     meta: str | None = None  # the text of meta.json
+
+    def twin(self) -> "Session":
+        return replace(self, devices={name: one.twin() for name, one in self.devices.items()})
 
     def write(self, folder: Path) -> None:
         for name, device in self.devices.items():

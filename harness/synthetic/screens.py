@@ -24,6 +24,7 @@ class Screen:
     invalid: bool = False  # an invalid trial after each image; old libraries cannot open these
     encoded: bool = False  # H.264 and PNG in place of .npy
     seed: int = 0
+    stills: bool = False  # images and blanks take turns in place of each video
 
     @property
     def period(self) -> float:
@@ -32,13 +33,18 @@ class Screen:
 
     @property
     def nbytes(self) -> int:
-        return self.videos * ((self.frames + 1) * (self.height * self.width + 8) + 6 * 4096)
+        files = 6 + (self.frames // 10 if self.stills else 0)  # for each video, of a block each
+        return self.videos * ((self.frames + 1) * (self.height * self.width + 8) + files * 4096)
 
     def trials(self) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each trial's modality, and the onset of each of its frames."""
         for video in range(self.videos):
             onset = self.start + video * self.period
-            yield "video", onset + np.arange(self.frames) / FRAME_RATE
+            if self.stills:
+                for position in range(2 * self.frames // FRAME_RATE):
+                    yield "image" if position % 2 else "blank", np.array([onset + position / 2])
+            else:
+                yield "video", onset + np.arange(self.frames) / FRAME_RATE
             stills = ["blank", "image", "invalid"] if self.invalid else ["blank", "image"]
             for position, modality in enumerate(stills):
                 yield modality, np.array([onset + self.frames / FRAME_RATE + position / 2])

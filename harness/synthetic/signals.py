@@ -27,6 +27,7 @@ class Sequence:
     shifted: bool = False
     nans: bool = False  # one row in every 101
     seed: int = 0
+    fortran: bool = False  # the order of data.npy, so it needs memmap=False
 
     @property
     def rows(self) -> int:
@@ -37,7 +38,7 @@ class Sequence:
         return (self.rows + 4) * self.signals * 4
 
     def write(self, folder: Path) -> None:
-        """Write the signals in blocks, so that a long recording needs no more memory."""
+        """Write the signals in blocks, so that a long recording in C order needs no more memory."""
         rng = np.random.default_rng([self.seed, self.signals])
         total, squares, count = np.zeros(self.signals), np.zeros(self.signals), 0
         step = max(1, 2**20 // self.signals)
@@ -54,6 +55,8 @@ class Sequence:
                 count += len(kept)
                 block[gaps] = np.nan
                 file.write(block.tobytes())
+        if self.fortran:
+            np.save(folder / "data.npy", np.asfortranarray(np.load(folder / "data.npy")))
         means = total / count
         write_statistics(folder, means[None], np.sqrt(squares / count - means**2)[None])
         if self.shifted:

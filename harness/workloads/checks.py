@@ -15,7 +15,7 @@ import numpy as np
 from harness import synthetic
 from harness.workloads import configs
 from harness.workloads.data import Data, scratch_view
-from loaderbench.batches import digest
+from loaderbench.batches import digest, leaves
 from loaderbench.errors import Skip
 from loaderbench.operation import Checks, Operation
 
@@ -91,7 +91,14 @@ def of_queries(operation: Operation) -> Checks:
     queries = operation.queries
     checks: Checks = {f"query {n}": partial(answer, q) for n, q in enumerate(queries, 1)}
     # The second call must not overwrite what the first returned.
-    return checks | {"two queries in a row": lambda: [answer(query) for query in queries[:2]]}
+    checks["two queries in a row"] = lambda: [answer(query) for query in queries[:2]]
+    checks["whether a result is writable"] = lambda: is_writable(answer(queries[0]))
+    return checks
+
+
+def is_writable(result: object) -> bool:
+    """Tell whether a caller may change all of a result's arrays in place. A tensor has no flag."""
+    return all(leaf.flags.writeable for _, leaf in leaves(result) if isinstance(leaf, np.ndarray))
 
 
 def beside_queries(operation: Operation, build: Callable[[Data], Operation]) -> Checks:

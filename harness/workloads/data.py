@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,17 @@ class Data:
 
 
 SYNTHETIC = Data()
+
+
+class Varied(Data):
+    """The suite's single devices, with some fields of their specs replaced."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def spec(self, kind: str, memmap: bool | None, start: float = 0) -> synthetic.Spec:
+        usual: Any = super().spec(kind, memmap, start)
+        return replace(usual, **self._changes)
 
 
 def _sized(spec: Any) -> sizing.Device:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.library import Library, measured, values
-from harness.workloads.data import SYNTHETIC, Data, default, require_room, scratch_view
+from harness.workloads.data import SYNTHETIC, Data, Varied, default, require_room, scratch_view
 from harness.workloads.operation import over
 from loaderbench.operation import Operation
 
@@ -42,6 +42,14 @@ def sequence(mode: str, storage: str, data: Data = SYNTHETIC) -> Operation:
 def phase_shifted(mode: str, storage: str, data: Data = SYNTHETIC) -> Operation:
     memmap = storage == "memmap"
     return query("phase_shifted", memmap=memmap, data=data, interpolation_mode=MODES[mode])
+
+
+def fortran_order(kind: str, mode: str) -> Operation:
+    return query(kind, memmap=False, data=Varied(fortran=True), interpolation_mode=MODES[mode])
+
+
+def image_trials(cache_data: bool) -> Operation:
+    return query("screen", data=Varied(stills=True), cache_data=cache_data)
 
 
 def screen(

@@ -73,7 +73,7 @@ def test_cosmetic_and_unrelated_edits_keep_the_history(source):
 OUTPUT = "harness/workloads/data.py", "default_rng(0)", "default_rng(1)"
 DATA = "harness/synthetic/screens.py", "travel = 48", "travel = 32"
 CONDITIONS = "loaderbench/process.py", '_THREADS": "1"', '_THREADS": "2"'
-CALLS = "harness/library.py", "if value and (name", "if (name"
+CALLS = "harness/library.py", '{"cache_data": False, ', "{"
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,26 @@ def creating(signature, result):
     return f"class Interpolator:\n    create = staticmethod(lambda {signature}: {result})"
 
 
+TWO_CLASSES = """
+class Interpolator:
+    @staticmethod
+    def create(root, **options):
+        return globals()[root](**options)
+
+class Sequence(Interpolator):
+    def __init__(self, keep_nans=True, **ignored):
+        self.keep_nans = keep_nans
+
+class Shifted(Sequence):
+    def __init__(self, **options):
+        super().__init__(**options)
+
+class Spikes(Interpolator):
+    def __init__(self, smoothing_sigma=0):
+        self.width = 2.0 * smoothing_sigma
+"""
+
+
 def test_a_commit_without_options_runs_the_defaults_and_skips_the_rest(era):
     library = era(interpolators=creating("root", "root"))
     assert library.interpolator("x", interpolation_mode="nearest_neighbor", rescale=False) == "x"
@@ -38,10 +58,28 @@ def test_a_commit_without_options_runs_the_defaults_and_skips_the_rest(era):
 
 
 def test_a_commit_that_would_ignore_cache_data_is_skipped(era):
-    library = era(interpolators=creating("root, **options", "options"))
-    assert library.interpolator("x", rescale=True) == {"rescale": True}
     with pytest.raises(Skip, match="cache_data"):
-        library.interpolator("x", cache_data=True)
+        era(interpolators=TWO_CLASSES).interpolator("Sequence", cache_data=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [("Sequence", "new"), ("Sequence", "smoothing_sigma"), ("Spikes", "keep_nans")],
+)
+@pytest.mark.parametrize("value", [2.0, False])
+def test_an_option_that_the_class_ignores_or_refuses_is_skipped(era, kind, option, value):
+    with pytest.raises(Skip, match=f"{kind} has no option {option}"):
+        era(interpolators=TWO_CLASSES).interpolator(kind, **{option: value})
+
+
+def test_an_inherited_option_is_passed_on_even_if_it_is_false(era):
+    device = era(interpolators=TWO_CLASSES).interpolator("Shifted", keep_nans=False)
+    assert device.keep_nans is False
+
+
+def test_a_type_error_with_an_option_that_the_class_has_is_no_skip(era):
+    with pytest.raises(TypeError, match="unsupported operand"):
+        era(interpolators=TWO_CLASSES).interpolator("Spikes", smoothing_sigma=None)
 
 
 def test_a_missing_package_is_a_failure_that_names_it(era):

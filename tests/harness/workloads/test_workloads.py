@@ -6,14 +6,17 @@ import pytest
 from harness import synthetic
 from harness.workloads import (
     against_reference,
+    checks,
     dataloaders,
     decoding,
     interpolators,
     numpy_loading,
 )
-from harness.workloads.data import scratch_view
+from harness.workloads.data import SYNTHETIC, Varied, scratch_view
+from harness.workloads.operation import over
 from loaderbench.errors import Skip
 from loaderbench.operation import Operation
+from loaderbench.output.outputs import Output
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +64,30 @@ def test_successive_calls_ask_different_queries():
     operation = interpolators.sequence("nearest", "memmap")
     assert len({operation.call().tobytes() for _ in range(8)}) > 4
     np.testing.assert_array_equal(operation.output(), operation.output())
+
+
+def test_a_recording_in_fortran_order_is_stored_so_and_gives_the_same_values():
+    folder, _ = Varied(fortran=True).device("phase_shifted", memmap=False)
+    assert np.isfortran(np.load(folder / "data.npy"))
+    expected = interpolators.phase_shifted("nearest", "npy").output()
+    np.testing.assert_array_equal(
+        interpolators.fortran_order("phase_shifted", "nearest").output(), expected
+    )
+
+
+def test_each_query_of_image_trials_meets_images_and_blanks_and_no_video():
+    operation = interpolators.image_trials(False)
+    for times in SYNTHETIC.queries():
+        frames = np.unique(operation.answer(times), axis=0)
+        assert sorted(frames.std(axis=(1, 2)) > 0) in ([0, 1, 1], [0, 1, 1, 1])
+
+
+def test_a_result_that_cannot_be_written_to_is_another_output():
+    def outputs(result):
+        found = checks.of_queries(over([1, 2], lambda _: {"screen": result}))
+        return [Output.of(check()).digest for check in found.values()]
+
+    assert outputs(np.zeros(3)) != outputs(np.broadcast_to(0.0, 3))
 
 
 def test_prefetched_batches_are_used_up_before_the_timing():
