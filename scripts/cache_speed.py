@@ -173,7 +173,7 @@ def rivals(folder: Path, names: list[str]) -> None:
     sides = ["ours", "MONAI", "diskcache"]
     for name in names or ["jpeg", "hdf5"]:
         for workers in 0, 2:
-            found = _raced(folder, name, sides, workers=workers)
+            found = _raced(folder, name, sides, workers=workers, rounds=2)
             cells = [
                 f"{side} {one['first']:.2f} s, {one['later']:.3f} s" for side, one in found.items()
             ]

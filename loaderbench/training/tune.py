@@ -42,7 +42,7 @@ Value = TypeVar("Value")
 
 GAIN = 0.05  # the share by which settings must be faster. Less is not worth a change
 GAIN_FOR_OTHER_WEIGHTS = 0.25  # the same, over a cache that keeps the weights, which is worth much
-SEARCH_SHARE = 0.55  # of the budget. The rest is for confirming the best settings
+SEARCH_SHARE = 0.7  # of the budget, at most. The rest is for confirming the best settings
 MOST_WORKERS = 64  # for one loader. Doubling ends here, before it exhausts the machine
 TRIAL_SHARE = 0.007  # of the budget, for an epoch of a trial, so that a dozen leave time for checks
 LONGEST_TRIAL = 5  # seconds. A trial only ranks the settings, and the winner is timed again
@@ -128,6 +128,7 @@ class _Tuner:
     best_rate: float = 0  # batches a second
     data_check: DataCheck | None = None  # made once some other settings are faster
     cacheable: list[Cacheable] = field(default_factory=list)
+    took: dict[Settings, float] = field(default_factory=dict)  # seconds, to time each
     untried: list[str] = field(default_factory=list)  # for lack of time
     baseline: int = 0  # bytes of PSS, before any loader was built
     deadline: float = 0  # of the present phase
@@ -155,6 +156,8 @@ class _Tuner:
         except Stuck:
             self.untried.append("a cache")
         for settings in map(self._tidied, self._candidates()):
+            if fits:
+                self.deadline = min(self.deadline, began + self.budget - self._time_to_confirm())
             try:
                 if settings not in self.trials:
                     self._try(settings)
@@ -162,6 +165,13 @@ class _Tuner:
                 self.untried.append(str(settings))
         self.deadline = began + self.budget
         return self._conclude(fits)
+
+    def _time_to_confirm(self) -> float:
+        """Return the seconds that the search must leave, so that its best can be confirmed."""
+        present = self.subject.present
+        if self.best is None or self.best == present:
+            return 0
+        return (paired.LEAST_BLOCKS + 1) * (self.took[present] + self.took[self.best])
 
     def _find_cacheable(self) -> list[Cacheable]:
         """Sample the present loader, and list the slow functions that draw no random numbers."""
@@ -245,8 +255,9 @@ class _Tuner:
         kept = int(settings.cached.size * settings.cached.share_kept) if settings.cached else 0
         if shortfall := need._replace(memory=need.memory + kept).shortfall(self.limit):
             return SettingsTrial(settings, rejected=f"it needs {shortfall}")
-        load = Load(self.job)
+        load, began = Load(self.job), clock.monotonic()
         seconds, pss = self._time(settings, partial(tree_pss, self.job))
+        self.took[settings] = clock.monotonic() - began
         is_busy = (load.machine().other_work or 0) >= BUSY_CORES * len(allowed_cores())
         rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm + kept
         rejected = None
@@ -287,7 +298,8 @@ class _Tuner:
                     first = epochs.time(self.step, seconds).batch
                 else:
                     first = math.inf
-                    next(iter(epochs.loader), None)
+                    if not (epochs.can_be_sampled and epochs.has_workers):  # which are new anyway
+                        next(iter(epochs.loader), None)
                 end = clock.monotonic() + seconds
                 try:
                     turn = epochs.time(self.step, seconds, weigh=lambda: weights.append(weigh()))
