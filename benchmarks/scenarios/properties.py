@@ -49,7 +49,7 @@ class Subject:
 
 def as_it_comes(subject: Subject) -> dict[str, Any]:
     """Ask each query once, and note whether its result can be written to."""
-    opened, found = subject.opened(), {}
+    opened, found = subject.opened(), dict[str, Any]()
     for name in subject.queries:
         result = subject.answer(opened, name)
         found |= {name: deepcopy(result), f"{name}, whether it is writable": is_writable(result)}

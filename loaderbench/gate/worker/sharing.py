@@ -32,7 +32,7 @@ def share(modules: Sequence[str], own: Collection[str]) -> None:
 
     if not (child := os.fork()):
         try:
-            sys.meta_path.insert(0, Spy())  # type: ignore[arg-type]
+            sys.meta_path.insert(0, Spy())
             for name in [name for name in sys.modules if name.partition(".")[0] in own]:
                 del sys.modules[name]
             for name in modules:

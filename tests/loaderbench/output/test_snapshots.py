@@ -93,7 +93,7 @@ SAME = [
     ([1, 2], deque([1, 2])),
     (np.arange(6).reshape(2, 3), np.asfortranarray(np.arange(6).reshape(2, 3))),
     (float("nan"), np.float64("nan")),
-    tuple(map(repr, [object(), object()])),
+    ("<object object at 0x7f37dfde2af0>", "<object object at 0x7f5087bd2ba0>"),
     (Thing(size=1), Thing(size=1, colour=2, _cache=3)),
 ]
 
