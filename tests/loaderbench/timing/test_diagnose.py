@@ -271,7 +271,7 @@ def test_the_consumer_is_not_blamed_while_the_workers_set_the_pace(fake_workers)
     items.transform = items.other = items.collate = Pause(0.6 * COST)
     report = diagnose(loader_of(items, num_workers=1), Pause(1.2 * COST), 4, 1)
     assert report.bottleneck == "read"
-    assert "Read less" in report.verdict
+    assert "--cache Items" in report.verdict
     assert f"{report.stall:.0%} of the time" in report.verdict
 
 

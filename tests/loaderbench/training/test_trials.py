@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from loaderbench.loaders.cache.functions import CachedFunction
 from loaderbench.timing.cacheable import Cacheable
 from loaderbench.timing.caches import cache_uses
 from loaderbench.timing.remedies import REUSE_MEMORY, Effect
@@ -61,11 +62,12 @@ def without_workers(dataset):
     return Only(DataLoader(dataset, 4, True), lambda settings: not settings.num_workers)
 
 
-def test_the_function_is_found_and_its_gain_measured_without_touching_the_dataset(quick):
+def test_the_function_is_found_and_its_gain_measured_without_touching_the_dataset(quick, monkeypatch):
+    # Which hits are computed again depends on how many the earlier tests of this process had.
+    monkeypatch.setattr(CachedFunction, "_is_due", lambda *_: False)
     result = tune(without_workers(Spectra()), 100, step=lambda _: time.sleep(0.01))
     assert result.recommended.cached.name == "Spectra.mel"
-    # 16 batches of 50 ms become 16 of 10 ms, and four hits are computed again.
-    assert result.speedup[0] == pytest.approx(800 / (160 + 40), rel=0.02)
+    assert result.speedup[0] == pytest.approx(5, rel=0.02)  # 50 ms a batch become 10
     assert "loaderbench run --cache Spectra.mel" in result.lines
     assert "DataLoader" not in result.lines
     assert Effect.NONE.value in result.remedy

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from loaderbench.gate.instruments.audit import outcome
+from loaderbench.output.differences import Rounding
 from loaderbench.output.outputs import Output
 
 RIGHT = np.arange(6, dtype=np.float32)
@@ -19,7 +20,7 @@ RIGHT = np.arange(6, dtype=np.float32)
     ],
 )
 def test_other_values_are_wrong_and_another_form_is_not(value, state):
-    assert outcome(Output.of(value), Output.of({"a": RIGHT}), "float32").state == state
+    assert outcome(Output.of(value), Output.of({"a": RIGHT}), Rounding("float32")).state == state
 
 
 def test_without_an_oracles_answer_a_check_only_returns_or_raises():

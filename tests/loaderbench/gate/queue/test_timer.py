@@ -66,11 +66,11 @@ def test_a_stall_in_every_tenth_call_is_slower(shapes):
 
 
 def test_the_calls_after_the_first_count_where_asv_makes_several_in_a_row(shapes):
-    shapes.edit("shapes.py", "return known[0]", "TICKS[0] += 40\n        return 5")
+    shapes.edit("shapes.py", "return known[0]", "TICKS[0] += 40\n        return abs(5)")
     _, _, cases = shapes.compare("-b", "Warm")
     assert cases["time_area"]["worse"] == ["output", "time"]
     assert cases["time_area"]["seconds"] == pytest.approx([10e-6, 40e-6])
-    assert cases["time_area"]["functions"]
+    assert cases["time_area"]["functions"]  # whatever the noise, `abs` has grown
 
 
 def test_what_is_slower_only_in_one_python_blocks_no_merge(shapes):
