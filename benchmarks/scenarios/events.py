@@ -22,6 +22,8 @@ QUERIES = {
 USUAL = Intervals().labels
 REVERSED = Intervals((("reversed", ((13.0, 12.0), (14.0, 15.0))), *USUAL))
 EMPTY = Intervals((("never", ()), *USUAL))
+NESTED = Intervals((("nested", ((11.0, 17.0), (12.0, 12.5), (12.0, 14.0), (11.0, 17.0))), *USUAL))
+ALL_REVERSED = Intervals((("reversed", ((13.0, 12.0),)), *USUAL))
 
 
 def _answers(spec: Any, **options: Any) -> dict[str, Any]:
@@ -50,6 +52,7 @@ def scenario_time_intervals() -> Checks:
     measured().require("time_interval")
     checks: Checks = {}
     kinds = {"time intervals": Intervals(), "a reversed row": REVERSED, "an empty label": EMPTY}
+    kinds |= {"rows within one another": NESTED, "a label of reversed rows": ALL_REVERSED}
     for what, spec in kinds.items():
         checks |= common.over_options(partial(_answers, spec), what, cache_data=[True])
     checks["the attributes of time intervals"] = partial(_about, Intervals())

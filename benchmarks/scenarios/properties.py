@@ -9,6 +9,7 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from loaderbench.batches import is_tensor
 from loaderbench.errors import Skip, explain
 from loaderbench.folders import digest
 from loaderbench.operation import Checks
+from loaderbench.output.outputs import Promises
 
 
 @dataclass(frozen=True)
@@ -182,10 +184,25 @@ EVERY: Properties = {
 }
 
 
+def _open_together(subjects: Mapping[str, Subject]) -> dict[str, Any]:
+    """Open them all before any is asked. Those of one recording differ only in their options."""
+    opened = {}
+    for what, subject in subjects.items():
+        with suppress(Skip):  # this commit lacks one of its options
+            opened[what] = subject.opened()
+    found = Promises()
+    for what, one in opened.items():
+        found[what] = subjects[what].copies(one)
+    return found
+
+
 def checks(subjects: Mapping[str, Subject], properties: Properties = EVERY) -> Checks:
     """Make a check of each property of each subject, whose name begins the check's."""
-    return {
+    found: Checks = {
         f"{what}, {how}": partial(run, subject)
         for how, run in properties.items()
         for what, subject in subjects.items()
     }
+    if len(subjects) > 1:
+        found[f"{next(iter(subjects))}, open beside others"] = partial(_open_together, subjects)
+    return found

@@ -198,7 +198,7 @@ class Screen:
 
 @dataclass(frozen=True)
 class Intervals:
-    # Unsorted, overlapping, touching, of no length, and beyond both ends.
+    # Unsorted, overlapping, touching, of no length, and beyond both ends. `events.py` has others.
     labels: tuple[tuple[str, tuple[tuple[float, float], ...]], ...] = (
         ("train", ((14.25, 15.5), (9.0, 11.75), (15.0, 16.125), (16.125, 17.0))),
         ("running", ((12.5, 12.5), (12.75, 13.0), (19.5, 30.0))),

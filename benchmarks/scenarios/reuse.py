@@ -57,8 +57,9 @@ def scenario_time_intervals() -> Checks:
 
 def scenario_experiments() -> Checks:
     feature("experiment", "Experiment")
+    ways = *CACHING, {"screen": RESCALING[2], "responses": MODES[1]}
     return properties.checks(
-        {described("an Experiment", one): subjects.experiment(SESSION, **one) for one in CACHING}
+        {described("an Experiment", one): subjects.experiment(SESSION, **one) for one in ways}
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.scenarios import properties, subjects
-from benchmarks.scenarios.common import described, feature, without_an_oracle
+from benchmarks.scenarios.common import described, feature, over_options, without_an_oracle
 from benchmarks.scenarios.properties import Subject
 from benchmarks.scenarios.recordings import TRIALS, Intervals, Screen, Sequence, Session, Trial
 from benchmarks.scenarios.reuse import CACHING, MODES, RESCALING, SESSION, SHIFTS
@@ -100,9 +100,37 @@ def scenario_datasets() -> Checks:
         "that starts late": Session(late),
     }
     settings = {"responses__normalization": "normalize", "eye_tracker__nan_filter": 0.05}
-    return _checks(
+    checks = _checks(
         {
             described(f"a dataset {how}", caching): subjects.dataset(recording, settings, **caching)
             for (how, recording), caching in product(sessions.items(), CACHING)
         }
     )
+    of_types = over_options(
+        _typed_items,
+        "a dataset of other types",
+        dtype=["uint8", "int16", "float16", "float64"],
+        cache_data=[False, True],
+        normalized=[False, True],
+        mode=["nearest_neighbor", "linear"],
+        as_channels=[False, True],
+    )
+    return checks | without_an_oracle(of_types)
+
+
+def _typed_items(
+    dtype: str = "float32",
+    cache_data: bool = False,
+    normalized: bool = False,
+    mode: str = "nearest_neighbor",
+    as_channels: bool = False,
+) -> dict[str, Any]:
+    """Return some items of a dataset whose devices, but for the screen, are stored in this type."""
+    recording, settings = SESSION, dict[str, Any]()
+    for name in SESSION.devices.keys() - {"screen"}:
+        recording = recording.changed(name, dtype=dtype, nans=())
+        settings[f"{name}__interpolation_mode"] = mode
+        settings |= {f"{name}__normalization": "normalize"} if normalized else {}
+    more = {"add_behavior_as_channels": True, "global_chunk_size": 5} if as_channels else {}
+    subject = subjects.dataset(recording, settings, cache_data=cache_data, **more)
+    return subject.copies(subject.opened())

@@ -50,8 +50,9 @@ def device(recording: Recording, **options: Any) -> Subject:
     return Subject(recording, opening, _interpolate, _times(recording))
 
 
-def experiment(recording: Session, cache_data: bool = False) -> Subject:
-    config: dict[str, Any] = {name: {"interpolation": {}} for name in recording.devices}
+def experiment(recording: Session, cache_data: bool = False, **options: dict[str, Any]) -> Subject:
+    """Describe an Experiment. `options` are those of its interpolators, by device."""
+    config = {name: {"interpolation": options.get(name, {})} for name in recording.devices}
     opening = partial(measured().experiment, devices=config, cache_data=cache_data)
     return Subject(recording, opening, _interpolate, _times(recording.devices["screen"]))
 

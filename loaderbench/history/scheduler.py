@@ -16,6 +16,7 @@ from loaderbench.cases import Case, matches
 from loaderbench.gate import auditing, engine
 from loaderbench.gate.answer import details
 from loaderbench.gate.queue.timer import SECONDS_A_CASE
+from loaderbench.gate.suites.calling import THE_CALL
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.history import checks, coverage, machine, series, steps
 from loaderbench.history.entries import CheckResults, Commit, Confirmation, ExactEvidence
@@ -93,7 +94,8 @@ class Scheduler:
         verdicts = [self._left_out(name) for name in left_out]
         if asked := [name for name in names if name not in left_out]:
             options = {"final": False, "timing": seconds > 0, "thorough": True}
-            verdicts += self.gate.compare(base, head, asked, seconds, threshold, **options).cases
+            compared = self.gate.compare(base, head, asked, seconds, threshold, **options)
+            verdicts += map(_with_its_value_in_doubt, compared.cases)
         self._store_evidence(base, head, verdicts)
         self.asked.update((head, name) for name in names)
         return verdicts
@@ -341,3 +343,11 @@ def _priority(step: steps.StoredChange) -> float:
     counts = (abs(new - old) / max(old, new) for old, new in step.moved.values())
     ratios = step.shift or step.stored, step.paired and step.paired.ratio
     return max(counts, default=0) + sum(abs(math.log(ratio or 1)) for ratio in ratios)
+
+
+def _with_its_value_in_doubt(verdict: Verdict) -> Verdict:
+    """Count a case as unchecked if its tracked value was left out, since the history is of that."""
+    if THE_CALL not in verdict.not_comparable or verdict.why_unchecked or verdict.worse:
+        return verdict
+    why = f"its value is not comparable, as {verdict.why_not_comparable}"
+    return replace(verdict, why_unchecked=why)

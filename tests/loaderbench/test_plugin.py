@@ -37,7 +37,9 @@ def folder(home, commit, monkeypatch):
 @pytest.mark.usefixtures("without_torch")
 def test_continuous_find_and_publish_see_the_planted_slowdown(folder):
     slow = git(ChosenLibrary().clone, "rev-parse", "main~4")
-    assert "PERFORMANCE DECREASED" in asv("continuous", "main~5", "main~4", INTERVALS, exits=1)
+    # With the few samples that a busy machine gives, one outlier is within asv's interval.
+    compared = asv("continuous", "main~5", "main~4", INTERVALS, "--attribute=repeat=15", exits=1)
+    assert "PERFORMANCE DECREASED" in compared
     found = asv("find", "main~7..main~4", "TimeInterval.*False", "--launch-method=forkserver")
     assert f"Greatest regression found: {slow[:8]}" in found
     assert "bundled library" in asv("publish")

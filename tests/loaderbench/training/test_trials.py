@@ -62,7 +62,9 @@ def without_workers(dataset):
     return Only(DataLoader(dataset, 4, True), lambda settings: not settings.num_workers)
 
 
-def test_the_function_is_found_and_its_gain_measured_without_touching_the_dataset(quick, monkeypatch):
+def test_the_function_is_found_and_its_gain_measured_without_touching_the_dataset(
+    quick, monkeypatch
+):
     # Which hits are computed again depends on how many the earlier tests of this process had.
     monkeypatch.setattr(CachedFunction, "_is_due", lambda *_: False)
     result = tune(without_workers(Spectra()), 100, step=lambda _: time.sleep(0.01))

@@ -228,7 +228,7 @@ def test_real_workers_are_confirmed_to_speed_up_a_loader_that_waits(loaderbench,
         "class Slow(list):\n"
         "    def __getitem__(self, index):\n"
         "        time.sleep(0.02)\n"
-        "        return index\n"
+        "        return torch.rand(1)  # so that it cannot be cached\n"
         "loader = torch.utils.data.DataLoader(Slow(range(40)), batch_size=2, shuffle=True)\n"
     )
     done = loaderbench(

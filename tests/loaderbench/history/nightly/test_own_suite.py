@@ -122,7 +122,7 @@ TRACKED = """
 
     if os.environ["MODE"] == "new":
         def track_noise():
-            return shapes.accuracy() + int.from_bytes(os.urandom(4), "big")
+            return shapes.noise()
 
         def track_words():
             return os.environ["MODE"]
@@ -133,7 +133,10 @@ TRACKED = """
 def test_tracked_values_raise_alarms_under_each_of_the_matrixs_variables(own):
     matrix = '"matrix": {"env": {"MODE": ["old", "new"]}},'
     own.edit("asv_bench/asv.conf.json", '"version": 1,', f'"version": 1, {matrix}')
-    library = "def accuracy(): return {}\ndef wait(): return {}\n".format
+    library = (
+        "import os\ndef accuracy(): return {0}\ndef wait(): return {1}\n"
+        "def noise(): return {0} + int.from_bytes(os.urandom(4), 'big')\n"
+    ).format
     own.write({"shapes.py": library(0.99, 10), "asv_bench/benchmarks/b.py": TRACKED})
     own.commit()
     assert own.run("nightly").returncode == 0
