@@ -9,7 +9,6 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +22,6 @@ from loaderbench.batches import is_tensor
 from loaderbench.errors import Skip, explain
 from loaderbench.folders import digest
 from loaderbench.operation import Checks
-from loaderbench.output.outputs import Promises
 
 
 @dataclass(frozen=True)
@@ -186,14 +184,8 @@ EVERY: Properties = {
 
 def _open_together(subjects: Mapping[str, Subject]) -> dict[str, Any]:
     """Open them all before any is asked. Those of one recording differ only in their options."""
-    opened = {}
-    for what, subject in subjects.items():
-        with suppress(Skip):  # this commit lacks one of its options
-            opened[what] = subject.opened()
-    found = Promises()
-    for what, one in opened.items():
-        found[what] = subjects[what].copies(one)
-    return found
+    opened = {what: subject.opened() for what, subject in subjects.items()}
+    return {what: subject.copies(opened[what]) for what, subject in subjects.items()}
 
 
 def checks(subjects: Mapping[str, Subject], properties: Properties = EVERY) -> Checks:
