@@ -189,12 +189,13 @@ def _stage_remedies(facts: Facts, name: str, profile: Profile | None) -> list[st
 
 def _caching(facts: Facts, found: Cacheable) -> list[str]:
     """Name the function to cache, with the gain to expect and the room that it takes."""
-    saved = found.saved
+    saved, stages, loop = found.saved, facts.stages, facts.loop
     if any(one.num_workers for one in facts.loaders):
         # The workers set the pace, and with less work they do so until the step does.
-        stages, edges = facts.stages, ("start", "end", "wrapper")
-        once = sum(stages[name].mean for name in edges if name in stages)
-        saved = min(facts.wait - once, (facts.loop - once) * saved / stages["prefetch"].mean)
+        edges = sum(stages[name].mean for name in ("start", "end", "wrapper") if name in stages)
+        saved = min(facts.wait - edges, (loop - edges) * saved / stages["prefetch"].mean)
+    if facts.once and "start" in stages:  # which the later epochs do not have
+        loop -= stages["start"].mean
     function = found.function.rpartition("<locals>.")[2]
     fixed = f"{function} drew no random numbers"
     if found.before:
@@ -207,7 +208,7 @@ def _caching(facts: Facts, found: Cacheable) -> list[str]:
     line = f"`@harness.cached` on {'the class' if found.is_dataset else 'its definition'}"
     return [
         f"{fixed}. With a cache of roughly {room}, the epochs after the first would be up to "
-        f"{gain(facts.loop, saved)}.",
+        f"{gain(loop, saved)}.",
         str(
             replace(remedies.CACHE, action=f"Use `loaderbench run --cache {found.name}`, or {line}")
         ),

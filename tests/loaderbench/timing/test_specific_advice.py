@@ -2,6 +2,7 @@
 
 import random
 import time
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -164,3 +165,13 @@ def test_a_growing_wait_is_named_and_each_share_says_of_what(growth):
             weight.sum().backward()
     assert ("wait for data grows" in str(run)) == bool(growth)
     assert "Of the time in fetch:\n 100%" in str(run)
+
+
+def test_a_start_that_is_paid_once_does_not_lessen_the_gain_of_later_epochs():
+    options = {"num_workers": 1, "persistent_workers": True}
+    loader = DataLoader(Photos(), 4, worker_init_fn=lambda _: time.sleep(1.5), **options)
+    with harness.watch() as run:
+        for _ in islice(loader, 30):
+            time.sleep(0.02)
+    figure = float(run.loaders[0].remedy.partition("would be up to ")[2].split()[0])
+    assert figure == pytest.approx(7, rel=0.1)
