@@ -73,7 +73,8 @@ def decisions(
                 file.write_bytes(original)
             by = next((case.name for case in result.cases if case.worse), None)
             last |= {owner: by} if by else {}
-            yield {"bug": mutant.name, "commit": base[:8], "decision": result.decision, "by": by}
+            row = {"bug": mutant.name, "commit": base[:8], "decision": result.decision, "by": by}
+            yield row | ({"gap": result.not_covered[0]} if result.not_covered and not by else {})
 
 
 def runners_in(gate: Gate, package: str, patterns: Sequence[str]) -> Runners:
