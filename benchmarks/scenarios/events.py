@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.scenarios import common, properties, subjects
+from benchmarks.scenarios import common, drawn, properties, subjects
 from benchmarks.scenarios.common import answers, errors, interpolator, members
 from benchmarks.scenarios.recordings import Intervals, Spikes, spoil, written
 from harness.library import measured
@@ -95,6 +95,7 @@ def scenario_spikes() -> Checks:
         }
     )
     checks |= properties.checks({"spikes": subjects.device(Spikes())})
+    checks |= drawn.drawn("the spikes", drawn.spikes, 12)
     create = common.feature("interpolators", "Interpolator").create
     checks |= errors(
         {

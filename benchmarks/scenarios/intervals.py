@@ -43,24 +43,29 @@ def _one_interval() -> dict[str, Any]:
     }
 
 
+def _called(name: str, *arguments: Any) -> dict[str, Any]:
+    """Call the library's function of this name, which must leave its arguments as they were."""
+    return {"result": _function(name)(*arguments), "its arguments afterwards": arguments}
+
+
 def _on_each(name: str) -> dict[str, Any]:
     """Call the library's function of this name on each list of intervals."""
-    return {one: _function(name)(_list(one)) for one in LISTS}
+    return {one: _called(name, _list(one)) for one in LISTS}
 
 
 def _on_pairs(name: str) -> dict[Any, Any]:
     """Call the library's function of this name on each pair of lists."""
-    return {pair: _function(name)(*map(_list, pair)) for pair in itertools.product(LISTS, LISTS)}
+    return {pair: _called(name, *map(_list, pair)) for pair in itertools.product(LISTS, LISTS)}
 
 
 def _on_several(name: str) -> dict[Any, Any]:
     """Call the library's function of this name on each group of up to three lists."""
     groups = (group for count in (1, 2, 3) for group in itertools.combinations(LISTS, count))
-    return {group: _function(name)([*map(_list, group)]) for group in groups}
+    return {group: _called(name, [*map(_list, group)]) for group in groups}
 
 
 def _complements() -> dict[Any, Any]:
-    complement = _function("find_complement_of_interval_array")
+    complement = partial(_called, "find_complement_of_interval_array")
     return {(one, ends): complement(*ends, _list(one)) for one in LISTS for ends in RANGES[:4]}
 
 

@@ -62,6 +62,7 @@ class Sequence:
     last_row: int = 0  # how many steps it lasts, up to end_time
     seed: int = 0
     fortran: bool = False  # the order of data.npy
+    planes: tuple[int, ...] = ()  # of each signal, where several share their shift
 
     def twin(self) -> "Sequence":
         shifts = self.shifts and (self.shifts[1], self.shifts[0])
@@ -74,7 +75,7 @@ class Sequence:
 
     def values(self) -> np.ndarray:
         rng = np.random.default_rng([self.seed, self.signals])
-        scales = 10.0 ** np.array([1, -3, 3, 0, -1, 2, -2])[: self.signals]
+        scales = 10.0 ** np.resize([1, -3, 3, 0, -1, 2, -2], self.signals)
         values = (rng.random((self.rows, self.signals)) * 3 - 1 + np.arange(self.signals)) * scales
         for channel, row in enumerate(self.nans):
             values[row, channel % self.signals] = np.nan
@@ -94,6 +95,7 @@ class Sequence:
         _write_statistics(folder, np.resize(means, shapes[0]), np.resize(stds, shapes[1]))
         if self.shifts:
             shifts = np.roll(np.linspace(*self.shifts, self.signals), 2)
+            shifts = shifts[list(self.planes)] if self.planes else shifts
             np.save(folder / "meta/phase_shifts.npy", shifts)
         _write_meta(
             folder / "meta.yml",
@@ -117,6 +119,7 @@ class Trial:
     valid: bool | None = True
     size: tuple[int, ...] = ()  # if it is not the screen's
     dtype: str = ""  # likewise
+    repeats: int | None = None  # the earlier trial whose stimulus it shows again
 
 
 TRIALS = (
@@ -148,16 +151,18 @@ class Screen:
     fortran: bool = False  # the order of the trials' files
     levels: tuple[float, float] = (0, 255)  # the least and the greatest pixel
     grey: float = 100.5  # of a blank, less its trial's number
+    jitter: float = 0  # the share of a frame's time by which a video's later frames may be late
 
     def twin(self) -> "Screen":
         return replace(self, seed=self.seed + _TWIN, grey=self.grey - 30)
 
     def onsets(self) -> Iterator[np.ndarray]:
         """Yield the onsets of each trial's frames."""
-        start = self.start
+        start, rng = self.start, np.random.default_rng(self.seed)
         for trial in self.trials:
             frames = int(trial.seconds * self.rate) if trial.modality == "video" else 1
-            yield start + np.arange(frames) / self.rate
+            late = np.append(0, self.jitter * rng.random(frames - 1))
+            yield start + (np.arange(frames) + late) / self.rate
             start += trial.seconds
 
     def write(self, folder: Path) -> None:
@@ -170,7 +175,8 @@ class Screen:
         (folder / "data").mkdir()
         (folder / "meta/notes.yml").write_text("modality: none of the trials\n")
         for number, (trial, onsets) in enumerate(zip(self.trials, self.onsets(), strict=True)):
-            stimulus, is_shown = f"stimulus-{99 - number}", trial.modality in ("video", "image")
+            stimulus = f"stimulus-{99 - (number if trial.repeats is None else trial.repeats)}"
+            is_shown = trial.modality in ("video", "image")
             size = trial.size or self.size
             if is_shown:
                 pixels = rng.uniform(*self.levels, (len(onsets), *size))
