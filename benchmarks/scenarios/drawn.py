@@ -81,7 +81,7 @@ def spikes(chance: Random) -> list[Any]:
 
 def scenario_devices() -> Checks:
     feature("interpolators", "Interpolator")
-    return drawn("the sequence", _sequence, 48) | drawn("the screen", _screen, 20)
+    return drawn("the sequence", _sequence, 120) | drawn("the screen", _screen, 20)
 
 
 def scenario_time_intervals() -> Checks:

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from benchmarks.scenarios import reuse, storage
+from benchmarks.scenarios import drawn, reuse, storage
 from harness.library import REFERENCE
 from loaderbench.errors import Skip, explain
 from loaderbench.folders import SUITE
@@ -115,9 +115,15 @@ def output(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("planted_refanto")]:
+            del sys.modules[name]
+
     def run(scenario, check, edits=()):
         monkeypatch.setenv("LOADERBENCH_PACKAGE", "planted_refanto" if edits else REFERENCE.package)
         if edits:
+            forget()
+            shutil.rmtree(tmp_path / "planted_refanto", ignore_errors=True)
             shutil.copytree(SUITE / "reference/refanto", tmp_path / "planted_refanto")
             monkeypatch.syspath_prepend(tmp_path)
         for module, old, new in edits:
@@ -130,8 +136,7 @@ def output(tmp_path, monkeypatch):
             return Output(error=explain(error))
 
     yield run
-    for name in [name for name in sys.modules if name.startswith("planted_refanto")]:
-        del sys.modules[name]
+    forget()
 
 
 @pytest.mark.parametrize("bug", BUGS)
@@ -141,3 +146,28 @@ def test_a_broken_optimisation_changes_the_output_of_its_check(output, bug):
     assert right.arrays
     assert not between(right, output(scenario, check))
     assert between(right, output(scenario, check, edits))
+
+
+UNFORESEEN = {
+    "a video's frames are taken to be evenly spaced": (
+        "        trials = self.first_frames.searchsorted(frames, ",
+        "        if len(frames) > 2 and frames[-1] - frames[0] == len(frames) - 1:\n"
+        "            frames = frames[0] + np.arange(len(frames))\n"
+        "        trials = self.first_frames.searchsorted(frames, ",
+    ),
+    "rows are counted in 16 bits": (
+        "self._position(times).astype(np.intp)",
+        "self._position(times).astype(np.intp).astype(np.uint16)",
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", UNFORESEEN)
+def test_random_recordings_show_what_nobody_foresaw(output, bug):
+    def all_draws():
+        return {"all": lambda: [check() for check in drawn.scenario_devices().values()]}
+
+    right = output(all_draws, "all", [("interpolators", VALUES, VALUES)])
+    assert right.arrays
+    assert not between(right, output(all_draws, "all", [("interpolators", VALUES, VALUES)]))
+    assert between(right, output(all_draws, "all", [("interpolators", *UNFORESEEN[bug])]))
