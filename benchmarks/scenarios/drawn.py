@@ -5,7 +5,6 @@ checks of spikes are in `events.py`, so that their kernel is compiled only once.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
 from functools import partial
 from random import Random
 from typing import Any
@@ -17,7 +16,7 @@ from benchmarks.scenarios.common import feature, interpolator
 from benchmarks.scenarios.datasets import devices, items_of
 from benchmarks.scenarios.loaders import epoch_of
 from benchmarks.scenarios.recordings import Recording, written
-from harness.library import measured
+from harness.library import measured, values
 from loaderbench.operation import Checks
 
 MODES = "nearest_neighbor", "linear"
@@ -33,18 +32,22 @@ def _seeded(run: Callable[[Random], object], name: str) -> object:
     return run(Random(name))
 
 
-def answers(recording: Recording, queries: list[np.ndarray], **options: Any) -> list[Any]:
-    """Ask one device each query in turn. An error's name stands for its answer."""
-    device, found = interpolator(written(recording), **options), list[Any]()
+def answers(recording: Recording, queries: list[np.ndarray], **options: Any) -> dict[str, Any]:
+    """Ask one device each query in turn.
+
+    All rows go into one array, since rounding is judged by a value's neighbours.
+    """
+    device, forms, rows = interpolator(written(recording), **options), [], []
     for times in queries:
         try:
-            found.append(deepcopy(device.interpolate(times)))
+            rows.append(np.array(values(device.interpolate(times))))
+            forms.append(f"{rows[-1].dtype} {rows[-1].shape}")
         except IndexError:  # which experanto raises at the very end of some recordings
-            found.append("IndexError")
-    return found
+            forms.append("IndexError")
+    return {"the form of each answer": forms, "their rows": np.concatenate(rows)}
 
 
-def _sequence(chance: Random) -> list[Any]:
+def _sequence(chance: Random) -> dict[str, Any]:
     recording = draws.sequence(chance, is_shifted=chance.random() < 0.5)
     nans = [recording.start + row / recording.rate for row in recording.nans]
     return answers(
@@ -56,7 +59,7 @@ def _sequence(chance: Random) -> list[Any]:
     )
 
 
-def _screen(chance: Random) -> list[Any]:
+def _screen(chance: Random) -> dict[str, Any]:
     recording, options = draws.screen(chance), dict[str, Any](cache_data=chance.random() < 0.5)
     if size := chance.choice([None, None, recording.size, (2, 2), (3, 5), (11, 13)]):
         options |= {"rescale": True, "rescale_size": size}
@@ -64,12 +67,12 @@ def _screen(chance: Random) -> list[Any]:
     return answers(recording, draws.queries(chance, recording.rate, starts, True), **options)
 
 
-def _intervals(chance: Random) -> list[Any]:
+def _intervals(chance: Random) -> dict[str, Any]:
     queries = draws.queries(chance, chance.choice([2, 8]), [], is_sorted=False)
     return answers(draws.intervals(chance), queries, cache_data=chance.random() < 0.5)
 
 
-def spikes(chance: Random) -> list[Any]:
+def spikes(chance: Random) -> dict[str, Any]:
     return answers(
         draws.spikes(chance),
         draws.queries(chance, 8, [], is_sorted=False),

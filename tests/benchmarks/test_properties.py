@@ -157,7 +157,7 @@ UNFORESEEN = {
     ),
     "rows are counted in 16 bits": (
         "self._position(times).astype(np.intp)",
-        "self._position(times).astype(np.intp).astype(np.uint16)",
+        "self._position(times).astype(np.intp) % 2**16",
     ),
 }
 
