@@ -128,6 +128,8 @@ def _loader(kind: str, workers: int, chance: Random) -> dict[str, Any]:
 
     paths = [written(draws.session(chance), f"dynamic{chance.getrandbits(32)}-Video") for _ in "ab"]
     dataset = _dataset_config(chance, 1) | {"out_keys": ["treadmill"]}
+    # A batch has too few values for rounding to be told from a change.
+    dataset["modality_config"]["treadmill"]["interpolation"] = {}
     rate = dataset["modality_config"]["screen"]["sampling_rate"]
     dataset["modality_config"]["screen"]["sample_stride"] = int(rate * chance.uniform(0.6, 1))
     loading = {"batch_size": chance.choice([2, 3, 16]), "shuffle": chance.random() < 0.5}
