@@ -192,12 +192,13 @@ class Recorder:
     def _add_if_wanted(self, key: str, value: Any, probes: list[int]) -> None:
         """Handle an operation of another package's, in which the library may have run.
 
-        If changed code did run, the ledger asks for that site to be recorded in a further run.
+        If changed code did run, the ledger asks for that site to be recorded in a further run. That
+        the operation only reads a changed file is the caller's own business.
         """
         if key in self.ledger.wanted:
             with self._reading():
                 self.ledger.add(key, value, probes)
-        elif probes and value is not None:
+        elif value is not None and set(probes).difference(observer.plan.get("data", ())):
             self.ledger.ask_for(key, probes)
 
     def next_item(self, key: str, call: int, position: int, step: Callable[[], Any]) -> Any:

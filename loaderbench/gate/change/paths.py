@@ -19,7 +19,8 @@ _PROSE = re.compile(
 )
 # A case may use these, but none is expected to cover them.
 _BESIDE = re.compile(
-    r"^(test|docs?|examples?|\.[^/]+)(/|$)|(^|/)(tests/|(test_[^/]*|conftest)\.py$)"
+    r"^(test|docs?|examples?|benchmarks|\.[^/]+)(/|$)|(^|/)(tests/|(test_[^/]*|conftest)\.py$)"
+    r"|^(Makefile|tox\.ini|noxfile\.py)$"
 )
 
 

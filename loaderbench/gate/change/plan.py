@@ -85,6 +85,8 @@ class Plan:
         content |= {"count": len(self.probes), "names": self.names if side == HEAD else {}}
         content["reaching"] = [number for number, one in enumerate(self.probes) if one.extent]
         content["loading"] = [n for n, one in enumerate(self.probes) if one.extent == "loads"]
+        data = (probes for name, probes in self.files[side].items() if not name.endswith(".py"))
+        content["data"] = sorted({probe for probes in data for probe in probes})
         file = folder / digest(content, self.probes)
         file.write_bytes(pickle.dumps(content))
         return str(file)

@@ -51,6 +51,15 @@ _DEPENDENCY_KEYS = (
     "tool.poetry.group",
     "tool.poetry.extras",
 )
+# These describe a project, or set up the tools of its developers. No installed library reads them.
+_DESCRIPTIVE_KEYS = (
+    *("version", "description", "readme", "license", "license-files", "authors", "maintainers"),
+    *("keywords", "classifiers", "urls"),
+)
+_DEVELOPERS_TOOLS = (
+    *("ruff", "black", "isort", "flake8", "pylint", "codespell", "mypy", "pyright"),
+    *("pytest", "coverage", "tox", "towncrier"),
+)
 _INDEX_OPTIONS = "index_url", "extra_index_urls", "find_links"
 _NAME_AT_ADDRESS = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[[^]]*\])?\s*@\s*[\w+]+:")
 
@@ -249,7 +258,7 @@ def _addressed_in(value: object, key: str = "") -> Iterator[str]:
 
 
 def _split_project(file: Path) -> tuple[dict[str, Any], str]:
-    """Return the tables of dependencies in a pyproject.toml, and all the rest as text."""
+    """Return the tables of dependencies in a pyproject.toml, and what else may matter as text."""
     content, declared = read_toml(file), {}
     for key in _DEPENDENCY_KEYS:
         *parents, last = key.split(".")
@@ -258,6 +267,10 @@ def _split_project(file: Path) -> tuple[dict[str, Any], str]:
             table = table.get(parent) if isinstance(table, dict) else None
         if isinstance(table, dict) and (value := table.pop(last, None)):
             declared[key] = value
+    for name, ignored in ("project", _DESCRIPTIVE_KEYS), ("tool", _DEVELOPERS_TOOLS):
+        if isinstance(table := content.pop(name, {}), dict):
+            table = {key: value for key, value in table.items() if key not in ignored}
+        content[name] = table
     return declared, repr(content)
 
 

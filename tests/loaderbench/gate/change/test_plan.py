@@ -178,6 +178,7 @@ def test_large_real_modules_compile_with_a_probe_in_every_unit():
         *((path, "prose") for path in ("README.md", "docs/a/b.rst", ".github/workflows/ci.yml")),
         *((path, "prose") for path in ("doc/conf.py", "news/12.txt", "LICENSE", "lib/README.md")),
         *((path, "beside") for path in ("docs/a.csv", "lib/tests/a.py", ".env", "examples/a.py")),
+        *((path, "beside") for path in ("Makefile", "tox.ini", "benchmarks/parsing.py")),
         *((path, "library") for path in ("lib/prompt.md", "lib/test/client.py", "lib/docs/a.py")),
     ],
 )  # fmt: skip

@@ -212,3 +212,18 @@ def test_only_the_calls_into_the_library_are_timed(project, home):
     project.edit("shapes.py", "10_000", "30_000")
     _, result, _ = project.compare()
     assert result["cases"][0]["worse"] == ["time"]
+
+
+def test_the_settings_of_tools_and_a_file_that_only_a_test_reads_raise_no_alarm(
+    tmp_path, commit, inline, home
+):
+    project = without_a_suite(tmp_path / "shapes", commit, inline)
+    tests = "import pathlib, shapes\ndef test_it(): shapes.f(), pathlib.Path('tox.ini').read_text()"
+    settings = "[project]\nname = 'shapes'\nversion = '1'\n[tool.ruff]\nline-length = 80\n"
+    project.write({"shapes.py": ONE, "tests/test_it.py": tests, "pyproject.toml": settings})
+    project.write({"tox.ini": "[old]"})
+    project.commit()
+    project.edit("shapes.py", *SAME)
+    project.edit("pyproject.toml", "'1'\n[tool.ruff]\nline-length = 80", "'2'\n[tool.mypy]")
+    project.write({"tox.ini": "[new]"})
+    assert project.run("compare", "HEAD", "--no-timing").stdout.startswith("Safe")
