@@ -101,24 +101,26 @@ def first_turn(case: OpenCase) -> float | None:
         return None
     if not imports or case.operation.timer:
         return first.undisturbed or first.wall
-    return max(0, first.wall - sum(imports) / case.operation.number)
+    wall, cpu = (sum(seconds) / case.operation.number for seconds in zip(*imports, strict=True))
+    return max(0, first.undisturbed - cpu if first.undisturbed else first.wall - wall)
 
 
 @contextlib.contextmanager
-def _timing_imports() -> Iterator[list[float]]:
-    """Yield a list that gets the seconds of each outermost import in this block.
+def _timing_imports() -> Iterator[list[Pair[float]]]:
+    """Yield a list that gets the wall and CPU seconds of each outermost import in this block.
 
     An import that has moved into a function is paid once, as it was before, and so is no slowdown.
     """
     machinery: Any = sys.modules["_frozen_importlib"]
-    usual, seconds = machinery._find_and_load, list[float]()
+    usual, seconds = machinery._find_and_load, list[Pair[float]]()
 
     def timed(*arguments: Any) -> Any:
-        machinery._find_and_load, began = usual, clock.now()
+        machinery._find_and_load, began = usual, read_clocks()
         try:
             return usual(*arguments)
         finally:
-            seconds.append(clock.now() - began)
+            ended = read_clocks()
+            seconds.append((ended.wall - began.wall, ended.cpu - began.cpu))
             machinery._find_and_load = timed
 
     machinery._find_and_load = timed
