@@ -32,6 +32,7 @@ LONGEST_FIRST_LOOK = 0.6  # seconds of turns, in a block that need only rule out
 LONGEST_BLOCK = 1.5  # seconds of turns. Beyond this, another pair of processes tells more
 WARMING_CALLS = 4  # about so many come before a block's turns, to probe the case and warm it up
 LEAST_CALLS = 12  # in a block, where they fit: a cost may come with every tenth call
+LEAST_WITH_WORKERS = 3  # samples in a block. Fewer mostly show what was left in a side's queue
 LEAST_TIME = 1e-12  # seconds. A benchmark's own timer may be so coarse that it gives 0
 HELP = 1e-4  # CPU seconds in other threads or processes. Less comes from reading the clocks
 WARMING_TURNS = 3  # at most. Each gives a better count of the calls that fill a turn
@@ -314,7 +315,7 @@ def _take_turns(
     faults = [tree_faults(fork.pid) for fork in forks]
     deadline = clock.now() + seconds
     samples: list[list[float]] = []
-    while not samples or clock.now() < deadline:
+    while len(samples) < (LEAST_WITH_WORKERS if parallel else 1) or clock.now() < deadline:
         samples.append([0.0, 0.0])
         for _ in range(turns):
             order = order[::-1]

@@ -133,9 +133,17 @@ class PairedTest:
         return is_near and mean + margin < math.log1p(largest)
 
     @property
+    def _looks_much_faster(self) -> bool:
+        is_steady = all(block.ratio < 1 / (1 + SPREAD_WITH_WORKERS) for block in self.blocks)
+        return is_steady and not self.of_a_size and self.estimate.ratio < 1 / (1 + LARGEST_DOUBT)
+
+    @property
     def is_a_large_gain(self) -> bool:
-        """Whether it looks so much faster that the answer should say by how much."""
-        return not self.of_a_size and self.estimate.ratio < 1 / (1 + LARGEST_DOUBT)
+        """Whether it is so much faster that the answer should say by how much.
+
+        One block is not enough, since much further work follows from this.
+        """
+        return len(self.blocks) > 1 and self._looks_much_faster
 
     @property
     def rough(self) -> bool:
@@ -144,7 +152,7 @@ class PairedTest:
         if self.failures or len(self.blocks) >= MOST_FOR_A_SIZE:
             return False
         if not (low and high):
-            return self.is_a_large_gain
+            return self._looks_much_faster
         if self.is_a_large_gain and high >= 1:
             return True
         is_settled = self._is_cleared or self.stops_at_a_suspicion

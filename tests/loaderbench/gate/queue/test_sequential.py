@@ -195,3 +195,14 @@ def test_a_stall_in_one_turn_of_ten_counts_in_full():
 def test_with_workers_the_turns_that_wait_for_a_batch_count():
     samples = [[1.0, 0.01 if index % 5 != 2 else 9.96] for index in range(40)]
     assert summarize(samples, parallel=True)[0] == pytest.approx(2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "ratios, wants_more, is_a_gain",
+    [([0.5], True, False), ([0.5, 0.6], True, True), ([0.5, 1.1], False, False)],
+)
+def test_a_large_gain_must_show_in_two_blocks(ratios, wants_more, is_a_gain):
+    test = PairedTest("case", 0.005, 0.02, sought=0.25)
+    for ratio in ratios:
+        test.add(TimedPair(ratio, (1, ratio)), 1)
+    assert (test.rough, test.is_a_large_gain) == (wants_more, is_a_gain)
