@@ -44,6 +44,7 @@ TARGETS = {"jpeg": 7, "hdf5": 40, "pandas": 15, "spectrogram": 3.5}  # times as 
 LONGEST_FIRST = 1.1  # times the plain first epoch
 ROUNDS = 3  # in which the sides take turns. The median counts
 BUDGET = 40  # seconds of --tune
+TUNED_EPOCHS = 7  # since most of the hits that are computed again come in the second and third
 WEIGHING_PERIOD = 0.1  # seconds between readings of the memory, in a run that is not timed
 
 
@@ -222,7 +223,7 @@ def followed(advice: str) -> tuple[list[str], dict[str, Any]]:
 def tune(folder: Path, names: list[str]) -> None:
     for name in names or PIPELINES:
         script, run = (
-            (slow_pipelines.__file__, name, folder, "--epochs", 3),
+            (slow_pipelines.__file__, name, folder, "--epochs", TUNED_EPOCHS),
             ("-m", "loaderbench", "run"),
         )
 

@@ -12,7 +12,7 @@ from loaderbench.timing.result import Result
 
 _LEAST_SAVED = 0.25  # of the time of fetching. A cache that saves less is not worth its room
 _MOST_NAMED = 3  # functions, so that `--tune` has others to try if the first will not do
-_HIT_SECONDS = 3e-5  # that a hit takes at least, as scripts/cache_speed.py measures it
+_HIT_SECONDS = 1e-5  # that a hit takes at least, as scripts/cache_speed.py measures it
 _HIT_BYTES_A_SECOND = 1e9  # at which it copies a large result, by the same script
 
 

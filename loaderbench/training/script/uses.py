@@ -17,12 +17,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loaderbench import clock
 from loaderbench.loaders.introspection import is_users
 from loaderbench.timing import guard, patches
 from loaderbench.timing.recorder import Advance, Detail, Listener, Recorder, WaitAdder, WaitTotals
 from loaderbench.timing.render import short
 from loaderbench.training.script import execution
+from loaderbench.training.stand_in import StepTimes
 
 NOTING = "noting the DataLoaders"
 _MOST_SITES = 500  # lines that build loaders, which bounds the memory
@@ -36,8 +36,8 @@ class Use(WaitTotals):
     file: str
     line: int
     loader: Any = None  # the latest that was looped over, if there is an `on_request`
-    # The length of each step, on the clock and on the loop's thread, if there is an `on_request`.
-    steps: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))
+    # The times of each step, if there is an `on_request`.
+    steps: deque[StepTimes] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS))
 
     @property
     def place(self) -> str:
@@ -58,15 +58,15 @@ class _StepKeeper:
 
     def __init__(self, advance: Advance, use: Use, on_request: Callable[[Use], None]) -> None:
         self._adder, self._use, self._on_request = WaitAdder(advance, use), use, on_request
-        self._computed = 0.0  # seconds for which the loop's thread had run as its step began
+        self._began = StepTimes.now()  # the latest step
 
     def next(self, iterator: Any) -> Any:
         """Return the iterator's next batch."""
-        if (began := self._adder.step_began) is not None and iterator._num_yielded:
-            self._use.steps.append((clock.now() - began, clock.thread_time() - self._computed))
+        if self._adder.step_began is not None and iterator._num_yielded:
+            self._use.steps.append(self._began.until_now())
         self._on_request(self._use)
         batch = self._adder.next(iterator)
-        self._computed = clock.thread_time()
+        self._began = StepTimes.now()
         return batch
 
 

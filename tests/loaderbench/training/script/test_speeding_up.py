@@ -1,6 +1,11 @@
 """`run --fast` and `run --tune`."""
 
-from loaderbench.training.stand_in import usual_steps
+import time
+
+import pytest
+
+from loaderbench.training import stand_in
+from loaderbench.training.stand_in import StandIn, StepTimes, usual_steps
 
 TRAIN = """
 import hashlib, random, numpy as np, torch
@@ -54,6 +59,16 @@ def test_fast_changes_no_number_and_says_what_it_changed(python, loaderbench, tm
 
 
 def test_the_stand_in_leaves_out_the_first_steps_and_a_checkpoint():
-    compiling, usual, waiting_for_the_gpu, saving = (0.9, 0.9), (0.01, 0.01), (0.5, 0), (30, 1)
+    compiling, usual = StepTimes(0.9, 0.9, 0.9), StepTimes(0.01, 0.01, 0.01)
+    waiting_for_the_gpu, saving = StepTimes(0.5, 0, 0), StepTimes(30, 1, 1)
     steps = [*[compiling] * 5, *[usual] * 9, waiting_for_the_gpu, saving]
     assert usual_steps(steps) == [*[usual] * 9, waiting_for_the_gpu]
+
+
+@pytest.mark.parametrize("in_all_threads, threads", [(0.021, 1), (0.038, 2)])
+def test_the_stand_in_takes_as_many_cores_as_the_step(monkeypatch, in_all_threads, threads):
+    monkeypatch.setattr(stand_in, "usable_cores", lambda: 4)
+    step, began = StandIn.of([StepTimes(0.02, 0.02, in_all_threads)]), time.process_time()
+    step(None)
+    assert step.threads == threads
+    assert time.process_time() - began >= 0.02 * threads
