@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import sys
 import threading
@@ -31,13 +32,15 @@ class Work:
     calls: float
 
 
-def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Work | None:
+def work(
+    operation: Operation, checkout: str, by_instruction: bool = True, most_calls: float = math.inf
+) -> Work | None:
     """Count the mean work of one burst of calls.
 
-    It is None if workers or threads take part, or if a call is too slow. Allocation is the sum of
-    the rises of the peak, which is read at each call and return in the checkout's code, and
-    `by_instruction` after each of its operators too. Of a program that it runs, only the bytes read
-    are counted.
+    It is None if workers or threads take part, if a call is too slow, or beyond `most_calls` of
+    functions. Allocation is the sum of the rises of the peak, which is read at each call and return
+    in the checkout's code, and `by_instruction` after each of its operators too. Of a program that
+    it runs, only the bytes read are counted.
     """
     forks, began = list[bool](), clock.process_time()
     os.register_at_fork(before=lambda: forks.append(True))
@@ -45,7 +48,7 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
         operation.time(operation.burst)  # the first calls do more
     if forks or not is_alone() or clock.process_time() - began > LONGEST_CALL * operation.burst:
         return None
-    counter, read, tracing = _Counter(checkout), 0, sys.gettrace()
+    counter, read, tracing = _Counter(checkout, most_calls), 0, sys.gettrace()
     gc.disable()
     for _ in range(operation.burst):
         if operation.prepare:
@@ -63,14 +66,16 @@ def work(operation: Operation, checkout: str, by_instruction: bool = True) -> Wo
             tracemalloc.stop()
         read += bytes_read(less_this_read=True) - before
     gc.enable()
+    if counter.calls > most_calls:
+        return None
     return Work(*(total / operation.burst for total in (counter.allocated, read, counter.calls)))
 
 
 class _Counter:
     """Counts calls and allocated bytes, as the hooks of Python's profiler and tracer."""
 
-    def __init__(self, checkout: str) -> None:
-        self._checkout = checkout
+    def __init__(self, checkout: str, most_calls: float) -> None:
+        self._checkout, self._most_calls = checkout, most_calls
         self.allocated = self.calls = self.level = 0
         self._instructions: Counter[int] = Counter()  # by the id of their function's code
 
@@ -92,6 +97,10 @@ class _Counter:
         """Count a call, and read the allocations at each call and return in the checkout."""
         if event == "call" or event == "c_call":
             self.calls += 1
+            if self.calls > self._most_calls:  # the rest of the call runs at its usual speed
+                sys.setprofile(None)
+                sys.settrace(None)
+                tracemalloc.stop()
         if frame.f_code.co_filename.startswith(self._checkout):
             self.add_rise()
 

@@ -12,6 +12,9 @@ from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Pair, Task
 
 
+MOST_CALLS = 300_000  # of functions, in one call of a case. Counting so many takes about 10 s
+
+
 class CountsInstrument(Instrument[Work]):
     """Counts the work of one call. The counts explain a change, and never block a merge."""
 
@@ -19,7 +22,7 @@ class CountsInstrument(Instrument[Work]):
 
     def measure(self, case: OpenCase) -> Work | None:
         """There is no reading if workers or threads take part, or if a call is too slow."""
-        return counts.work(case.operation, str(case.side.folder))
+        return counts.work(case.operation, str(case.side.folder), most_calls=MOST_CALLS)
 
     def finish(self, case: OpenCase, reading: Work | None) -> Work | None:
         """Count the work of a user's loader with workers in the same loader with none."""
