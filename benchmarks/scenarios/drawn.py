@@ -127,7 +127,7 @@ def _loader(kind: str, workers: int, chance: Random) -> dict[str, Any]:
     from torch.utils.data import DataLoader
 
     paths = [written(draws.session(chance), f"dynamic{chance.getrandbits(32)}-Video") for _ in "ab"]
-    dataset = _dataset_config(chance, 1) | {"out_keys": ["treadmill"]}
+    dataset: dict[str, Any] = _dataset_config(chance, 1) | {"out_keys": ["treadmill"]}
     # A batch has too few values for rounding to be told from a change.
     dataset["modality_config"]["treadmill"]["interpolation"] = {}
     rate = dataset["modality_config"]["screen"]["sampling_rate"]

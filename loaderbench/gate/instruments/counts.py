@@ -11,7 +11,6 @@ from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.client import Worker
 from loaderbench.gate.worker.messages import Pair, Task
 
-
 MOST_CALLS = 300_000  # of functions, in one call of a case. Counting so many takes about 10 s
 
 
