@@ -6,7 +6,8 @@ from loaderbench import counts
 from loaderbench.operation import Operation
 
 
-def test_counting_gives_up_beyond_a_number_of_calls():
+def test_counting_gives_up_beyond_a_number_of_calls(monkeypatch):
+    monkeypatch.setattr(counts, "is_alone", lambda: True)  # pytest-xdist has threads
     hooked = []
 
     def many():

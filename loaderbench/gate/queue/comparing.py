@@ -170,7 +170,7 @@ class Comparing:
             is_late=self._is_late,
             is_uncovered=any(one.is_small for one in every) and bool(self.uncovered()),
             is_decided=bool(self._objected) and options.timing,
-            has_a_gain=has_a_gain,
+            may_gain=any(one.test and one.test.looks_much_faster for one in every),
             sharpest=sharpest,
             budget_left=(options.budget or math.inf) - self.timer.spent,
             sharpening_left=self.timer.left_for_sharpening(every),

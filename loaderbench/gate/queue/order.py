@@ -54,7 +54,7 @@ class Step(NamedTuple):
 def next_step(one: Standing, outlook: Outlook) -> Step | None:
     """Return the work that a case needs next, or None if nothing more can be learned from it."""
     work = _exact_work(one, outlook)
-    if work is None and not (outlook.is_decided and not (outlook.thorough or outlook.has_a_gain)):
+    if work is None and not (outlook.is_decided and not (outlook.thorough or outlook.may_gain)):
         work = _further_work(one, outlook)
     if work is None:
         return None

@@ -133,7 +133,8 @@ class PairedTest:
         return is_near and mean + margin < math.log1p(largest)
 
     @property
-    def _looks_much_faster(self) -> bool:
+    def looks_much_faster(self) -> bool:
+        """Whether every block so far is faster, and by a large share on the whole."""
         is_steady = all(block.ratio < 1 / (1 + SPREAD_WITH_WORKERS) for block in self.blocks)
         return is_steady and not self.of_a_size and self.estimate.ratio < 1 / (1 + LARGEST_DOUBT)
 
@@ -143,7 +144,7 @@ class PairedTest:
 
         One block is not enough, since much further work follows from this.
         """
-        return len(self.blocks) > 1 and self._looks_much_faster
+        return len(self.blocks) > 1 and self.looks_much_faster
 
     @property
     def rough(self) -> bool:
@@ -152,7 +153,7 @@ class PairedTest:
         if self.failures or len(self.blocks) >= MOST_FOR_A_SIZE:
             return False
         if not (low and high):
-            return self._looks_much_faster
+            return self.looks_much_faster
         if self.is_a_large_gain and high >= 1:
             return True
         is_settled = self._is_cleared or self.stops_at_a_suspicion

@@ -42,7 +42,7 @@ class Outlook:
     is_late: bool = False  # half of the time to the deadline has passed
     is_uncovered: bool = False  # part of the change is not covered yet
     is_decided: bool = False  # a case is worse, in a way that is not accepted
-    has_a_gain: bool = False
+    may_gain: bool = False  # some case looks much faster, so the answer is to weigh gain and loss
     sharpest: frozenset[str] = frozenset()
     budget_left: float = float("inf")  # seconds for all timing
     sharpening_left: float = float("inf")  # seconds for timing beyond ruling out a large slowdown

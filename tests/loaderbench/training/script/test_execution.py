@@ -79,7 +79,7 @@ def test_an_error_shows_the_scripts_traceback_and_the_report(python, folder):
     assert "OSError: no space" in said
     assert "Loader 1" in said
     assert "runpy" not in said
-    assert "loaderbench" not in said.partition("Loader 1")[0]
+    assert "loaderbench" not in said.partition("OSError: no space")[0]
 
 
 @pytest.mark.parametrize(

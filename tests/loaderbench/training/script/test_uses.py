@@ -45,5 +45,5 @@ def test_the_pause_after_an_abandoned_epoch_of_persistent_workers_is_no_step(fak
             time.sleep(5)
     [use] = uses.by_site.values()
     assert asked_after == [*range(6)]
-    assert [seconds for seconds, _ in use.steps] == pytest.approx([STEP] * 4, rel=0.02)
+    assert [step.seconds for step in use.steps] == pytest.approx([STEP] * 4, rel=0.02)
     assert use.between == pytest.approx(4 * STEP, rel=0.02)
