@@ -6,12 +6,14 @@ import time
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import harness
 from harness import ThreadedDataLoader
+from loaderbench.timing.watch import memory
 
 
 class Items:
@@ -133,8 +135,10 @@ def test_threaded_and_running_loaders_are_watched_and_work_afterwards():
 def test_memory_is_bounded(fake_clock, monkeypatch):
     """It allows 25 bytes a batch, over so many that the timeline's cycle of 10 kB does not matter.
 
-    Real samples would fall on ever new lines of torch, and fill the cache of frames.
+    Real samples would fall on ever new lines of torch, and fill the cache of frames. Readings of
+    memory are kept for each child, and the servers that other tests share are children too.
     """
+    monkeypatch.setattr(memory.family, "members", lambda: [psutil.Process()])
     monkeypatch.setattr("loaderbench.timing.watch.loaders.WINDOW", 20)
 
     def after(epochs):
