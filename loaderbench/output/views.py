@@ -142,6 +142,15 @@ def _stream(stream: io.StringIO | io.BytesIO) -> Parts:
     return {"content": None if stream.closed else stream.getvalue()}
 
 
+def _log_record(record: Any) -> Parts:
+    """Take a log record apart. When and on which line it was made is no part of what it says."""
+    return {"name": record.name, "level": record.levelno, "msg": record.msg, "args": record.args}
+
+
+def _warning(caught: Any) -> Parts:
+    return {"category": caught.category}  # its words may change, as those of an error may
+
+
 _VIEWS: dict[tuple[str, str], Callable[[Any], Parts]] = {
     ("pandas", "DataFrame"): _frame,
     ("pandas", "Series"): _series,
@@ -156,6 +165,8 @@ _VIEWS: dict[tuple[str, str], Callable[[Any], Parts]] = {
     ("scipy", "_spbase"): _sparse,
     ("scipy", "spmatrix"): _sparse,
     ("collections", "OrderedDict"): _ordered,
+    ("logging", "LogRecord"): _log_record,
+    ("warnings", "WarningMessage"): _warning,
     ("_io", "StringIO"): _stream,
     ("_io", "BytesIO"): _stream,
 }

@@ -79,6 +79,7 @@ def rows(result: Comparison) -> list[tuple[str, str]]:
     same = [case for case in same if not (case.is_meant or case.is_fix)]
     timed = [case for case in result.cases if case.owed == "time" and case.verdict != "slower"]
     bounds = Counter(filter(None, (_ruled_out(case, result.threshold) for case in timed)))
+    skipped = Counter(case.verdict for case in result.cases if case.state == "skipped")
     counts = {
         "Same output": sum(case.output_compared for case in same),
         "Same output, less values that cannot be compared": sum(
@@ -97,7 +98,8 @@ def rows(result: Comparison) -> list[tuple[str, str]]:
         "Fixed": sum(case.is_fix for case in reached),
         "New tests, and edited ones with other output": sum(one.is_meant for one in reached),
         "Worse": sum(bool(case.worse) for case in result.cases),
-        "Skipped by the suite": sum(case.state == "skipped" for case in result.cases),
+        "Skipped by the suite": skipped["skipped"],
+        "Fail on both sides, and run no changed code": skipped["failed"],
         "Unchecked": sum(case.state == "unchecked" for case in result.cases),
     }
     first = "Reached by the change", f"{len(reached) - unfinished:,} of {len(result.cases):,}"

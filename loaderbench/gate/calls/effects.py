@@ -29,9 +29,10 @@ class Effects:
         sys.addaudithook(self._on_audit)
 
     def go_on_in(self, printed: str, folders: Sequence[str]) -> None:
-        """Send the standard output and error to the file `printed` from now on."""
+        """Send the standard output and error to the file `printed`, whose folder is the gate's."""
         self._flush()
         self._folders = tuple(f"{folder}/" for folder in folders)
+        self._ours = f"{os.path.dirname(printed)}/"
         descriptor = os.open(printed, os.O_RDWR | os.O_CREAT | os.O_APPEND)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
@@ -75,8 +76,8 @@ class Effects:
         if not 0 < len(text) < LONGEST_PATH or "\0" in text:
             return ""
         path = os.path.abspath(text)
-        is_a_cache = "/__pycache__/" in path
-        return path if path.startswith(self._folders) and not is_a_cache else ""
+        is_left_out = "/__pycache__/" in path or path.startswith(self._ours)
+        return path if path.startswith(self._folders) and not is_left_out else ""
 
     @staticmethod
     def _flush() -> None:

@@ -30,13 +30,21 @@ class _Run(NamedTuple):
     has_imported: bool
 
 
-def blocks(tasks: Pair[Task], tests: Sequence[Case]) -> dict[str, TimedPair | None]:
-    """Time tests of one type, as many as a session has time for. One that fails gets None."""
+def blocks(
+    tasks: Pair[Task], tests: Sequence[Case], earlier: Sequence[Case] = ()
+) -> dict[str, TimedPair | None]:
+    """Time tests of one type, as many as a session has time for. One that fails gets None.
+
+    The `earlier` tests run first, once and untimed, for what they leave behind.
+    """
     reap()
     found: dict[str, TimedPair | None] = {}
-    own = [sessions.task_for(task, tests, times_calls=tests[0].type == "test") for task in tasks]
+    is_plain = tests[0].type == "test"
+    own = [sessions.task_for(task, [*tests, *earlier], times_calls=is_plain) for task in tasks]
     with forked(own) as forks, suppress(Stopped):
         together(forks, OpenCase.load)
+        for test in earlier:
+            together(forks, _run, test, 0)
         deadline = clock.monotonic() + sessions.SLICE
         for test in tests:
             found[test.name] = None  # if it crashes

@@ -339,8 +339,13 @@ class ComparingTests(Comparing):
             else:
                 self._settle(one, verdict)
         elif fails_on == "both" and name not in self._passed:
-            verdict = not_measured(name, base.failure, head.failure)
-            self._settle(one, replace(verdict, reached=bool(self._plan.extent(one.fired))))
+            # One that fails before it runs changed code says as little as one that is skipped.
+            extent, verdict = (
+                self._plan.extent(one.fired),
+                not_measured(name, base.failure, head.failure),
+            )
+            verdict = replace(verdict, reached=bool(extent), skipped_by_suite=extent != "runs")
+            self._settle(one, verdict)
         elif fails_on == "head at times":
             self._settle(one, Verdict(name, "skipped", reason=AT_TIMES))
         elif failed.was_recorded:  # it is flaky, or notices the recorder, or needs other tests

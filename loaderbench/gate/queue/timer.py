@@ -60,6 +60,8 @@ class PairTimer:
     spent: float = 0
     error: float = paired.error_rate(1)  # for each interval
     _timed: list[str] = field(default_factory=list)
+    # The session in which each test was first timed, and its place there.
+    _passed_in: dict[str, tuple[Sequence[Case], int]] = field(default_factory=dict)
     _pythons: dict[int, int] = field(default_factory=dict)  # by round, where each has new ones
 
     @property
@@ -150,7 +152,7 @@ class PairTimer:
         """
         began = clock.now()
         cases = [one.case for one in tests]
-        blocks = self.worker.call(session_timing.blocks, self.tasks(cases[0]), cases)
+        blocks = self._blocks_of_tests(self.tasks(cases[0]), cases)
         seconds = clock.now() - began
         self.spent += seconds
         for one in (one for one in tests if one.case.name in blocks):
@@ -164,6 +166,21 @@ class PairTimer:
                 one.deciding = one.test
             else:
                 one.test.add((NO_PASS, NO_PASS), 0)
+
+    def _blocks_of_tests(
+        self, tasks: Pair[Task], tests: Sequence[Case]
+    ) -> dict[str, timing.TimedPair | None]:
+        """Time tests. One that passed only after others is tried after those again."""
+        found = self.worker.call(session_timing.blocks, tasks, tests)
+        for place, test in enumerate(tests):
+            if found.get(test.name):
+                self._passed_in.setdefault(test.name, (tests, place))
+        failed = [one for one in tests if one.name in self._passed_in and one.name in found]
+        if failed := [one for one in failed if not found[one.name]]:
+            sessions = (self._passed_in[one.name] for one in failed)
+            earlier = {one.name: one for session, place in sessions for one in session[:place]}
+            found |= self.worker.call(session_timing.blocks, tasks, failed, [*earlier.values()])
+        return found
 
     def _add(
         self,
@@ -202,8 +219,7 @@ class PairTimer:
     ) -> timing.TimedPair | Pair[Failure | None]:
         """Measure one pair of processes in the way that suits the case, or say why they failed."""
         if (case := tasks[0].case).is_test:
-            found = self.worker.call(session_timing.blocks, tasks, [case])[case.name]
-            return found or (NO_PASS, NO_PASS)
+            return self._blocks_of_tests(tasks, [case])[case.name] or (NO_PASS, NO_PASS)
         if tasks[0].case.is_measure:
             return self.worker.call(measures.block, tasks)
         if not tasks[0].case.is_loader:

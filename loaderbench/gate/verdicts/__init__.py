@@ -102,7 +102,7 @@ class Verdict:
     is_meant: bool = False  # a test that is new, or is edited and has other output
     covered: tuple[int, ...] = ()  # the probes that fired in calls whose output was compared
     ruled_out: float | None = None  # the slowdown, as a share, whose absence ended its timing
-    skipped_by_suite: bool = False  # on both sides
+    skipped_by_suite: bool = False  # on both sides. Or a test fails there, before any changed code
     owed: Literal["", "time", "memory"] = ""  # what pairs of processes must bound, for it to count
     size: Measure | None = None  # the bytes that a `track_` benchmark reports
     state: State = "unchecked"  # in which it ended. `states.conclude` gives it

@@ -26,7 +26,8 @@ def pad() -> object:
     # Up to a few MB for malloc's heap, and then objects that are small enough for Python's own.
     for _ in range(chance.randrange(256)):
         _libc.malloc(int(CHUNK ** chance.uniform(0.25, 1)))
-    return [bytes(chance.randrange(480)) for _ in range(chance.randrange(2048))]
+    smallest = [(object(), chance.random()) for _ in range(chance.randrange(2048))]
+    return smallest, [bytes(chance.randrange(480)) for _ in range(chance.randrange(2048))]
 
 
 def keep_freed_memory() -> None:

@@ -54,6 +54,13 @@ STOPPED = {
         [("return 1", "return 2\ndef g(): pass"), ("# more", "g = lib.g\ndef test_g(): g()")],
         *("output", "1 became 2"),
     ),
+    "logged": (
+        "def f(log): log.warning('one')",
+        "import logging, unittest\ndef test_it():\n    log = logging.getLogger('its')\n"
+        "    with unittest.TestCase().assertLogs(log): lib.f(log)",
+        [("'one'", "'two'")],
+        *("output", "two"),
+    ),
     "broken_test": (ONE, CALLS, [("lib.f()", "assert lib.f() == 5")], "failure", "== 5"),
     "unittest": (
         ONE,
@@ -77,6 +84,22 @@ COVERED = {
         "    lib.f([tmp_path / 'a', random.Random().random(), mock.Mock()]), lib.now()",
         [("return x", "return (x,)[0]")],
     ),
+    "address": (
+        "def f(x): return x and 1\ndef g(x): return hex(id(x))",
+        "def test_it(): lib.f(1), lib.g(object())",
+        [("def f(x): return x and 1", "kept = [object()]\ndef f(x): return kept and x and 1")],
+    ),
+    "logs": (
+        "def f(log): log.warning('one')",
+        "import logging, unittest\ndef test_it():\n    log = logging.getLogger('its')\n"
+        "    with unittest.TestCase().assertLogs(log): lib.f(log)",
+        [("log.warning('one')", "\n    log.warning('on' + 'e')")],
+    ),
+    "imports_later": (
+        "def f(): return 1.0",
+        CALLS,
+        [("return 1.0", "import colorsys; return colorsys.rgb_to_hsv(1.0, 0, 0)[1]")],
+    ),
     "random_id": (
         ONE,
         "import pytest\n@pytest.mark.parametrize('x', [1], ids=[os.urandom(4).hex()])\n"
@@ -96,6 +119,7 @@ UNCOVERED = {
         "import types\ndef test_it(): assert type(lib.f()) is types.GeneratorType",
         [("yield 1", "yield 2 - 1")],
     ),
+    "fails_anyway": (ONE, "def test_it(): assert lib.f() == 5", [SAME]),
     "writes": (ONE, "def test_it(): open(os.environ['OWN_FILE'], 'w'), lib.f()", [SAME]),
 }
 ROWS = STOPPED | COVERED | UNCOVERED
@@ -120,6 +144,7 @@ def judged(tmp_path_factory, commit, inline):
         files[f"tests/test_{name}.py"] = f"import os, shapes.{name} as lib\n{tests}"
     project.write(files | {"shapes/__init__.py": "", "pytest.ini": SETTINGS})
     project.write({"tests/test_unreached.py": "def test_it(): pass"})
+    project.write({"tests/test_lacks_a_package.py": "def test_it(): import not_installed"})
     project.commit()
     for name, (_, _, edits, *_) in ROWS.items():
         for old, new in edits:
@@ -171,6 +196,11 @@ def test_a_crash_costs_only_its_own_test(judged):
     assert its_test(judged[0], "crash", "test_next")["state"] != "unchecked"
 
 
+def test_a_failure_on_both_sides_is_a_gap_only_if_changed_code_ran(judged):
+    assert its_test(judged[0], "fails_anyway")["state"] == "unchecked"
+    assert its_test(judged[0], "lacks_a_package")["state"] == "skipped"
+
+
 def test_a_test_cannot_write_the_users_files(judged):
     assert "--writable" in its_test(judged[0], "writes")["reason"]
 
@@ -212,6 +242,20 @@ def test_only_the_calls_into_the_library_are_timed(project, home):
     project.edit("shapes.py", "10_000", "30_000")
     _, result, _ = project.compare()
     assert result["cases"][0]["worse"] == ["time"]
+
+
+@pytest.mark.slow
+def test_a_slowdown_is_confirmed_in_a_test_that_needs_an_earlier_one(project, home):
+    shutil.rmtree(project.top / "asv_bench")
+    tests = (
+        "import shapes\nleft = []\ndef test_first(): shapes.f(0), left.append(1)\n"
+        "def test_f(): shapes.f(left[0] * 100_000)"
+    )
+    project.write({"shapes.py": "def f(n): sum(range(n))", "test_f.py": tests})
+    project.commit()
+    project.edit("shapes.py", "range(n)", "range(3 * n)")
+    _, result, _ = project.compare()
+    assert result["cases"][1]["worse"] == ["time"]
 
 
 def test_the_settings_of_tools_and_a_file_that_only_a_test_reads_raise_no_alarm(
