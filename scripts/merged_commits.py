@@ -9,38 +9,22 @@ may be given `"harmless": true`, where the commit changes nothing for a user.
 
 import argparse
 import json
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from loaderbench import clock
 from loaderbench.folders import scratch_folder
 from loaderbench.git import git
+from scripts.as_a_user import compare, run_the_tests
 
 Row = dict[str, Any]
-
-
-def _timed(folder: Path, *arguments: str) -> tuple[subprocess.CompletedProcess[str], float]:
-    began = clock.monotonic()
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-    return done, round(clock.monotonic() - began, 1)
 
 
 def judged(clone: Path, commit: str, options: list[str]) -> Row:
     """Check a commit out, and compare it with its first parent."""
     git(clone, "checkout", "--quiet", "--force", "--detach", commit)
-    command = "-P", "-m", "loaderbench", "compare", "HEAD^", "HEAD", "--json", *options
-    done, seconds = _timed(clone, *command)
-    result = json.loads(done.stdout or "{}")
-    return {
-        "commit": commit[:8],
-        "decision": result.get("decision", "no answer"),
-        "seconds": seconds,
-        "answer": result.get("answer") or done.stderr.strip().splitlines()[-1],
-    }
+    return {"commit": commit[:8]} | compare(clone, "HEAD^", "HEAD", *options)
 
 
 def summary(rows: list[Row]) -> str:
@@ -71,9 +55,10 @@ def main() -> None:
             if all(row["commit"] != commit[:8] for row in rows):
                 rows.append(judged(folder / "clone", commit, given.options))
                 print(json.dumps(rows[-1]), file=file, flush=True)
+        plain = run_the_tests(folder / "clone", given.package)
     if not rows:
         raise SystemExit(f"No commit of {given.clone} changes {given.package}.")
-    print(summary(rows))
+    print(summary(rows), f"A plain run of the tests takes {plain.seconds} s.")
 
 
 if __name__ == "__main__":

@@ -245,4 +245,5 @@ def test_the_manuals_example_is_slow_where_the_manual_says(loaderbench):
     done = loaderbench("run", "--batches", 20, "train.py", cwd=SUITE / "examples")
     assert done.returncode == 0, done.stderr
     assert done.stderr.lstrip().startswith("The loop waits for data")
-    assert "in denoise" in done.stderr.split("\n\n")[1].splitlines()[0]
+    heading, slowest, *_ = done.stderr.split("\n\n")[1].splitlines()
+    assert heading == "Of the time in transform:" and "in denoise" in slowest
