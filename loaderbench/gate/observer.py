@@ -6,7 +6,6 @@ lost when a worker is killed. The files on the disk stay as they are, so traceba
 the standard library.
 """
 
-import ast
 import builtins
 import inspect
 import json
@@ -38,8 +37,8 @@ _COMPILERS = {"numba", "cupyx", "transonic"}  # packages that read bytecode, and
 _NUMERIC = {"builtins", "numpy", "pandas", "torch"}
 INSPECT_DEPTH = 5  # frames, at most, between `inspect.findsource` and its opening of the file
 
-# Each takes the real path of a source file, and gives its rewritten syntax tree or None.
-rewriters: list[Callable[[str], ast.Module | None]] = []
+# Each takes a source file's real path and its path as imported, and gives rewritten code or None.
+rewriters: list[Callable[[str, str], CodeType | None]] = []
 plan: dict[str, Any] = {}  # as `Plan.write` describes it
 _top = _plan_file = _folder = ""
 _hits: Any = b""
@@ -226,18 +225,18 @@ def _begin(top: str, plan_file: str) -> None:
 
     def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
         path = os.path.realpath(loader.path)
-        if tree := next(filter(None, (rewriter(path) for rewriter in rewriters)), None):
-            _rewritten[loader.path] = compile(tree, loader.path, "exec", dont_inherit=True)
-            return _rewritten[loader.path]
+        if code := next(filter(None, (one(path, loader.path) for one in rewriters)), None):
+            _rewritten[loader.path] = code
+            return code
         return usual(loader, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     sys.addaudithook(_on_audit)
 
 
-def _with_probes(path: str) -> ast.Module | None:
+def _with_probes(path: str, shown: str) -> CodeType | None:
     tree = plan.get("trees", {}).get(path.removeprefix(f"{_top}/"))
-    return pickle.loads(tree) if tree else None
+    return compile(pickle.loads(tree), shown, "exec", dont_inherit=True) if tree else None
 
 
 def _on_audit(event: str, args: tuple[Any, ...]) -> None:

@@ -147,6 +147,15 @@ def _log_record(record: Any) -> Parts:
     return {"name": record.name, "level": record.levelno, "msg": record.msg, "args": record.args}
 
 
+def _logger(logger: Any) -> Parts:
+    """Take a logger apart, without the manager through which it knows every other."""
+    return {name: getattr(logger, name) for name in ("name", "level", "handlers", "parent")}
+
+
+def _captured_log(handler: Any) -> Parts:
+    return {"records": handler.records}  # its text has the number of each one's line
+
+
 def _warning(caught: Any) -> Parts:
     return {"category": caught.category}  # its words may change, as those of an error may
 
@@ -166,6 +175,8 @@ _VIEWS: dict[tuple[str, str], Callable[[Any], Parts]] = {
     ("scipy", "spmatrix"): _sparse,
     ("collections", "OrderedDict"): _ordered,
     ("logging", "LogRecord"): _log_record,
+    ("logging", "Logger"): _logger,
+    ("_pytest", "LogCaptureHandler"): _captured_log,
     ("warnings", "WarningMessage"): _warning,
     ("_io", "StringIO"): _stream,
     ("_io", "BytesIO"): _stream,

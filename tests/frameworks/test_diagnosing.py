@@ -246,4 +246,5 @@ def test_the_manuals_example_is_slow_where_the_manual_says(loaderbench):
     assert done.returncode == 0, done.stderr
     assert done.stderr.lstrip().startswith("The loop waits for data")
     heading, slowest, *_ = done.stderr.split("\n\n")[1].splitlines()
-    assert heading == "Of the time in transform:" and "in denoise" in slowest
+    assert heading == "Of the time in transform:"
+    assert "in denoise" in slowest

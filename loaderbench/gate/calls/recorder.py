@@ -16,7 +16,7 @@ from loaderbench.gate import observer
 from loaderbench.gate.calls.effects import Effects, files_at
 from loaderbench.gate.calls.ledger import END, ITERATOR, RAISES, Ledger
 from loaderbench.gate.calls.ownership import Ownership
-from loaderbench.gate.calls.rewriting import Site, rewritten
+from loaderbench.gate.calls.rewriting import Compiler, Site
 
 PRINTED = "printed"  # the file in the observer's folder that takes all output
 _IMMUTABLE = {bool, int, float, complex, str, bytes, type(None), range, slice}
@@ -40,19 +40,19 @@ class _Pending:
 class Recorder:
     """Records the calls that this thread makes from rewritten files, until `stop` is called.
 
-    `name_of` gives the short name of a caller's file, and "" for any other. The library is the rest
-    of the folder `top`. Files in `folders` are the case's own.
+    `compiler` knows the callers' files. The library is the rest of the folder `top`. Files in
+    `folders` are the case's own.
     """
 
     def __init__(
-        self, top: str, name_of: Callable[[str], str], folder: Path, folders: tuple[str, ...]
+        self, top: str, compiler: Compiler, folder: Path, folders: tuple[str, ...]
     ) -> None:
-        self._name_of, self._sites = name_of, dict[str, Site]()
-        self._ownership = Ownership(top, lambda file: bool(name_of(file)))
+        self._sites = compiler.sites
+        self._ownership = Ownership(top, lambda file: bool(compiler.name_of(file)))
         self._effects = Effects(str(folder / PRINTED), folders)
         self.ledger = Ledger(self._sites, self._ownership.has_class, folders)
         self._pending: list[_Pending] = []
-        observer.rewriters.append(self._rewritten)
+        observer.rewriters.append(compiler)
         os.register_at_fork(after_in_child=self.stop)
         self.start()
 
@@ -68,10 +68,6 @@ class Recorder:
 
     def stop(self) -> None:
         observer.calls.recorder = None
-
-    def _rewritten(self, path: str) -> Any:
-        name = self._name_of(path)
-        return rewritten(Path(path).read_bytes(), name, self._sites) if name else None
 
     @property
     def _is_inside(self) -> bool:

@@ -9,10 +9,17 @@ a warning work as before. An operator becomes a call of its function in the modu
 """
 
 import ast
+import marshal
+import os
+import pickle
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
+from loaderbench.folders import digest
 from loaderbench.gate.observer import CALLS, Calls
 
 LONGEST_TEXT = 60  # characters of a call in the answer, so that its sentence stays readable
@@ -45,6 +52,37 @@ def rewritten(source: bytes, file: str, sites: dict[str, Site]) -> ast.Module:
     """
     tree = _Rewriter(file, sites).visit(ast.parse(source, file))
     return ast.fix_missing_locations(tree)
+
+
+@dataclass
+class Compiler:
+    """Compiles the callers' files in their rewritten form, and gathers their sites.
+
+    `name_of` names a file that is a caller's. The results are kept in `folder`, if there is one,
+    since each of a run's many sessions imports the same tests.
+    """
+
+    name_of: Callable[[str], str]
+    folder: Path | None = None
+    sites: dict[str, Site] = field(default_factory=dict)
+
+    def __call__(self, path: str, shown: str) -> CodeType | None:
+        """Return the code of the file at `path`, which tracebacks are to call `shown`."""
+        if not (name := self.name_of(path)):
+            return None
+        source = Path(path).read_bytes()
+        kept = self.folder and self.folder / f"{digest(shown, name, source)}.compiled"
+        if kept and kept.exists():
+            code, sites = pickle.loads(kept.read_bytes())
+        else:
+            tree = rewritten(source, name, sites := {})
+            code = marshal.dumps(compile(tree, shown, "exec", dont_inherit=True))
+            if kept:
+                partial = kept.with_suffix(f".{os.getpid()}")
+                partial.write_bytes(pickle.dumps((code, sites)))
+                partial.rename(kept)
+        self.sites |= sites
+        return marshal.loads(code)
 
 
 def _ours(name: str) -> ast.expr:

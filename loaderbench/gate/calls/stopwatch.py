@@ -1,7 +1,6 @@
 """Adding up the time of a test's calls into the library, in the place of the recorder."""
 
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType, GeneratorType
 from typing import Any
 
@@ -9,7 +8,7 @@ from loaderbench import clock
 from loaderbench.gate import observer
 from loaderbench.gate.calls.ownership import Ownership
 from loaderbench.gate.calls.recorder import _Items
-from loaderbench.gate.calls.rewriting import Site, rewritten
+from loaderbench.gate.calls.rewriting import Compiler
 
 
 class CallStopwatch:
@@ -18,23 +17,18 @@ class CallStopwatch:
     `wall` and `cpu` are the seconds so far. The other arguments are those of a `Recorder`.
     """
 
-    def __init__(self, top: str, name_of: Callable[[str], str]) -> None:
-        self._name_of, self._sites = name_of, dict[str, Site]()
-        self._ownership = Ownership(top, lambda file: bool(name_of(file)))
+    def __init__(self, top: str, compiler: Compiler) -> None:
+        self._ownership = Ownership(top, lambda file: bool(compiler.name_of(file)))
         # A test may freeze the time, which replaces these in every module.
         self._now, self._thread_time = clock.now, clock.thread_time
         self.restart()
-        observer.rewriters.append(self._rewritten)
+        observer.rewriters.append(compiler)
         observer.calls.recorder = self
 
     def restart(self) -> None:
         self.wall = self.cpu = 0.0
         self._site: str | None = None  # of the operation that is being timed
         self._frame: FrameType | None = None
-
-    def _rewritten(self, path: str) -> Any:
-        name = self._name_of(path)
-        return rewritten(Path(path).read_bytes(), name, self._sites) if name else None
 
     def _is_the_librarys(self, value: Any) -> bool:
         ownership = self._ownership

@@ -17,8 +17,11 @@ from loaderbench.gate.worker.forks import Fork, forked, together
 from loaderbench.gate.worker.messages import Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 
-MOST_TURNS = 8  # of a plain test on each side, after its first
-TURNS_SECONDS = 0.04  # after which a plain test gets no further turn, as there may be thousands
+# A plain test gets so many turns on each side after its first, or so many seconds. There may be
+# thousands of tests, but the few that are left for later sessions are the noisy ones, and get more.
+TURNS, TURNS_SECONDS = 6, 0.04
+MANY_TESTS = 100  # in a session. Fewer share out the turns of so many
+MOST_SHARES = 8  # that one test gets
 # Seconds that are added to a plain test's time on both sides. A test often makes one short call,
 # which pytest's own work has driven out of the caches, and which then varies by about so much.
 FLOOR = 20e-6
@@ -48,7 +51,7 @@ def blocks(
         deadline = clock.monotonic() + sessions.SLICE
         for test in tests:
             found[test.name] = None  # if it crashes
-            found[test.name] = _block(forks, test)
+            found[test.name] = _block(forks, test, min(max(1, MANY_TESTS / len(tests)), MOST_SHARES))
             if clock.monotonic() > deadline:
                 break
     return found or {test.name: None for test in tests}
@@ -61,7 +64,7 @@ def _run(case: OpenCase, test: Case, loop: float) -> _Run | None:
     return _Run(ran.wall, ran.cpu, len(sys.modules) > modules) if ran.status == "passed" else None
 
 
-def _block(forks: Sequence[Fork], test: Case) -> TimedPair | None:
+def _block(forks: Sequence[Fork], test: Case, shares: float) -> TimedPair | None:
     """Let both sides take turns at a test. If it cannot be repeated, its first run is all."""
     is_plain, order = test.type == "test", random.sample(forks, 2)
     began, turns, has_imported = clock.now(), list[Pair[float]](), False
@@ -70,7 +73,7 @@ def _block(forks: Sequence[Fork], test: Case) -> TimedPair | None:
         if not turns or (len(turns) == 1 and (has_imported or not is_plain)):
             return True
         if is_plain:
-            return len(turns) <= MOST_TURNS and clock.now() < began + TURNS_SECONDS
+            return len(turns) <= shares * TURNS and clock.now() < began + shares * TURNS_SECONDS
         return clock.now() < began + 2 * timing.SHORTEST_BLOCK
 
     while goes_on():

@@ -55,8 +55,8 @@ class TestEnding:
 def task_for(task: Task, tests: Sequence[Case], times_calls: bool = False) -> Task:
     """Turn a task into one whose fork collects these tests."""
     assert isinstance(task.suite, PytestSuite)
-    files = frozenset(test.module for test in tests)
-    suite = replace(task.suite, collected=files, times_calls=times_calls)
+    collected = frozenset((test.module, test.benchmark) for test in tests)
+    suite = replace(task.suite, collected=collected, times_calls=times_calls)
     return replace(task, suite=suite, case=tests[0])
 
 

@@ -67,6 +67,7 @@ class ComparingTests(Comparing):
         self._base, self._edits, self._numbers = base, edits, count()
         self._failed: dict[str, _Failed] = {}
         self._on_own_base: set[str] = set()
+        self._edited: dict[tuple[str, bool], bool] = {}  # by name, and whether on its own base
         self._passed: set[str] = set()  # on the head, at least once
         self._unconfirmed: set[str] = set()  # not reached, but they ran after a test that was
         super().__init__(*arguments)
@@ -88,7 +89,10 @@ class ComparingTests(Comparing):
         return self._change.base.side if test.name in self._on_own_base else self._base
 
     def _is_edited(self, test: Case) -> bool:
-        return edited_tests.is_edited(self._edits, test, test.name in self._on_own_base)
+        key = test.name, test.name in self._on_own_base
+        if key not in self._edited:
+            self._edited[key] = edited_tests.is_edited(self._edits, test, key[1])
+        return self._edited[key]
 
     def _plan_for(self, one: Standing) -> None:
         name = one.case.name

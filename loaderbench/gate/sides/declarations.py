@@ -267,6 +267,9 @@ def _split_project(file: Path) -> tuple[dict[str, Any], str]:
             table = table.get(parent) if isinstance(table, dict) else None
         if isinstance(table, dict) and (value := table.pop(last, None)):
             declared[key] = value
+    if isinstance(tools := content.get("tool"), dict) and isinstance(tools.get("poetry"), dict):
+        for key in _DESCRIPTIVE_KEYS:
+            tools["poetry"].pop(key, None)
     for name, ignored in ("project", _DESCRIPTIVE_KEYS), ("tool", _DEVELOPERS_TOOLS):
         if isinstance(table := content.pop(name, {}), dict):
             table = {key: value for key, value in table.items() if key not in ignored}

@@ -55,13 +55,16 @@ class Ran:
 
 
 class PytestSession:
-    """Collects the tests in these `files` of the checkout `top`, or with None all of them."""
+    """Collects the tests of the checkout `top` that have these files and ids, or with None all."""
 
     stopwatch: CallStopwatch | None = None
 
-    def __init__(self, top: Path, folder: Path, scratch: Path, files: Collection[str] | None):
-        self._top, self._files = top, files
-        self._folders = {str(parent) for file in files or () for parent in Path(file).parents}
+    def __init__(
+        self, top: Path, folder: Path, scratch: Path, tests: Collection[tuple[str, str]] | None
+    ):
+        self._top, self._files = top, None if tests is None else {file for file, _ in tests}
+        self._folders = {str(parent) for file in self._files or () for parent in Path(file).parents}
+        self._functions = {_without_parameters(name) for _, name in tests or ()}
         self._collectors: dict[str, tuple[str, Ran]] = {}  # the file and ending of each, by its id
         self._ran, self._error = Ran(), None
         self._loop = self._began = 0.0
@@ -153,6 +156,13 @@ class PytestSession:
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         path = os.path.relpath(collection_path, self._top)
         return None if self._files is None or path in self._files or path in self._folders else True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: Any, name: str, obj: object) -> list[Any] | None:
+        """Pass over a test function that is not asked for. It may have thousands of parameters."""
+        is_other = self._files is not None and f"{collector.nodeid}::{name}" not in self._functions
+        is_a_test = is_other and inspect.isfunction(obj) and collector.istestfunction(obj, name)
+        return [] if is_a_test else None
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Wrapper:

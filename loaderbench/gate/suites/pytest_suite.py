@@ -1,15 +1,18 @@
 """A project's tests as a suite. pytest collects and runs them, and each is a case."""
 
+import gc
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loaderbench.cases import Case, Extras
 from loaderbench.errors import Skip, UserError
 from loaderbench.gate import observer
+from loaderbench.gate.calls.rewriting import Compiler
 from loaderbench.gate.calls.stopwatch import CallStopwatch
 from loaderbench.gate.sides import Side
 from loaderbench.gate.sides.read_only import Protection
@@ -40,7 +43,7 @@ class PytestSuite:
     extras: Extras = Extras()
     protection: Protection = Protection()  # for sides that bring none of their own
     modules: frozenset[str] = frozenset()  # the files in which pytest has found tests
-    collected: frozenset[str] = frozenset()  # the files that a fork collects, beside its case's
+    collected: frozenset[tuple[str, str]] = frozenset()  # the file and id of a fork's other tests
     times_calls: bool = False
 
     runner = ("pytest",)
@@ -88,12 +91,15 @@ class PytestSuite:
         top, stopwatch = str(place.side.folder), None
         if self.times_calls:
             observer.start(top, "", str(place.scratch / observer.FOLDER))
-            stopwatch = CallStopwatch(top, lambda file: self.caller_name(place.side, file))
+            compiler = Compiler(partial(self.caller_name, place.side), place.scratch.parent.parent)
+            stopwatch = CallStopwatch(top, compiler)
         if place.recorder:
             place.recorder.stop()
             ledger = place.recorder.ledger
             ledger.is_importing, ledger.allowance = False, ledger.allowance | _ALLOWANCE
-        self._start(place, {case.module, *self.collected}).stopwatch = stopwatch
+        self._start(place, {(case.module, case.benchmark), *self.collected}).stopwatch = stopwatch
+        if self.times_calls:  # or a test now and then pays for a search through all that pytest has
+            gc.freeze()
 
     def open(self, case: Case, place: Place) -> Operation:
         """Return an operation that runs one test, for a profile."""
@@ -106,7 +112,7 @@ class PytestSuite:
 
         return Operation(run)
 
-    def _start(self, place: Place, files: set[str] | None) -> "PytestSession":
+    def _start(self, place: Place, tests: set[tuple[str, str]] | None) -> "PytestSession":
         global _session
         try:
             from loaderbench.gate.suites.pytest_session import PytestSession
@@ -117,7 +123,7 @@ class PytestSuite:
         self.protection.allowing(place.side.root, place.scratch.parent.parent).enforce()
         # An example that failed on one side would otherwise be tried again there, and only there.
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(place.scratch / "hypothesis")
-        _session = PytestSession(place.side.folder, self.folder, place.scratch, files)
+        _session = PytestSession(place.side.folder, self.folder, place.scratch, tests)
         place.imports.prove()
         return _session
 

@@ -15,6 +15,7 @@ from loaderbench.errors import cause_of, explain, frames_of
 from loaderbench.folders import digest
 from loaderbench.gate import observer
 from loaderbench.gate.calls.recorder import Recorder
+from loaderbench.gate.calls.rewriting import Compiler
 from loaderbench.gate.sides.imports import Imports
 from loaderbench.gate.sides.writes import Confinement
 from loaderbench.gate.suites import CannotRun, Listing, Place
@@ -74,7 +75,8 @@ class OpenCase:
         observer.start(str(self.side.folder), task.probes, str(folder))
         if task.records:
             name_of = partial(task.suite.caller_name, self.side)
-            self.recorder = Recorder(str(self.side.folder), name_of, folder, self.own_folders)
+            compiler = Compiler(name_of, self.scratch.parent.parent if task.case.is_test else None)
+            self.recorder = Recorder(str(self.side.folder), compiler, folder, self.own_folders)
 
     @cached_property
     def _imports(self) -> Imports:

@@ -95,6 +95,11 @@ COVERED = {
         "    with unittest.TestCase().assertLogs(log): lib.f(log)",
         [("log.warning('one')", "\n    log.warning('on' + 'e')")],
     ),
+    "logs_to_pytest": (
+        "import logging\ndef f(log): log.warning('one')",
+        "import logging\ndef test_it(): lib.f(logging.getLogger('its_own'))",
+        [("def f(log): log.warning('one')", "def f(log):\n    log.warning('on' + 'e')")],
+    ),
     "imports_later": (
         "def f(): return 1.0",
         CALLS,
@@ -264,10 +269,12 @@ def test_the_settings_of_tools_and_a_file_that_only_a_test_reads_raise_no_alarm(
     project = without_a_suite(tmp_path / "shapes", commit, inline)
     tests = "import pathlib, shapes\ndef test_it(): shapes.f(), pathlib.Path('tox.ini').read_text()"
     settings = "[project]\nname = 'shapes'\nversion = '1'\n[tool.ruff]\nline-length = 80\n"
+    settings += "[tool.poetry]\ndescription = 'Circles'\n"
     project.write({"shapes.py": ONE, "tests/test_it.py": tests, "pyproject.toml": settings})
     project.write({"tox.ini": "[old]"})
     project.commit()
     project.edit("shapes.py", *SAME)
     project.edit("pyproject.toml", "'1'\n[tool.ruff]\nline-length = 80", "'2'\n[tool.mypy]")
+    project.edit("pyproject.toml", "Circles", "Squares")
     project.write({"tox.ini": "[new]"})
     assert project.run("compare", "HEAD", "--no-timing").stdout.startswith("Safe")
