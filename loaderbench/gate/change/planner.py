@@ -324,7 +324,8 @@ class _Planner:
             if is_from_there and alias.name in (name, "*"):
                 yield Binding(file, alias.asname or name, "global")
         for function in module.functions.values():
-            loads = list(filter(reads, function.loads.get(name, ())))
+            loads = [*filter(reads, function.loads.get(name, ()))]
+            loads = [one for one in loads if not _follows_its_own_import(one, function)]
             decorators = (one for node in function.nodes for one in node.decorator_list)
             defaults = [unit for unit in function.units if unit.kind == "default"]
             defaults = [unit for unit in defaults if any(map(reads, loads_in(unit.statement)))]
@@ -380,6 +381,18 @@ _BLOCK_FIELDS = "body", "orelse", "finalbody", "handlers", "cases", "annotation"
 
 def _place(side: int, file: str, function: Function) -> Place | None:
     return Place(file, function.name, *function.lines) if side == HEAD else None
+
+
+def _follows_its_own_import(load: Load, function: Function) -> bool:
+    """Tell whether a function reads a name that it has itself imported, whichever way it went."""
+    return isinstance(load, ast.Name) and any(
+        (alias.asname or alias.name).partition(".")[0] == load.id
+        for node in function.nodes
+        for statement in node.body
+        if isinstance(statement, ast.Import | ast.ImportFrom)
+        and statement.lineno < load.lineno <= (node.end_lineno or 0)
+        for alias in statement.names
+    )
 
 
 def _binding_of(file: str, function: Function) -> Binding:

@@ -187,3 +187,19 @@ def test_which_files_are_the_librarys(path, kind):
         kind == "prose",
         kind == "library",
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "is_a_gap"),
+    [
+        ("import json\n    return json.dumps(1)", False),
+        ("if x: import json\n    return json.dumps(1)", True),
+        ("return json.dumps(1)", True),
+    ],
+)
+def test_an_import_may_move_into_the_function_that_uses_it(body, is_a_gap):
+    texts = "import json\ndef f(x):\n    return json.dumps(1)", f"def f(x):\n    {body}"
+    sides = (checkout(str(at), {"lib/core.py": text}) for at, text in enumerate(texts))
+    plan = plan_of(Change(*sides))
+    every = set(range(len(plan.probes)))
+    assert any("json, which is gone" in gap for gap in plan.uncovered(every, every)) == is_a_gap
