@@ -137,6 +137,9 @@ class Camera(pickle.Pickler):
             return _as("a file" if issubclass(kind, io.IOBase) else kind.__name__)
         if kind is types.FunctionType:
             return _shown({}, {} if self._asks else {"_closure": _closure_of(value)})
+        if kind is partial:
+            held = {"_closure": [value.func, value.args, value.keywords]}
+            return _shown({}, {} if self._asks else held)
         if kind is types.MethodType:
             return _shown({}, {} if self._asks else {"_self": value.__self__})
         return None

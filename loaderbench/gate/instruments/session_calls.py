@@ -9,7 +9,7 @@ from pathlib import Path
 from loaderbench.cases import Case
 from loaderbench.gate.calls.transcript import Entry, Transcript
 from loaderbench.gate.instruments import exact, sessions
-from loaderbench.gate.instruments.calls import CallComparer, SiteOutcome, Sites
+from loaderbench.gate.instruments.calls import RUNS, CallComparer, SiteOutcome, Sites
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Pair, Task
@@ -116,6 +116,11 @@ class _SharedReruns:
         folders = [self._folder / f"{run}-{side}" for side in range(2)]
         for folder in folders:
             folder.mkdir(parents=True)
+        if run == RUNS - 1:  # a value that is made of a side's path, such as its hash, now varies
+            tasks = [
+                replace(task, side=task.side.copied_to(folder / "side"))
+                for task, folder in zip(tasks, folders, strict=True)
+            ]
         pool.each(tasks, [Call(transcribe, (self._tests, self._wanted, one)) for one in folders])
 
 

@@ -51,7 +51,9 @@ def blocks(
         deadline = clock.monotonic() + sessions.SLICE
         for test in tests:
             found[test.name] = None  # if it crashes
-            found[test.name] = _block(forks, test, min(max(1, MANY_TESTS / len(tests)), MOST_SHARES))
+            found[test.name] = _block(
+                forks, test, min(max(1, MANY_TESTS / len(tests)), MOST_SHARES)
+            )
             if clock.monotonic() > deadline:
                 break
     return found or {test.name: None for test in tests}

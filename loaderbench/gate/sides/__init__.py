@@ -1,8 +1,9 @@
 """A side is one revision with its packages, laid out in a folder of its own and ready to import."""
 
+import shutil
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -53,6 +54,17 @@ class Side:
         if self.working_tree is None:
             return self.folder
         return self.folder.parents[len(self.working_tree.parts) - 2]
+
+    def copied_to(self, root: Path) -> "Side":
+        """Copy all of the side into a new folder, and return the side that lies there."""
+        with suppress(shutil.Error):  # other cases may be making and removing files meanwhile
+            shutil.copytree(self.root, root, symlinks=True)
+
+        def moved(path: Path) -> Path:
+            return root / path.relative_to(self.root) if path.is_relative_to(self.root) else path
+
+        import_paths = tuple(map(moved, self.import_paths))
+        return replace(self, folder=moved(self.folder), import_paths=import_paths)
 
 
 class Repository(Protocol):

@@ -100,6 +100,17 @@ COVERED = {
         "import logging\ndef test_it(): lib.f(logging.getLogger('its_own'))",
         [("def f(log): log.warning('one')", "def f(log):\n    log.warning('on' + 'e')")],
     ),
+    "hash_of_its_path": (
+        "import zlib\ndef f(): return 1\ndef key(): return zlib.crc32(__file__.encode())",
+        "def test_it(tmp_path): lib.f(), lib.key()",
+        [SAME],
+    ),
+    "partial": (
+        "import functools\ndef _add(x, by): return x + by\n"
+        "def f(): return functools.partial(_add, by=1)",
+        "def test_it(): lib.f()(2)",
+        [("by): return x + by", "n): return x + n"), ("by=1", "n=1")],
+    ),
     "imports_later": (
         "def f(): return 1.0",
         CALLS,
