@@ -15,6 +15,8 @@ import pickle
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import decode_source
+from itertools import accumulate
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -23,6 +25,7 @@ from loaderbench.folders import digest
 from loaderbench.gate.observer import CALLS, Calls
 
 LONGEST_TEXT = 60  # characters of a call in the answer, so that its sentence stays readable
+LONGEST_UNPARSED = 200  # bytes. A sum of n terms has n sites, each of which holds the earlier ones
 _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
     **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul"},
@@ -50,7 +53,7 @@ def rewritten(source: bytes, file: str, sites: dict[str, Site]) -> ast.Module:
 
     A site's key names its function and its number there, so that edits elsewhere leave it alone.
     """
-    tree = _Rewriter(file, sites).visit(ast.parse(source, file))
+    tree = _Rewriter(file, source, sites).visit(ast.parse(source, file))
     return ast.fix_missing_locations(tree)
 
 
@@ -58,12 +61,12 @@ def rewritten(source: bytes, file: str, sites: dict[str, Site]) -> ast.Module:
 class Compiler:
     """Compiles the callers' files in their rewritten form, and gathers their sites.
 
-    `name_of` names a file that is a caller's. The results are kept in `folder`, if there is one,
-    since each of a run's many sessions imports the same tests.
+    `name_of` names a file that is a caller's. The results are kept in `folder`, since many of a
+    run's processes import the same files.
     """
 
     name_of: Callable[[str], str]
-    folder: Path | None = None
+    folder: Path
     sites: dict[str, Site] = field(default_factory=dict)
 
     def __call__(self, path: str, shown: str) -> CodeType | None:
@@ -71,16 +74,15 @@ class Compiler:
         if not (name := self.name_of(path)):
             return None
         source = Path(path).read_bytes()
-        kept = self.folder and self.folder / f"{digest(shown, name, source)}.compiled"
-        if kept and kept.exists():
+        kept = self.folder / f"{digest(shown, name, source)}.compiled"
+        if kept.exists():
             code, sites = pickle.loads(kept.read_bytes())
         else:
             tree = rewritten(source, name, sites := {})
             code = marshal.dumps(compile(tree, shown, "exec", dont_inherit=True))
-            if kept:
-                partial = kept.with_suffix(f".{os.getpid()}")
-                partial.write_bytes(pickle.dumps((code, sites)))
-                partial.rename(kept)
+            partial = kept.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(pickle.dumps((code, sites)))
+            partial.rename(kept)
         self.sites |= sites
         return marshal.loads(code)
 
@@ -90,8 +92,10 @@ def _ours(name: str) -> ast.expr:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, sites: dict[str, Site]) -> None:
+    def __init__(self, file: str, source: bytes, sites: dict[str, Site]) -> None:
         self._file, self._sites = file, sites
+        self._source = decode_source(source).encode()  # as the tree's columns count it
+        self._starts = [0, 0, *accumulate(map(len, self._source.splitlines(keepends=True)))]
         self._scope: list[str] = []
         self._counts: Counter[str] = Counter()
 
@@ -101,11 +105,20 @@ class _Rewriter(ast.NodeTransformer):
         vars(node).update(kept)
         return node
 
+    def _text_of(self, node: Any) -> str:
+        """Write a node on one line. Of a long one, only the start of its source is taken."""
+        start = self._starts[node.lineno] + node.col_offset
+        if self._starts[node.end_lineno] + node.end_col_offset - start <= LONGEST_UNPARSED:
+            return ast.unparse(node)
+        return " ".join(
+            self._source[start : start + LONGEST_UNPARSED].decode(errors="ignore").split()
+        )
+
     def _site(self, node: Any, kind: str, name: str = "", text: str = "") -> ast.expr:
         """Add a site for a node that is not rewritten yet, and return its key."""
         scope = f"{self._file}:{'.'.join(self._scope)}"
         self._counts[scope] += 1
-        text = text or ast.unparse(node)
+        text = text or self._text_of(node)
         text = text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT - 3]}..."
         key = f"{scope}:{self._counts[scope]}"
         self._sites[key] = Site(text, f"{self._file}:{node.lineno}", kind, name)

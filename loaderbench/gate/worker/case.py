@@ -75,7 +75,7 @@ class OpenCase:
         observer.start(str(self.side.folder), task.probes, str(folder))
         if task.records:
             name_of = partial(task.suite.caller_name, self.side)
-            compiler = Compiler(name_of, self.scratch.parent.parent if task.case.is_test else None)
+            compiler = Compiler(name_of, self.scratch.parent.parent)
             self.recorder = Recorder(str(self.side.folder), compiler, folder, self.own_folders)
 
     @cached_property

@@ -68,3 +68,11 @@ def test_a_site_keeps_its_key_when_other_functions_change(above):
     sites = {}
     rewritten(f"{above}def time_it():\n    lib.f(1)".encode(), "bench.py", sites)
     assert sites["bench.py:time_it:1"].text == "lib.f(1)"
+
+
+def test_a_long_sum_is_named_by_the_start_of_its_source():
+    source = "# é\r\ntotal = (é+1 +\r\n" + "    term +\r\n" * 40 + "1)"
+    rewritten(source.encode(), "bench.py", sites := {})
+    texts = [site.text for site in sites.values()]
+    assert texts[0].startswith("é+1 + term + term")
+    assert texts[-1] == "é + 1"
