@@ -2,13 +2,17 @@
 
 import hashlib
 import random
+import secrets
 import sys
 from contextlib import AbstractContextManager
+from itertools import repeat
+from multiprocessing.synchronize import SemLock
 from typing import Any
 
 import numpy as np
 
 _Random: Any = random.Random
+_SemLock: Any = SemLock
 
 
 class Entropy(AbstractContextManager["Entropy"]):
@@ -26,6 +30,8 @@ class Entropy(AbstractContextManager["Entropy"]):
             usual(generator, self._bits(128) if a is None else a, version)
 
         _Random.seed, numpys["randbits"] = seed, self._bits
+        # Semaphores are named for the whole machine, so seeded names would collide between runs.
+        _SemLock._rand = map(secrets.token_hex, repeat(8))
         return self
 
     def __exit__(self, *_: object) -> None:
