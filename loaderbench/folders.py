@@ -179,12 +179,12 @@ def write_named_file(file: Path, text: str) -> None:
         write_atomically(file.resolve(), text)
 
 
-def write_atomically(file: Path, text: str) -> None:
+def write_atomically(file: Path, content: str | bytes) -> None:
     """Write a file so that a kill or a full disk leaves it as it was."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)

@@ -10,7 +10,6 @@ a warning work as before. An operator becomes a call of its function in the modu
 
 import ast
 import marshal
-import os
 import pickle
 from collections import Counter
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from loaderbench.folders import digest
+from loaderbench.folders import digest, write_atomically
 from loaderbench.gate.observer import CALLS, Calls
 
 LONGEST_TEXT = 60  # characters of a call in the answer, so that its sentence stays readable
@@ -80,9 +79,7 @@ class Compiler:
         else:
             tree = rewritten(source, name, sites := {})
             code = marshal.dumps(compile(tree, shown, "exec", dont_inherit=True))
-            partial = kept.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(pickle.dumps((code, sites)))
-            partial.rename(kept)
+            write_atomically(kept, pickle.dumps((code, sites)))
         self.sites |= sites
         return marshal.loads(code)
 

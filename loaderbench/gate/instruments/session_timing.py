@@ -43,6 +43,7 @@ def blocks(
     reap()
     found: dict[str, TimedPair | None] = {}
     is_plain = tests[0].type == "test"
+    shares = min(max(1, MANY_TESTS / len(tests)), MOST_SHARES)
     own = [sessions.task_for(task, [*tests, *earlier], times_calls=is_plain) for task in tasks]
     with forked(own) as forks, suppress(Stopped):
         together(forks, OpenCase.load)
@@ -51,9 +52,7 @@ def blocks(
         deadline = clock.monotonic() + sessions.SLICE
         for test in tests:
             found[test.name] = None  # if it crashes
-            found[test.name] = _block(
-                forks, test, min(max(1, MANY_TESTS / len(tests)), MOST_SHARES)
-            )
+            found[test.name] = _block(forks, test, shares)
             if clock.monotonic() > deadline:
                 break
     return found or {test.name: None for test in tests}

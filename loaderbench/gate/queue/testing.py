@@ -344,10 +344,8 @@ class ComparingTests(Comparing):
                 self._settle(one, verdict)
         elif fails_on == "both" and name not in self._passed:
             # One that fails before it runs changed code says as little as one that is skipped.
-            extent, verdict = (
-                self._plan.extent(one.fired),
-                not_measured(name, base.failure, head.failure),
-            )
+            extent = self._plan.extent(one.fired)
+            verdict = not_measured(name, base.failure, head.failure)
             verdict = replace(verdict, reached=bool(extent), skipped_by_suite=extent != "runs")
             self._settle(one, verdict)
         elif fails_on == "head at times":
