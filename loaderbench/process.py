@@ -101,7 +101,7 @@ def import_for_forks(packages: Iterable[str]) -> None:
     """
     # On a time-out asv kills only its own child, which would leave the loader's workers behind.
     die_with_parent()
-    os.register_at_fork(after_in_child=die_with_parent)
+    end_forks_with_us()
     warnings.simplefilter("ignore")
     for name in packages:
         with contextlib.suppress(Exception):  # the cases that need it say why it is missing

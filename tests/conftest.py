@@ -20,6 +20,9 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # 2**4 cycles, the least that it takes
 
+# A shell starts a background job with Ctrl-C ignored, which every child would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 GATE = "tests/loaderbench/gate/"
 FIRST = GATE, "tests/benchmarks/", "tests/test_"  # the longest, so that none is left for the end
 

@@ -56,7 +56,8 @@ class EncodedVideoTrial(Trial):
             for picture in container.decode(video=0):
                 index = round(((picture.pts or 0) - origin) / ticks)
                 if index in wanted:
-                    found[index] = picture.to_ndarray(format=pixels)
+                    # PyAV keeps its scaler, and a fork would wait for ever for that one's threads.
+                    found[index] = picture.to_ndarray(format=pixels, threads=1)
                 if len(found) == len(wanted):
                     return np.stack([found[frame] for frame in frames.tolist()])
         raise ValueError(f"{self.path} has no frame {min(wanted - found.keys())}")

@@ -147,12 +147,32 @@ def test_resizing_gives_area_means(rng, height, width, dtype):
 def test_encoded_trials_give_the_frames_of_a_plain_decoding(cached):
     folder = synthetic.cached(synthetic.Screen(1, 100, 36, 64, encoded=True))
     with av.open(str(folder / "data/00000.mp4")) as video:
-        frames = [frame.to_ndarray(format="gray") for frame in video.decode(video=0)]
+        frames = [frame.to_ndarray(format="gray", threads=1) for frame in video.decode(video=0)]
     image = np.load(synthetic.cached(synthetic.Screen(1, 100, 36, 64)) / "data/00002.npy")
     frames = np.stack([*frames, np.full((36, 64), 128), image]).astype(np.float32)
     opened = Interpolator.create(folder, cache_data=cached)
     for shown in ([0, 1], [29], [30], [59, 31, 31], [98, 99, 100, 101]):
         np.testing.assert_array_equal(opened.interpolate(opened.timestamps[shown]), frames[shown])
+
+
+READ_AGAIN_IN_A_FORK = """
+import os, signal, sys
+from reference.refanto import Interpolator
+
+screen = Interpolator.create(sys.argv[1])
+screen.interpolate(screen.timestamps[:2])
+if not os.fork():
+    signal.alarm(30)
+    print(len(screen.interpolate(screen.timestamps[:2])), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_fork_can_decode_after_its_parent_has(python):
+    folder = synthetic.cached(synthetic.Screen(1, 100, 36, 64, encoded=True))
+    done = python("-c", READ_AGAIN_IN_A_FORK, folder, cwd=Path(reference.__file__).parents[1])
+    assert done.stdout == "2\n", done.stderr
 
 
 @pytest.mark.parametrize("name", ["screen", "responses", "treadmill", "intervals", "spikes"])

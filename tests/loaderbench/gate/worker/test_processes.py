@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-from functools import partial
 
 import psutil
 import pytest
@@ -47,10 +46,9 @@ def test_an_interruption_leaves_no_process(own, tmp_path, stop):
     command = [sys.executable, "-m", "loaderbench", "compare", "HEAD"]
     command += ["--writable", tmp_path / "pipes"]
     environment = os.environ | {"TMPDIR": str(tmp_path.parent)}  # a killed command cannot tidy up
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
     with announcing(tmp_path) as (line, wait):
         own.write({"shapes.py": f"PAUSE = 600\ndef load(): {line}"})
-        with psutil.Popen(command, cwd=own.top, env=environment, preexec_fn=heed) as process:
+        with psutil.Popen(command, cwd=own.top, env=environment) as process:
             try:
                 wait(process)
                 family = process.children(recursive=True)

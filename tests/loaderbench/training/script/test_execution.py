@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from tests.support.launching import after
-
 TRAIN = """
 import os, sys
 print(__name__, sys.argv[1:], os.path.isabs(__file__), {"torch", "numpy"} & set(sys.modules))
@@ -63,11 +61,9 @@ def test_batches_ends_a_module_after_so_many_steps(loaderbench, folder):
     assert "train.py:11 in Items.__getitem__" in done.stderr
 
 
-def test_ctrl_c_gives_the_report(python, folder):
-    # A Python that was started in the background ignores Ctrl-C.
-    in_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+def test_ctrl_c_gives_the_report(loaderbench, folder):
     arguments = "run", "my code/train.py", "forever", "interrupted"
-    done = python(*after(in_a_terminal, *arguments), cwd=folder, torch=True)
+    done = loaderbench(*arguments, cwd=folder, torch=True)
     assert done.returncode == 130
     assert "Loader 1" in done.stderr
 
