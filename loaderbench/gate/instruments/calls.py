@@ -155,6 +155,8 @@ class _Reruns:
 
     def _run(self, run: int) -> list[Transcript]:
         tasks = [replace(task, probes="", round=_FIRST_ROUND + run) for task in self._tasks]
+        if run == RUNS - 1:
+            tasks = [task.elsewhere() for task in tasks]
         files = [f"{self._folder}/{run}-{side}" for side in range(len(tasks))]
         made = [Call(transcribe, (file, set(self._sites), self._asked)) for file in files]
         # The calls that an import makes can be written down only by doing it anew.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -200,19 +201,24 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
     """Return how the checks with `unlike` digests differ beyond rounding, and who is right."""
     reap()
     base, _ = tasks
-    if third := calls.oracle_of(base):
-        found = _differences([*tasks, third], unlike)
-    else:
-        found = _differences(tasks, unlike)
-        for seed in range(1, FRESH_PAIRS):  # a coin may fall alike twice
-            suspects = {one.check: unlike[one.check] for one in found if one.comparable}
-            others = [replace(task, entropy=seed) for task in tasks]
-            again = _differences(others, suspects) if suspects else []
+    oracle = calls.oracle_of(base)
+    found = _differences([*tasks, oracle] if oracle else tasks, unlike)
+
+    def repeat(change: Callable[[Task], Task]) -> None:
+        """Look at the differences again under changed tasks, and mark those that then vary."""
+        suspects = {one.check: unlike[one.check] for one in found if one.comparable}
+        if suspects and not oracle:
+            again = _differences([*map(change, tasks)], suspects)
             varying = {one.check: one for one in again if not one.comparable}
-            found = [varying.get(one.check, one) for one in found]
+            found[:] = [varying.get(one.check, one) for one in found]
+
+    for seed in range(1, FRESH_PAIRS):  # a coin may fall alike twice
+        repeat(partial(replace, entropy=seed))
+    random = [one for one in found if one.how in _VARYING]
+    repeat(Task.elsewhere)
     if any(one.is_worse for one in found) or _OF_THE_CLOCK.search(_unit_of_its_value(base)):
         return found
-    for one in [one for one in found if one.how in _VARYING][:ENOUGH]:
+    for one in random[:ENOUGH]:
         if how := _beyond_the_spread(tasks, one.check):
             return [Difference(one.check, how) if each is one else each for each in found]
     return found

@@ -116,11 +116,8 @@ class _SharedReruns:
         folders = [self._folder / f"{run}-{side}" for side in range(2)]
         for folder in folders:
             folder.mkdir(parents=True)
-        if run == RUNS - 1:  # a value that is made of a side's path, such as its hash, now varies
-            tasks = [
-                replace(task, side=task.side.copied_to(folder / "side"))
-                for task, folder in zip(tasks, folders, strict=True)
-            ]
+        if run == RUNS - 1:
+            tasks = [task.elsewhere() for task in tasks]
         pool.each(tasks, [Call(transcribe, (self._tests, self._wanted, one)) for one in folders])
 
 

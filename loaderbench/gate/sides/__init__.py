@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
+from loaderbench.folders import build_once
 from loaderbench.gate.sides.read_only import Protection
 
 
@@ -55,10 +56,19 @@ class Side:
             return self.folder
         return self.folder.parents[len(self.working_tree.parts) - 2]
 
-    def copied_to(self, root: Path) -> "Side":
-        """Copy all of the side into a new folder, and return the side that lies there."""
-        with suppress(shutil.Error):  # other cases may be making and removing files meanwhile
-            shutil.copytree(self.root, root, symlinks=True)
+    def elsewhere(self) -> "Side":
+        """Return a copy of the side in another folder, which is made once and removed with it.
+
+        A value that is made of a side's path, such as its hash, differs there. So it is seen to
+        vary on the base, and is not taken for a change.
+        """
+
+        def copy(to: Path) -> None:
+            ours = shutil.ignore_patterns(".loaderbench-*")
+            with suppress(shutil.Error):  # other cases may be making and removing files meanwhile
+                shutil.copytree(self.root, to, symlinks=True, ignore=ours, dirs_exist_ok=True)
+
+        root = build_once(self.root.with_name("1"), copy)  # in the side's own scratch folder
 
         def moved(path: Path) -> Path:
             return root / path.relative_to(self.root) if path.is_relative_to(self.root) else path

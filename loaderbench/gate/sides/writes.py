@@ -46,12 +46,24 @@ class Confinement:
         cause = cause_of(error).replace(str(self._root), "")
         if not self._is_active or not any(words in cause for words in _REFUSALS):
             return None
+        if self._names_only_writable_files(error):  # HDF5 says the same of a file that is open
+            return None
         if "database" in cause and self._database:
             cause += f" ({self._database})"
         return (
             f"{cause}. Your own files are read-only while revisions are compared. Open the file "
             "for reading only, or write a new one within the repository, by a relative path. To "
             "let both revisions write a folder, pass --writable FOLDER"
+        )
+
+    def _names_only_writable_files(self, error: BaseException) -> bool:
+        """Tell whether an error names its files, and all of them lie where the side may write."""
+        while error.__cause__ and not isinstance(error, OSError):
+            error = error.__cause__
+        names = (error.filename, error.filename2) if isinstance(error, OSError) else ()
+        files = [Path(os.fsdecode(one)) for one in names if isinstance(one, str | bytes | Path)]
+        return bool(files) and all(
+            any(map(file.resolve().is_relative_to, self._writable)) for file in files
         )
 
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:

@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
@@ -85,6 +85,10 @@ class Task:
     def timeout(self) -> float:
         """The seconds that each call of the fork may take."""
         return self.suite.timeout(self.case) + PATIENCE * self.seconds
+
+    def elsewhere(self) -> "Task":
+        """Return the same task, on a copy of its side in another folder."""
+        return replace(self, side=self.side.elsewhere())
 
 
 def failure_of(error: BaseException, describe: Callable[[BaseException], str] = explain) -> Failure:

@@ -149,6 +149,11 @@ COVERED = {
     "rounding": ("def f(): return 0.1 + 0.2 + 0.3", "lib.f()", ("0.2 + 0.3", "(0.2 + 0.3)")),
     "reworded": ("def f(): raise KeyError('a')", "try: lib.f()\nexcept: pass", ("'a'", "'b'")),
     "own_path": ("import os\ndef f(): return __file__, os.getcwd(), 1", "lib.f()", (", 1", ", +1")),
+    "hash_of_its_path": (
+        "import zlib\ndef f(): return 100\ndef key(): return zlib.crc32(__file__.encode())",
+        "lib.f(), lib.key()",
+        ("100", "10**2"),
+    ),
     "lazy": (
         "import os\nclass Lazy:\n    def __array__(self): os._exit(3)\n    __repr__ = __array__\n"
         "def f(): return Lazy(), 100",

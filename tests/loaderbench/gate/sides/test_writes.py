@@ -147,6 +147,14 @@ def test_a_refused_write_names_the_file_and_is_no_verdict(project, code, named):
     assert "--writable" in done.stderr
 
 
+def test_an_error_on_a_file_that_may_be_written_is_the_revisions_own(project):
+    as_hdf5_does = "raise PermissionError(13, 'Permission denied', os.path.abspath('open.h5'))"
+    done = project("SCALE = 1", as_hdf5_does)
+    assert done.returncode == 1
+    assert "open.h5" in done.stdout
+    assert "--writable" not in done.stdout + done.stderr
+
+
 def test_a_folder_can_be_made_writable(project, tmp_path):
     (cache := tmp_path / "cache").mkdir()
     lock = f"open('{cache}/lock', 'w').close()\n"

@@ -114,6 +114,18 @@ def worse(cases):
     return {name: case["worse"] for name, case in cases.items() if case["worse"]}
 
 
+def test_a_tracked_hash_of_the_sides_path_is_no_change(project, only):
+    only(OutputInstrument)
+    library = "import zlib\ndef key(): return zlib.crc32(__file__.encode()) + 0"
+    suite = "import shapes\ndef track_key(): return shapes.key()"
+    project.write({PACKAGE: library, BENCHMARKS: suite})
+    project.commit()
+    project.edit(PACKAGE, "+ 0", "- 0")
+    status, result, cases = project.compare("--no-timing")
+    assert (status, result["decision"]) == (0, "not verified")
+    assert "varies" in cases["track_key"]["why_not_comparable"]
+
+
 def test_a_harmless_change_passes_and_says_what_was_not_compared(shapes, only):
     only(OutputInstrument, SamplingInstrument)
     shapes.edit(PACKAGE, "size * size", "size**2")
