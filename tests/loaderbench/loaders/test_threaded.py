@@ -175,17 +175,18 @@ def test_the_items_of_one_batch_are_fetched_together():
     assert sorted(batch) == [0, 1, 2, 3]
 
 
-def test_a_bounded_number_of_batches_is_kept_ready():
+@pytest.mark.parametrize("ahead", [1, 3])
+def test_a_bounded_number_of_batches_is_kept_ready(ahead):
     seen = []
     dataset = Items(400, lambda index: seen.append(slow(index)) or index)
-    batches = iter(ThreadedDataLoader(dataset, 4, num_workers=2, prefetch_factor=3))
+    batches = iter(ThreadedDataLoader(dataset, 4, num_workers=2, prefetch_factor=ahead))
     next(batches)
     # Tasks run in order, so once every thread is in one of these, it has done all before.
     idle = threading.Barrier(len(threads()) + 1, timeout=30)
     for _ in threads():
         batches._pool.submit(idle.wait)
     idle.wait()
-    assert sorted(seen) == list(range(16))
+    assert sorted(seen) == list(range(4 * (1 + ahead)))
 
 
 def test_tiny_items_leave_the_threads_and_slow_ones_return_to_them():

@@ -112,6 +112,7 @@ def test_a_refactoring_passes(pets):
     assert not (case["not_comparable"])
     assert found["decision"] == "safe"
     assert "all 32 batches of two epochs" in found["answer"]
+    assert "time was not measured" in found["answer"]
 
 
 @pytest.mark.slow

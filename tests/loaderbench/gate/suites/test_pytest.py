@@ -48,6 +48,12 @@ STOPPED = {
         [("one", "two")],
         *("output", "printed"),
     ),
+    "cannot_be_set_up_on_the_base": (
+        ONE,
+        f"import pytest\n@pytest.fixture(autouse=True)\ndef made(): pass\n{CALLS}",
+        [("return 1", "return 2\ndef g(): pass"), ("made(): pass", "made(): lib.g()")],
+        *("output", "1 became 2"),
+    ),
     "beside_a_new_name": (
         ONE,
         f"{CALLS}\n# more",
@@ -227,6 +233,7 @@ def test_tests_are_used_for_what_no_benchmark_covers(project):
             "shapes.py": "def f(): return 1\ndef g(): return 3",
             "asv_bench/benchmarks/bench.py": "import shapes\ndef track_f(): return shapes.f()",
             "tests/test_g.py": "import shapes\ndef test_g(): shapes.g()\ndef test_other(): pass",
+            "tests/test_a.py": "import pytest\ndef test_skips(): pytest.skip('not here')",
         }
     )
     project.commit()
@@ -235,7 +242,8 @@ def test_tests_are_used_for_what_no_benchmark_covers(project):
     assert "--tests" in result["answer"]
     _, result, _ = project.compare("--no-timing", "--tests")
     assert result["decision"] == "safe"
-    assert [case["state"] for case in result["cases"]] == ["checked", "checked", "not reached"]
+    states = [case["state"] for case in result["cases"]]
+    assert states == ["checked", "skipped", "checked", "not reached"]
 
 
 def test_bisect_follows_a_test(project, home):
