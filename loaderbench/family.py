@@ -22,7 +22,7 @@ def tree_sum(measure: Callable[[psutil.Process], int], pid: int | None = None) -
     total = 0
     for process in members(pid):
         # It may have ended since it was listed, and some sandboxes have no I/O counters.
-        with suppress(psutil.Error, OSError, AttributeError):
+        with suppress(psutil.Error, OSError, KeyError, AttributeError):
             total += measure(process)
     return total
 

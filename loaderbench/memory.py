@@ -46,6 +46,14 @@ class ProcessMemory:
         return int(self._process.memory_full_info().pss)
 
     @property
+    def pss_without_files(self) -> int:
+        """Count `pss` without mapped files, whose share moves as other programs come and go. Dear.
+
+        Before Linux 5.3 it is all of `pss`.
+        """
+        return self._rollup["Pss"] - self._rollup.get("Pss_File", 0)
+
+    @property
     def private_dirty(self) -> int:
         """Count the written pages that no other process has mapped. Dear."""
         return self._rollup["Private_Dirty"]

@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from loaderbench import clock
+from loaderbench import clock, family
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.generators import Generators, seed, seed_globally
 from loaderbench.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
 from loaderbench.loaders.state import DeclaredState
-from loaderbench.memory import tree_pss
+from loaderbench.memory import ProcessMemory
 from loaderbench.output.entropy import Entropy
 from loaderbench.output.outputs import Difference
 from loaderbench.timing import outputs, paired
@@ -190,7 +190,8 @@ class _ComparedLoader:
 
 
 def _pss() -> int:
-    return tree_pss() if psutil.LINUX else 0
+    """Return the PSS of this process and its workers, without mapped files."""
+    return family.tree_sum(lambda one: ProcessMemory(one).pss_without_files) if psutil.LINUX else 0
 
 
 def _pss_in_use() -> int:

@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import os
 import random
+import subprocess
 import time
 
 import numpy as np
@@ -234,3 +235,17 @@ def test_the_memory_of_a_dataset_of_small_files_is_counted(fake_clock):
 
     kept = []
     assert harness.compare(make, make, budget=1).memory == pytest.approx([40e6, 40e6], rel=0.3)
+
+
+def test_mapped_files_are_not_counted_as_a_loaders_memory(fake_clock, tmp_path):
+    """Nor then are torch's libraries, of which our share grows when another program ends."""
+
+    def make():
+        kept.append(np.load(tmp_path / "rows.npy", mmap_mode="r"))
+        return DataLoader([int(kept[-1].sum())] * 8)
+
+    kept = []
+    np.save(tmp_path / "rows.npy", np.ones(40_000_000, "u1"))
+    if " tmpfs " in subprocess.check_output(["df", "-T", tmp_path], text=True):
+        pytest.skip("the temporary folder is in memory")
+    assert max(harness.compare(make, make, budget=1).memory) < 10e6

@@ -6,9 +6,12 @@ at once, and judged in one comparison.
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 
+from loaderbench.gate import engine
+from loaderbench.gate.queue.options import Options
 from tests.support.own import OwnProject
 
 ONE = "def f(): return 1"
@@ -177,6 +180,7 @@ def judged(tmp_path_factory, commit, inline):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOADERBENCH_CACHE", str(folder.parent / "cache of all projects"))
         patch.setenv("LOADERBENCH_HOME", str(folder))
+        patch.setattr(engine, "Options", partial(Options, enough=len(ROWS)))
         options = "--json", "--no-timing", "--writable", folder / "counts"
         done = project.run("compare", "HEAD", *options)
     assert done.stdout, done.stderr
