@@ -171,7 +171,8 @@ def test_real_programs_on_the_same_core_are_seen():
     os.sched_setaffinity(0, [min(cores)])
     others = [subprocess.Popen([sys.executable, "-S", "-c", "while 1: pass"]) for _ in range(3)]
     try:
-        report = diagnose(DataLoader(Items(spin), 4, num_workers=1))
+        # Its items take most of the run, or too few samples would fall on them.
+        report = diagnose(DataLoader(Items(spin), 40, num_workers=1))
     finally:
         os.sched_setaffinity(0, cores)
         for other in others:

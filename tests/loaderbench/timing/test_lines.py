@@ -77,7 +77,8 @@ def test_the_slow_line_is_named_first_with_what_it_does(sleeps, make, workers, f
 @pytest.mark.parametrize("make, workers", LOADERS)
 @pytest.mark.parametrize("kind", [Computes, Sleeps])
 def test_real_samples_find_the_slow_line(kind, make, workers):
-    report = diagnose(make(kind(), 4, num_workers=workers), n_batches=25)
+    # With no idle core a sample takes some 20 ms, so a short run may get too few to name a line.
+    report = diagnose(make(kind(), 4, num_workers=workers), n_batches=150)
     check_that_the_planted_line_is_first(report, kind)
     if make is not on_threads:
         assert (report.profile.waiting_on_storage > 0.5) == (kind is Sleeps)
