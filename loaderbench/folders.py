@@ -84,6 +84,11 @@ def scratch_folder(prefix: str = "loaderbench-") -> Iterator[Path]:
         _remove(folder)
 
 
+def second_scratch_folder(first: Path) -> Path:
+    """Name a folder that is removed with the scratch folder `first`, and has as long a path."""
+    return first.with_name("1")
+
+
 def _remove(folder: Path) -> None:
     """Delete a folder, also where the code that ran there has made a part of it read-only."""
     for parent, folders, _ in os.walk(folder):

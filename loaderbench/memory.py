@@ -92,6 +92,13 @@ def tree_pss(pid: int | None = None) -> int:
     return family.tree_sum(lambda process: ProcessMemory(process).pss, pid)
 
 
+def tree_pss_without_files(pid: int | None = None) -> int:
+    """Return `tree_pss` less mapped files. Other programs do not move its differences."""
+    if not psutil.LINUX:
+        return 0
+    return family.tree_sum(lambda process: ProcessMemory(process).pss_without_files, pid)
+
+
 def total_memory() -> int:
     """Return the bytes that the machine has, or that our cgroups allow if those are fewer."""
     return min([psutil.virtual_memory().total, *(one.total for one in cgroups.memory_limits())])

@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from loaderbench import clock, family
+from loaderbench import clock
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.generators import Generators, seed, seed_globally
 from loaderbench.loaders.introspection import burst_of, inner_loaders, is_one_shot, setting
 from loaderbench.loaders.state import DeclaredState
-from loaderbench.memory import ProcessMemory
+from loaderbench.memory import tree_pss_without_files
 from loaderbench.output.entropy import Entropy
 from loaderbench.output.outputs import Difference
 from loaderbench.timing import outputs, paired
@@ -177,7 +177,7 @@ class _ComparedLoader:
         """Time a few batches, to learn the loader's pace and its memory."""
 
         def weigh() -> None:
-            self.memory = self._held + max(0, _pss() - before)
+            self.memory = self._held + max(0, tree_pss_without_files() - before)
 
         with self.epochs() as epochs:
             before = _pss_in_use()
@@ -189,17 +189,12 @@ class _ComparedLoader:
             return epochs.time(step, seconds, share, seed)
 
 
-def _pss() -> int:
-    """Return the PSS of this process and its workers, without mapped files."""
-    return family.tree_sum(lambda one: ProcessMemory(one).pss_without_files) if psutil.LINUX else 0
-
-
 def _pss_in_use() -> int:
     """Return our PSS without freed memory, which a new loader would fill at no visible cost."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    return _pss()
+    return tree_pss_without_files()
 
 
 def _outputs(sides: list[_ComparedLoader], seconds: float) -> tuple[list[Difference], Seen]:

@@ -19,7 +19,7 @@ from loaderbench import clock
 from loaderbench.errors import UserError, cause_of
 from loaderbench.loaders import LoaderError
 from loaderbench.loaders.introspection import burst_of
-from loaderbench.memory import tree_pss
+from loaderbench.memory import tree_pss_without_files
 from loaderbench.progress import Progress, status
 from loaderbench.system import allowed_cores, usable_cores
 from loaderbench.timing import paired
@@ -139,7 +139,7 @@ class _Tuner:
 
     def run(self) -> Tuning:
         """Time the present settings, try the candidates, and confirm the best."""
-        began, self.baseline = clock.monotonic(), tree_pss(self.job)
+        began, self.baseline = clock.monotonic(), tree_pss_without_files(self.job)
         self.deadline = began + self.budget
         try:
             self._try(self.subject.present)
@@ -256,7 +256,7 @@ class _Tuner:
         if shortfall := need._replace(memory=need.memory + kept).shortfall(self.limit):
             return SettingsTrial(settings, rejected=f"it needs {shortfall}")
         load, began = Load(self.job), clock.monotonic()
-        seconds, pss = self._time(settings, partial(tree_pss, self.job))
+        seconds, pss = self._time(settings, partial(tree_pss_without_files, self.job))
         self.took[settings] = clock.monotonic() - began
         is_busy = (load.machine().other_work or 0) >= BUSY_CORES * len(allowed_cores())
         rate, memory = 1 / seconds, max(0, pss - self.baseline) + need.shm + kept

@@ -138,6 +138,12 @@ class _CannotRepeat(Exception):
     pass
 
 
+def for_rerun(task: Task, run: int) -> Task:
+    """Return the task of a further run. The last is in another folder, to vary the side's path."""
+    task = replace(task, probes="")
+    return task.elsewhere() if run == RUNS - 1 else task
+
+
 class _Reruns:
     """Further runs of both sides, each made when its transcripts are first needed."""
 
@@ -154,9 +160,7 @@ class _Reruns:
         return self._made[run]
 
     def _run(self, run: int) -> list[Transcript]:
-        tasks = [replace(task, probes="", round=_FIRST_ROUND + run) for task in self._tasks]
-        if run == RUNS - 1:
-            tasks = [task.elsewhere() for task in tasks]
+        tasks = [replace(for_rerun(task, run), round=_FIRST_ROUND + run) for task in self._tasks]
         files = [f"{self._folder}/{run}-{side}" for side in range(len(tasks))]
         made = [Call(transcribe, (file, set(self._sites), self._asked)) for file in files]
         # The calls that an import makes can be written down only by doing it anew.

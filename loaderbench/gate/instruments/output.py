@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 
 import numpy as np
@@ -203,25 +202,27 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
     base, _ = tasks
     oracle = calls.oracle_of(base)
     found = _differences([*tasks, oracle] if oracle else tasks, unlike)
-
-    def repeat(change: Callable[[Task], Task]) -> None:
-        """Look at the differences again under changed tasks, and mark those that then vary."""
-        suspects = {one.check: unlike[one.check] for one in found if one.comparable}
-        if suspects and not oracle:
-            again = _differences([*map(change, tasks)], suspects)
-            varying = {one.check: one for one in again if not one.comparable}
-            found[:] = [varying.get(one.check, one) for one in found]
-
-    for seed in range(1, FRESH_PAIRS):  # a coin may fall alike twice
-        repeat(partial(replace, entropy=seed))
+    for seed in () if oracle else range(1, FRESH_PAIRS):  # a coin may fall alike twice
+        found = _checked_again(found, unlike, (replace(task, entropy=seed) for task in tasks))
     random = [one for one in found if one.how in _VARYING]
-    repeat(Task.elsewhere)
+    if not oracle:
+        found = _checked_again(found, unlike, (task.elsewhere() for task in tasks))
     if any(one.is_worse for one in found) or _OF_THE_CLOCK.search(_unit_of_its_value(base)):
         return found
     for one in random[:ENOUGH]:
         if how := _beyond_the_spread(tasks, one.check):
             return [Difference(one.check, how) if each is one else each for each in found]
     return found
+
+
+def _checked_again(
+    found: list[Difference], unlike: Mapping[str, Pair[str]], tasks: Iterable[Task]
+) -> list[Difference]:
+    """Return the differences, with those marked that vary when these tasks run their checks."""
+    suspects = {one.check: unlike[one.check] for one in found if one.comparable}
+    again = _differences([*tasks], suspects) if suspects else []
+    varying = {one.check: one for one in again if not one.comparable}
+    return [varying.get(one.check, one) for one in found]
 
 
 def _unit_of_its_value(task: Task) -> str:

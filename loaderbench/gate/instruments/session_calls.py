@@ -9,7 +9,7 @@ from pathlib import Path
 from loaderbench.cases import Case
 from loaderbench.gate.calls.transcript import Entry, Transcript
 from loaderbench.gate.instruments import exact, sessions
-from loaderbench.gate.instruments.calls import RUNS, CallComparer, SiteOutcome, Sites
+from loaderbench.gate.instruments.calls import CallComparer, SiteOutcome, Sites, for_rerun
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Pair, Task
@@ -112,12 +112,10 @@ class _SharedReruns:
         return [*map(str, files)]
 
     def _run(self, run: int) -> None:
-        tasks = [sessions.task_for(replace(task, probes=""), self._tests) for task in self._tasks]
+        tasks = [sessions.task_for(for_rerun(task, run), self._tests) for task in self._tasks]
         folders = [self._folder / f"{run}-{side}" for side in range(2)]
         for folder in folders:
             folder.mkdir(parents=True)
-        if run == RUNS - 1:
-            tasks = [task.elsewhere() for task in tasks]
         pool.each(tasks, [Call(transcribe, (self._tests, self._wanted, one)) for one in folders])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from loaderbench.folders import build_once
+from loaderbench.folders import build_once, second_scratch_folder
 from loaderbench.gate.sides.read_only import Protection
 
 
@@ -68,7 +68,7 @@ class Side:
             with suppress(shutil.Error):  # other cases may be making and removing files meanwhile
                 shutil.copytree(self.root, to, symlinks=True, ignore=ours, dirs_exist_ok=True)
 
-        root = build_once(self.root.with_name("1"), copy)  # in the side's own scratch folder
+        root = build_once(second_scratch_folder(self.root), copy)
 
         def moved(path: Path) -> Path:
             return root / path.relative_to(self.root) if path.is_relative_to(self.root) else path

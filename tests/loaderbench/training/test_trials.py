@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*worker processes")
 def quick(fake_forks, monkeypatch):  # noqa: F811
     """Made-up time needs no repeats, and the machine's real load has no bearing on it."""
     monkeypatch.setattr(tuning, "MOST_EPOCHS", 1)
-    monkeypatch.setattr(tuning, "tree_pss", lambda _: 0)
+    monkeypatch.setattr(tuning, "tree_pss_without_files", lambda _: 0)
     monkeypatch.setattr(tuning, "FEWEST_PAIRS", 3)
     monkeypatch.setattr(tuning, "BUSY_CORES", float("inf"))
 
