@@ -29,6 +29,7 @@ FRESH, TAKEN = 1, 2
 BLIND = 0  # the probe that fires when a program is started which cannot be observed
 # The names under which rewritten code finds what it needs, among the builtins.
 PROBES, DEFAULT, BOUND, CALLS = "__probes__", "__default__", "__bound__", "__calls__"
+OPERAND = "__operand__"
 
 _STARTS_A_PROGRAM = {"os.exec", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen"}
 # These open a source file to import, compile or quote it. Code is judged by its probes.
@@ -86,6 +87,13 @@ def compare(left: Any, right: Any, probe: int, new: str, old: str, *numbers: Any
     if not is_the_same:
         getattr(builtins, PROBES)[probe] = FRESH
     return result
+
+
+def operand(value: Any, decides_if: bool, probe: int) -> Any:
+    """Pass on an operand of `and` or `or`, and fire its probe unless it is the other bool."""
+    if type(value) is not bool or value is decides_if:
+        getattr(builtins, PROBES)[probe] = FRESH
+    return value
 
 
 class Calls(threading.local):
@@ -219,6 +227,7 @@ def _begin(top: str, plan_file: str) -> None:
             plan.update(pickle.load(file))
     setattr(builtins, DEFAULT, Default)
     setattr(builtins, BOUND, compare)
+    setattr(builtins, OPERAND, operand)
     setattr(builtins, CALLS, calls)
     rewriters.append(_with_probes)
     usual = SourceFileLoader.get_code

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Literal, NamedTuple
 
-from loaderbench.gate.change import Change, paths
+from loaderbench.gate.change import Change, conditions, paths
 from loaderbench.gate.change.plan import BASE, HEAD, Extent, Need, Place, Plan, Probe
 from loaderbench.gate.change.probing import Probing
 from loaderbench.gate.change.units import (
@@ -173,11 +173,12 @@ class _Planner:
             return
         whole = self._need(file, line, words, [self._on_entry(HEAD, file, new)])
         gone, added = edits(old.units if old else [], new.units)
+        on_line: dict[tuple[int, int], Need] = {}  # the last need of each side's lines
         for unit, earlier in added.items():
             words = f"runs this changed line of {new.name}"
             if unit.kind == "default":
                 words = f"uses the default of {unit.node[1]} in {new.name}"
-            need = self._need(
+            on_line[HEAD, unit.line] = need = self._need(
                 file, unit.line, words, [self._on_unit(HEAD, file, unit)], part_of=whole
             )
             if earlier and unit.kind in ("statement", "branch"):
@@ -191,7 +192,30 @@ class _Planner:
         if old and not old.is_compiled:
             for unit in (unit for unit in gone if unit.kind not in ("function", "default")):
                 probes, words = [self._on_unit(BASE, file, unit)], f"ran this line of {new.name}"
-                self._need(file, unit.line, words, probes, side=BASE, part_of=whole)
+                on_line[BASE, unit.line] = self._need(
+                    file, unit.line, words, probes, side=BASE, part_of=whole
+                )
+            self._add_conditions(file, old, new, lambda place: on_line.get(place, whole))
+
+    def _add_conditions(
+        self, file: str, old: Function, new: Function, whole_of: Callable[[tuple[int, int]], Need]
+    ) -> None:
+        """Add the edits to the logic of conditions. `whole_of` takes a side and a line."""
+        edited = [{HEAD: one} for one in conditions.extra_operands(new, old)]
+        edited += [{BASE: one} for one in conditions.extra_operands(old, new)]
+        edited += [{BASE: was, HEAD: now} for was, now in conditions.swapped_connectives(old, new)]
+        for operands in edited:
+            probes = [self._when_it_decides(side, file, one) for side, one in operands.items()]
+            side = HEAD if HEAD in operands else BASE
+            line = operands[side].node.lineno
+            words = f"has this condition decided because {operands[side]}"
+            self._need(file, line, words, probes, side=side, part_of=whole_of((side, line)))
+
+    def _when_it_decides(self, side: int, file: str, operand: conditions.Operand) -> int:
+        """Return a probe that fires when an operand settles its `and` or `or`."""
+        return self._once(
+            operand, "", None, partial(self._probing(side, file).when_it_decides, operand)
+        )
 
     def _add_bounds(self, file: str, old: Unit, new: Unit, whole: Need) -> None:
         """Add the comparisons whose bound has moved. Only a value at the bound can show that."""

@@ -4,8 +4,9 @@ import ast
 from collections import defaultdict
 from typing import Any
 
+from loaderbench.gate.change.conditions import Operand
 from loaderbench.gate.change.units import COMPARISONS, Definition, Unit, docstrings_in, links_of
-from loaderbench.gate.observer import BOUND, DEFAULT, FRESH, PROBES
+from loaderbench.gate.observer import BOUND, DEFAULT, FRESH, OPERAND, PROBES
 
 
 class Probing(ast.NodeTransformer):
@@ -17,6 +18,7 @@ class Probing(ast.NodeTransformer):
         self._inside: dict[ast.AST, list[int]] = defaultdict(list)  # at the start of a body
         self._defaults: dict[ast.AST, dict[str, list[int]]] = defaultdict(dict)
         self._bounds: dict[ast.AST, dict[int, tuple[ast.Compare, int]]] = defaultdict(dict)
+        self._deciding: dict[ast.AST, list[tuple[Operand, int]]] = defaultdict(list)
 
     def at(self, unit: Unit, probe: int) -> None:
         """Have a probe fire when this unit is evaluated, or for a default when that is used."""
@@ -34,6 +36,10 @@ class Probing(ast.NodeTransformer):
         """Have a probe fire when a comparison comes out otherwise than its old version would."""
         self._bounds[chain][link] = old, probe
 
+    def when_it_decides(self, operand: Operand, probe: int) -> None:
+        """Have a probe fire when an operand settles its `and` or `or`."""
+        self._deciding[operand.node].append((operand, probe))
+
     def before(self, node: ast.AST, probe: int) -> None:
         self._before[node].append(probe)
 
@@ -45,7 +51,7 @@ class Probing(ast.NodeTransformer):
         return ast.fix_missing_locations(self.visit(self._tree))
 
     def visit(self, node: Any) -> Any:
-        probes = self._before.get(node, [])
+        probes, deciding = self._before.get(node, []), self._deciding.get(node, [])
         if bounds := self._bounds.get(node):
             links = [ast.copy_location(one, node) for one in links_of(node)]
             for link, (old, probe) in bounds.items():
@@ -62,12 +68,14 @@ class Probing(ast.NodeTransformer):
         if opening:
             start = _start_of_the_body(node)
             node.body[start:start] = opening
+        for operand, probe in deciding:
+            node = _firing_if_it_decides(node, operand, probe)
         if not probes:
             return node
         if isinstance(node, ast.stmt):
             return [*(_statement(probe, node) for probe in probes), node]
         # Each gives None, so `or` goes on to the expression itself.
-        firing = [_parsed(f"{PROBES}.__setitem__({one}, {FRESH})", node)[0].value for one in probes]
+        firing = [_expression(probe, node) for probe in probes]
         return ast.copy_location(ast.BoolOp(ast.Or(), [*firing, node]), node)
 
 
@@ -80,6 +88,25 @@ def _start_of_the_body(node: Any) -> int:
 
 def _statement(probe: int, at: ast.AST) -> ast.stmt:
     return _parsed(f"{PROBES}[{probe}] = {FRESH}", at)[0]
+
+
+def _expression(probe: int, at: ast.AST) -> ast.expr:
+    """Return an expression that fires a probe, and gives None."""
+    return _parsed(f"{PROBES}.__setitem__({probe}, {FRESH})", at)[0].value
+
+
+def _firing_if_it_decides(node: ast.expr, operand: Operand, probe: int) -> ast.expr:
+    """Wrap an operand's `node` in a probe. Python asks for its truth no more often than before."""
+    firing = _expression(probe, node)
+    wrapped: ast.expr
+    if operand.is_a_value:
+        given = node, ast.Constant(operand.decides_if), ast.Constant(probe)
+        wrapped = ast.Call(ast.Name(OPERAND, ast.Load()), [*given], [])
+    elif operand.decides_if:
+        wrapped = ast.BoolOp(ast.And(), [node, ast.UnaryOp(ast.Not(), firing)])
+    else:
+        wrapped = ast.BoolOp(ast.Or(), [node, firing])
+    return ast.copy_location(wrapped, node)
 
 
 def _compared_both_ways(new: ast.Compare, old: ast.Compare, probe: int) -> ast.expr:

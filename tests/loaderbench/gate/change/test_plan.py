@@ -5,14 +5,13 @@ import inspect
 import pickle
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
 from loaderbench.gate import observer
-from loaderbench.gate.change import Change, Checkout, paths
+from loaderbench.gate.change import Change, paths
 from loaderbench.gate.change.planner import plan_of
-from loaderbench.gate.sides import Side
+from tests.support.checkouts import checkout
 
 LIBRARY = '''"""Words."""
 from __future__ import annotations
@@ -51,13 +50,6 @@ def main():
     return sign(k=11), TWICE, RATES["food"], FORMS, kernel(), Thing().scaled(), Thing().inherited()
 '''
 USER = "from .core import STEP as SIZE\ndef wide(): return SIZE"
-
-
-def checkout(folder, files):
-    found = Checkout.__new__(Checkout)
-    found.side = Side(Path(folder), ())
-    found.files = {name: text.encode() for name, text in files.items()}
-    return found
 
 
 @pytest.fixture
