@@ -125,7 +125,7 @@ class Camera(pickle.Pickler):
             return self._array(array_of_tensor(value))
         if kind is complex:
             return complex, (value.real, value.imag)
-        if kind in (bytearray, memoryview):
+        if kind is memoryview:
             return bytes, (bytes(value),)
         if issubclass(kind, Enum):
             return _shown({}, {"name": value._name_, "value": value._value_})
@@ -256,7 +256,8 @@ class _Sink:
         return content
 
 
-_STORED_BY_NAME = Shown, restored_array, str, bytes, complex
+# What a snapshot calls as it is loaded. pickle stores a bytearray as such a call, without asking us.
+_STORED_BY_NAME = Shown, restored_array, str, bytes, bytearray, complex
 
 
 def _shown(items: dict[Any, Any], attributes: dict[str, Any]) -> Any:

@@ -19,6 +19,8 @@ def checked(result: Comparison) -> str:
     if not reached:
         finished = sum(case.state == "not reached" for case in result.cases)
         which = "" if finished == len(result.cases) else " that ran"
+        if finished == 1:
+            return f"the change does not reach the one case{which}"
         return f"the change reaches none of the {plural(finished, 'case')}{which}"
     fixes = sum(case.is_fix for case in reached)
     meant = sum(case.is_meant for case in reached)

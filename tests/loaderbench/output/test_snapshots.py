@@ -1,7 +1,10 @@
 """Values are read as their users see them, both by snapshots and as the output of a check."""
 
+import array
 import datetime
+import io
 import pickle
+import re
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
 from fractions import Fraction
 
@@ -51,6 +54,7 @@ def mismatches(old, new):
 
 
 DIFFERENT = [
+    (Thing(buffer=bytearray(b"ab")), Thing(buffer=bytearray(b"ac"))),
     (OrderedDict(a=1, b=2), OrderedDict(b=2, a=1)),
     (f"starts at {hex(48)}", f"starts at {hex(24)}"),
     (with_units("m"), with_units("km")),
@@ -136,3 +140,17 @@ def test_objects_may_hold_each_other():
         return one
 
     assert [one.place for one in mismatches(ring(1), ring(2))] == ["it.size"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(bytearray(), bytearray(b"a"), memoryview(b"a"), b"", 1j, range(2), slice(2), ...),
+        *(NotImplemented, {1}, frozenset({1}), {1: 2}.keys(), iter([1]), type(None), bytearray),
+        *(array.array("b", [1]), re.compile("a"), re.match("a", "a"), io.BytesIO(b"a"), object()),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_value_of_python_itself_can_be_compared(value):
+    [only] = mismatches([value, 1], [value, 2])
+    assert only.place == "it[1]"
