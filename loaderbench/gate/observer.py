@@ -112,6 +112,16 @@ class Calls(threading.local):
         self.args, self.kwargs = args, kwargs
         return function
 
+    def owner(self, value: Any) -> Any:
+        if self.recorder:
+            self.recorder.begin_lookup()
+        return value
+
+    def method(self, site: str, function: Any) -> Any:
+        if self.recorder:
+            self.recorder.end_lookup(site)
+        return function
+
     def after(self, site: str, value: Any) -> Any:
         self.args, self.kwargs = (), {}
         return self.recorder.leave(site, value, sys._getframe(1)) if self.recorder else value
@@ -257,7 +267,7 @@ def _on_audit(event: str, args: tuple[Any, ...]) -> None:
             _on_code_read(args[0], sys._getframe(1))
     elif event in ("open", "os.listdir", "os.scandir"):
         if not isinstance(args[0], int | None):
-            _on_open(os.path.abspath(os.fsdecode(args[0])), sys._getframe(1))
+            _on_open(os.path.abspath(os.fsdecode(args[0])), sys._getframe().f_back)
     elif event == "exec":
         name = getattr(args[0], "co_filename", "")
         if name.startswith(_top) and _rewritten.get(name) is not args[0]:
@@ -286,11 +296,14 @@ def _note(kind: str, name: str, _open: Any = open) -> None:
             file.write(json.dumps([kind, name]).encode() + b"\n")
 
 
-def _on_open(path: str, opener: FrameType) -> None:
-    """Note a file of the checkout or of shared memory, unless it is opened only as code."""
+def _on_open(path: str, opener: FrameType | None) -> None:
+    """Note a file of the checkout or of shared memory, unless it is opened only as code.
+
+    There is no `opener` where Python opens the script that it is to run.
+    """
     if path.startswith("/dev/shm/") and not path.startswith(_folder):
         _note("shared", path)
-    if plan.get("files") and f"{path}/".startswith(f"{_top}/"):
+    if opener and plan.get("files") and f"{path}/".startswith(f"{_top}/"):
         is_as_code = any(name in opener.f_code.co_filename for name in _OF_CODE)
         if not (is_as_code or opener.f_globals is globals()) or _is_inspected(opener):
             note_file(path)

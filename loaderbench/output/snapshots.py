@@ -256,7 +256,7 @@ class _Sink:
         return content
 
 
-# What a snapshot calls as it is loaded. pickle stores a bytearray as such a call, without asking us.
+# What a snapshot calls as it is loaded. pickle itself stores a bytearray as such a call.
 _STORED_BY_NAME = Shown, restored_array, str, bytes, bytearray, complex
 
 

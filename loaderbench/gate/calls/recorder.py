@@ -52,6 +52,7 @@ class Recorder:
         self._effects = Effects(str(folder / PRINTED), folders)
         self.ledger = Ledger(self._sites, self._ownership.has_class, folders)
         self._pending: list[_Pending] = []
+        self._of_lookups: dict[str, list[int]] = {}  # the probes, by the site of the coming call
         observer.rewriters.append(compiler)
         os.register_at_fork(after_in_child=self.stop)
         self.start()
@@ -64,6 +65,7 @@ class Recorder:
 
     def start(self) -> None:
         self._pending.clear()
+        self._of_lookups.clear()
         observer.calls.recorder = self
 
     def stop(self) -> None:
@@ -73,6 +75,22 @@ class Recorder:
     def _is_inside(self) -> bool:
         """Whether the library is running. What it has the benchmark do is its own business."""
         return bool(self._pending) and self._pending[-1].is_recorded
+
+    def _hand_probes_outwards(self) -> None:
+        """Give the probes that have fired so far to the operation that is under way, if any."""
+        if earlier := observer.take():
+            for outer in self._pending[-1:]:
+                outer.probes += earlier
+
+    def begin_lookup(self) -> None:
+        """Note that a method is looked up, which may run a descriptor or `__getattr__`."""
+        if not self._is_inside:
+            self._hand_probes_outwards()
+
+    def end_lookup(self, key: str) -> None:
+        """Keep the probes that the lookup has fired for the method's call."""
+        if not self._is_inside:
+            self._of_lookups[key] = observer.take()
 
     def enter(
         self,
@@ -87,9 +105,7 @@ class Recorder:
         if self._is_inside:
             return
         site, ownership = self._sites[key], self._ownership
-        if earlier := observer.take():
-            for outer in self._pending[-1:]:
-                outer.probes += earlier
+        self._hand_probes_outwards()
         if site.kind == "call":
             is_recorded = is_recorded or ownership.has_function(function)
         else:
@@ -97,7 +113,8 @@ class Recorder:
         if is_recorded and (probe := observer.plan.get("names", {}).get(site.name)):
             observer.fire(probe)
         is_recorded = is_recorded or key in self.ledger.wanted
-        self._pending.append(_Pending(key, frame, function, args, kwargs, is_recorded))
+        probes = self._of_lookups.pop(key, [])
+        self._pending.append(_Pending(key, frame, function, args, kwargs, is_recorded, probes))
         if is_recorded:
             self._effects.begin((*args, *kwargs.values()))
 

@@ -138,8 +138,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         site = self._site(node, "call", getattr(node.func, "attr", getattr(node.func, "id", "")))
-        is_a_method = isinstance(node.func, ast.Attribute)  # looking it up is part of the call
-        function: Any = self.generic_visit(node.func) if is_a_method else self.visit(node.func)
+        if isinstance(node.func, ast.Attribute):  # looking a method up is part of its call
+            node.func.value = ast.Call(_ours("owner"), [self.visit(node.func.value)], [])
+            function: ast.expr = ast.Call(_ours("method"), [site, node.func], [])
+        else:
+            function = self.visit(node.func)
         args, keywords = [*map(self.visit, node.args)], [*map(self.visit, node.keywords)]
         return self._operation(node, site, function, args, keywords)
 

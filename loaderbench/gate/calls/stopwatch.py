@@ -63,6 +63,12 @@ class CallStopwatch:
         finally:
             self._stop()
 
+    def begin_lookup(self) -> None:
+        """Looking a method up is not timed."""
+
+    def end_lookup(self, key: str) -> None:
+        """Looking a method up is not timed."""
+
     def produced(self, key: str, value: Any) -> None:
         """A definition is not timed."""
 

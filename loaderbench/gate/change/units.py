@@ -131,6 +131,8 @@ class Module:
         is_a_class = isinstance(node, ast.ClassDef)
         for name, inner in _blocks_of(node):
             inside = f"{context}{owner}." if is_a_class else f"{context}{header}.{name} "
+            if _is_an_overload(inner):
+                continue
             if isinstance(inner, Definition):
                 qualified = f"{owner}.{inner.name}".lstrip(".")
                 function = self.functions.setdefault(qualified, Function(qualified))
@@ -268,6 +270,13 @@ def _does_nothing(node: Any) -> bool:
         or is_a_try
         or isinstance(node, ast.Pass | ast.Global | ast.Nonlocal)
     )
+
+
+def _is_an_overload(node: ast.AST) -> bool:
+    """Tell whether a statement is a stub under `typing.overload`, which is only an annotation."""
+    if not isinstance(node, Definition) or not all(map(_does_nothing, node.body)):
+        return False
+    return any(isinstance(one, Load) and name_of(one) == "overload" for one in node.decorator_list)
 
 
 def _of_a_definition(node: Definition, context: str) -> Iterator[Unit]:

@@ -120,6 +120,8 @@ def outcome(monkeypatch):
         ("return 55", "return 56", "loads", "no case runs idle_kernel"),
         ('"""Words."""', '"""Other words."""', "loads", ""),
         ("def idle():", "def idle() -> int:", "loads", ""),
+        ("def idle()", "overload = id\n@overload\ndef idle(x=1): ...\ndef idle()", "loads", ""),
+        ("def idle()", "overload = id\n@overload\ndef f(x): x()\ndef idle()", "loads", "runs f"),
         ("def idle(): return 16", "def idle():\n\n    return (16)  # Why.", "", ""),
     ],
 )  # fmt: skip

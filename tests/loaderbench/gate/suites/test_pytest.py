@@ -80,6 +80,19 @@ STOPPED = {
 }
 COVERED = {
     "rewritten": (ONE, CALLS, [SAME]),
+    "descriptor": (
+        "def _one(): return 1\nclass Lookup:\n    def __get__(self, *_): return _one\n"
+        "class Its: f = Lookup()",
+        "def test_it(): lib.Its().f()",
+        [("return _one", "return (_one,)[0]")],
+    ),
+    "runs_a_script": (
+        ONE,
+        "import subprocess, sys\ndef test_it(tmp_path):\n"
+        "    (script := tmp_path / 'script.py').write_text('pass')\n"
+        "    lib.f(), subprocess.run([sys.executable, script], check=True)",
+        [SAME],
+    ),
     "edited": (ONE, CALLS, [OTHER, ("lib.f()", "assert lib.f()")]),
     "fixed": (ONE, "def test_it(): assert lib.f() == 2", [OTHER]),
     "added": (
