@@ -5,7 +5,7 @@ the library's doing. Only a test that cannot be set up on that base runs as the 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -57,7 +57,7 @@ class _Failed:
 
     session: Sequence[Case]
     head: TestEnding
-    was_recorded: bool
+    base: TestEnding | None = None  # where it has run on both sides, with its calls recorded
 
 
 class ComparingTests(Comparing):
@@ -207,7 +207,7 @@ class ComparingTests(Comparing):
         one.fired |= set(ending.fired)
         self._passed |= set() if ending.failure else {name}
         if ending.fails and name not in self._passed:
-            self._failed[name] = _Failed(session, ending, was_recorded=False)
+            self._failed[name] = _Failed(session, ending)
         elif extent or ending.fails or ending.is_absent:
             one.extent = extent or "loads"
         elif is_after_one:
@@ -276,7 +276,7 @@ class ComparingTests(Comparing):
         name, is_on_own_base = one.case.name, one.case.name in self._on_own_base
         has_another = not is_on_own_base and self._base != self._change.base.side
         if new.fails:
-            self._failed[name] = _Failed(session, new, was_recorded=True)
+            self._failed[name] = _Failed(session, new, old)
         elif new.failure:
             is_meant = not new.is_absent and (old.is_absent or self._is_edited(one.case))
             self._settle(
@@ -285,9 +285,9 @@ class ComparingTests(Comparing):
         elif old.failure and not old.is_set_up and has_another:
             self._on_own_base.add(name)
         elif old.is_skipped or (is_on_own_base and self._is_edited(one.case)):
-            self._cover_with(one, new, Verdict(name, "same", is_meant=True))
+            self._cover_with(one, (old, new), Verdict(name, "same", is_meant=True))
         elif old.fails:
-            self._failed[name] = _Failed(session, new, was_recorded=True)
+            self._failed[name] = _Failed(session, new, old)
         else:
             return True
         return False
@@ -302,12 +302,13 @@ class ComparingTests(Comparing):
             one.extent = "runs" if is_run else "loads"
             self.examiner.note_what_is_owed(one)
 
-    def _cover_with(self, one: Standing, head: TestEnding, verdict: Verdict) -> None:
-        """Settle a test that passes on the head alone. It covers what its calls have run."""
-        covered = calls.concluded((head.calls, head.calls), {}).covered
-        asked = (site.probes for site in head.calls.values() if not site.digest)
-        probes = tuple(sorted(covered.union(*asked)))
-        self._settle(one, replace(verdict, checked=True, covered=probes))
+    def _cover_with(self, one: Standing, endings: Iterable[TestEnding], verdict: Verdict) -> None:
+        """Settle a test that is fixed or meant. It covers what its calls have run on each side."""
+        covered: set[int] = set()
+        for sites in (ending.calls for ending in endings):
+            covered |= calls.concluded((sites, sites), {}).covered
+            covered.update(*(site.probes for site in sites.values() if not site.digest))
+        self._settle(one, replace(verdict, checked=True, covered=tuple(sorted(covered))))
         self._count_as_compared(one)
 
     def _count_as_compared(self, one: Standing) -> None:
@@ -339,7 +340,7 @@ class ComparingTests(Comparing):
         elif fails_on == "base":
             verdict = not_measured(name, base.failure, None)
             if verdict.verdict == "fixed":
-                self._cover_with(one, failed.head, verdict)
+                self._cover_with(one, filter(None, [failed.base, failed.head]), verdict)
             else:
                 self._settle(one, verdict)
         elif fails_on == "both" and name not in self._passed:
@@ -350,7 +351,7 @@ class ComparingTests(Comparing):
             self._settle(one, verdict)
         elif fails_on == "head at times":
             self._settle(one, Verdict(name, "skipped", reason=AT_TIMES))
-        elif failed.was_recorded:  # it is flaky, or notices the recorder, or needs other tests
+        elif failed.base:  # it is flaky, or notices the recorder, or needs other tests
             varies = {"not_comparable": ("its calls",), "why_not_comparable": VARIES}
             self._settle(one, Verdict(name, "same", checked=True, **varies))  # type: ignore[arg-type]
         else:

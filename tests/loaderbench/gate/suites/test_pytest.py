@@ -95,6 +95,11 @@ COVERED = {
     ),
     "edited": (ONE, CALLS, [OTHER, ("lib.f()", "assert lib.f()")]),
     "fixed": (ONE, "def test_it(): assert lib.f() == 2", [OTHER]),
+    "fixed_by_removing_a_line": (
+        "def f():\n    x = 1\n    x += 1\n    return x",
+        "def test_it(): assert lib.f() == 1",
+        [("    x += 1\n", "")],
+    ),
     "added": (
         ONE,
         "# more",
