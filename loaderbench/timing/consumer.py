@@ -13,7 +13,7 @@ from loaderbench.loaders.introspection import inner_loaders, setting
 from loaderbench.stages import stage
 from loaderbench.timing.cuda import cuda_devices, finish_cuda, uses_cuda
 from loaderbench.timing.recorder import Recorder, Wait
-from loaderbench.timing.timeouts import Stuck, dead_worker, within
+from loaderbench.timing.timeouts import Stuck, dead_worker, raise_for_a_dying_worker, within
 
 
 class Consumer(AbstractContextManager["Consumer"]):
@@ -49,6 +49,9 @@ class Consumer(AbstractContextManager["Consumer"]):
                 within(self._timeout, partial(self._recorder.time, wait, self._take))
         except StopIteration:
             pass
+        except (OSError, EOFError) as error:
+            raise_for_a_dying_worker(error)
+            raise
         wait.start += wait.starting
         return wait
 

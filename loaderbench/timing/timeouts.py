@@ -88,8 +88,6 @@ def _on_a_thread(seconds: float, work: Callable[[], Result]) -> Result:
 
 def dead_worker(error: BaseException | None) -> WorkerDied | None:
     """Return an error with cause and remedy, if `error` is torch's report of a lost worker."""
-    if isinstance(error, OSError | EOFError):
-        error = _death_during_a_handover(error) or error
     text = f"{error} {error.__cause__}" if isinstance(error, RuntimeError) else ""
     out_of_shm = any(sign in text for sign in _SHM_SIGNS)
     if "DataLoader worker (pid" not in text and not (out_of_shm and "DataLoader worker" in text):
@@ -117,22 +115,19 @@ def dead_worker(error: BaseException | None) -> WorkerDied | None:
     return WorkerDied(f"a loader worker died. {cause}\ntorch said: {said}")
 
 
-def _death_during_a_handover(error: BaseException) -> RuntimeError | None:
-    """Return torch's report, if this broken connection is due to a dying worker.
+def raise_for_a_dying_worker(error: OSError | EOFError) -> None:
+    """Raise torch's report of a lost worker, if that is why this connection has broken.
 
-    Such a worker breaks the connection before torch hears why.
+    Such a worker breaks the connection before torch hears why. torch then raises from a signal
+    handler, at whichever line is running, so the wait must lie within what catches that error.
     """
     frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     if "rebuild_storage_fd" not in frames:
-        return None
-    try:
-        clock.sleep(_DYING)
-    except RuntimeError as from_signal_handler:
-        return from_signal_handler
+        return
+    clock.sleep(_DYING)
     # The handler's error is lost if it comes while a finalizer runs.
     iterator = frames["_try_get_data"].f_locals["self"] if "_try_get_data" in frames else None
     for worker in getattr(iterator, "_workers", ()):
         if worker.exitcode and worker.exitcode < 0:
             name = signal.strsignal(-worker.exitcode)
-            return RuntimeError(f"DataLoader worker (pid {worker.pid}) is killed by signal: {name}")
-    return None
+            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) is killed by signal: {name}")

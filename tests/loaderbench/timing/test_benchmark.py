@@ -148,14 +148,19 @@ def test_a_worker_killed_during_a_handover_is_reported_as_killed(torch_hears_of_
 
     may_die = multiprocessing.Semaphore(0)
 
-    def wait_for_the_death(seconds):
+    def wait_for_the_death(_):
+        if dead:
+            return
         [worker] = set(multiprocessing.active_children()) - others
+        dead.append(worker)
         may_die.release()
         os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         signal.raise_signal(signal.SIGCHLD)  # which the system may deliver only later
 
-    others = set(multiprocessing.active_children())
+    others, dead = set(multiprocessing.active_children()), []
+    # It dies once we wait for it, or else at the worst moment, as the timer is being left.
     monkeypatch.setattr("loaderbench.clock.sleep", wait_for_the_death)
+    monkeypatch.setattr("loaderbench.timing.timer._Progress.clear", wait_for_the_death)
 
     def hang_up_then_die(_):
         def send(connection, pid):
