@@ -75,7 +75,9 @@ class _Planner:
             # Code that is read as text, or run by another loader, has no probes.
             plan.files[side].setdefault(file, []).append(self._probe("runs"))
             plan.trees[side][file] = pickle.dumps(probing.tree())
-        plan.needs = [need for need in plan.needs if paths.is_the_librarys(need.file)]
+        of_the_build = {*change.base.side.version_files, *change.head.side.version_files}
+        needs = (need for need in plan.needs if need.file not in of_the_build)
+        plan.needs = [need for need in needs if paths.is_the_librarys(need.file)]
         return plan
 
     def _module(self, side: int, file: str) -> Module | None:

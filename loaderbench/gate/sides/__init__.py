@@ -43,6 +43,7 @@ class Side:
     commit: str = ""  # its hash. The working tree has that of HEAD, and then "-dirty"
     # If it had to be built: the matrix's build variables as they were then. None means unset.
     built_with: Mapping[str, str | None] = field(default_factory=dict)
+    version_files: tuple[str, ...] = ()  # that its build has written. Nobody has to test them
     error: str = ""  # why nothing can run on it, such as a failed build
     remark: str = ""  # what the answer must say of it, such as why its version is not right
     withheld: tuple[str, ...] = ()  # the working tree's new files, which a commit was not given

@@ -16,6 +16,7 @@ import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -113,12 +114,20 @@ def wheel(
             shutil.rmtree(work, ignore_errors=True)
 
 
-def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]:
-    """Put each file of a wheel beside its package's sources, and return the importable names.
+class Unpacked(NamedTuple):
+    """What a wheel has brought to a side."""
+
+    names: set[str]  # that can be imported
+    version_files: list[Path]  # the modules that the build has made to hold the version
+
+
+def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> Unpacked:
+    """Put each file of a wheel beside its package's sources.
 
     `packages` gives the folder that holds each package. Other files go into `default`.
     """
-    names = set()
+    names, version_files = set(), []
+    quoted_version = re.compile(b"[\"']%s[\"']" % re.escape(wheel.name.split("-")[1].encode()))
     with zipfile.ZipFile(wheel) as archive:
         for entry in archive.infolist():
             path = Path(entry.filename)
@@ -130,12 +139,14 @@ def unpack(wheel: Path, packages: Mapping[str, Path], default: Path) -> set[str]
             folder = packages.get(name, default)
             if (folder / path).is_symlink():
                 (folder / path).unlink()
-            target = place_in(folder, path)
+            target, content = place_in(folder, path), archive.read(entry)
+            if path.suffix == ".py" and not target.exists() and quoted_version.search(content):
+                version_files.append(target)
             target.unlink(missing_ok=True)
-            target.write_bytes(archive.read(entry))
+            target.write_bytes(content)
             mode = entry.external_attr >> 16
             target.chmod(0o755 if mode & stat.S_IXUSR else 0o644)
-    return names
+    return Unpacked(names, version_files)
 
 
 def pretending(version: str) -> dict[str, str]:

@@ -4,6 +4,7 @@ Nothing here runs an installer, or decides what a declaration means.
 """
 
 import configparser
+import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, is_normalized_name
 from pip_requirements_parser import RequirementsFile
 
@@ -270,11 +272,23 @@ def _split_project(file: Path) -> tuple[dict[str, Any], str]:
     if isinstance(tools := content.get("tool"), dict) and isinstance(tools.get("poetry"), dict):
         for key in _DESCRIPTIVE_KEYS:
             tools["poetry"].pop(key, None)
+    if isinstance(project := content.get("project"), dict) and _admits_this_python(project):
+        project.pop("requires-python", None)
     for name, ignored in ("project", _DESCRIPTIVE_KEYS), ("tool", _DEVELOPERS_TOOLS):
         if isinstance(table := content.pop(name, {}), dict):
             table = {key: value for key, value in table.items() if key not in ignored}
         content[name] = table
     return declared, repr(content)
+
+
+def _admits_this_python(project: dict[str, Any]) -> bool:
+    """Tell whether pip would install a project here. What it says of other Pythons runs no code."""
+    try:
+        return SpecifierSet(str(project.get("requires-python", ""))).contains(
+            platform.python_version(), prereleases=True
+        )
+    except InvalidSpecifier:
+        return False
 
 
 def _split_setup(file: Path) -> tuple[dict[str, Any], str]:

@@ -127,8 +127,12 @@ class BenchmarkedRepository(UsersRepository):
             return replace(
                 side, remark=f"A revision lacks its version from git's tags, as {failure}."
             )
-        added = build.unpack(wheel, found, next(iter(side.import_paths)))
-        return replace(side, packages=tuple(sorted({*side.packages, *added})))
+        added, version_files = build.unpack(wheel, found, next(iter(side.import_paths)))
+        return replace(
+            side,
+            packages=tuple(sorted({*side.packages, *added})),
+            version_files=tuple(file.relative_to(top).as_posix() for file in version_files),
+        )
 
     @property
     def _suites_name(self) -> str:

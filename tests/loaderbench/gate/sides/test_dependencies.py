@@ -545,6 +545,12 @@ def test_a_project_file_with_other_edits_still_needs_a_case(revisions):
     assert revisions.changed_files() == set()
 
 
+@pytest.mark.parametrize("lowest, ignored", [("9", {"pyproject.toml"}), ("99", set())])
+def test_dropping_other_pythons_needs_no_case(revisions, lowest, ignored):
+    revisions.write({"pyproject.toml": '[project]\nrequires-python = ">=3.@@"'}, "8", lowest)
+    assert revisions.changed_files() == ignored
+
+
 def test_declared_names_follow_includes_and_never_stand_for_private_packages(revisions, commit):
     revisions.write({"requirements.txt": "-r a.txt\nnumpy\n", "a.txt": "Dep[fast]>1\n"})
     git(clone := revisions.clone / "head", "init", "--quiet")

@@ -1,9 +1,12 @@
 """Each side runs its own revision, though the project is installed or has to be built."""
 
+import json
+
 import pytest
 
 from loaderbench.gate.instruments.counts import CountsInstrument
 from loaderbench.gate.instruments.output import OutputInstrument
+from loaderbench.git import git
 
 PACKAGE, BENCHMARKS = "src/shapes/__init__.py", "asv_bench/benchmarks/bench.py"
 LIBRARY = "def area(size): return size * size"
@@ -45,14 +48,16 @@ BACKEND = """
     def build_wheel(folder, *_, **__):
         with open(LOG, "a") as log:
             print("built", file=log)
-        with zipfile.ZipFile(f"{folder}/shapes-1-py3-none-any.whl", "w") as wheel:
+        version = os.environ["SETUPTOOLS_SCM_PRETEND_VERSION"]
+        with zipfile.ZipFile(f"{folder}/shapes-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr("shapes/_tag.py", f"TAG = {version!r}")
             wheel.writestr("shapes/_version.py", f"VERSION = {os.getenv('FLAVOUR', 1)}")
             wheel.writestr("shapes-1.dist-info/METADATA", "Name: shapes\\nVersion: 1")
             for source in pathlib.Path("src/shapes").glob("*.c"):
                 headers = sysconfig.get_path("include")
                 subprocess.run(["cc", "-shared", "-fPIC", "-I", headers, source], check=True)
                 wheel.write("a.out", f"shapes/{source.stem}.so")
-        return "shapes-1-py3-none-any.whl"
+        return f"shapes-{version}-py3-none-any.whl"
 """
 PYPROJECT = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']"
 EXTENSION = """
@@ -88,6 +93,20 @@ def test_a_generated_version_file_is_built_and_reaches_nothing(project, building
     status, _, cases, _ = building()
     assert (status, worse(cases)) == (1, {"track_two": ["output"]})
     assert not cases["track_one"]["reached"]
+
+
+def test_the_version_of_a_new_tag_needs_no_cover(project, building, tmp_path):
+    library = "from ._tag import TAG\ndef two(): return 2"
+    suite = "import shapes\ndef track_two(): return shapes.two()"
+    project.write({PACKAGE: library, BENCHMARKS: suite})
+    project.commit()
+    git(project.top, "tag", "v1.0")
+    project.edit(PACKAGE, "return 2", "return 1 + 1")
+    project.commit()
+    git(project.top, "tag", "v2.0")
+    options = "--json", "--no-timing", "--writable", tmp_path / "log"
+    done = project.run("compare", "v1.0", "v2.0", *options)
+    assert json.loads(done.stdout)["not_covered"] == []
 
 
 def test_a_case_that_needs_another_build_is_unchecked(project, building):
