@@ -19,6 +19,7 @@ RAISES = "raises:"  # starts the digest of an error
 VARIES = "it varies from run to run"
 ONLY_HEAD_VARIES = "it varies from run to run on the head alone"
 PRIVATE = "only private state differs, or cannot be read"
+NOT_REPEATED = "it differs, and the test did not pass when it was run again"
 LEFT_OUT = VARIES, PRIVATE  # such a value is no evidence either way
 
 

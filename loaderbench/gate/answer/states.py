@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from loaderbench.gate.verdicts import UNFINISHED, Decision, Verdict, nothing_was_checked
 from loaderbench.gate.verdicts.accepting import objections
-from loaderbench.output.outputs import LEFT_OUT, ONLY_HEAD_VARIES, PRIVATE, VARIES
+from loaderbench.output.outputs import LEFT_OUT, NOT_REPEATED, ONLY_HEAD_VARIES, PRIVATE, VARIES
 from loaderbench.units import plural
 
 GO_ON = "To check them, raise --deadline, or choose fewer cases with --bench"
@@ -19,6 +19,7 @@ _FOR_OUTPUT = {
     VARIES: _SEED_IT,
     ONLY_HEAD_VARIES: _SEED_IT,
     PRIVATE: "Returning plain values or arrays would make it comparable",
+    NOT_REPEATED: "To leave out a test that is flaky, pass --accept output:PATTERN",
 }
 
 

@@ -13,10 +13,9 @@ from loaderbench.gate.instruments.calls import CallComparer, SiteOutcome, Sites,
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Pair, Task
-from loaderbench.output.outputs import Difference
+from loaderbench.output.outputs import NOT_REPEATED, Difference
 
 Wanted = Mapping[str, tuple[Collection[str], Collection[Entry]]]  # each test's sites, and questions
-NOT_REPEATED = "it differs, and the test did not pass when it was run again"
 
 
 class _NotRepeated(Exception):
