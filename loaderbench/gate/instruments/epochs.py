@@ -13,7 +13,7 @@ import psutil
 from loaderbench import clock
 from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, TimedPair
 from loaderbench.gate.worker.case import OpenCase
-from loaderbench.gate.worker.forks import Fork, forked, together
+from loaderbench.gate.worker.forks import Fork, answers, forked, together
 from loaderbench.gate.worker.messages import Failure, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Epochs, EpochTurn, share_that_fits
@@ -85,6 +85,7 @@ def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair
             while clock.now() + 2 * sum(one.seconds for one in later[0]) < deadline:
                 later += [pair(), pair()]
         except Stopped:
+            answers(forks, turn, room / LEAST_TURNS, share, seed)  # the other side may be behind
             return forks[0].failure, forks[1].failure
     base, head = map(fmean, zip(*map(_seconds, later), strict=True))
     seen = min((one.turn.seen for one in later[0]), key=lambda seen: seen.share or 0)

@@ -235,10 +235,6 @@ def _block(
             together(order, OpenCase.close)
             return measured if old is None or new is None else replace(measured, first=(old, new))
         except Stopped:
-            for fork in forks:  # whether the other one works decides the verdict
-                with contextlib.suppress(Stopped):
-                    if not fork.failure:
-                        fork.call(turn, 1)
             return base.failure, head.failure
         finally:
             os.sched_setaffinity(0, cores)
@@ -259,6 +255,22 @@ def block_apart(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
     if any(failures):
         return failures[0], failures[1]
     return TimedPair(*summarize([seconds], parallel=False), in_turns=False)
+
+
+def failures_apart(tasks: Pair[Task]) -> Pair[Failure | None]:
+    """Call a case on each side alone, as long as the longest block, and return what stopped it."""
+
+    def failure_of(task: Task) -> Failure | None:
+        reap()
+        with forked([task]) as [fork], contextlib.suppress(Stopped):
+            calls, _ = _warm_up([fork], fork.call(OpenCase.start, 0))
+            deadline = clock.now() + LONGEST_BLOCK
+            while clock.now() < deadline:
+                fork.call(turn, calls)
+            fork.call(OpenCase.close)
+        return fork.failure
+
+    return failure_of(tasks[0]), failure_of(tasks[1])
 
 
 def expected_seconds(setup: float, call: float) -> float:

@@ -13,7 +13,8 @@ from loaderbench.gate.instruments.instrument import Evidence, Stage
 from loaderbench.gate.instruments.resources import LIMITS
 from loaderbench.gate.instruments.sampling import SamplingInstrument
 from loaderbench.gate.queue import evidence
-from loaderbench.gate.queue.evidence import not_measured, owed_by
+from loaderbench.gate.queue.evidence import owed_by
+from loaderbench.gate.queue.failures import not_measured
 from loaderbench.gate.queue.jobs import Job, Jobs
 from loaderbench.gate.queue.options import Options
 from loaderbench.gate.queue.standing import Standing

@@ -8,7 +8,7 @@ from statistics import median, stdev
 from loaderbench.cases import Case
 from loaderbench.gate.instruments.resources import LIMITS
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue.evidence import after_a_failure, not_measured
+from loaderbench.gate.queue.failures import after_a_failure, not_measured
 from loaderbench.gate.verdicts import LARGEST_DOUBT, Measure, Verdict, Worsening
 from loaderbench.gate.worker.messages import Failure, Pair
 from loaderbench.timing import paired

@@ -20,8 +20,8 @@ from loaderbench.gate.instruments import calls, output, session_calls, sessions
 from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.sessions import TestEnding
 from loaderbench.gate.queue.comparing import Comparing
-from loaderbench.gate.queue.evidence import not_measured
 from loaderbench.gate.queue.examining import EVERY_STAGE
+from loaderbench.gate.queue.failures import not_measured
 from loaderbench.gate.queue.jobs import Job
 from loaderbench.gate.queue.order import TIMED, Step, Work
 from loaderbench.gate.queue.rechecking import Recheck, Rechecker

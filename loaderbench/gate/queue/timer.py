@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,6 +13,7 @@ from loaderbench.gate.instruments.batches import BatchesInstrument
 from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.profiler import changes
 from loaderbench.gate.instruments.resources import LIMITS
+from loaderbench.gate.queue.failures import Failures, confirmed
 from loaderbench.gate.queue.jobs import fit_together
 from loaderbench.gate.queue.options import Options
 from loaderbench.gate.queue.sequential import FIRST_CALL, PairedTest
@@ -197,6 +199,8 @@ class PairTimer:
             began = clock.now()
         is_first_look = test.is_only_screened and not test.blocks
         block = self.block(tasks, budget, loading, fit_together([one.peak] * 2), is_first_look)
+        if not isinstance(block, timing.TimedPair):
+            block = confirmed(block, partial(self._failures_again, tasks, budget))
         # Generating data, on first use, is not what the budget is for.
         test.add(block, 0 if self.suite.generation() != generation else clock.now() - began)
         self.spent += test.costs[-1]
@@ -204,6 +208,17 @@ class PairTimer:
             base, head = block.peaks
             one.peak = max(one.peak, base, head)
             one.holds_more |= one.is_small and LIMITS["peak"].is_exceeded(head - base, base)
+
+    def _failures_again(self, tasks: Pair[Task], budget: float) -> Failures:
+        """Run a case that failed in a block once more on each side, and return how each ended.
+
+        A block stops at its first failure, so the other side may only have been a turn behind.
+        """
+        case = tasks[0].case
+        if case.is_loader or case.is_measure:
+            block = self.block(tasks, budget, None, both_fit=True, is_first_look=False)
+            return (None, None) if isinstance(block, timing.TimedPair) else block
+        return self.worker.call(timing.failures_apart, tasks)
 
     def start_pythons(self, tasks: Pair[Task]) -> None:
         """Have the tasks' Pythons ready, so that their imports do not count as a block's time."""
@@ -216,7 +231,7 @@ class PairTimer:
         loading: Call[Any] | None,
         both_fit: bool,
         is_first_look: bool,
-    ) -> timing.TimedPair | Pair[Failure | None]:
+    ) -> timing.TimedPair | Failures:
         """Measure one pair of processes in the way that suits the case, or say why they failed."""
         if (case := tasks[0].case).is_test:
             return self._blocks_of_tests(tasks, [case])[case.name] or (NO_PASS, NO_PASS)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from loaderbench.gate import answer
 from loaderbench.gate.answer.states import Gap, conclude
 from loaderbench.gate.instruments.timing import TimedPair
-from loaderbench.gate.queue.evidence import not_measured
+from loaderbench.gate.queue.failures import not_measured
 from loaderbench.gate.queue.sequential import PairedTest
 from loaderbench.gate.verdicts import UNFINISHED, Comparison, Verdict, accepting
 from loaderbench.gate.verdicts.accepting import KINDS

@@ -118,7 +118,7 @@ def test_only_an_error_that_recurs_on_the_base_is_fixed(shapes, tmp_path):
     _, result, cases = shapes.compare(*options)
     assert [name for name, case in cases.items() if case["verdict"] == "fixed"] == ["time_broken"]
     assert "on base: it hung" in cases["time_slow"]["why_unchecked"]
-    assert "in one of two runs" in cases["time_flaky"]["why_unchecked"]
+    assert "not in every run" in cases["time_flaky"]["why_unchecked"]
     assert result["decision"] == "not verified"
 
 
