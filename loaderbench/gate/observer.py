@@ -85,14 +85,14 @@ def compare(left: Any, right: Any, probe: int, new: str, old: str, *numbers: Any
             same = result == getattr(operator, old)(*operands)
             is_the_same = bool(same.all() if hasattr(same, "all") else same)
     if not is_the_same:
-        getattr(builtins, PROBES)[probe] = FRESH
+        fire(probe)
     return result
 
 
 def operand(value: Any, decides_if: bool, probe: int) -> Any:
     """Pass on an operand of `and` or `or`, and fire its probe unless it is the other bool."""
     if type(value) is not bool or value is decides_if:
-        getattr(builtins, PROBES)[probe] = FRESH
+        fire(probe)
     return value
 
 

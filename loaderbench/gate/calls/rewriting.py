@@ -47,12 +47,14 @@ class Site:
     name: str = ""  # of the function or attribute
 
 
-def rewritten(source: bytes, file: str, sites: dict[str, Site]) -> ast.Module:
+def rewritten(
+    source: bytes, file: str, sites: dict[str, Site], sees_lookups: bool = True
+) -> ast.Module:
     """Return a file's rewritten tree, and add its sites to `sites`.
 
     A site's key names its function and its number there, so that edits elsewhere leave it alone.
     """
-    tree = _Rewriter(file, source, sites).visit(ast.parse(source, file))
+    tree = _Rewriter(file, source, sites, sees_lookups).visit(ast.parse(source, file))
     return ast.fix_missing_locations(tree)
 
 
@@ -66,6 +68,7 @@ class Compiler:
 
     name_of: Callable[[str], str]
     folder: Path
+    sees_lookups: bool = True  # of methods. That costs two more calls for each call of one
     sites: dict[str, Site] = field(default_factory=dict)
 
     def __call__(self, path: str, shown: str) -> CodeType | None:
@@ -73,11 +76,11 @@ class Compiler:
         if not (name := self.name_of(path)):
             return None
         source = Path(path).read_bytes()
-        kept = self.folder / f"{digest(shown, name, source)}.compiled"
+        kept = self.folder / f"{digest(shown, name, source, self.sees_lookups)}.compiled"
         if kept.exists():
             code, sites = pickle.loads(kept.read_bytes())
         else:
-            tree = rewritten(source, name, sites := {})
+            tree = rewritten(source, name, sites := {}, self.sees_lookups)
             code = marshal.dumps(compile(tree, shown, "exec", dont_inherit=True))
             write_atomically(kept, pickle.dumps((code, sites)))
         self.sites |= sites
@@ -89,8 +92,10 @@ def _ours(name: str) -> ast.expr:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, source: bytes, sites: dict[str, Site]) -> None:
-        self._file, self._sites = file, sites
+    def __init__(
+        self, file: str, source: bytes, sites: dict[str, Site], sees_lookups: bool
+    ) -> None:
+        self._file, self._sites, self._sees_lookups = file, sites, sees_lookups
         self._source = decode_source(source).encode()  # as the tree's columns count it
         self._starts = [0, 0, *accumulate(map(len, self._source.splitlines(keepends=True)))]
         self._scope: list[str] = []
@@ -138,11 +143,14 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         site = self._site(node, "call", getattr(node.func, "attr", getattr(node.func, "id", "")))
-        if isinstance(node.func, ast.Attribute):  # looking a method up is part of its call
-            node.func.value = ast.Call(_ours("owner"), [self.visit(node.func.value)], [])
-            function: ast.expr = ast.Call(_ours("method"), [site, node.func], [])
+        function = node.func
+        if isinstance(function, ast.Attribute):  # looking a method up is part of its call
+            function.value = self.visit(function.value)
+            if self._sees_lookups:
+                function.value = ast.Call(_ours("owner"), [function.value], [])
+                function = ast.Call(_ours("method"), [site, function], [])
         else:
-            function = self.visit(node.func)
+            function = self.visit(function)
         args, keywords = [*map(self.visit, node.args)], [*map(self.visit, node.keywords)]
         return self._operation(node, site, function, args, keywords)
 

@@ -14,7 +14,8 @@ from loaderbench.gate.calls.rewriting import Compiler
 class CallStopwatch:
     """Times the operations of rewritten files that call the library, or hand it one of its objects.
 
-    `wall` and `cpu` are the seconds so far. The other arguments are those of a `Recorder`.
+    `wall` and `cpu` are the seconds so far. The arguments are those of a `Recorder`, but the
+    `compiler` must not see lookups, which are not timed.
     """
 
     def __init__(self, top: str, compiler: Compiler) -> None:
@@ -62,12 +63,6 @@ class CallStopwatch:
             return step()
         finally:
             self._stop()
-
-    def begin_lookup(self) -> None:
-        """Looking a method up is not timed."""
-
-    def end_lookup(self, key: str) -> None:
-        """Looking a method up is not timed."""
 
     def produced(self, key: str, value: Any) -> None:
         """A definition is not timed."""

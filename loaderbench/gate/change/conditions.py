@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from loaderbench.gate.change.plan import BASE, HEAD
 from loaderbench.gate.change.units import Function
 
 
@@ -43,29 +44,42 @@ class _Condition(NamedTuple):
         return leaves or [Operand(self.node, True, self.is_a_value)]
 
 
-def extra_operands(function: Function, other: Function) -> Iterator[Operand]:
-    """Yield the operands by which a function's conditions extend those of its other version."""
-    tests = (one for one in _conditions(other) if one.joins or not one.is_a_value)
+def edited_operands(old: Function, new: Function) -> Iterator[dict[int, Operand]]:
+    """Yield each edit to the logic of a function's conditions, as its operand on each side."""
+    before, after = list(_conditions(old)), list(_conditions(new))
+    gone, added = _only_in(before, after), _only_in(after, before)
+    yield from ({HEAD: one} for one in _extra_operands(added, gone, before))
+    yield from ({BASE: one} for one in _extra_operands(gone, added, after))
+    yield from ({BASE: was, HEAD: now} for was, now in _swapped_connectives(gone, added))
+
+
+def _extra_operands(
+    edited: list[_Condition], replaced: list[_Condition], others: list[_Condition]
+) -> Iterator[Operand]:
+    """Yield the operands by which the `edited` conditions extend the `replaced` ones.
+
+    `others` are all conditions of the version that has the replaced ones. An operand that stands
+    in any of those has only moved.
+    """
+    tests = (one for one in others if one.joins or not one.is_a_value)
     known = {text for one in tests for text in _texts(one.leaves)}
-    shorter = [set(_texts(one.leaves)) for one in _only_in(other, function)]
-    for condition in _only_in(function, other):
+    shorter = [set(_texts(one.leaves)) for one in replaced]
+    for condition in edited:
         leaves = dict(zip(_texts(condition.leaves), condition.leaves, strict=True))
         if extended := [texts for texts in shorter if texts < leaves.keys()]:
             kept = known.union(*extended)
             yield from (one for text, one in leaves.items() if text not in kept)
 
 
-def swapped_connectives(old: Function, new: Function) -> Iterator[tuple[Operand, Operand]]:
+def _swapped_connectives(
+    gone: list[_Condition], added: list[_Condition]
+) -> Iterator[tuple[Operand, Operand]]:
     """Yield the last operand in both versions, wherever `and` and `or` have changed places.
 
     If either decides, the two versions differ: all operands before it have had the other value.
     """
-    earlier = {
-        (_texts(join), join[-1].decides_if): join[-1]
-        for one in _only_in(old, new)
-        for join in one.joins
-    }
-    for join in (join for one in _only_in(new, old) for join in one.joins):
+    earlier = {(_texts(join), join[-1].decides_if): join[-1] for one in gone for join in one.joins}
+    for join in (join for one in added for join in one.joins):
         if was := earlier.get((_texts(join), not join[-1].decides_if)):
             yield was, join[-1]
 
@@ -82,10 +96,9 @@ def _conditions(function: Function) -> Iterator[_Condition]:
             yield _Condition(node.value, is_a_value=True)
 
 
-def _only_in(function: Function, other: Function) -> list[_Condition]:
+def _only_in(own: list[_Condition], others: list[_Condition]) -> list[_Condition]:
     """Return the conditions that a function has more often than its other version."""
-    own = list(_conditions(function))
-    more = Counter(_texts(own)) - Counter(_texts(_conditions(other)))
+    more = Counter(_texts(own)) - Counter(_texts(others))
     return [one for one, text in zip(own, _texts(own), strict=True) if more[text]]
 
 

@@ -197,21 +197,24 @@ class _Planner:
                 on_line[BASE, unit.line] = self._need(
                     file, unit.line, words, probes, side=BASE, part_of=whole
                 )
-            self._add_conditions(file, old, new, lambda place: on_line.get(place, whole))
+            self._add_conditions(file, old, new, whole, on_line)
 
     def _add_conditions(
-        self, file: str, old: Function, new: Function, whole_of: Callable[[tuple[int, int]], Need]
+        self,
+        file: str,
+        old: Function,
+        new: Function,
+        whole: Need,
+        on_line: dict[tuple[int, int], Need],
     ) -> None:
-        """Add the edits to the logic of conditions. `whole_of` takes a side and a line."""
-        edited = [{HEAD: one} for one in conditions.extra_operands(new, old)]
-        edited += [{BASE: one} for one in conditions.extra_operands(old, new)]
-        edited += [{BASE: was, HEAD: now} for was, now in conditions.swapped_connectives(old, new)]
-        for operands in edited:
+        """Add the edits to conditions, each as part of its line's need, or else of the `whole`."""
+        for operands in conditions.edited_operands(old, new):
             probes = [self._when_it_decides(side, file, one) for side, one in operands.items()]
             side = HEAD if HEAD in operands else BASE
             line = operands[side].node.lineno
             words = f"has this condition decided because {operands[side]}"
-            self._need(file, line, words, probes, side=side, part_of=whole_of((side, line)))
+            part_of = on_line.get((side, line), whole)
+            self._need(file, line, words, probes, side=side, part_of=part_of)
 
     def _when_it_decides(self, side: int, file: str, operand: conditions.Operand) -> int:
         """Return a probe that fires when an operand settles its `and` or `or`."""

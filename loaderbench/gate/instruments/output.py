@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -200,13 +201,14 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
     """Return how the checks with `unlike` digests differ beyond rounding, and who is right."""
     reap()
     base, _ = tasks
-    oracle = calls.oracle_of(base)
-    found = _differences([*tasks, oracle] if oracle else tasks, unlike)
-    for seed in () if oracle else range(1, FRESH_PAIRS):  # a coin may fall alike twice
-        found = _checked_again(found, unlike, (replace(task, entropy=seed) for task in tasks))
-    random = [one for one in found if one.how in _VARYING]
-    if not oracle:
-        found = _checked_again(found, unlike, (task.elsewhere() for task in tasks))
+    if oracle := calls.oracle_of(base):
+        found = in_place = _differences([*tasks, oracle], unlike)
+    else:
+        in_place = _differences(tasks, unlike)
+        for seed in range(1, FRESH_PAIRS):  # a coin may fall alike twice
+            in_place = _checked_again(in_place, unlike, tasks, partial(replace, entropy=seed))
+        found = _checked_again(in_place, unlike, tasks, Task.elsewhere)
+    random = [one for one in in_place if one.how in _VARYING]  # and not the name of a folder
     if any(one.is_worse for one in found) or _OF_THE_CLOCK.search(_unit_of_its_value(base)):
         return found
     for one in random[:ENOUGH]:
@@ -216,11 +218,14 @@ def differences(tasks: Pair[Task], unlike: Mapping[str, Pair[str]]) -> list[Diff
 
 
 def _checked_again(
-    found: list[Difference], unlike: Mapping[str, Pair[str]], tasks: Iterable[Task]
+    found: list[Difference],
+    unlike: Mapping[str, Pair[str]],
+    tasks: Pair[Task],
+    change: Callable[[Task], Task],
 ) -> list[Difference]:
-    """Return the differences, with those marked that vary when these tasks run their checks."""
+    """Return the differences, with those marked that vary after this `change` to both tasks."""
     suspects = {one.check: unlike[one.check] for one in found if one.comparable}
-    again = _differences([*tasks], suspects) if suspects else []
+    again = _differences([*map(change, tasks)], suspects) if suspects else []
     varying = {one.check: one for one in again if not one.comparable}
     return [varying.get(one.check, one) for one in found]
 

@@ -91,7 +91,8 @@ class PytestSuite:
         top, stopwatch = str(place.side.folder), None
         if self.times_calls:
             observer.start(top, "", str(place.scratch / observer.FOLDER))
-            compiler = Compiler(partial(self.caller_name, place.side), place.scratch.parent.parent)
+            name_of = partial(self.caller_name, place.side)
+            compiler = Compiler(name_of, place.scratch.parent.parent, sees_lookups=False)
             stopwatch = CallStopwatch(top, compiler)
         if place.recorder:
             place.recorder.stop()

@@ -25,6 +25,7 @@ def run(monkeypatch):
         plan, results = plan_of(Change(*sides)), []
         hits = bytearray(len(plan.probes))
         monkeypatch.setattr(builtins, observer.PROBES, hits, raising=False)
+        monkeypatch.setattr(observer, "_hits", hits)
         for trees, text in zip(plan.trees, (old, new), strict=True):
             code = pickle.loads(trees["lib/core.py"]) if trees else text
             exec(compile(code, "core.py", "exec"), names := {})

@@ -68,6 +68,7 @@ def outcome(monkeypatch):
         plan = plan_of(Change(*sides))
         hits, in_calls, fired = bytearray(len(plan.probes)), set(), set()
         monkeypatch.setattr(builtins, observer.PROBES, hits, raising=False)
+        monkeypatch.setattr(observer, "_hits", hits)
         for trees, text in zip(plan.trees, texts, strict=True):
             module = types.ModuleType("core")
             code = pickle.loads(trees["lib/core.py"]) if "lib/core.py" in trees else text
