@@ -24,7 +24,8 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # 2**4 cycles, the least 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GATE = "tests/loaderbench/gate/"
-FIRST = GATE, "tests/benchmarks/", "tests/test_"  # the longest, so that none is left for the end
+# These take longest. They start first, so that none is left to run alone at the end.
+FIRST = GATE, "tests/benchmarks/", "tests/test_", "tests/loaderbench/training/test_tune.py"
 
 
 @pytest.hookimpl(wrapper=True)
