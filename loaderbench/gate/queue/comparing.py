@@ -28,6 +28,7 @@ from loaderbench.gate.verdicts.accepting import objections
 from loaderbench.gate.worker.client import Worker
 
 LARGE_SUITE = 200  # cases, beyond which some may get no turn before the deadline
+TURN = 15  # seconds of finding for one module of such a suite, beside which its import is small
 _DOING = {
     Work.CONFIRM: "confirming",
     Work.FIND: "finding the reached cases",
@@ -76,6 +77,7 @@ class Comparing:
         self._outlook = Outlook(thorough=is_thorough, is_large=len(cases) > LARGE_SUITE)
         self._steps: dict[str, Step] = {}  # of the cases for which no job is under way
         self._objected: set[str] = set()
+        self._in_modules = Stopwatch()  # of the waiting for jobs, by the latest job's module
         self.timer = PairTimer(suite, worker, (change.base.side, change.head.side), options)
         probes = plan.write(BASE, folder), plan.write(HEAD, folder)
         self.examiner = Examiner(
@@ -120,20 +122,21 @@ class Comparing:
 
     def run(self) -> None:
         """Work until nothing more can be learned, or until enough is known against the change."""
-        latest = Work.FIND
+        latest, module = Work.FIND, ""
         while not self._has_enough:
             step = min(self._steps.values(), default=None)
             goes_on = step and order.goes_with(step.work, latest)
             goes_on = goes_on and self._is_late == self._outlook.is_late
             if self._jobs and not (goes_on and self._jobs.has_room):
-                with self.stopwatch.on(_DOING[latest]):
+                with self.stopwatch.on(_DOING[latest]), self._in_modules.on(module):
                     self._jobs.finish_one()
+                self._count_turns(module)
                 continue
             if not goes_on:
                 self._look_ahead()
             if not (step := min(self._steps.values(), default=None)):
                 return
-            latest = self._steps.pop(step.name).work
+            latest, module = self._steps.pop(step.name).work, self.standings[step.name].case.module
             with self.stopwatch.on(_DOING[latest]):
                 self._do(latest, self.standings[step.name])
 
@@ -155,6 +158,14 @@ class Comparing:
             self._steps[name] = step
         else:
             self._steps.pop(name, None)
+
+    def _count_turns(self, module: str) -> None:
+        """If a module has used up a turn, put its waiting cases behind those of the others."""
+        turns = int(self._in_modules.seconds[module] / TURN)
+        if turns > self._outlook.turns.get(module, 0):
+            self._outlook = replace(self._outlook, turns={**self._outlook.turns, module: turns})
+            for name in list(self._steps):
+                self._plan_for(self.standings[name])
 
     def _look_ahead(self) -> None:
         """Bring the outlook up to date, and with it every case's next step. No job is running."""

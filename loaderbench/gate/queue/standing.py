@@ -1,5 +1,6 @@
 """What is known of each case so far, and of the comparison as a whole."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from loaderbench.cases import Case
@@ -39,6 +40,7 @@ class Outlook:
 
     thorough: bool = False
     is_large: bool = False  # the suite has more cases than may get a turn
+    turns: Mapping[str, int] = field(default_factory=dict)  # that each module has used up
     is_late: bool = False  # half of the time to the deadline has passed
     is_uncovered: bool = False  # part of the change is not covered yet
     is_decided: bool = False  # a case is worse, in a way that is not accepted

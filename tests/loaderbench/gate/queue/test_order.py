@@ -90,6 +90,12 @@ def test_in_a_large_suite_each_benchmark_gets_a_turn_before_any_gets_two():
     assert (in_order(cases), in_order(cases, is_large=True)) == (["a", "b"], ["b", "a"])
 
 
+def test_in_a_large_suite_a_slow_module_waits_for_the_others():
+    cases = [replace(new(name), case=Case(name, module=name)) for name in ("io", "merge")]
+    assert in_order(cases, is_large=True) == ["io", "merge"]
+    assert in_order(cases, is_large=True, turns={"io": 1}) == ["merge", "io"]
+
+
 def test_the_sharpest_case_of_each_function_is_the_cheapest_with_about_the_largest_share():
     cases = [
         weighed("blunt", shares={AREA: 0.1, LABEL: 0.01}, cost=0.1),
