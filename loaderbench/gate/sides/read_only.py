@@ -123,7 +123,7 @@ def _mount_read_only(writable: Sequence[Path], follow_new_mounts: bool) -> None:
     _enter_mount_namespace()
     _mount(None, Path("/"), _MS_REC | (_MS_SLAVE if follow_new_mounts else _MS_PRIVATE))
     # Only a mount point can be read-only, or writable, apart from what is around it.
-    data = [path for path in SHARED_MEMORY.glob("*") if not path.is_symlink()]
+    data = {path for path in SHARED_MEMORY.glob("*") if not path.is_symlink()}
     for path in data:
         with suppress(FileNotFoundError):  # other programs' files come and go
             _mount(path, path, _MS_BIND | _MS_REC)
@@ -146,8 +146,9 @@ def _mount_read_only(writable: Sequence[Path], follow_new_mounts: bool) -> None:
     os.chdir(os.getcwd())  # it may lie under one of the new mounts
 
 
-def _is_within(path: Path, folders: Sequence[Path]) -> bool:
-    return any(path.is_relative_to(folder) for folder in folders)
+def _is_within(path: Path, folders: Collection[Path]) -> bool:
+    """Tell whether a path lies in one of these. Give many as a set: /dev/shm may hold thousands."""
+    return any(above in folders for above in (path, *path.parents))
 
 
 def _enter_mount_namespace() -> None:

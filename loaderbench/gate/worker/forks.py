@@ -7,12 +7,13 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
-from multiprocessing import reduction
+from multiprocessing import current_process, reduction
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 from loaderbench import process
+from loaderbench.gate.sides.read_only import SHARED_MEMORY
 from loaderbench.gate.worker import messages, pythons
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.messages import Call, Reply, Task
@@ -62,6 +63,7 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
         try:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             process.die_with_parent()
+            vars(current_process())["_config"]["semprefix"] = f"/{_semaphores_of(os.getpid())}"
             with contextlib.suppress(OSError):  # if memory runs out, the kernel ends a case first
                 Path("/proc/self/oom_score_adj").write_text("1000")
             case = loaded.continued(task, scratch) if loaded else OpenCase(task, scratch)
@@ -70,6 +72,14 @@ def _fork(loaded: OpenCase | None, task: Task, scratch: Path, connection: Connec
             os._exit(1)
     os.setpgid(pid, pid)
     return pid
+
+
+def _semaphores_of(pid: int) -> str:
+    """Return how the names of a fork's semaphores begin.
+
+    The process that multiprocessing starts to remove them is killed with the fork, so we do that.
+    """
+    return f"loaderbench-{pid}"
 
 
 @contextlib.contextmanager
@@ -89,6 +99,8 @@ def forked(tasks: Sequence[Task], loaded: Sequence[Fork | None] = ()) -> Iterato
         finally:
             for fork in forks.values():
                 fork.kill()
+                for left in SHARED_MEMORY.glob(f"sem.{_semaphores_of(fork.pid)}-*"):
+                    left.unlink(missing_ok=True)
 
 
 def answers(
