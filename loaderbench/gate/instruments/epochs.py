@@ -14,7 +14,7 @@ from loaderbench import clock
 from loaderbench.gate.instruments.timing import LONGEST_BLOCK, SHORTEST_BLOCK, TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, answers, forked, together
-from loaderbench.gate.worker.messages import Failure, Pair, Task
+from loaderbench.gate.worker.messages import Failures, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Epochs, EpochTurn, share_that_fits
 from loaderbench.undisturbed import read_clocks
@@ -53,7 +53,7 @@ def turn(_: OpenCase, seconds: float, share: float, seed: int) -> TimedEpoch:
     return TimedEpoch(found, own and min(1, own / (end.wall - start.wall)))
 
 
-def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Pair[Failure | None]:
+def block(tasks: Pair[Task], expected: float, budget: float) -> TimedPair | Failures:
     """Time the first epoch and some later ones in a pair of processes, or say why they failed.
 
     `expected` is the seconds that two whole epochs take on both sides together.

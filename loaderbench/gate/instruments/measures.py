@@ -8,7 +8,7 @@ import random
 from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, answers, forked
-from loaderbench.gate.worker.messages import Failure, Pair, Task
+from loaderbench.gate.worker.messages import Failures, Pair, Task
 from loaderbench.gate.worker.processes import reap
 
 # In seconds and in bytes. It is added to both values, so that 0 has a ratio, and so that a few
@@ -23,7 +23,7 @@ def read(case: OpenCase) -> float:
     return value
 
 
-def block(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
+def block(tasks: Pair[Task]) -> TimedPair | Failures:
     """Read the value on both sides, one after the other."""
     reap()
     with forked(tasks) as forks:

@@ -19,7 +19,7 @@ from loaderbench.gate.instruments import memory
 from loaderbench.gate.worker import heap, pool
 from loaderbench.gate.worker.case import OpenCase
 from loaderbench.gate.worker.forks import Fork, forked, together
-from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
+from loaderbench.gate.worker.messages import Call, Failure, Failures, Pair, Task
 from loaderbench.gate.worker.processes import Stopped, reap
 from loaderbench.timing.epochs import Seen
 from loaderbench.undisturbed import UndisturbedClock, read_clocks
@@ -185,7 +185,7 @@ def block(
     added: Pair[float] | None,
     loading: Call[object] | None = None,
     is_first_look: bool = False,
-) -> TimedPair | Pair[Failure | None]:
+) -> TimedPair | Failures:
     """Time a case in one new pair of processes, or return what stopped each side.
 
     For calibration, `added` has the shares by which head is slowed, without workers and with them.
@@ -211,7 +211,7 @@ def _block(
     added: Pair[float] | None,
     parents: Sequence[Fork | None],
     is_first_look: bool,
-) -> TimedPair | Pair[Failure | None]:
+) -> TimedPair | Failures:
     began, cores = clock.now(), os.sched_getaffinity(0)
     with forked(tasks, parents) as forks:
         (base, head), order = forks, random.sample(forks, 2)
@@ -240,7 +240,7 @@ def _block(
             os.sched_setaffinity(0, cores)
 
 
-def block_apart(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
+def block_apart(tasks: Pair[Task]) -> TimedPair | Failures:
     """Time one side and then the other, for a case whose two processes do not fit in memory."""
     seed, seconds = random.getrandbits(32), [0.0, 0.0]
     failures: list[Failure | None] = [None, None]
@@ -257,7 +257,7 @@ def block_apart(tasks: Pair[Task]) -> TimedPair | Pair[Failure | None]:
     return TimedPair(*summarize([seconds], parallel=False), in_turns=False)
 
 
-def failures_apart(tasks: Pair[Task]) -> Pair[Failure | None]:
+def failures_apart(tasks: Pair[Task]) -> Failures:
     """Call a case on each side alone, as long as the longest block, and return what stopped it."""
 
     def failure_of(task: Task) -> Failure | None:

@@ -28,7 +28,7 @@ from loaderbench.gate.verdicts.accepting import objections
 from loaderbench.gate.worker.client import Worker
 
 LARGE_SUITE = 200  # cases, beyond which some may get no turn before the deadline
-TURN = 15  # seconds of finding for one module of such a suite, beside which its import is small
+TURN = 15  # seconds of untimed runs for one module of such a suite. Its import is small beside that
 _DOING = {
     Work.CONFIRM: "confirming",
     Work.FIND: "finding the reached cases",

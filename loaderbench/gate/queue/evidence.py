@@ -8,11 +8,11 @@ from typing import Any, Literal
 from loaderbench.cases import Case
 from loaderbench.gate.instruments import exact
 from loaderbench.gate.instruments.instrument import Evidence, Instrument, Stage
-from loaderbench.gate.queue.failures import Failures, after_a_failure, confirmed, not_measured
+from loaderbench.gate.queue.failures import after_a_failure, confirmed, not_measured
 from loaderbench.gate.verdicts import Verdict
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.client import Worker
-from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
+from loaderbench.gate.worker.messages import Call, Failure, Failures, Pair, Task
 
 
 def instruments_for(stages: Collection[Stage]) -> tuple[type[Instrument[Any]], ...]:

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from loaderbench.gate.verdicts import Verdict
-from loaderbench.gate.worker.messages import Failure, Pair
-
-Failures = Pair[Failure | None]  # None stands for a side that ran to its end
+from loaderbench.gate.worker.messages import Failure, Failures
 
 # Pairs of runs that must all show a new failure again. A benchmark that fails half of the
 # time then passes for a new failure once in 64 times. Each pair costs the case's whole set-up.

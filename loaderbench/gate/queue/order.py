@@ -60,12 +60,13 @@ def next_step(one: Standing, outlook: Outlook) -> Step | None:
         return None
     case, test = one.case, one.test
     # Cases of one module follow each other, since they share its import. Scenarios take longest.
-    order: tuple[object, ...] = not case.is_scenario, case.module, case.variant, one.position
+    module = not case.is_scenario, case.module, case.variant
+    order: tuple[object, ...] = *module, one.position
     if work is Work.FIND and outlook.is_large:
         # The modules take turns, so that the deadline cuts off only the slowest. Within a module,
         # each benchmark has one case run before any has two.
         turns = outlook.turns.get(case.module, 0)
-        order = turns, *order[:-1], case.position[0] > 0, one.position
+        order = turns, *module, case.position[0] > 0, one.position
     elif work is Work.SHARPEN and test:
         order = sum(test.costs), *order
     elif work in TIMED:

@@ -10,7 +10,7 @@ from loaderbench.gate.instruments.resources import LIMITS
 from loaderbench.gate.instruments.timing import TimedPair
 from loaderbench.gate.queue.failures import after_a_failure, not_measured
 from loaderbench.gate.verdicts import LARGEST_DOUBT, Measure, Verdict, Worsening
-from loaderbench.gate.worker.messages import Failure, Pair
+from loaderbench.gate.worker.messages import Failures, Pair
 from loaderbench.timing import paired
 from loaderbench.units import size
 
@@ -46,7 +46,7 @@ class PairedTest:
     blocks: list[TimedPair] = field(default_factory=list)
     costs: list[float] = field(default_factory=list)  # seconds for each block
     estimate: paired.Estimate = paired.Estimate(1.0)
-    failures: Pair[Failure | None] | None = None
+    failures: Failures | None = None
     expected: float = 0  # seconds for a block, until one has run
     first: "PairedTest | None" = None  # of the first call in each process, or of the first epoch
     sought: float | None = None  # a slowdown, as a share. With none, it seeks the threshold
@@ -60,7 +60,7 @@ class PairedTest:
             return cls(case.name, error, LIMITS["size"].share, of_a_size=True)
         return cls(case.name, error, threshold)
 
-    def add(self, block: TimedPair | Pair[Failure | None], cost: float) -> None:
+    def add(self, block: TimedPair | Failures, cost: float) -> None:
         """Add a block that took `cost` seconds, or the failures that came in its place."""
         self.costs.append(cost)
         if not isinstance(block, TimedPair):

@@ -13,7 +13,7 @@ from loaderbench.gate.instruments.batches import BatchesInstrument
 from loaderbench.gate.instruments.instrument import Evidence
 from loaderbench.gate.instruments.profiler import changes
 from loaderbench.gate.instruments.resources import LIMITS
-from loaderbench.gate.queue.failures import Failures, confirmed
+from loaderbench.gate.queue.failures import confirmed
 from loaderbench.gate.queue.jobs import fit_together
 from loaderbench.gate.queue.options import Options
 from loaderbench.gate.queue.sequential import FIRST_CALL, PairedTest
@@ -23,7 +23,7 @@ from loaderbench.gate.suites import Suite
 from loaderbench.gate.verdicts import LARGEST_DOUBT, NOT_TIMED, SUSPECTED, TimeChange, Verdict
 from loaderbench.gate.worker import pool
 from loaderbench.gate.worker.client import Worker
-from loaderbench.gate.worker.messages import Call, Failure, Pair, Task
+from loaderbench.gate.worker.messages import Call, Failure, Failures, Pair, Task
 from loaderbench.timing import paired
 
 # Without a budget from the user, timing beyond ruling out a large slowdown gets so many seconds.

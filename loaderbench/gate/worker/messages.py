@@ -47,6 +47,9 @@ class Failure:
         return self.outcome == "failed" and not self.cause
 
 
+Failures = Pair[Failure | None]  # None stands for a side that ran to its end
+
+
 class ProgressLine(str):
     """A line of progress, which the worker sends ahead of its reply."""
 
